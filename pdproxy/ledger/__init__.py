@@ -1,0 +1,1 @@
+"""Bookings, session pins and cached prompts: in memory, or shared through Redis."""

@@ -1,0 +1,1 @@
+"""Where a request should go, and when. No I/O; the clock is passed in."""

@@ -1,0 +1,1 @@
+"""Simulated engines, the demo, and the fleet simulator."""
