@@ -1,0 +1,85 @@
+"""One stay of a replica in a pool's shared ledger: from a join until its connection ends."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import MsgspecError
+
+from pdproxy.ledger import wire
+from pdproxy.ledger.link import Link, LinkError
+from pdproxy.ledger.shared import SharedLedger
+
+
+class Membership:
+    def __init__(
+        self, link: Link, ledger: SharedLedger, base: str, replica: str, sequence: Iterator[int]
+    ) -> None:
+        self.link = link
+        self.now_ms = 0
+        """Redis's clock at its last reply."""
+        self._ledger = ledger
+        self._base = base
+        self._replica = replica
+        self._sequence = sequence
+        self._command: tuple[str | bytes | int, ...] = ()
+        self._version: int | None = None
+        self._silent_beats = 0
+
+    async def join(self, script: str, db: int) -> None:
+        """Replace this replica's share in Redis, and the other replicas' in the mirror."""
+        channel = f"{self._base}:events:{db}"  # Unlike keys, channels span databases.
+        self.link.on_event = self._on_event
+        self.link.on_end = self._ledger.detach
+        sha, _ = await self.link.ask(("SCRIPT", "LOAD", script), ("SSUBSCRIBE", channel))
+        self._command = ("EVALSHA", sha, 1, f"{self._base}:state", channel, self._replica)
+        joined: asyncio.Future[None] = asyncio.Future()
+
+        def on_snapshot(reply: bytes) -> None:
+            snapshot = wire.decode_snapshot(reply)
+            self.now_ms, self._version = snapshot.now_ms, snapshot.version
+            self._ledger.attach(snapshot, lambda call: self._send(call, self._on_reply))
+            joined.set_result(None)
+
+        self._send(self._ledger.joining_call(), on_snapshot)
+        await self.link.wait(joined)
+
+    def beat(self, missed_beats: int) -> None:
+        # Beats are counted, not timed, so that a stall of this process is not taken for one of Redis.
+        self._silent_beats += 1
+        if self._silent_beats > missed_beats:
+            self.link.end("Redis stopped answering")
+        self._ledger.call("beat")
+
+    async def leave(self) -> None:
+        self._ledger.call("leave")
+        self._ledger.stop_sending()
+        await self.link.ask(("PING",))
+
+    def _send(self, call: wire.Call, on_reply: Callable[[Any], None]) -> None:
+        try:
+            self.link.send((*self._command, next(self._sequence), wire.encode(call)), on_reply)
+        except (UnicodeError, OverflowError) as error:
+            self.link.end(f"a call could not be encoded: {type(error).__name__}")
+
+    def _on_reply(self, packed: bytes) -> None:
+        reply = wire.decode_reply(packed)
+        self.now_ms, self._silent_beats = reply.now_ms, 0
+        self._ledger.answered(reply.verdicts)
+
+    def _on_event(self, packed: bytes) -> None:
+        try:
+            head = wire.decode_event_head(packed)
+            if self._version is None or head.version <= self._version:
+                return  # The snapshot has it.
+            if head.version != self._version + 1:
+                raise LinkError("an event went missing")
+            self._version = head.version
+            if head.sender == self._replica:
+                return
+            event = wire.decode_event(packed)
+        except MsgspecError as error:
+            raise LinkError(f"an event is not in this version's format: {error}") from None
+        if self._replica in event.gone:
+            raise LinkError("this replica's lease ran out")
+        self._ledger.hear(event)

@@ -1,0 +1,41 @@
+"""Settings of the shared ledger."""
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+
+from pdproxy.ledger.url import parse_url
+
+
+class RedisSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    url: SecretStr | None = Field(
+        default=None,
+        description="Redis for the shared ledger: redis://, redis+sentinel:// or redis+cluster://, "
+        "or rediss for TLS. Without it the ledger is in memory.",
+    )
+    prefix: str = Field(
+        default="pdproxy",
+        description="The start of every key. Replicas with the same prefix act as one router.",
+    )
+    wait_s: float = Field(
+        default=0.075,
+        gt=0,
+        le=10,
+        description="How long a request waits for Redis before it goes where this replica chose.",
+    )
+
+    @field_validator("url")
+    @classmethod
+    def _usable_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is None or not url.get_secret_value().strip():
+            return None
+        parse_url(url.get_secret_value())
+        return url
+
+    @field_validator("prefix")
+    @classmethod
+    def _usable_prefix(cls, prefix: str) -> str:
+        prefix = prefix.rstrip(":")
+        if not prefix or not prefix.isprintable() or "{" in prefix or "}" in prefix:
+            raise ValueError("the Redis prefix must be printable text without braces, such as pdproxy")
+        return prefix

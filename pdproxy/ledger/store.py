@@ -1,0 +1,101 @@
+"""Every pool's ledger, in memory or in Redis as the settings say."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from pdproxy.ledger.client import Client, close_client, make_client
+from pdproxy.ledger.keeper import Keeper
+from pdproxy.ledger.keys import key_name
+from pdproxy.ledger.memory import Ledger
+from pdproxy.ledger.servers import Servers
+from pdproxy.ledger.settings import RedisSettings
+from pdproxy.ledger.shared import Counters, SharedLedger
+from pdproxy.ledger.url import parse_url
+from pdproxy.ledger.wire import Limits
+from pdproxy.routing.mirror import Mirror
+
+START_TIMEOUT_S = 0.8
+
+
+class Ledgers:
+    def __init__(self, settings: RedisSettings, limits: Limits | None = None) -> None:
+        self._settings = settings
+        self._limits = limits or Limits()
+        self._servers = Servers(parse_url(settings.url.get_secret_value())) if settings.url else None
+        self._ledgers: dict[str, Ledger] = {}
+        self._keepers: dict[str, Keeper] = {}
+        self._started = False
+        self.counters = Counters()
+        self.client: Client | None = make_client(self._servers.url) if self._servers else None
+        """For other state in the same Redis. Name its keys with `key`."""
+
+    def key(self, group: str, *parts: str) -> str:
+        """A key under the prefix and format version, from any text. One group's keys share a Cluster slot."""
+        return key_name(self._settings.prefix, group, *parts)
+
+    def open(self, pool: str) -> Ledger:
+        """The pool's ledger, usable at once. Replicas that open the same name share it."""
+        if pool not in self._ledgers:
+            mirror = Mirror(self._limits.pins)
+            self._ledgers[pool] = (
+                self._share(pool, mirror, self._servers) if self._servers else Ledger(mirror)
+            )
+        return self._ledgers[pool]
+
+    async def close_pool(self, pool: str) -> None:
+        """Release this replica's share. Bookings that are still open can be released as usual."""
+        self._ledgers.pop(pool, None)
+        if keeper := self._keepers.pop(pool, None):
+            await keeper.close()
+
+    async def start(self) -> None:
+        """Join Redis, and wait a moment for it. If it takes longer, the joining goes on behind."""
+        self._started = True
+        keepers = list(self._keepers.values())
+        for keeper in keepers:
+            keeper.start()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(START_TIMEOUT_S):
+                for keeper in keepers:
+                    await keeper.synced.wait()
+
+    async def close(self) -> None:
+        self._started = False
+        await asyncio.gather(*map(self.close_pool, list(self._ledgers)))
+        if self.client is not None:
+            await close_client(self.client)
+
+    @property
+    def synced(self) -> bool:
+        """Every pool's first load from Redis is over, whether or not it worked."""
+        return all(keeper.synced.is_set() for keeper in self._keepers.values())
+
+    @property
+    def degraded(self) -> bool:
+        """Some pool routes without Redis's verdicts."""
+        return any(keeper.state == "degraded" for keeper in self._keepers.values())
+
+    @property
+    def replicas(self) -> int:
+        """This one included, as Redis last said."""
+        return max((keeper.ledger.replicas for keeper in self._keepers.values()), default=1)
+
+    def status(self) -> dict[str, Any]:
+        states = {keeper.state for keeper in self._keepers.values()}
+        problems = (keeper.problem for keeper in self._keepers.values() if keeper.state == "degraded")
+        return {
+            "backend": "redis" if self._servers else "memory",
+            "state": next((state for state in ("degraded", "connecting") if state in states), "connected"),
+            "degraded": self.degraded,
+            "problem": next((problem or "Redis answers slowly" for problem in problems), None),
+            "replicas": self.replicas,
+        }
+
+    def _share(self, pool: str, mirror: Mirror, servers: Servers) -> Ledger:
+        ledger = SharedLedger(mirror, self._settings.wait_s, self.counters)
+        keeper = Keeper(pool, self.key(f"pool/{pool}"), ledger, servers, self._limits, self.counters)
+        self._keepers[pool] = keeper
+        if self._started:
+            keeper.start()
+        return ledger

@@ -1,0 +1,9 @@
+.PHONY: redis bench-ledger
+
+test: redis
+
+redis:
+	@scripts/ensure-redis
+
+bench-ledger: $(READY) redis
+	$(BIN)/python -m bench.ledger
