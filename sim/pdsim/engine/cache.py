@@ -1,0 +1,42 @@
+"""A prefix cache of chained block hashes, which evicts the least recently used."""
+
+from collections import OrderedDict
+
+from xxhash import xxh3_64_intdigest
+
+from pdsim.engine.model import TOKEN_BYTES
+
+
+class PrefixCache:
+    def __init__(self, capacity_tokens: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self._capacity_blocks = capacity_tokens // block_tokens
+        # The value says whether the block was filled from the wrong KV.
+        self._blocks: OrderedDict[int, bool] = OrderedDict()
+
+    def chain(self, prompt: bytes, namespace: str) -> list[int]:
+        """A hash for each full block, which covers all that comes before it too."""
+        size = self.block_tokens * TOKEN_BYTES
+        link = xxh3_64_intdigest(namespace.encode(errors="surrogatepass"))
+        return [
+            link := xxh3_64_intdigest(prompt[start : start + size], link)
+            for start in range(0, len(prompt) - size + 1, size)
+        ]
+
+    def match(self, chain: list[int], prompt_tokens: int) -> tuple[int, bool]:
+        """The cached tokens, and whether any are corrupt. The last token is always computed."""
+        found, corrupt = 0, False
+        for link in chain[: (prompt_tokens - 1) // self.block_tokens]:
+            if link not in self._blocks:
+                break
+            found += 1
+            corrupt |= self._blocks[link]
+        return found * self.block_tokens, corrupt
+
+    def store(self, chain: list[int], corrupt: bool = False) -> None:
+        # Backwards, so that a prompt loses its tail before its head.
+        for link in reversed(chain):
+            self._blocks.setdefault(link, corrupt)
+            self._blocks.move_to_end(link)
+        while len(self._blocks) > self._capacity_blocks:
+            self._blocks.popitem(last=False)

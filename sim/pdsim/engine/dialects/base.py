@@ -1,0 +1,157 @@
+"""What a dialect must provide, and what all of them share. An instance is one run of an engine's process."""
+
+import asyncio
+import ipaddress
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import aiohttp
+from aiohttp import web
+
+from pdsim.engine import calls, model
+from pdsim.engine.calls import Call, EngineError
+from pdsim.engine.gpu import Gpu
+from pdsim.engine.prompts import Json, Template
+from pdsim.engine.writers import Writer, json_response
+
+if TYPE_CHECKING:
+    from pdsim.engine.server import SimEngine
+
+BODY = web.RequestKey[Any]("body")
+
+
+class Dialect(ABC):
+    writers: ClassVar[dict[str, type[Writer]]]
+    template: ClassVar[Template] = Template()
+    # The APIs whose streams send no headers until the KV is in place.
+    late_headers: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, engine: "SimEngine") -> None:
+        self.engine = engine
+        self.settings = engine.settings
+        self.counters = engine.counters
+        self.gpu = Gpu(engine.settings, engine.counters)
+        self.started_at = time.time()
+        self.alive = True
+        self._client: aiohttp.ClientSession | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    @abstractmethod
+    def pinned(self) -> int: ...
+
+    @abstractmethod
+    def name_call(self, call: Call) -> str:
+        """The `id` of the answer."""
+
+    @abstractmethod
+    def check(self, call: Call) -> None:
+        """Raise EngineError for a request that the engine refuses before it starts work."""
+
+    @abstractmethod
+    def loaded(self, call: Call) -> AbstractAsyncContextManager[None]:
+        """The handshake. Inside the block, every choice has its KV and decodes."""
+
+    def leave(self, call: Call) -> None:  # noqa: B027 - optional
+        """Called once for every request that passed the schema, however it ended."""
+
+    @abstractmethod
+    def error_body(self, api: str, error: EngineError) -> Json: ...
+
+    def fails_in_stream(self, error: EngineError) -> bool:
+        """Whether a streamed request gets 200 and an error event, though no headers have gone out."""
+        return False
+
+    @abstractmethod
+    def guards(self, path: str) -> bool:
+        """Whether the API key covers the path."""
+
+    @abstractmethod
+    def side_routes(self) -> list[web.RouteDef]:
+        """What other engines call on the bootstrap port."""
+
+    def routes(self) -> list[web.RouteDef]:
+        """All but the generation routes."""
+        return [
+            web.post("/v1/messages/count_tokens", self._count_tokens),
+            web.post("/v1/embeddings", self._embeddings),
+        ]
+
+    def kv_needed(self, call: Call) -> int:
+        if self.engine.role == "prefill":
+            return 0
+        return sum(choice.prompt_tokens + call.ending(choice, self.settings)[0] for choice in call.choices)
+
+    async def ask_peer(self, host: Any, port: Any, path: str, message: Json) -> Json:
+        """Call another engine's side routes. Raises ConnectionError unless it answers 200."""
+        host = str(host).strip("[]")
+        if _is_loopback(self.engine.host) and not _is_loopback(host):
+            raise ConnectionError("an engine on loopback reaches only loopback")
+        if self._client is None:
+            connector = aiohttp.TCPConnector(limit=0)
+            self._client = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            async with self._client.post(f"http://{address}{path}", json=message) as response:
+                response.raise_for_status()
+                return dict(await response.json())
+        except (aiohttp.ClientError, ValueError) as problem:
+            raise ConnectionError(str(problem)) from problem
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._client is not None:
+            await self._client.close()
+
+    def token_ids(self, body: Json) -> list[int]:
+        call = calls.parse("chat" if "messages" in body else "completions", body, {}, self.template)
+        return model.to_ids(call.choices[0].prompt)
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        call = calls.parse("messages", request[BODY] | {"max_tokens": 1}, {}, self.template)
+        return json_response({"input_tokens": call.prompt_tokens})
+
+    async def _embeddings(self, request: web.Request) -> web.Response:
+        call = calls.parse("completions", {"prompt": request[BODY].get("input")}, {}, self.template)
+        vectors = [[byte / 256 for byte in model.read(c.prompt).digest.to_bytes(4)] for c in call.choices]
+        data = [{"index": i, "object": "embedding", "embedding": vector} for i, vector in enumerate(vectors)]
+        usage = {"prompt_tokens": call.prompt_tokens, "total_tokens": call.prompt_tokens}
+        return json_response({"object": "list", "model": self.settings.model, "data": data, "usage": usage})
+
+
+def metrics_response(samples: list[tuple[str, Json, float]]) -> web.Response:
+    """Prometheus text from (name, labels, value), with the samples of one name next to each other."""
+    lines, previous = [], None
+    for name, labels, value in samples:
+        if name != previous:
+            lines.append(f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}")
+        pairs = ",".join(f'{key}="{labels[key]}"' for key in sorted(labels))
+        lines.append(f"{name}{{{pairs}}} {float(value)}" if pairs else f"{name} {float(value)}")
+        previous = name
+    return web.Response(text="\n".join(lines) + "\n")
+
+
+def anthropic_error(error: EngineError) -> Json:
+    kinds = {400: "invalid_request_error", 404: "not_found_error", 503: "overloaded_error"}
+    return {
+        "type": "error",
+        "error": {"type": kinds.get(error.status, "api_error"), "message": error.message},
+    }
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

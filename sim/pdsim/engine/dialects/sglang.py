@@ -1,0 +1,278 @@
+"""SGLang in PD mode: both legs run at once and meet in a room on prefill's bootstrap port."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from aiohttp import web
+
+from pdsim.engine import model
+from pdsim.engine.calls import Call, Choice, EngineError
+from pdsim.engine.dialects.base import BODY, Dialect, anthropic_error, metrics_response
+from pdsim.engine.dialects.sglang_writers import WRITERS
+from pdsim.engine.prompts import Json, Template
+from pdsim.engine.writers import json_response
+
+if TYPE_CHECKING:
+    from pdsim.engine.server import SimEngine
+
+VERSION = "1.0.1"
+HEALTH_S = 1.0
+
+
+class TransferError(EngineError):
+    def __init__(self, stage: str, call: Call, cause: str) -> None:
+        room = call.body["bootstrap_room"]
+        super().__init__(500, f"{stage} failed for request rid='{call.id}' bootstrap_room={room}: {cause}")
+
+
+@dataclass
+class _Room:
+    legs: list[str] = field(default_factory=list)
+    decode_arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    decode_left: bool = False
+    filled: asyncio.Event = field(default_factory=asyncio.Event)
+    contents: Json = field(default_factory=dict)
+
+
+class Sglang(Dialect):
+    writers: ClassVar = WRITERS
+    template: ClassVar = Template(truncates=False, continues_responses=False, strips_billing_line=False)
+    late_headers: ClassVar = ("chat", "completions")
+
+    def __init__(self, engine: "SimEngine") -> None:
+        super().__init__(engine)
+        self._rooms: dict[int, _Room] = {}
+
+    @property
+    def pinned(self) -> int:
+        return len(self._rooms)
+
+    def name_call(self, call: Call) -> str:
+        if call.api == "messages":
+            return f"msg_{secrets.token_hex(16)}"
+        if call.api == "responses":
+            return str(call.body.get("request_id") or f"resp_{secrets.token_hex(16)}")
+        return str(call.body.get("rid") or secrets.token_hex(16))
+
+    def check(self, call: Call) -> None:
+        longest = self.settings.max_model_len
+        if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
+            raise EngineError(
+                400, f"Input length ({tokens} tokens) exceeds the maximum allowed length ({longest} tokens)."
+            )
+        if call.max_tokens is not None and not 0 <= call.max_tokens <= longest:
+            raise EngineError(400, f"max_tokens must be from 0 to {longest}, got {call.max_tokens}.")
+        if call.max_tokens is not None and call.min_tokens > call.max_tokens:
+            raise EngineError(400, f"min_new_tokens must be in [0, max_new_tokens({call.max_tokens})].")
+        if self.engine.role == "whole":
+            return
+        if call.samples > 1:
+            raise EngineError(400, "Parallel sampling (n > 1) is not supported under PD disaggregation.")
+        for choice in call.choices:
+            room = _room_number(call, choice)
+            if not isinstance(room, int) or not 0 <= room < 2**63:
+                raise EngineError(
+                    400, "Invalid request: Disaggregated request received without bootstrap room id."
+                )
+
+    @asynccontextmanager
+    async def loaded(self, call: Call) -> AsyncIterator[None]:
+        async with self.gpu.reserved(self.kv_needed(call)):
+            if self.engine.role == "prefill":
+                await self._send(call)
+            elif self.engine.role == "decode":
+                await self._receive(call)
+            else:
+                for choice in call.choices:
+                    await self.gpu.prefill(call, choice)
+            yield
+
+    async def _send(self, call: Call) -> None:
+        with ExitStack() as stack:
+            rooms = [stack.enter_context(self._room(_room_number(call, c), "prefill")) for c in call.choices]
+            for choice, room in zip(call.choices, rooms, strict=True):
+                try:
+                    await asyncio.wait_for(room.decode_arrived.wait(), self.settings.room_timeout_s)
+                except TimeoutError:
+                    self.counters["expired"] += 1
+                    raise TransferError(
+                        "Prefill bootstrap", call, "timed out in KVPoll.Bootstrapping"
+                    ) from None
+                await self.gpu.prefill(call, choice)
+                if room.decode_left:
+                    raise TransferError("Prefill transfer", call, "aborted by the decode instance")
+                room.contents = {"kv": list(choice.kv), "cached_tokens": choice.cached_tokens}
+                room.filled.set()
+                self.counters["collected"] += 1
+                await self.gpu.spend(choice.prompt_tokens / self.settings.transfer_tokens_per_s)
+        call.max_tokens, call.ignore_eos = 1, True
+
+    async def _receive(self, call: Call) -> None:
+        for choice in call.choices:
+            host = _field(call, choice, "bootstrap_host")
+            port = _field(call, choice, "bootstrap_port") or self.engine.bootstrap_port
+            try:
+                async with asyncio.timeout(self.settings.room_timeout_s):
+                    contents = await self.ask_peer(host, port, "/room", {"room": _room_number(call, choice)})
+            except (TimeoutError, ConnectionError) as problem:
+                self.counters["failed_transfers"] += 1
+                late = isinstance(problem, TimeoutError)
+                cause = (
+                    "timed out in KVPoll.WaitingForInput" if late else "Lost connection with prefill instance"
+                )
+                raise TransferError("Decode transfer", call, cause) from None
+            await self.gpu.receive(call, choice, model.Kv(*contents["kv"]), use_cache=False)
+            if self.settings.carries_cached:
+                choice.cached_tokens = contents["cached_tokens"]
+        call.collected = True
+
+    @contextmanager
+    def _room(self, number: int, leg: str) -> Iterator[_Room]:
+        room = self._rooms.setdefault(number, _Room())
+        # Room 0 is decode's mark for "not here yet", and a room entered twice never pairs either.
+        spoiled = number == 0 or leg in room.legs
+        room.legs.append(leg)
+        try:
+            yield _Room() if spoiled else room
+        finally:
+            room.legs.remove(leg)
+            if not room.legs:
+                del self._rooms[number]
+
+    def side_routes(self) -> list[web.RouteDef]:
+        return [web.post("/room", self._on_decode), web.get("/health", self._ready)]
+
+    async def _on_decode(self, request: web.Request) -> web.Response:
+        with self._room((await request.json())["room"], "decode") as room:
+            room.decode_arrived.set()
+            try:
+                await room.filled.wait()
+            finally:
+                room.decode_left = True
+            return json_response(room.contents)
+
+    def fails_in_stream(self, error: EngineError) -> bool:
+        return isinstance(error, TransferError)
+
+    def error_body(self, api: str, error: EngineError) -> Json:
+        if api == "messages":
+            return anthropic_error(error)
+        kind = "BadRequestError" if error.status == 400 else str(error.status)
+        body = {"message": error.message, "type": kind, "param": None, "code": error.status}
+        return {"error": body} if api == "responses" else {"object": "error"} | body
+
+    def guards(self, path: str) -> bool:
+        return not path.startswith(("/health", "/ready", "/metrics"))
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *super().routes(),
+            *(web.get(path, self._health) for path in ("/health", "/health_generate")),
+            *(web.get(path, self._server_info) for path in ("/server_info", "/get_server_info")),
+            *(web.get(path, self._model_info) for path in ("/model_info", "/get_model_info")),
+            *(web.post(path, self._tokenize) for path in ("/tokenize", "/v1/tokenize")),
+            web.get("/ready", self._ready),
+            web.get("/v1/loads", self._loads),
+            web.get("/v1/models", self._models),
+            web.get("/metrics", self._metrics),
+        ]
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        await self.gpu.spend(HEALTH_S)
+        return web.Response()
+
+    def _identity(self) -> Json:
+        name = self.settings.model
+        mode = "null" if self.engine.role == "whole" else self.engine.role
+        return {
+            "served_model_name": name,
+            "model_path": name,
+            "tokenizer_path": name,
+            "disaggregation_mode": mode,
+        }
+
+    async def _model_info(self, _: web.Request) -> web.Response:
+        return json_response(self._identity() | {"is_generation": True, "weight_version": "default"})
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        settings = self.settings
+        info = self._identity() | {
+            "version": VERSION,
+            "api_key": settings.api_key or None,  # the real one leaks it too
+            "disaggregation_bootstrap_port": self.engine.bootstrap_port,
+            "disaggregation_transfer_backend": "nixl",
+            "disaggregation_decode_enable_radix_cache": False,
+            "dp_size": 1,
+            "attn_dp_size": 1,
+            "load_balance_method": "follow_bootstrap_room"
+            if self.engine.role == "prefill"
+            else "round_robin",
+            "page_size": settings.block_tokens,
+            "kv_cache_dtype": "auto",
+            "enable_cache_report": settings.reports_cached,
+            "max_req_input_len": settings.max_model_len - 1,
+            "kv_events": None,
+        }
+        return json_response(
+            info | {"max_total_num_tokens": settings.kv_tokens} if settings.reports_capacity else info
+        )
+
+    async def _loads(self, _: web.Request) -> web.Response:
+        load = {"dp_rank": 0, "num_running_reqs": self.gpu.running, "num_used_tokens": self.gpu.used_tokens}
+        load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.running)
+        if self.settings.reports_capacity:
+            load["max_total_num_tokens"] = self.settings.kv_tokens
+        return json_response({"version": VERSION, "process_start_time": self.started_at, "loads": [load]})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        name = self.settings.model
+        card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "sglang",
+            "root": name,
+        }
+        card |= {"parent": None, "max_model_len": self.settings.max_model_len}
+        return json_response({"object": "list", "data": [card]})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        ids = self.token_ids(request[BODY])
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": self.settings.max_model_len})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        own = {"engine_type": self.engine.role, "model_name": self.settings.model, "tp_rank": 0}
+        values = {
+            "num_running_reqs": self.gpu.running,
+            "num_queue_reqs": max(0, self.engine.open_requests - self.gpu.running),
+            "num_used_tokens": self.gpu.used_tokens,
+            "token_usage": min(1, self.gpu.used_tokens / self.settings.kv_tokens),
+            "generation_tokens_total": self.counters["output_tokens"],
+            "cached_tokens_total": self.counters["cached_tokens"],
+            "kv_transfer_total_mb_count": self.counters["collected"],
+            "num_transfer_failed_reqs_total": self.counters["failed_transfers"],
+        }
+        if self.settings.reports_capacity:
+            values["max_total_num_tokens"] = self.settings.kv_tokens
+        return metrics_response([(f"sglang:{name}", own, value) for name, value in values.items()])
+
+
+def _field(call: Call, choice: Choice, name: str) -> Any:
+    """A handshake field, which in a batch may be a list with an entry for each prompt."""
+    value, prompt = call.body.get(name), choice.index
+    is_batch = len(call.choices) > 1
+    return value[prompt] if is_batch and isinstance(value, list) and prompt < len(value) else value
+
+
+def _room_number(call: Call, choice: Choice) -> Any:
+    """In a batch with one room number, prompt i uses that number plus i."""
+    room = call.body.get("bootstrap_room")
+    return room + choice.index if isinstance(room, int) else _field(call, choice, "bootstrap_room")

@@ -1,0 +1,282 @@
+"""vLLM with the NIXL pull connector: prefill pins its blocks under a lease, and decode reads them once."""
+
+import asyncio
+import secrets
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from aiohttp import web
+
+from pdsim.engine import model
+from pdsim.engine.calls import Call, Choice, EngineError
+from pdsim.engine.dialects.base import BODY, Dialect, anthropic_error, metrics_response
+from pdsim.engine.dialects.vllm_writers import VERSION, WRITERS, wants_prompt_logprobs
+from pdsim.engine.prompts import Json
+from pdsim.engine.writers import json_response
+
+if TYPE_CHECKING:
+    from pdsim.engine.server import SimEngine
+
+_NEEDED_TO_PULL = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+
+
+@dataclass
+class _Pin:
+    kv: model.Kv
+    block_ids: list[list[int]]
+    lease: asyncio.TimerHandle
+
+
+class Vllm(Dialect):
+    writers: ClassVar = WRITERS
+
+    def __init__(self, engine: "SimEngine") -> None:
+        super().__init__(engine)
+        self.engine_id = str(uuid.uuid4())
+        self._pins: dict[str, _Pin] = {}
+        self._next_block = 1
+
+    @property
+    def pinned(self) -> int:
+        return len(self._pins)
+
+    def name_call(self, call: Call) -> str:
+        if call.api == "responses":
+            return str(call.body.get("request_id") or f"resp_{secrets.token_hex(8)}")
+        base = call.headers.get("x-request-id") or call.body.get("request_id") or secrets.token_hex(8)
+        return f"cmpl-{base}" if call.api == "completions" else f"chatcmpl-{base}"
+
+    def check(self, call: Call) -> None:
+        body, limit, longest = call.body, call.max_tokens, self.settings.max_model_len
+        if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
+            raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
+        if body.get("model") not in (None, "", self.settings.model):
+            raise EngineError(404, f"The model `{body['model']}` does not exist.", "model")
+        if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
+            problem = f"However, your prompt contains {tokens} input tokens."
+            raise EngineError(
+                400, f"This model's maximum context length is {longest} tokens. {problem}", "input_tokens"
+            )
+        if limit is not None and not (0 if call.flag("echo") else 1) <= limit <= longest:
+            raise EngineError(
+                400, f"max_tokens={limit} must be from 1 to max_model_len={longest}.", "max_tokens"
+            )
+        if isinstance(cut := body.get("truncate_prompt_tokens"), int) and cut > longest:
+            raise EngineError(400, f"truncate_prompt_tokens cannot be greater than max_model_len={longest}.")
+        if limit is not None and call.min_tokens > limit:
+            raise EngineError(
+                400, f"min_tokens must be less than or equal to max_tokens={limit}.", "min_tokens"
+            )
+        if call.api == "messages" and isinstance(thinking := body.get("thinking"), dict):
+            budget = thinking.get("budget_tokens")
+            if (
+                isinstance(budget, int)
+                and budget >= (limit or 0)
+                and not self.params(call).get("do_remote_decode")
+            ):
+                raise EngineError(400, "thinking.budget_tokens must be less than max_tokens.")
+
+    def params(self, call: Call) -> Json:
+        params = call.body.get("kv_transfer_params")
+        return params if isinstance(params, dict) and self.engine.role != "whole" else {}
+
+    @asynccontextmanager
+    async def loaded(self, call: Call) -> AsyncIterator[None]:
+        params = self.params(call)
+        pulls = bool(params.get("do_remote_prefill"))
+        if pulls and not all(key in params for key in _NEEDED_TO_PULL):
+            self.engine.crash()
+            raise EngineError(
+                500, "EngineCore encountered an issue. See stack trace (above) for the root cause."
+            )
+        heartbeat = self.in_background(self._keep_lease(params)) if pulls else None
+        try:
+            async with self.gpu.reserved(self.kv_needed(call)):
+                uses_cache = not wants_prompt_logprobs(call)
+                if not (pulls and uses_cache and await self.pull(call, params)):
+                    for choice in call.choices:
+                        await self.gpu.prefill(call, choice, use_cache=uses_cache)
+                if heartbeat:
+                    heartbeat.cancel()
+                prompt_kvs = [choice.kv for choice in call.choices]
+                yield
+        finally:
+            if heartbeat:
+                heartbeat.cancel()
+        if params.get("do_remote_decode") and call.choices[0].finish != "abort":
+            handoffs = [self._pin(call, choice, prompt_kvs[choice.index]) for choice in call.choices]
+            # Every sample of every prompt is pinned, but the answer names only one.
+            call.handoff = {"kv_transfer_params": handoffs[call.samples - 1]}
+
+    async def pull(self, call: Call, params: Json) -> bool:
+        """Give every choice the KV that the params name. False asks for a local prefill instead."""
+        try:
+            kv = model.Kv(*(await self._tell_prefill("read", params))["kv"])
+        except ConnectionError:
+            self.counters["failed_transfers"] += 1
+            if self.settings.recompute:
+                return False
+            raise EngineError(500, "Internal server error") from None
+        for choice in call.choices:
+            await self.gpu.receive(call, choice, kv, use_cache=True)
+            if isinstance(cached := params.get("remote_prefill_cached_tokens"), int):
+                choice.cached_tokens = cached
+        call.collected = True
+        return True
+
+    def leave(self, call: Call) -> None:
+        params = self.params(call)
+        if self.alive and not call.collected and params.get("do_remote_prefill"):
+            self.in_background(self._notify("release", params))
+
+    async def _keep_lease(self, params: Json) -> None:
+        while True:
+            await asyncio.sleep(self.settings.lease_s / 6)
+            await self._notify("renew", params)
+
+    async def _notify(self, action: str, params: Json) -> None:
+        with suppress(ConnectionError):
+            await self._tell_prefill(action, params)
+
+    async def _tell_prefill(self, action: str, params: Json) -> Json:
+        message = {key: params.get(key) for key in _NEEDED_TO_PULL}
+        return await self.ask_peer(message["remote_host"], message["remote_port"], f"/nixl/{action}", message)
+
+    def _pin(self, call: Call, choice: Choice, kv: model.Kv) -> Json:
+        request_id = f"{call.id}-{secrets.token_hex(4)}"
+        blocks = -(-choice.prompt_tokens // self.settings.block_tokens)
+        block_ids = [list(range(self._next_block, self._next_block + blocks))]
+        self._next_block = (self._next_block + blocks) % (
+            self.settings.kv_tokens // self.settings.block_tokens + 1
+        )
+        self._pins[request_id] = _Pin(kv, block_ids, self._lease(request_id))
+        carried = (
+            {"remote_prefill_cached_tokens": choice.cached_tokens} if self.settings.carries_cached else {}
+        )
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": block_ids,
+            "remote_engine_id": self.engine_id,
+            "remote_request_id": request_id,
+            "remote_host": self.engine.host,
+            "remote_port": self.engine.bootstrap_port,
+            "tp_size": 1,
+            "dcp_size": 1,
+            "pp_size": 1,
+            "remote_num_tokens": choice.prompt_tokens,
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": "pull",
+            **carried,
+        }
+
+    def _lease(self, request_id: str) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(
+            self.settings.lease_s, self._unpin, request_id, "expired"
+        )
+
+    def _unpin(self, request_id: str, counter: str) -> None:
+        self._pins.pop(request_id).lease.cancel()
+        self.counters[counter] += 1
+
+    def side_routes(self) -> list[web.RouteDef]:
+        return [web.post("/nixl/{action:read|renew|release}", self._on_notice)]
+
+    async def _on_notice(self, request: web.Request) -> web.Response:
+        notice, action = await request.json(), request.match_info["action"]
+        if notice["remote_engine_id"] != self.engine_id:
+            raise web.HTTPNotFound
+        request_id = str(notice["remote_request_id"])
+        pin = self._pins.get(request_id)
+        if pin is None:
+            self.counters["stale_reads"] += action == "read"
+        elif action == "renew":
+            pin.lease.cancel()
+            pin.lease = self._lease(request_id)
+        else:
+            self._unpin(request_id, "collected" if action == "read" else "released")
+        if pin is None or pin.block_ids != notice["remote_block_ids"]:
+            # Nothing checks a read: it gets whatever lies in those blocks now.
+            return json_response({"kv": list(model.read(request_id.encode(errors="replace")))})
+        return json_response({"kv": list(pin.kv)})
+
+    async def close(self) -> None:
+        while self._pins:
+            self._pins.popitem()[1].lease.cancel()
+        await super().close()
+
+    def error_body(self, api: str, error: EngineError) -> Json:
+        if api == "messages":
+            return anthropic_error(error)
+        kind = _ERROR_TYPES.get(error.status, "InternalServerError")
+        return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.status}}
+
+    def guards(self, path: str) -> bool:
+        return path.startswith("/v1")
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *super().routes(),
+            web.get("/health", self._health),
+            web.get("/version", self._version),
+            web.get("/v1/models", self._models),
+            web.get("/metrics", self._metrics),
+            web.post("/tokenize", self._tokenize),
+        ]
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _version(self, _: web.Request) -> web.Response:
+        return json_response({"version": VERSION})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        name = self.settings.model
+        card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "vllm",
+            "root": name,
+        }
+        card |= {"parent": None, "max_model_len": self.settings.max_model_len, "permission": []}
+        return json_response({"object": "list", "data": [card]})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        ids, longest = self.token_ids(request[BODY]), self.settings.max_model_len
+        return json_response({"count": len(ids), "max_model_len": longest, "tokens": ids, "token_strs": None})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        settings, counters = self.settings, self.counters
+        own = {"engine": 0, "model_name": settings.model}
+        by_source = "vllm:prompt_tokens_by_source_total"
+        samples: list[tuple[str, Json, float]] = [
+            ("process_start_time_seconds", {}, self.started_at),
+            ("vllm:num_requests_running", own, self.gpu.running),
+            ("vllm:num_requests_waiting", own, max(0, self.engine.open_requests - self.gpu.running)),
+            ("vllm:kv_cache_usage_perc", own, min(1, self.gpu.used_tokens / settings.kv_tokens)),
+            ("vllm:prefix_cache_hits_total", own, counters["cached_tokens"]),
+            ("vllm:generation_tokens_total", own, counters["output_tokens"]),
+            (by_source, own | {"source": "local_compute"}, counters["computed_tokens"]),
+            (by_source, own | {"source": "local_cache_hit"}, counters["cached_tokens"]),
+            (by_source, own | {"source": "external_kv_transfer"}, counters["transferred_tokens"]),
+            ("vllm:nixl_xfer_time_seconds_count", own, counters["transfers"]),
+            ("vllm:nixl_num_failed_transfers_total", own, counters["failed_transfers"]),
+            ("vllm:nixl_num_kv_expired_reqs_total", own, counters["expired"]),
+            ("vllm:nixl_num_notifications_after_expiry_total", own, counters["stale_reads"]),
+        ]
+        if settings.reports_capacity:
+            config = {
+                "engine": 0,
+                "block_size": settings.block_tokens,
+                "enable_prefix_caching": True,
+                "kv_cache_size_tokens": settings.kv_tokens,
+                "num_gpu_blocks": settings.kv_tokens // settings.block_tokens,
+            }
+            samples.append(("vllm:cache_config_info", config, 1))
+        return metrics_response(samples)

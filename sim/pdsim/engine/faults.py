@@ -1,0 +1,73 @@
+"""Scripted faults: what goes wrong, on which requests, and how far into the answer."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+KINDS = {
+    "refuse": "answer with `status` and `body`, or the engine's own error shape",
+    "raw": "answer with `status`, `content_type` and `chunks`, one write each, `seconds` apart",
+    "drop": "close the connection with the request unread, as when keep-alive runs out",
+    "reset": "write `chunks`, then reset the connection",
+    "eof": "write `chunks`, then end the body properly, with no finish",
+    "stall": "send nothing more",
+    "hold": "wait until `release` is set, then go on",
+    "delay": "wait `seconds`, then go on",
+    "error": "fail with `status`; in an open stream that is an error event",
+    "abort": "finish with the reason `abort`",
+    "null_params": "answer a vLLM prefill leg with null `kv_transfer_params`",
+    "misreport": "report `prompt_tokens` and `cached_tokens` instead of the true counts",
+}
+
+
+@dataclass
+class Fault:
+    kind: str
+    # None strikes before the headers, 0 after them but before any KV is loaded, k after k tokens.
+    after_tokens: int | None = None
+    # None means every generation route.
+    path: str | None = None
+    status: int = 500
+    body: Any = None
+    content_type: str = "text/event-stream"
+    chunks: Sequence[bytes | str] = ()
+    seconds: float = 0.0
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    release: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set once a request has come to the fault.
+    reached: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"unknown fault {self.kind!r}; choose from {', '.join(KINDS)}")
+        if self.kind in ("refuse", "raw", "drop") and self.after_tokens is not None:
+            raise ValueError(f"a {self.kind} fault comes before the headers, so it takes no after_tokens")
+        if self.kind == "abort" and self.after_tokens is None:
+            self.after_tokens = 0
+
+
+class Script:
+    """Faults waiting for requests. A request takes the first that matches it."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Fault, int | None]] = []
+
+    def add(self, fault: Fault, times: int | None) -> None:
+        if times is not None and times < 1:
+            raise ValueError("times must be at least 1, or null for no end")
+        self._waiting.append((fault, times))
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def take(self, path: str, generates: bool) -> Fault | None:
+        for position, (fault, times) in enumerate(self._waiting):
+            if fault.path == path or (fault.path is None and generates):
+                if times == 1:
+                    del self._waiting[position]
+                elif times is not None:
+                    self._waiting[position] = (fault, times - 1)
+                return fault
+        return None

@@ -1,0 +1,122 @@
+"""How long work takes and how much fits: one prefill at a time, a decode batch, and a KV limit."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from pdsim.engine import model
+from pdsim.engine.cache import PrefixCache
+from pdsim.engine.calls import Call, Choice
+from pdsim.engine.settings import Settings
+
+# When steps are shorter than this, as at a high --speed, several share one event.
+MIN_EVENT_GAP_S = 0.015
+
+
+class Gpu:
+    def __init__(self, settings: Settings, counters: Counter[str]) -> None:
+        self.settings = settings
+        self.counters = counters
+        self.cache = PrefixCache(settings.kv_tokens, settings.block_tokens)
+        self.used_tokens = 0
+        self.waiting = 0
+        self.running = 0
+        self._admission = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._prefill_turn = asyncio.Lock()
+        self._prefill_ends_at = 0.0
+        self._steps = 0.0
+        self._steps_counted_at = monotonic()
+
+    @asynccontextmanager
+    async def reserved(self, tokens: int) -> AsyncIterator[None]:
+        """Hold KV space, waiting for it in arrival order."""
+        self.waiting += 1
+        try:
+            async with self._admission:
+                while self.used_tokens and self.used_tokens + tokens > self.settings.kv_tokens:
+                    self._freed.clear()
+                    await self._freed.wait()
+        finally:
+            self.waiting -= 1
+        self.used_tokens += tokens
+        try:
+            yield
+        finally:
+            self.used_tokens -= tokens
+            self._freed.set()
+
+    async def prefill(self, call: Call, choice: Choice, *, use_cache: bool = True) -> None:
+        """Compute the prompt here. The decode batch stalls meanwhile."""
+        arrived_at = monotonic()
+        chain = self._chain(call, choice)
+        async with self._prefill_turn:
+            hit, corrupt = self.cache.match(chain, choice.prompt_tokens) if use_cache else (0, False)
+            work_s = (choice.prompt_tokens - hit) / self.settings.prefill_tokens_per_s
+            work_s = (work_s + self.settings.prefill_overhead_s) / self.settings.speed
+            self._count_steps()
+            # Counted from when the last prefill was due to end, so that late timers cost no throughput.
+            self._prefill_ends_at = max(arrived_at, self._prefill_ends_at) + work_s
+            try:
+                await asyncio.sleep(max(0, self._prefill_ends_at - monotonic()))
+            finally:
+                self._prefill_ends_at = min(self._prefill_ends_at, monotonic())
+            self.cache.store(chain, corrupt)
+        kv = model.read(choice.prompt)
+        choice.kv = kv.corrupted() if corrupt else kv
+        choice.cached_tokens = hit
+        choice.written_tokens = len(chain) * self.cache.block_tokens - hit
+        self.counters.update(cached_tokens=hit, computed_tokens=choice.prompt_tokens - hit)
+
+    async def receive(self, call: Call, choice: Choice, kv: model.Kv, *, use_cache: bool) -> None:
+        """Take KV that another engine computed, unchecked. Wrong KV also spoils later cache hits."""
+        chain = self._chain(call, choice) if use_cache else []
+        hit, corrupt = self.cache.match(chain, choice.prompt_tokens)
+        moved = choice.prompt_tokens - hit
+        await self.spend(moved / self.settings.transfer_tokens_per_s)
+        self.cache.store(chain, corrupt or kv != model.read(choice.prompt))
+        choice.kv = model.read(choice.prompt).corrupted() if corrupt else kv
+        choice.cached_tokens = choice.prompt_tokens
+        self.counters.update(cached_tokens=hit, transferred_tokens=moved, transfers=1)
+
+    async def spend(self, seconds: float) -> None:
+        await asyncio.sleep(seconds / self.settings.speed)
+
+    @asynccontextmanager
+    async def batched(self) -> AsyncIterator[float]:
+        """Join the decode batch. Yields the step at which the request joined."""
+        joined = self._count_steps()
+        self.running += 1
+        try:
+            yield joined
+        finally:
+            self._count_steps()
+            self.running -= 1
+
+    async def steps_after(self, step: float, wanted: int) -> int:
+        """Wait for at least one step past `step`, and say how many of `wanted` have run."""
+        if math.isinf(self.settings.speed):
+            await asyncio.sleep(0)
+            return 1
+        step_s = self._step_s()
+        batch = min(wanted, math.ceil(MIN_EVENT_GAP_S / step_s))
+        while (done := self._count_steps() - step) < batch:
+            stall_s = max(0, self._prefill_ends_at - monotonic())
+            await asyncio.sleep(max(0.001, min(stall_s, 0.25) + (batch - done) * self._step_s()))
+        return min(wanted, int(done)) if step_s < MIN_EVENT_GAP_S else 1
+
+    def _step_s(self) -> float:
+        step_s = self.settings.step_s + self.settings.step_per_request_s * self.running
+        return max(step_s / self.settings.speed, 1e-6)
+
+    def _count_steps(self) -> float:
+        now = monotonic()
+        self._steps += max(0, now - max(self._steps_counted_at, self._prefill_ends_at)) / self._step_s()
+        self._steps_counted_at = now
+        return self._steps
+
+    def _chain(self, call: Call, choice: Choice) -> list[int]:
+        return self.cache.chain(choice.prompt, str(call.body.get("cache_salt") or ""))

@@ -1,0 +1,104 @@
+"""The chat template: each API's request body as the bytes that the model reads."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from pdsim.engine import model
+
+Json = dict[str, Any]
+
+IMAGE_TOKENS = 256
+_MEDIA = ("image", "image_url", "input_image", "input_audio", "video_url")
+_END = "<|end|>\n"
+
+
+@dataclass(frozen=True)
+class Template:
+    """Where engines read the same body differently. The defaults are vLLM's."""
+
+    truncates: bool = True
+    continues_responses: bool = True
+    strips_billing_line: bool = True
+
+
+def render(api: str, body: Json, template: Template) -> list[bytes]:
+    """One prompt, or several for a batch. A malformed body raises a built-in error."""
+    if api == "completions":
+        return _plain(body["prompt"])
+    if api == "generate":
+        return _plain(body.get("text") or body["input_ids"])
+    if api == "responses":
+        items = body["input"]
+        messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        continues = template.continues_responses and messages[-1].get("status") in (
+            "incomplete",
+            "in_progress",
+        )
+        return [_conversation(body, body.get("instructions"), messages, continues)]
+    if not isinstance(body["messages"], list) or not body["messages"]:
+        raise ValueError("messages must be a list that is not empty")
+    if api == "messages":
+        system = body.get("system")
+        if template.strips_billing_line and isinstance(system, list):
+            system = [block for block in system if not block["text"].startswith("x-anthropic-billing-header")]
+        return [_conversation(body, system, body["messages"])]
+    if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+        raise ValueError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
+    return [_conversation(body, None, body["messages"], bool(body.get("continue_final_message")))]
+
+
+def _plain(prompt: Any) -> list[bytes]:
+    if not prompt:
+        raise ValueError("the prompt cannot be empty")
+    if isinstance(prompt, str):
+        return [_encode(prompt)]
+    if isinstance(prompt[0], int):
+        return [model.from_ids(prompt)]
+    return [rendered for one in prompt for rendered in _plain(one)]
+
+
+def _conversation(body: Json, system: Any, messages: list[Json], continues: bool = False) -> bytes:
+    parts = []
+    if body.get("tools"):
+        tools = [
+            {key: value for key, value in tool.items() if key != "cache_control"} for tool in body["tools"]
+        ]
+        parts += ["<|tools|>\n", json.dumps(tools), _END]
+    if system:
+        parts += ["<|system|>\n", *_content(system), _END]
+    for message in messages:
+        parts += [f"<|{message.get('role') or message['type']}|>\n", *_message(message), _END]
+    if continues:
+        parts.pop()
+    elif body.get("add_generation_prompt", True):
+        parts.append("<|assistant|>\n")
+    return _encode("".join(parts))
+
+
+def _message(message: Json) -> Iterator[str]:
+    for key in ("content", "name", "arguments", "output"):
+        yield from _content(message.get(key))
+    for call in message.get("tool_calls") or ():
+        yield json.dumps(call["function"])
+
+
+def _content(content: Any) -> Iterator[str]:
+    if isinstance(content, str):
+        yield content
+        return
+    for part in content or ():
+        if part.get("type") in _MEDIA:
+            source = json.dumps([part.get(key) for key in ("source", *_MEDIA)])
+            yield xxhash.xxh32_hexdigest(source.encode()) * (IMAGE_TOKENS * model.TOKEN_BYTES // 8)
+        elif part.get("type") == "tool_use":
+            yield json.dumps([part.get("name"), part.get("input")])
+        else:
+            yield from _content(part.get("text") or part.get("thinking") or part.get("content"))
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,0 +1,51 @@
+"""What can be set on a simulated engine. The defaults for size and speed are the reference fleet's."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+ROLES = ("prefill", "decode", "whole")
+
+
+def _setting(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass
+class Settings:
+    model: str = _setting("sim", "the served model name")
+    api_key: str = _setting("", "the bearer key that requests must carry")
+    max_model_len: int = _setting(300_000, "the longest prompt, in tokens")
+    answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
+
+    speed: float = _setting(math.inf, "how many times faster than real time to run; inf never waits")
+    prefill_tokens_per_s: float = _setting(0.0, "prefill rate; 0 means 10,160, or 8,660 on a decode engine")
+    prefill_overhead_s: float = _setting(0.02, "the fixed cost of each prefill")
+    step_s: float = _setting(0.02, "the fixed cost of a decode step")
+    step_per_request_s: float = _setting(0.00015, "what each running request adds to a decode step")
+    tokens_per_step: int = _setting(1, "tokens in each step and event, as under speculative decoding")
+    transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
+    kv_tokens: int = _setting(0, "KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
+    block_tokens: int = _setting(16, "the size of a prefix cache block")
+
+    lease_s: float = _setting(30.0, "how long vLLM holds a finished prefill for decode")
+    room_timeout_s: float = _setting(300.0, "how long an SGLang leg waits for its partner")
+    keep_alive_s: float = _setting(5.0, "how long an idle connection stays open")
+    recompute: bool = _setting(False, "after a failed transfer, vLLM prefills locally")
+    carries_cached: bool = _setting(False, "decode reports prefill's cached tokens, not the whole prompt")
+    reports_cached: bool = _setting(True, "usage includes cached tokens")
+    reports_capacity: bool = _setting(True, "/metrics and /server_info give the KV capacity")
+    log_size: int = _setting(256, "how many received requests to remember")
+
+    def __post_init__(self) -> None:
+        for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", "block_tokens", "max_model_len"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be above 0")
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not value >= 0:
+                raise ValueError(f"{name} must not be negative")
+
+    def fill_in(self, role: str) -> None:
+        """Give the settings that depend on the role their defaults."""
+        self.prefill_tokens_per_s = self.prefill_tokens_per_s or (8_660 if role == "decode" else 10_160)
+        self.kv_tokens = self.kv_tokens or (1_370_000 if role == "decode" else 686_000)
