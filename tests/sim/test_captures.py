@@ -60,7 +60,7 @@ async def assert_like_capture(engine, dialect, name, edits):
 async def test_vllm_legs(name):
     async with (
         SimEngine("vllm", "prefill", **LIKE_THE_CAPTURES) as prefill,
-        SimEngine("vllm", "decode", **LIKE_THE_CAPTURES) as decode,
+        SimEngine("vllm", "decode", answer_tokens=7, **LIKE_THE_CAPTURES) as decode,
     ):
         answer = await assert_like_capture(prefill, "vllm", f"{name}.prefill", {})
         params = {"kv_transfer_params": answer.json["kv_transfer_params"]}

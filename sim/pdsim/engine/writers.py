@@ -112,10 +112,12 @@ class Completions(Writer):
         if not self.option("include_usage"):
             return DONE
         usage = {"choices": [], "usage": self.usage(streamed=True)}
-        return data_event(self.head(self.chunk_kind) | usage | self.extra("usage_chunk")) + DONE
+        return data_event(self.head(self.chunk_kind) | usage | self.extra("last_chunk")) + DONE
 
     def chunk(self, entry: Json, place: str = "chunk") -> bytes:
         chunk = self.head(self.chunk_kind) | {"choices": [entry]} | self.extra(place)
+        if entry["finish_reason"] and not self.option("include_usage"):
+            chunk |= self.extra("last_chunk")
         if self.option("include_usage") and self.option("continuous_usage_stats"):
             chunk["usage"] = self.counts()
         return data_event(chunk)
@@ -185,7 +187,7 @@ class Messages(Writer):
         return self.head() | ending | {"usage": self.usage()} | self.call.handoff
 
     def start(self, usage: Json) -> bytes:
-        message = self.head() | {"content": [], **nulls("stop_reason", "stop_sequence"), "usage": usage}
+        message: Json = self.head() | {"content": [], "usage": usage} | self.extra("message")
         return named_event("message_start", message=message)
 
     def delta(self, choice: Choice, text: str) -> bytes:
@@ -199,7 +201,7 @@ class Messages(Writer):
         return events + named_event("content_block_delta", delta={"type": kind, key: text}, index=0)
 
     def closing(self) -> bytes:
-        ending = {"stop_reason": self.stop_reason(), "stop_sequence": None}
+        ending = {"stop_reason": self.stop_reason()} | self.extra("ending")
         return (
             named_event("content_block_stop", index=0)
             + named_event("message_delta", delta=ending, usage=self.closing_usage())

@@ -48,7 +48,7 @@ class Completions(writers.Completions):
         "answer": _ANSWER,
         "choice": _CHOICE,
         "chunk_choice": nulls("stop_reason", "prompt_token_ids", "token_ids"),
-        "usage_chunk": _FINGERPRINT,
+        "last_chunk": _FINGERPRINT,
     }
 
     def choice(self, choice: Choice) -> Json:
@@ -66,7 +66,7 @@ class Chat(writers.Chat):
         "role_chunk": nulls("prompt_token_ids", "prompt_text"),
         "chunk_choice": nulls("token_ids"),
         "finish_choice": nulls("stop_reason"),
-        "usage_chunk": _FINGERPRINT,
+        "last_chunk": _FINGERPRINT,
     }
 
     def whole(self) -> Json:
@@ -77,6 +77,8 @@ class Chat(writers.Chat):
 
 
 class Messages(writers.Messages):
+    extras: ClassVar = {"message": nulls("stop_reason", "stop_sequence"), "ending": nulls("stop_sequence")}
+
     def usage(self) -> Json:
         usage = {"input_tokens": self.call.prompt_tokens, "output_tokens": self.call.output_tokens}
         if self.settings.reports_cached:
