@@ -1,0 +1,41 @@
+"""Settings of KV events."""
+
+from importlib.util import find_spec
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from pdproxy.fleet.kv_events_sources import Source
+
+
+class KvEventsSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    enabled: bool = Field(
+        default=False,
+        description="Follow the engines' KV events, so that routing learns of evictions as they happen. "
+        "Needs the `events` extra.",
+    )
+    sources: dict[str, Source] = Field(
+        default={},
+        description="By endpoint URL, where its events are. An endpoint that is not listed is asked.",
+    )
+
+    @field_validator("enabled")
+    @classmethod
+    def _installed(cls, enabled: bool) -> bool:
+        if enabled and find_spec("zmq") is None:
+            raise ValueError("KV events need pyzmq: pip install 'pdproxy[events]'")
+        return enabled
+
+    @field_validator("sources")
+    @classmethod
+    def _by_plain_url(cls, sources: dict[str, Source]) -> dict[str, Source]:
+        return {_plain(url): source for url, source in sources.items()}
+
+    def source_of(self, url: str, rank: int) -> Source | None:
+        source = self.sources.get(_plain(url))
+        return source.for_rank(rank) if source else None
+
+
+def _plain(url: str) -> str:
+    return url.strip().rstrip("/").lower()
