@@ -25,6 +25,9 @@ class Pins:
         if len(self._endpoints) > self.limit:
             self._endpoints.popitem(last=False)
 
+    def discard(self, role: Role, session: str) -> None:
+        self._endpoints.pop((role, session), None)
+
 
 class Mirror:
     def __init__(self, max_pins: int = 200_000) -> None:

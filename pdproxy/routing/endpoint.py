@@ -1,0 +1,90 @@
+"""What a replica learns about one endpoint: its speed, its backlog and the size of its cache."""
+
+from collections import deque
+
+from pdproxy.routing.claims import Role
+from pdproxy.routing.jobs import Target
+from pdproxy.routing.mirror import Mirror
+
+_SPEED_MEMORY_TOKENS = 200_000
+_SPEED_PRIOR_TOKENS = 2_000
+
+
+class Speed:
+    """Prefill speed, as a running mean in which long prompts count most: overheads hide it in short ones."""
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    def learn(self, tokens: float, seconds: float) -> None:
+        keep = _SPEED_MEMORY_TOKENS / (_SPEED_MEMORY_TOKENS + tokens)
+        self._tokens = keep * self._tokens + tokens
+        self._seconds = keep * self._seconds + seconds
+
+    def tokens_per_s(self, prior: float) -> float:
+        return (self._tokens + _SPEED_PRIOR_TOKENS) / (self._seconds + _SPEED_PRIOR_TOKENS / prior)
+
+
+class Capacity:
+    """A cache's size, from how deep in its eviction order prompts were found or missed."""
+
+    def __init__(self) -> None:
+        self._at_most: deque[int] = deque(maxlen=8)
+
+    def hit(self, depth_tokens: int) -> None:
+        for bound in [bound for bound in self._at_most if bound < 0.9 * depth_tokens]:
+            self._at_most.remove(bound)
+
+    def miss(self, depth_tokens: int) -> None:
+        self._at_most.append(depth_tokens)
+
+    @property
+    def tokens(self) -> int | None:
+        # The lowest bound is left out: a prompt can also miss because a template rewrote its history.
+        return sorted(self._at_most)[1] if len(self._at_most) > 1 else None
+
+
+class Endpoint:
+    def __init__(self, target: Target, mirror: Mirror, tokens_per_s: float) -> None:
+        self.target = target
+        self.weight = 1.0
+        self.name = target.name
+        self.load = mirror.loads[target.name]
+        self.cache = mirror.index.cache(target.name)
+        self.tokens_per_s = tokens_per_s
+        self.speed = Speed()
+        self.capacity = Capacity()
+        self.tpot_s = 0.0
+        """Its recent time per output token; 0 until seen."""
+        self.keeps_slices = True
+        self.room_since: float | None = None
+        self._seen_work = 0
+        self._free_at = 0.0
+
+    def backlog_s(self, now: float) -> float:
+        """How long its booked work will still take, going by when this replica saw the bookings change."""
+        work, seen = self.load.work, self._seen_work
+        if work > seen:
+            start = max(now, self._free_at) if seen else now
+            self._free_at = start + (work - seen) / self.tokens_per_s
+        elif work < seen:
+            all_left = now + work / self.tokens_per_s
+            # A whole request that isn't streamed stays booked as work long after its prompt is done.
+            self._free_at = all_left if self.target.role is Role.PREFILL else min(all_left, self._free_at)
+        self._seen_work = work
+        return max(0.0, self._free_at - now) if work else 0.0
+
+    def overdue_s(self, now: float) -> float:
+        """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen."""
+        if not self._seen_work or self.target.role is Role.DECODE:
+            return 0.0
+        return max(0.0, now - self._free_at)
+
+    def learn_tpot(self, tpot_s: float) -> None:
+        self.tpot_s += (tpot_s - self.tpot_s) / (4 + 2 * self.load.requests)
+
+    def fits(self, tokens: int) -> bool:
+        """Whether it has KV for this much more. What can never fit is the engine's to refuse."""
+        capacity = self.target.capacity_tokens
+        return not capacity or tokens > capacity or self.load.tokens + tokens <= capacity

@@ -1,0 +1,110 @@
+"""A pool's usable endpoints, which of them a job may use, and what their answers teach."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from pdproxy.routing.claims import Role
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.jobs import Job, Placement, Target
+from pdproxy.routing.mirror import Mirror
+from pdproxy.routing.settings import RoutingSettings
+
+_TOKENS_PER_TARGET = 50_000  # until a speed is known, assume that this many tokens take the TTFT target
+_TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
+
+
+class Fleet:
+    def __init__(self, settings: RoutingSettings, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self.endpoints: dict[str, Endpoint] = {}
+        self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
+        self.avoid_pairs: set[tuple[str, str]] = set()
+        self._pairable: list[Endpoint] = []
+        self._usual_speed = _TOKENS_PER_TARGET / settings.ttft_target
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        known, self.endpoints = self.endpoints, {}
+        if measured := [endpoint.tokens_per_s for endpoint in known.values()]:
+            self._usual_speed = median(measured)
+        for target in targets:
+            endpoint = known.get(target.name) or Endpoint(target, self.mirror, self._usual_speed)
+            endpoint.target, endpoint.weight = target, max(0.01, target.weight)
+            endpoint.tokens_per_s = target.tokens_per_s or endpoint.tokens_per_s
+            self.endpoints[target.name] = endpoint
+        for role in Role:
+            self.by_role[role] = [each for each in self.endpoints.values() if each.target.role is role]
+            self._size_caches(role)
+        groups = {each.target.group for each in self.by_role[Role.DECODE]}
+        self._pairable = [each for each in self.by_role[Role.PREFILL] if each.target.group in groups]
+
+    def prefills(self, job: Job) -> list[Endpoint]:
+        """The prefill endpoints open to a job, leaving out those with only bad partners if others exist."""
+        found = _open_to(job, self._pairable)
+        if self.avoid_pairs or job.avoid:
+            return [each for each in found if self._good_partners(job, each)] or found
+        return found
+
+    def wholes(self, job: Job) -> list[Endpoint]:
+        """The decode endpoints that can serve a job alone."""
+        return _open_to(job, [each for each in self.by_role[Role.DECODE] if each.target.serves_whole])
+
+    def partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
+        """The decode endpoints that can take a job over from `prefill`."""
+        return self._good_partners(job, prefill) or _open_to(job, self._group_of(prefill))
+
+    def _group_of(self, prefill: Endpoint) -> list[Endpoint]:
+        return [each for each in self.by_role[Role.DECODE] if each.target.group == prefill.target.group]
+
+    def _good_partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
+        group = self._group_of(prefill)
+        if not (self.avoid_pairs or job.avoid):
+            return group
+        pairs = self.avoid_pairs
+        return [
+            each for each in group if each.name not in job.avoid and (prefill.name, each.name) not in pairs
+        ]
+
+    def learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, seconds: float) -> None:
+        if work <= 0 or seconds <= 0 or endpoint.target.tokens_per_s:
+            return
+        # The work ahead is only an estimate, so a sample counts by the share that was its own.
+        weight = (work / (work + placement.ahead_tokens)) ** 2 * min(1.0, work / 8192)
+        endpoint.speed.learn(weight * (work + placement.ahead_tokens), weight * seconds)
+        endpoint.tokens_per_s = endpoint.speed.tokens_per_s(self._usual_speed)
+        self._usual_speed += 0.05 * weight * (endpoint.tokens_per_s - self._usual_speed)
+
+    def learn_capacity(self, endpoint: Endpoint, job: Job, cached_share: float, sent_share: float) -> None:
+        """Compare a reported hit with where the prompt stood in the endpoint's eviction order."""
+        index, prompt = self.mirror.index, job.prompt
+        if endpoint.target.capacity_tokens or not (last := index.last_use(endpoint.name, prompt.chain)):
+            return
+        span, blocks = last
+        known = min(prompt.tokens_in(blocks), round(sent_share * prompt.tokens))
+        cached = round(cached_share * prompt.tokens)
+        own = min(known, span.tokens)
+        if own < _TELLING_TOKENS:
+            return
+        before = endpoint.capacity.tokens
+        depth = index.cache(endpoint.name).tokens_newer_than(span) + max(0, own - max(0, known - cached))
+        if known - cached > max(_TELLING_TOKENS, 0.2 * own):
+            endpoint.capacity.miss(max(depth, _TELLING_TOKENS))
+        else:
+            endpoint.capacity.hit(depth)
+        if endpoint.capacity.tokens != before:
+            self._size_caches(endpoint.target.role)
+
+    def _size_caches(self, role: Role) -> None:
+        """An endpoint whose capacity is not known yet is taken to be like the others."""
+        sizes = {each: each.target.capacity_tokens or each.capacity.tokens for each in self.by_role[role]}
+        usual = median([size for size in sizes.values() if size] or [math.inf])
+        for endpoint, size in sizes.items():
+            endpoint.cache.resize(size or usual)
+
+
+def _open_to(job: Job, endpoints: list[Endpoint]) -> list[Endpoint]:
+    if job.group is not None:
+        endpoints = [each for each in endpoints if each.target.group == job.group]
+    if job.avoid:
+        return [each for each in endpoints if each.name not in job.avoid] or endpoints
+    return endpoints

@@ -1,0 +1,202 @@
+"""From prices to claims: when a job may leave the line, as a slice or in full, and with which decode."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pdproxy.routing.claims import Candidate, Claim, Role
+from pdproxy.routing.decode import rank_decodes
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.jobs import Job, Reason
+from pdproxy.routing.line import Line
+from pdproxy.routing.pricing import Choice, Pricing, Quote
+from pdproxy.routing.settings import RoutingSettings
+from pdproxy.routing.simple import Simple
+
+BATCH_TOKENS = 8192
+WINDOW = 0.25
+LEAD = 0.03
+SLICE = 0.16
+SLICE_FROM = 0.4
+MAX_CANDIDATES = 4
+
+
+@dataclass(slots=True)
+class Plan:
+    job: Job
+    endpoint: Endpoint
+    """The one that computes the prompt."""
+    claims: list[Claim]
+    reason: Reason
+    cached: int
+    slice_tokens: int | None = None
+
+
+class Planner:
+    def __init__(self, settings: RoutingSettings, fleet: Fleet, line: Line) -> None:
+        self.settings = settings
+        self.fleet = fleet
+        self.pins = fleet.mirror.pins
+        self.pricing = Pricing(settings, fleet, line)
+        self.binds_late = settings.prefill_policy == "kv_aware"
+        self._prefill = Simple(settings.prefill_policy)
+        self._decode = Simple(settings.decode_policy)
+        self._arrivals: deque[float] = deque(maxlen=16)
+
+    def _open_to(self, job: Job) -> list[Endpoint]:
+        return self.fleet.prefills(job) if job.split else self.fleet.wholes(job)
+
+    def choose(self, job: Job, now: float) -> Choice | None:
+        endpoints = self._open_to(job)
+        if not job.split:
+            endpoints = [each for each in endpoints if each.fits(job.prompt.tokens)] or endpoints
+        return self.pricing.choose(job, endpoints, now) if endpoints else None
+
+    def delay_s(self, job: Job, endpoint: Endpoint, work: int, now: float) -> float:
+        """How long until the endpoint has room for this much work.
+
+        Short work may queue there, which fills the engine's batches. Long work would block whatever
+        comes after it, so it leaves just in time.
+        """
+        backlog_s = endpoint.backlog_s(now)
+        if endpoint.load.work + work <= BATCH_TOKENS or not endpoint.load.work:
+            return 0.0
+        target_s = self.settings.ttft_target
+        room_s = max(LEAD * target_s, WINDOW * target_s - work / endpoint.tokens_per_s)
+        if endpoint.overdue_s(now) > WINDOW * target_s:
+            return target_s
+        return backlog_s - room_s
+
+    def plan(self, job: Job, choice: Choice, now: float) -> Plan | None:
+        """None if no decode endpoint has KV for the job yet."""
+        best = choice.quotes[0]
+        endpoint, tokens = best.endpoint, job.prompt.tokens
+        role = endpoint.target.role
+        if role is Role.DECODE:
+            if not endpoint.fits(tokens):
+                return None
+            return Plan(job, endpoint, [self._claim(job, choice.quotes, now)], choice.reason, best.cached)
+        if step := self._slice_tokens(job, best, now):
+            end = best.cached + step
+            claim = Claim(
+                role, "work", [Candidate(endpoint.name, end, step, self._ceiling(best, math.inf, now))]
+            )
+            return Plan(job, endpoint, [claim], choice.reason, best.cached, end)
+        decode = self._decode_claim(job, endpoint, choice.hits)
+        if decode is None:
+            return None
+        return Plan(job, endpoint, [self._claim(job, choice.quotes, now), decode], choice.reason, best.cached)
+
+    def _slice_tokens(self, job: Job, quote: Quote, now: float) -> int | None:
+        endpoint, target_s = quote.endpoint, self.settings.ttft_target
+        target = endpoint.target
+        if not (self.settings.slicing and job.sliceable and target.serves_whole and target.caches):
+            return None
+        step = max(1024, round(SLICE * target_s * endpoint.tokens_per_s))
+        enough = 1.5 * step if job.warmed else max(2 * step, SLICE_FROM * target_s * endpoint.tokens_per_s)
+        if job.prompt.tokens - quote.cached < enough or not endpoint.keeps_slices:
+            return None
+        return step if self._is_busy(job, quote, now) else None
+
+    def note_arrival(self, now: float) -> None:
+        self._arrivals.append(now)
+
+    def _is_busy(self, job: Job, quote: Quote, now: float) -> bool:
+        """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""
+        others = len(self._arrivals) - 1
+        if others <= 0:
+            return False
+        work_s = quote.work / quote.endpoint.tokens_per_s
+        per_endpoint = others / len(self.fleet.by_role[Role.PREFILL])
+        return per_endpoint * work_s >= 0.05 * (now - self._arrivals[0])
+
+    def _claim(self, job: Job, quotes: Sequence[Quote], now: float) -> Claim:
+        """The best endpoint, and those of its group that could stand in for it at once."""
+        first = quotes[0].endpoint
+        candidates = []
+        for at, quote in enumerate(quotes[:MAX_CANDIDATES]):
+            endpoint = quote.endpoint
+            if at and (
+                not self._can_stand_in(job, endpoint, first)
+                or self.delay_s(job, endpoint, quote.work, now) > 0
+            ):
+                break
+            margin_s = quotes[at + 1].cost_s - quote.cost_s if at + 1 < len(quotes) else math.inf
+            candidates.append(
+                Candidate(endpoint.name, job.prompt.tokens, quote.work, self._ceiling(quote, margin_s, now))
+            )
+        role = first.target.role
+        return Claim(role, "work", candidates, job.session, self._pin(role, job))
+
+    def _can_stand_in(self, job: Job, endpoint: Endpoint, first: Endpoint) -> bool:
+        same_group = endpoint.target.group == first.target.group
+        return (
+            same_group
+            and not self.fleet.avoid_pairs
+            and not job.warmed
+            and (job.split or endpoint.fits(job.prompt.tokens))
+        )
+
+    def _ceiling(self, quote: Quote, margin_s: float, now: float) -> float:
+        """The booked work up to which an endpoint has room, and is within `margin_s` of its price."""
+        endpoint = quote.endpoint
+        spare_s = WINDOW * self.settings.ttft_target - endpoint.backlog_s(now)
+        spare = max(
+            0.0, spare_s * endpoint.tokens_per_s - quote.work, BATCH_TOKENS - endpoint.load.work - quote.work
+        )
+        return endpoint.load.work + min(spare, margin_s * endpoint.tokens_per_s + 0.1 * endpoint.load.work)
+
+    def _pin(self, role: Role, job: Job) -> str | None:
+        return None if job.session is None else self.pins.get(role, job.session)
+
+    def _decode_claim(self, job: Job, prefill: Endpoint, hits: dict[str, int]) -> Claim | None:
+        partners, pin = self.fleet.partners(job, prefill), self._pin(Role.DECODE, job)
+        if self.settings.decode_policy == "kv_aware":
+            ranked = rank_decodes(job, partners, hits, pin, self.settings.tpot_target)
+            if not ranked and not self.binds_late:
+                ranked = [min(partners, key=lambda each: each.load.tokens)]
+        else:
+            ranked, _ = self._decode.rank(job, partners)
+        if not ranked:
+            return None
+        pins = self.settings.decode_policy == "kv_aware" and ranked[0].target.caches
+        candidates = _by_tokens(
+            ranked, job.prompt.tokens, 0, capped=self.settings.decode_policy == "kv_aware"
+        )
+        return Claim(Role.DECODE, "tokens", candidates, job.session if pins else None, pin if pins else None)
+
+    def plan_simply(self, job: Job, now: float) -> Plan | None:
+        """Place a job at once by a simple prefill policy. None if no endpoint is open to it."""
+        if not (endpoints := self._open_to(job)):
+            return None
+        role, hits = endpoints[0].target.role, self.fleet.mirror.index.match(job.prompt.chain)
+        ranked, reason = self._prefill.rank(job, endpoints)
+        session, pin = (job.session, self._pin(role, job)) if self._prefill.pins else (None, None)
+        if (pinned := self.fleet.endpoints.get(pin or "")) and pinned in ranked:
+            stay, move = (
+                self.pricing.quote(job, e, hits.get(e.name, 0), 0, now) for e in (pinned, ranked[0])
+            )
+            if self.pricing.is_safe(job, stay, move, now) or stay.ttft_s <= move.ttft_s:
+                ranked, reason = [pinned], Reason.SESSION
+        first = ranked[0]
+        ranked = [each for each in ranked if each is first or self._can_stand_in(job, each, first)]
+        quote = self.pricing.quote(job, first, hits.get(first.name, 0), 0, now)
+        claims = [Claim(role, "tokens", _by_tokens(ranked, job.prompt.tokens, quote.work), session, pin)]
+        if job.split and (decode := self._decode_claim(job, first, hits)):
+            claims.append(decode)
+        return Plan(job, first, claims, reason, quote.cached)
+
+
+def _by_tokens(
+    ranked: Sequence[Endpoint], tokens: int, work: int, *, capped: bool = False
+) -> list[Candidate]:
+    """Each endpoint stays the choice until it holds more than the next one, or, if `capped`, is full."""
+    candidates = []
+    for at, endpoint in enumerate(ranked[:MAX_CANDIDATES]):
+        ceiling = ranked[at + 1].load.tokens * 1.05 if at + 1 < len(ranked) else math.inf
+        if capped and (capacity := endpoint.target.capacity_tokens):
+            ceiling = min(ceiling, capacity - tokens)
+        candidates.append(Candidate(endpoint.name, tokens, work, max(ceiling, endpoint.load.tokens)))
+    return candidates
