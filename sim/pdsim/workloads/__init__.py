@@ -1,0 +1,30 @@
+"""Traffic to play: recorded traces, and built-in synthetic workloads."""
+
+from pathlib import Path
+
+from pdsim.workloads.requests import BLOCK_TOKENS, Conversation, Request, Turn, Workload, WorkloadError
+from pdsim.workloads.synthetic import BUILT_IN
+from pdsim.workloads.traces import read_trace
+
+__all__ = [
+    "BLOCK_TOKENS",
+    "BUILT_IN",
+    "Conversation",
+    "Request",
+    "Turn",
+    "Workload",
+    "WorkloadError",
+    "open_workload",
+]
+
+
+def open_workload(name_or_path: str) -> Workload:
+    """A built-in workload by its name, or a trace by its path."""
+    if (name := name_or_path.lower()) in BUILT_IN:
+        return BUILT_IN[name]
+    path = Path(name_or_path).expanduser()
+    if not path.is_file():
+        raise WorkloadError(
+            f"{name_or_path} is neither a file nor a built-in workload ({', '.join(BUILT_IN)})"
+        )
+    return read_trace(path)
