@@ -12,7 +12,7 @@ from typing import Protocol
 import structlog
 import zmq.asyncio
 
-from pdproxy.fleet.kv_events_blocks import Blocks, Prefill
+from pdproxy.fleet.kv_events_blocks import Blocks, Loss, Prefill
 from pdproxy.fleet.kv_events_feed import Break, Feed
 from pdproxy.fleet.kv_events_settings import KvEventsSettings
 from pdproxy.fleet.kv_events_sources import GetJson, Source, discover
@@ -31,7 +31,7 @@ Count = Callable[[str, str], None]
 
 
 class Index(Protocol):
-    def evict(self, endpoint: str, fingerprints: bytes, /) -> object: ...
+    def evict(self, endpoint: str, chain: bytes, blocks: int, /) -> object: ...
 
     def forget(self, endpoint: str, /) -> object: ...
 
@@ -158,9 +158,9 @@ class _Follower:
                 self._reset("cleared")
         self._count("batch")
 
-    def _evict(self, lost: list[bytes]) -> None:
-        for fingerprints in lost:
-            self._index.evict(self._endpoint, fingerprints)
+    def _evict(self, lost: list[Loss]) -> None:
+        for loss in lost:
+            self._index.evict(self._endpoint, loss.chain, loss.kept)
             self._count("evicted")
 
     def _reset(self, cause: str) -> None:

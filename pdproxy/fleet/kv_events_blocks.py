@@ -2,18 +2,19 @@
 
 A prefill that reports P prompt tokens, C of them cached, has just stored one unbroken run of blocks of
 P - C tokens, rounded down to a block. If exactly one recent run has that length, it is this prompt's.
-A few blocks of the run are watched, and the eviction of each gives back the fingerprints that lay behind it.
+A few blocks of the run are watched, and the eviction of each says how much of the prompt can be left.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice, pairwise, takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from pdproxy.fleet.kv_events_wire import BlockHash, Removed, Stored
+from pdproxy.routing.prompts import FINGERPRINT_BYTES, OFFSETS
 
-FINGERPRINT_BYTES = 8
 WATCH_EVERY_TOKENS = 512
 MAX_PIECES = 512
 # Sliding-window and Mamba groups drop blocks while the prompt is still cached.
@@ -30,11 +31,19 @@ class Prefill(NamedTuple):
     started_at: float
 
 
+class Loss(NamedTuple):
+    """Of this chain the endpoint holds at most the first `kept` fingerprints."""
+
+    chain: bytes
+    kept: int
+
+
 @dataclass(slots=True)
 class _Watched:
     copies: list[tuple[str | None, int | None]] = field(default_factory=list)
     """Tier and cache group of each copy. An engine can hold one block twice in the same place."""
-    fingerprints: bytes = b""
+    loss: Loss | None = None
+    """What its eviction means, once a prefill has claimed it."""
 
 
 @dataclass(slots=True)
@@ -71,8 +80,8 @@ class Blocks:
         for block in filter(self._watched.__contains__, event.block_hashes):
             self._watched[block].copies.append((event.medium, event.group_idx))
 
-    def remove(self, event: Removed) -> list[bytes]:
-        """Return the slices of fingerprint chains that no tier holds any more."""
+    def remove(self, event: Removed) -> list[Loss]:
+        """Return what no tier holds any more."""
         place = (event.medium, event.group_idx)
         lost = []
         for block in filter(self._watched.__contains__, event.block_hashes):
@@ -81,10 +90,10 @@ class Blocks:
                 watched.copies.remove(place)
             if not watched.copies:
                 del self._watched[block]
-                lost.append(watched.fingerprints)
-        return [fingerprints for fingerprints in lost if fingerprints]
+                lost.append(watched.loss)
+        return [loss for loss in lost if loss]
 
-    def claim(self, prefill: Prefill) -> list[bytes] | None:
+    def claim(self, prefill: Prefill) -> list[Loss] | None:
         """Tie the prefill to its run, and return what is evicted already. None if no single run fits."""
         recent = takewhile(
             lambda item: item[1].stored_at >= prefill.started_at, reversed(self._pieces.items())
@@ -128,17 +137,15 @@ def _run_ending_at(last: BlockHash, pieces: dict[BlockHash, _Piece], prefill: Pr
     return []
 
 
-def _tie(run: Iterable[_Piece], prefill: Prefill) -> list[bytes]:
-    """Give each watched block the fingerprints up to the next, taking tokens as evenly spread over them."""
-    count = len(prefill.chain) // FINGERPRINT_BYTES
-    blocks: list[_Watched] = []
-    cuts: list[int] = []
+def _tie(run: Iterable[_Piece], prefill: Prefill) -> list[Loss]:
+    """Place each watched block in the chain, taking tokens as evenly spread over the prompt's bytes."""
+    bytes_per_token = OFFSETS[len(prefill.chain) // FINGERPRINT_BYTES] / prefill.prompt_tokens
+    lost = []
     position = prefill.cached_tokens
     for piece in run:
         for offset, watched in piece.watched:
-            blocks.append(watched)
-            cuts.append((position + offset) * count // prefill.prompt_tokens * FINGERPRINT_BYTES)
+            watched.loss = Loss(prefill.chain, bisect_left(OFFSETS, (position + offset) * bytes_per_token))
+            if not watched.copies:
+                lost.append(watched.loss)
         position += piece.tokens
-    for watched, (start, end) in zip(blocks, pairwise([*cuts, len(prefill.chain)]), strict=True):
-        watched.fingerprints = prefill.chain[start:end]
-    return [watched.fingerprints for watched in blocks if watched.fingerprints and not watched.copies]
+    return lost

@@ -29,8 +29,8 @@ def batch(*events):
     return msgspec.msgpack.encode([1.5, events, 0])
 
 
-def chain(count, first=0):
-    return b"".join(number.to_bytes(8) for number in range(first, first + count))
+def chain(count):
+    return b"".join(number.to_bytes(8) for number in range(count))
 
 
 async def until(condition):

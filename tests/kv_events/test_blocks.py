@@ -1,12 +1,15 @@
-"""Tying prompts to stored blocks. In these tests a fingerprint stands for one block of 16 tokens."""
+"""Tying prompts to stored blocks. Engine blocks are numbered by their place in the prompt."""
 
 import random
 
 import pytest
 
-from pdproxy.fleet.kv_events_blocks import MAX_PIECES, Blocks, Prefill
+from pdproxy.fleet.kv_events_blocks import MAX_PIECES, Blocks, Loss, Prefill
 from pdproxy.fleet.kv_events_wire import Stored, decode_batch
+from pdproxy.routing.prompts import OFFSETS
 from tests.kv_events.rig import BLOCK, batch, captured, chain, removed, stored
+
+CHAIN = chain(8)  # the first eight fingerprints cover equal lengths
 
 
 @pytest.fixture
@@ -15,40 +18,40 @@ def blocks():
 
 
 def play(blocks, *events, now=10):
-    """Apply the events; return the fingerprints that they evict."""
+    """Apply the events; return the losses."""
     lost = []
     for event in decode_batch(batch(*events)):
         if isinstance(event, Stored):
             blocks.store(event, now)
         else:
             lost += blocks.remove(event)
-    return b"".join(sorted(lost))
+    return lost
 
 
 def prefill(count, cached=0, started_at=5):
-    return Prefill(chain(count), count * BLOCK, cached * BLOCK, started_at)
+    return Prefill(CHAIN, count * BLOCK, cached * BLOCK, started_at)
 
 
-def test_an_eviction_gives_back_the_fingerprints_behind_it_and_no_others(blocks):
-    play(blocks, stored(range(100)))
-    assert blocks.claim(prefill(100)) == []
-    assert play(blocks, removed(range(97, 100))) == b""
-    assert play(blocks, removed(range(60, 97))) == chain(36, first=64)
-    assert play(blocks, removed(range(60))) == chain(64)
+def test_an_eviction_says_how_much_of_the_prompt_can_be_left(blocks):
+    play(blocks, stored(range(128)))
+    assert blocks.claim(prefill(128)) == []
+    assert play(blocks, removed(range(100, 128))) == []
+    assert play(blocks, removed(range(90, 100))) == [Loss(CHAIN, 6)]
+    assert play(blocks, removed(reversed(range(90)))) == [Loss(CHAIN, 4), Loss(CHAIN, 2), Loss(CHAIN, 0)]
     assert len(blocks) == 0
 
 
 def test_a_warm_turn_matches_though_its_prefix_was_never_announced(blocks):
-    play(blocks, stored(range(40, 50), parent=39))
-    assert blocks.claim(prefill(50, cached=40)) == []
-    assert play(blocks, removed(range(40, 50))) == chain(10, first=40)
+    play(blocks, stored(range(70, 80), parent=69))
+    assert blocks.claim(prefill(80, cached=70)) == []
+    assert play(blocks, removed(range(70, 80))) == [Loss(CHAIN, 7)]
 
 
 def test_chunks_of_two_prompts_may_interleave(blocks):
     play(blocks, stored(range(8)), stored(range(100, 108)), stored([8], 7), stored([108, 109], 107))
     assert blocks.claim(prefill(9)) == []
-    assert play(blocks, removed(range(100, 110))) == b""
-    assert play(blocks, removed(range(9))) == chain(9)
+    assert play(blocks, removed(range(100, 110))) == []
+    assert play(blocks, removed([0])) == [Loss(CHAIN, 0)]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,7 @@ def test_a_run_is_claimed_once_and_only_by_a_prefill_that_had_started(blocks):
 
 def test_blocks_evicted_before_the_claim_are_reported_by_it(blocks):
     play(blocks, stored(range(4)), removed(range(4)))
-    assert blocks.claim(prefill(4)) == [chain(4)]
+    assert blocks.claim(prefill(4)) == [Loss(CHAIN, 0)]
 
 
 @pytest.mark.parametrize(
@@ -86,16 +89,16 @@ def test_a_block_is_lost_with_its_last_copy(blocks, copy):
     play(blocks, stored([1, 2]))
     blocks.claim(prefill(2))
     play(blocks, stored([1, 2], block_size=0, token_ids=[], **copy))
-    assert play(blocks, removed([1, 2], medium="DISK"), removed([1, 2])) == b""
-    assert play(blocks, removed([1, 2], **copy)) == chain(2)
+    assert play(blocks, removed([1, 2], medium="DISK"), removed([1, 2])) == []
+    assert play(blocks, removed([1, 2], **copy)) == [Loss(CHAIN, 0)]
 
 
 def test_sglangs_real_events_match_the_usage_that_it_reported(blocks):
     cold, longer, branch, _ = (message["decoded"][1][0] for message in captured("sglang-1.0.1"))
     play(blocks, cold, longer, branch)
     for tokens, cached in ((7, 0), (12, 7), (6, 5)):
-        assert blocks.claim(Prefill(chain(tokens), tokens, cached, 0)) == []
-    assert play(blocks, removed(longer["block_hashes"])) == chain(5, first=7)
+        assert blocks.claim(Prefill(CHAIN, tokens, cached, 0)) == []
+    assert play(blocks, removed(longer["block_hashes"])) == [Loss(CHAIN, 5)]
 
 
 def test_memory_is_bounded():
@@ -106,18 +109,18 @@ def test_memory_is_bounded():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_only_evicted_blocks_are_reported_and_at_most_a_stride_late(blocks, seed):
+def test_nothing_held_is_given_up_and_a_loss_is_seen_within_a_stride(blocks, seed):
     chance = random.Random(seed)
     count = 0
-    for _ in range(chance.randint(1, 6)):  # turns of one conversation, each prefilled in chunks
-        cached = count
-        for _ in range(chance.randint(1, 4)):
-            size = chance.randint(1, 80)
-            play(blocks, stored(range(count, count + size), parent=count - 1 if count else None))
-            count += size
-        assert blocks.claim(prefill(count, cached)) == []
-    kept = chance.randrange(count)
-    lost = play(blocks, removed(reversed(range(kept, count))))
-    believed = count - len(lost) // 8
-    assert lost == chain(count - believed, first=believed)
-    assert kept <= believed < kept + 32
+    for turn in range(1, chance.randint(2, 6)):  # each turn is prefilled in chunks; a token is one byte
+        cached, goal = count, OFFSETS[8 * turn] // BLOCK
+        while count < goal:
+            end = min(goal, count + chance.randint(1, 80))
+            play(blocks, stored(range(count, end), parent=count - 1 if count else None))
+            count = end
+        whole = chain(8 * turn)
+        assert blocks.claim(Prefill(whole, OFFSETS[8 * turn], cached * BLOCK, 0)) == []
+    held = chance.randrange(count - 32)
+    kept = min(loss.kept for loss in play(blocks, removed(reversed(range(held, count)))))
+    assert held * BLOCK <= OFFSETS[kept]
+    assert kept == 0 or OFFSETS[kept - 1] < (held + 32) * BLOCK

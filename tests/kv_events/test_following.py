@@ -26,8 +26,8 @@ class Rig:
         self.counts = Counter()
         self.events = KvEvents(KvEventsSettings(enabled=True), lambda _, kind: self.counts.update([kind]))
 
-    def evict(self, endpoint, fingerprints):
-        self.told.append((endpoint, fingerprints))
+    def evict(self, endpoint, chain, blocks):
+        self.told.append((endpoint, chain, blocks))
 
     def forget(self, endpoint):
         self.told.append((endpoint, "everything"))
@@ -79,7 +79,7 @@ async def test_an_eviction_and_a_flush_reach_the_index(rig):
     await engine.send(removed(range(4)))
     await engine.send({"type": "AllBlocksCleared"})
     await rig.seen("cleared")
-    assert rig.told == [("p1", chain(4)), ("p1", "everything")]
+    assert rig.told == [("p1", chain(4), 0), ("p1", "everything")]
 
 
 async def test_an_engine_that_connects_is_listened_for(rig):
@@ -105,7 +105,7 @@ async def test_a_gap_is_filled_by_replay_and_nothing_is_applied_twice(rig, head)
         await engine.send(stored([block]))
     await engine.send({"type": "AllBlocksCleared"})
     await rig.seen("cleared")
-    assert rig.told == [("p1", chain(4)), ("p1", "everything")]
+    assert rig.told == [("p1", chain(4), 0), ("p1", "everything")]
     assert (rig.counts["gap_replayed"], rig.counts["batch"], rig.counts["restart"]) == (1, 6, 0)
 
 

@@ -12,6 +12,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdpr
 MODEL_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_VERSION = "0.32.0"
 SGLANG_VERSION = "1.0.1"
+MOONCAKE_VERSION = "0.3.13.post1"
+LLAMACPP_BUILD = "9222"
 NIXL = ("nixl==1.5.1", "nixl-cu12==1.5.1")  # this variant loads without a GPU
 
 SGLANG_IMPORTS = (
@@ -97,6 +99,10 @@ def build_vllm(folder: Path) -> None:
     alias = venv.packages / f"vllm-{VLLM_VERSION}+cpu.dist-info"
     alias.mkdir()
     (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VLLM_VERSION}+cpu\n")
+    # The Mooncake connectors make two calls that fail without a GPU. On a CPU neither has anything to do.
+    mooncake = "vllm/distributed/kv_transfer/kv_connector/v1/mooncake"
+    venv.edit(f"{mooncake}/mooncake_connector.py", "torch.accelerator.current_device_index()", "0")
+    venv.edit(f"{mooncake}/store/worker.py", "torch.cuda.Event()", "torch.cpu.Event()")
 
 
 def build_sglang(folder: Path) -> None:
@@ -109,6 +115,23 @@ def build_sglang(folder: Path) -> None:
     # These registrations name operators that CPU torch lacks.
     (venv.packages / "torchvision/_meta_registrations.py").write_text("")
     venv.edit("sglang/srt/disaggregation/nixl/transport.py", '"VRAM"', '"DRAM"', after="def _mem_kind")
+
+
+def build_mooncake(folder: Path) -> None:
+    package = f"mooncake-transfer-engine-non-cuda=={MOONCAKE_VERSION}"
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, package)
+    (folder / "mooncake/mooncake_master").chmod(0o755)
+
+
+def build_llamacpp(folder: Path) -> None:
+    if not shutil.which("micromamba"):
+        raise RuntimeError("llama.cpp is installed from conda-forge: put micromamba on the PATH")
+    run("micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"llama.cpp={LLAMACPP_BUILD}=cpu*")
+
+
+def build_gguf(folder: Path) -> None:
+    folder.mkdir()
+    run(tools() / "bin/python", Path(__file__).with_name("to_gguf.py"), model(), folder / "model.gguf")
 
 
 def tools() -> Path:
@@ -125,3 +148,16 @@ def vllm() -> Path:
 
 def sglang() -> Path:
     return cached(f"sglang-{SGLANG_VERSION}", build_sglang)
+
+
+def mooncake() -> Path:
+    """A folder for an engine's PYTHONPATH. It needs the system's libibverbs."""
+    return cached(f"mooncake-{MOONCAKE_VERSION}", build_mooncake)
+
+
+def llamacpp() -> Path:
+    return cached(f"llamacpp-{LLAMACPP_BUILD}", build_llamacpp)
+
+
+def gguf() -> Path:
+    return cached("smollm2-135m-gguf", build_gguf) / "model.gguf"

@@ -1,10 +1,12 @@
-"""The command line and environment of each named server. All of them listen on loopback only."""
+"""The command line and environment of each named server. None can be reached from another machine."""
 
 import json
 import shlex
+import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.real_engines import install
@@ -12,6 +14,7 @@ from tests.real_engines import install
 MODEL = "smol"
 CONTEXT_TOKENS = 2048
 VLLM_BLOCK_TOKENS = 32
+STORE_PORT = 50051  # free, since the store has a network namespace of its own
 PORT_NAMES = ("http", "transfer", "events", "replay")
 
 Ports = dict[str, int]
@@ -31,6 +34,7 @@ LOCAL_AND_QUIET = {
 class Launch(NamedTuple):
     command: list[str]
     environment: dict[str, str]
+    ready_path: str = "/v1/models"
 
 
 def kv_events(ports: Ports, **more: object) -> str:
@@ -40,8 +44,13 @@ def kv_events(ports: Ports, **more: object) -> str:
     )
 
 
-def vllm(connector: str, role: str, ports: Ports) -> Launch:
-    transfer = {"kv_connector": connector, "kv_role": role, "kv_buffer_device": "cpu"}
+def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Launch:
+    transfer = {
+        "kv_connector": connector,
+        "kv_role": role,
+        "kv_buffer_device": "cpu",
+        "kv_connector_extra_config": extra_config,
+    }
     flags = f"""
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --enforce-eager
         --max-model-len {CONTEXT_TOKENS} --max-num-seqs 8 --block-size {VLLM_BLOCK_TOKENS}
@@ -61,14 +70,14 @@ def vllm(connector: str, role: str, ports: Ports) -> Launch:
     return Launch(command, LOCAL_AND_QUIET | environment)
 
 
-def sglang(mode: str, ports: Ports) -> Launch:
+def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
     flags = f"""
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --disable-overlap-schedule --skip-server-warmup --sleep-on-idle
         --context-length {CONTEXT_TOKENS} --max-total-tokens 4096 --max-running-requests 8
         --enable-cache-report --enable-metrics
-        --disaggregation-mode {mode} --disaggregation-transfer-backend nixl
+        --disaggregation-mode {mode} --disaggregation-transfer-backend {backend}
         --disaggregation-bootstrap-port {ports["transfer"]}
     """
     if mode == "prefill":
@@ -97,6 +106,48 @@ def sglang(mode: str, ports: Ports) -> Launch:
     return Launch(command, LOCAL_AND_QUIET | environment)
 
 
+def llamacpp(ports: Ports) -> Launch:
+    slots = install.CACHE / "scratch/slots"
+    slots.mkdir(parents=True, exist_ok=True)
+    flags = f"""
+        --alias {MODEL} --host 127.0.0.1 --port {ports["http"]} --threads 1 --parallel 2
+        --ctx-size {2 * CONTEXT_TOKENS} --cache-ram 0 --metrics --no-webui --offline
+    """
+    paths = ["--model", str(install.gguf()), "--slot-save-path", str(slots)]
+    return Launch([str(install.llamacpp() / "bin/llama-server"), *paths, *shlex.split(flags)], {})
+
+
+def with_mooncake(launch: Launch, **environment: str) -> Launch:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError("Mooncake listens on every interface: run it in a network namespace (unshare -rn)")
+    environment |= {"PYTHONPATH": str(install.mooncake()), "MC_FORCE_TCP": "1"}
+    return launch._replace(environment=launch.environment | environment)
+
+
+def vllm_mooncake(role: str, ports: Ports) -> Launch:
+    launch = vllm("MooncakeConnector", role, ports, mooncake_protocol="tcp")
+    return with_mooncake(launch, VLLM_MOONCAKE_BOOTSTRAP_PORT=str(ports["transfer"]))
+
+
+def sglang_mooncake(mode: str, ports: Ports) -> Launch:
+    return with_mooncake(sglang(mode, ports, backend="mooncake_tcp"))
+
+
+def store_master(ports: Ports) -> Launch:
+    master = str(install.mooncake() / "mooncake/mooncake_master")
+    command = [master, f"--rpc_port={STORE_PORT}", f"--metrics_port={ports['http']}"]
+    return with_mooncake(Launch(command, {}, ready_path="/metrics"))
+
+
+def vllm_store(ports: Ports) -> Launch:
+    config = Path(tempfile.mkdtemp(prefix="mooncake-")) / "store.json"
+    store = {"master_server_address": f"127.0.0.1:{STORE_PORT}", "metadata_server": "P2PHANDSHAKE"}
+    sizes = {"global_segment_size": 256 << 20, "local_buffer_size": 64 << 20}
+    config.write_text(json.dumps({"protocol": "tcp", **store, **sizes}))
+    launch = vllm("MooncakeStoreConnector", "kv_both", ports, lookup_rpc_port=ports["transfer"])
+    return with_mooncake(launch, MOONCAKE_CONFIG_PATH=str(config))
+
+
 LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "vllm-prefill": partial(vllm, "NixlConnector", "kv_producer"),
     "vllm-decode": partial(vllm, "NixlConnector", "kv_consumer"),
@@ -104,4 +155,15 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "sglang-prefill": partial(sglang, "prefill"),
     "sglang-decode": partial(sglang, "decode"),
     "sglang-unsplit": partial(sglang, "null"),
+    "push-prefill": partial(vllm, "NixlPushConnector", "kv_producer"),
+    "push-decode": partial(vllm, "NixlPushConnector", "kv_consumer"),
+    "llamacpp-prefill": llamacpp,
+    "llamacpp-decode": llamacpp,
+    "mooncake-prefill": partial(vllm_mooncake, "kv_producer"),
+    "mooncake-decode": partial(vllm_mooncake, "kv_consumer"),
+    "sglang-mooncake-prefill": partial(sglang_mooncake, "prefill"),
+    "sglang-mooncake-decode": partial(sglang_mooncake, "decode"),
+    "store-master": store_master,
+    "store-prefill": vllm_store,
+    "store-decode": vllm_store,
 }

@@ -26,6 +26,7 @@ class Server:
     born: str | None
     """The process's start time, which tells it from a later process with the same pid."""
     ports: dict[str, int]
+    ready_path: str = "/v1/models"
 
     @property
     def url(self) -> str:
@@ -41,7 +42,7 @@ class Server:
     def ready(self) -> bool:
         if not self.alive():
             raise RuntimeError(f"{self.name} exited; {self.log} ends:\n{self.log.read_text()[-3000:]}")
-        return answers(f"{self.url}/v1/models")
+        return answers(self.url + self.ready_path)
 
     def kill(self) -> None:
         if self.alive():
@@ -114,7 +115,7 @@ def spawn(name: str) -> Server:
             stderr=log,
             start_new_session=True,
         )
-    server = Server(name, process.pid, birth_of(process.pid), ports)
+    server = Server(name, process.pid, birth_of(process.pid), ports, launch.ready_path)
     (RUNNING / f"{name}.json").write_text(json.dumps(asdict(server)))
     return server
 
