@@ -98,7 +98,7 @@ local function snapshot()
   local loads, lines = {}, {}
   each_field('load ', function(endpoint, load) loads[#loads + 1] = {endpoint, unpack(load)} end)
   each_field('line ', function(replica, waiting) lines[#lines + 1] = {replica, waiting} end)
-  return cmsgpack.pack({now_ms, version, replicas, loads, lines})
+  return {loads, lines}
 end
 
 -- Pins and prompts ----------------------------------------------------------------------------------
@@ -200,7 +200,7 @@ end
 for _, prompt in ipairs(prompts) do store_prompt(prompt) end
 
 if kind ~= 'change' then renew_leases() end
-local reply = kind == 'join' and snapshot()
+local others = kind == 'join' and snapshot()
 
 local verdicts, moved_pins = {}, {}
 if kind == 'leave' then
@@ -216,4 +216,6 @@ local listeners = kind == 'leave' and replicas or replicas - 1
 if listeners > 0 and (line or #deltas + #forgotten + #prompts > 0) then
   publish(me, replicas, {}, deltas, moved_pins, line, forgotten, prompts)
 end
-return reply or cmsgpack.pack({now_ms, verdicts})
+-- A snapshot's version includes this call's events: some servers send those before the reply, some after.
+if others then return cmsgpack.pack({now_ms, version, replicas, unpack(others)}) end
+return cmsgpack.pack({now_ms, verdicts})

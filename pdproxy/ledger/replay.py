@@ -1,6 +1,7 @@
 """Loads the cached prompts that Redis keeps into a mirror's prefix index."""
 
 import asyncio
+from operator import itemgetter
 
 from pdproxy.ledger.link import Link
 from pdproxy.ledger.memory import Ledger
@@ -8,6 +9,9 @@ from pdproxy.ledger.wire import decode_stored_prompt
 
 ENDPOINTS_PER_TRIP = 8
 """Few enough that the bookings on the same connection do not wait long behind them."""
+
+MAX_PROMPTS = 40_000
+"""About a second of indexing. In a large fleet, each endpoint gets its share of these: its newest."""
 
 
 async def replay(link: Link, base: str, ledger: Ledger, since_ms: int, now_ms: int) -> None:
@@ -19,7 +23,9 @@ async def replay(link: Link, base: str, ledger: Ledger, since_ms: int, now_ms: i
         hashes = await link.ask(*(("HGETALL", key + age) for key in keys for age in (":old", "")))
         for old, young in zip(hashes[::2], hashes[1::2], strict=True):
             stored = [decode_stored_prompt(value) for tip, value in (old | young).items() if tip != b"bytes"]
-            for stored_ms, prompt in sorted(stored, key=lambda entry: entry[0]):
+            for stored_ms, prompt in sorted(stored, key=itemgetter(0))[
+                -(MAX_PROMPTS // len(endpoints) + 1) :
+            ]:
                 if stored_ms >= since_ms:
                     ledger.mirror.index.add(prompt.cached(), epoch_s + stored_ms / 1000)
             await asyncio.sleep(0)

@@ -44,7 +44,7 @@ class Limits:
     keep_s: int = 3600
     """How long keys outlive their last use."""
     pins: int = 200_000
-    prompt_bytes: int = 512 * 1024
+    prompt_bytes: int = 256 * 1024
     """For each endpoint."""
 
     def script(self) -> str:

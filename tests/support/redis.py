@@ -179,7 +179,7 @@ class Cluster(contextlib.ExitStack):
 
 
 class Relay:
-    """`async with Relay(server.port) as relay`: a TCP relay that can delay, freeze and cut its connections."""
+    """`async with Relay(server.port) as relay`: a TCP relay that can delay, freeze and cut."""
 
     def __init__(self, port):
         self.delay_s = 0.0
@@ -206,7 +206,7 @@ class Relay:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def freeze(self):
-        """Keep the sockets open and forward nothing. What was sent arrives after `thaw`, even if its sender left."""
+        """Forward nothing, with the sockets open. It all arrives after `thaw`, even if its sender left."""
         self._requests_flow.clear()
         self.hold_replies()
 
