@@ -7,16 +7,17 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
 
 import structlog
 import zmq.asyncio
 
 from pdproxy.fleet.kv_events_blocks import Blocks, Loss, Prefill
 from pdproxy.fleet.kv_events_feed import Break, Feed
+from pdproxy.fleet.kv_events_index import IndexEditor
 from pdproxy.fleet.kv_events_settings import KvEventsSettings
 from pdproxy.fleet.kv_events_sources import GetJson, Source, discover
 from pdproxy.fleet.kv_events_wire import Removed, Stored, decode_batch
+from pdproxy.routing.index import PrefixIndex
 
 SETTLE_S = 0.25
 """How long after a prefill's answer its last event may still arrive."""
@@ -30,12 +31,6 @@ Count = Callable[[str, str], None]
 """Takes an endpoint and the kind of thing that happened."""
 
 
-class Index(Protocol):
-    def evict(self, endpoint: str, chain: bytes, blocks: int, /) -> object: ...
-
-    def forget(self, endpoint: str, /) -> object: ...
-
-
 class KvEvents:
     def __init__(self, settings: KvEventsSettings, count: Count) -> None:
         self._settings = settings
@@ -44,14 +39,14 @@ class KvEvents:
         self._followers: dict[str, _Follower] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def follow(self, endpoint: str, url: str, rank: int, index: Index, get_json: GetJson) -> None:
+    def follow(self, endpoint: str, url: str, rank: int, index: PrefixIndex, get_json: GetJson) -> None:
         """Start to follow an endpoint, unless it is followed already."""
 
         async def locate() -> Source | None:
             return self._settings.source_of(url, rank) or await discover(url, rank, get_json)
 
         if endpoint not in self._followers:
-            follower = _Follower(endpoint, index, self._count, self._context, locate)
+            follower = _Follower(endpoint, IndexEditor(index, endpoint), self._count, self._context, locate)
             self._followers[endpoint] = follower
             self._tasks.add(follower.task)
             follower.task.add_done_callback(self._tasks.discard)
@@ -80,7 +75,7 @@ class _Follower:
     def __init__(
         self,
         endpoint: str,
-        index: Index,
+        index: IndexEditor,
         count: Count,
         context: zmq.asyncio.Context,
         locate: Callable[[], Awaitable[Source | None]],
@@ -160,10 +155,10 @@ class _Follower:
 
     def _evict(self, lost: list[Loss]) -> None:
         for loss in lost:
-            self._index.evict(self._endpoint, loss.chain, loss.kept)
-            self._count("evicted")
+            if self._index.apply(loss):
+                self._count("evicted")
 
     def _reset(self, cause: str) -> None:
         self._blocks.clear()
-        self._index.forget(self._endpoint)
+        self._index.forget()
         self._count(cause)

@@ -10,33 +10,36 @@ import zmq.asyncio
 from pdproxy.fleet import kv_events, kv_events_feed
 from pdproxy.fleet.kv_events import KvEvents
 from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.routing.claims import CachedPrompt
+from pdproxy.routing.index import PrefixIndex
 from tests.kv_events.rig import BLOCK, Publisher, chain, removed, stored, until
 
 URL = "http://127.0.0.1:8000"
+X = chain(4)
 
 
 class Rig:
-    """Stands in for the index and for the engine's HTTP side."""
+    """Prompt X is in the index: all of it on p1, whose events are followed, and half of it on p2."""
 
     def __init__(self):
         self.context = zmq.asyncio.Context()
         self.publishers = []
         self.config = None
-        self.told = []
+        self.index = PrefixIndex()
+        self.index.add(CachedPrompt("p2", X[: len(X) // 2], 2 * BLOCK, b""), now=0)
+        self.index.add(CachedPrompt("p1", X, 4 * BLOCK, b""), now=0)
         self.counts = Counter()
         self.events = KvEvents(KvEventsSettings(enabled=True), lambda _, kind: self.counts.update([kind]))
 
-    def evict(self, endpoint, chain, blocks):
-        self.told.append((endpoint, chain, blocks))
-
-    def forget(self, endpoint):
-        self.told.append((endpoint, "everything"))
+    def best(self):
+        hits = self.index.match(X)
+        return max(hits, key=hits.get)
 
     async def get_json(self, path):
         return {"kv_events_config": json.dumps(self.config)} if path == "/server_info" else None
 
     def follow(self):
-        self.events.follow("p1", URL, 0, self, self.get_json)
+        self.events.follow("p1", URL, 0, self.index, self.get_json)
 
     def publisher(self, connect_to=None):
         self.publishers.append(Publisher(self.context, connect_to))
@@ -54,8 +57,9 @@ class Rig:
         """Cache a prompt of four blocks."""
         await engine.send(stored(range(4)))
         await self.seen("batch")
-        self.events.prefilled("p1", chain(4), 4 * BLOCK + 3, 0, took_s=60)
+        self.events.prefilled("p1", X, 4 * BLOCK + 3, 0, took_s=60)
         await self.seen("prefill_matched")
+        assert self.best() == "p1"
 
     async def seen(self, kind, times=1):
         await until(lambda: self.counts[kind] >= times)
@@ -73,13 +77,12 @@ async def rig(monkeypatch):
     rig.context.destroy()
 
 
-async def test_an_eviction_and_a_flush_reach_the_index(rig):
+async def test_an_eviction_reaches_the_index(rig):
     engine = await rig.engine()
     await rig.prefill(engine)
     await engine.send(removed(range(4)))
-    await engine.send({"type": "AllBlocksCleared"})
-    await rig.seen("cleared")
-    assert rig.told == [("p1", chain(4), 0), ("p1", "everything")]
+    await rig.seen("evicted")
+    assert rig.best() == "p2"
 
 
 async def test_an_engine_that_connects_is_listened_for(rig):
@@ -91,7 +94,7 @@ async def test_an_engine_that_connects_is_listened_for(rig):
     await engine.subscribed()
     await engine.send({"type": "AllBlocksCleared"})
     await rig.seen("cleared")
-    assert rig.told == [("p1", "everything")]
+    assert rig.best() == "p2"
 
 
 @pytest.mark.parametrize("head", [[b"", b"kv"], [b""]], ids=["with a topic", "up to vLLM 0.25"])
@@ -105,7 +108,7 @@ async def test_a_gap_is_filled_by_replay_and_nothing_is_applied_twice(rig, head)
         await engine.send(stored([block]))
     await engine.send({"type": "AllBlocksCleared"})
     await rig.seen("cleared")
-    assert rig.told == [("p1", chain(4), 0), ("p1", "everything")]
+    assert rig.counts["evicted"] == 1
     assert (rig.counts["gap_replayed"], rig.counts["batch"], rig.counts["restart"]) == (1, 6, 0)
 
 
@@ -120,9 +123,9 @@ async def test_a_gap_that_cannot_be_filled_resets_the_endpoint(rig, trouble, mon
     if trouble == "replay never answers":
         monkeypatch.setattr(kv_events_feed, "REPLAY_TIMEOUT_S", 0.05)
         engine.replaying.cancel()
-    await engine.send(removed(range(4)))
+    await engine.send(stored([60]))
     await rig.seen("batch", 2)
-    assert rig.told == [("p1", "everything")]
+    assert rig.best() == "p2"
     assert rig.counts["gap_lost"] == 1
 
 
@@ -138,7 +141,7 @@ async def test_a_restarted_engine_loses_the_credit_for_its_old_cache(rig, unhear
         engine.lose(stored([1000 + block]))
     await engine.send(stored([999]))
     await rig.seen("restart")
-    assert rig.told == [("p1", "everything")]
+    assert rig.best() == "p2"
 
 
 async def test_an_engine_that_comes_back_on_another_port_is_found(rig):
@@ -146,7 +149,7 @@ async def test_an_engine_that_comes_back_on_another_port_is_found(rig):
     moved = await rig.engine()
     await moved.send(stored([1]))
     await rig.seen("batch")
-    assert rig.told == [("p1", "everything")]
+    assert rig.best() == "p2"
 
 
 async def test_nonsense_is_skipped(rig):
@@ -155,7 +158,7 @@ async def test_nonsense_is_skipped(rig):
     await engine.events.send_multipart([b"kv", (0).to_bytes(8), b"\xc1"])
     engine.sequence = 1
     await rig.prefill(engine)
-    assert (rig.counts["malformed"], rig.told) == (1, [])
+    assert rig.counts["malformed"] == 1
 
 
 async def test_an_address_in_use_is_counted_and_tried_again(rig):
@@ -175,9 +178,9 @@ async def test_an_engine_that_never_answers_holds_up_neither_requests_nor_shutdo
         asked.set()
         await asyncio.Future()
 
-    rig.events.follow("p1", URL, 0, rig, stall)
+    rig.events.follow("p1", URL, 0, rig.index, stall)
     await asked.wait()
-    rig.events.prefilled("p1", chain(4), 64, 0, took_s=1)
+    rig.events.prefilled("p1", X, 64, 0, took_s=1)
     await asyncio.wait_for(rig.events.close(), 10)
     assert not rig.counts
 

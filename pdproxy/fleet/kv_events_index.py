@@ -1,0 +1,43 @@
+"""Apply one endpoint's losses to the prefix index, without harm to the prompts that it still holds.
+
+A loss's place in the chain is an estimate, and the index drops everything behind a cut. One block too early,
+a cut would land in a shared system prompt and take every conversation with it. So a cut stays within the
+part of the chain that no newer prompt has used.
+"""
+
+import math
+from bisect import bisect_left
+
+from pdproxy.fleet.kv_events_blocks import Loss
+from pdproxy.routing.index import PrefixIndex, Span
+from pdproxy.routing.prompts import FINGERPRINT_BYTES
+
+
+class IndexEditor:
+    def __init__(self, index: PrefixIndex, endpoint: str) -> None:
+        self._index = index
+        self._endpoint = endpoint
+        self._evicting_up_to = -math.inf
+        """The last use of the newest prompt that was seen to lose blocks. Engines evict the oldest first."""
+
+    def forget(self) -> None:
+        self._index.forget(self._endpoint)
+
+    def apply(self, loss: Loss) -> bool:
+        """Whether the index believed in more than is left, and was corrected."""
+        found = self._index.last_use(self._endpoint, loss.chain)
+        if found is None:
+            return False
+        span, held = found
+        if span.tip.end == held == len(loss.chain) // FINGERPRINT_BYTES:  # no later turn has extended it
+            self._evicting_up_to = max(self._evicting_up_to, span.used_at)
+        if held <= loss.kept or span.used_at > self._evicting_up_to:
+            return False
+        cuts = [loss.chain[: blocks * FINGERPRINT_BYTES] for blocks in range(loss.kept + 1, held + 1)]
+        first_of_its_own = bisect_left(cuts, True, key=lambda cut: self._last_user(cut) is span)
+        self._index.evict(self._endpoint, cuts[first_of_its_own])
+        return True
+
+    def _last_user(self, chain: bytes) -> Span | None:
+        found = self._index.last_use(self._endpoint, chain)
+        return found[0] if found else None
