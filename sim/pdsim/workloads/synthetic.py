@@ -65,14 +65,14 @@ def _open_loop(name: str, lengths: Callable[[random.Random], tuple[int, int]], u
             tokens, output = lengths(rng)
             yield iter([Turn(at_s, Request(tokens, output, _runs(0, 256, number * COMMON_IDS, tokens)))])
 
-    return Workload(name, "requests/s", users, False, usual_load)
+    return Workload(name, "requests/s", users, False, usual_load, usual_duration_s=600)
 
 
 BUILT_IN = {
     workload.name: workload
     for workload in (
         closed_loop("agents", _agent, usual_load=100),
-        closed_loop("chat", _chat, usual_load=1500, ramp_s=30),
+        closed_loop("chat", _chat, usual_load=1500, duration_s=360),
         _open_loop(
             "summarising",
             lambda rng: (256 + _draw(rng, 9_000, 0.7, 100_000), _draw(rng, 250, 0.5, 2_000)),

@@ -1,4 +1,4 @@
-"""Readers of two public trace formats in JSON Lines: Mooncake's requests, and coding agents' conversations."""
+"""Readers of two trace formats in JSON Lines: Mooncake's requests, and coding agents' conversations."""
 
 import io
 import random

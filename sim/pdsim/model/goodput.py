@@ -1,0 +1,47 @@
+"""The search for goodput: the highest load at which 90% of requests meet both targets."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+ATTAINMENT = 0.9
+_STEP = 1.15
+_FINEST = 1.04
+_MAX_RUNS = 16
+
+
+def find_goodput(attainment_at: Callable[[float], float], start: float, *, whole: bool) -> float:
+    """Step away from `start` until the line is crossed, narrow the gap, and interpolate.
+
+    `whole` keeps loads to whole numbers. The result is 0 if no load that was tried attains.
+    """
+    tried: dict[float, float] = {}
+    load, step = start, _STEP
+    for _ in range(_MAX_RUNS):
+        load = max(1, round(load)) if whole else float(f"{load:.3g}")
+        if load in tried:
+            break
+        tried[load] = attainment_at(load)
+        if gap := _crossing(tried):
+            low, high = gap
+            # A gentle slope interpolates well. A cliff does not.
+            if high / low <= _FINEST or (high / low <= 1.2 and tried[low] - tried[high] < 0.06):
+                break
+            load = math.sqrt(low * high)
+        else:
+            least = 1 if whole else 0
+            load = (
+                max(load * step, load + least)
+                if tried[load] >= ATTAINMENT
+                else min(load / step, load - least)
+            )
+            step = step**1.4 if len(tried) > 1 else step
+    if not (gap := _crossing(tried)):
+        return max((load for load, attained in tried.items() if attained >= ATTAINMENT), default=0.0)
+    low, high = gap
+    return low + (high - low) * (tried[low] - ATTAINMENT) / (tried[low] - tried[high])
+
+
+def _crossing(tried: dict[float, float]) -> tuple[float, float] | None:
+    gaps = [(low, high) for low, high in pairwise(sorted(tried)) if tried[low] >= ATTAINMENT > tried[high]]
+    return gaps[-1] if gaps else None
