@@ -40,7 +40,7 @@ class Keeper:
         self._counters = counters
         self._replica = secrets.token_hex(6)
         self._sequence = itertools.count(1)
-        self._membership: Membership | None = None
+        self._joined = False
         self._replayed_ms = 0
         self._left_at = time.monotonic()
         self._task: asyncio.Task[None] | None = None
@@ -49,7 +49,7 @@ class Keeper:
     def state(self) -> str:
         if self.problem is not None or self.ledger.slow:
             return "degraded"
-        return "connected" if self._membership else "connecting"
+        return "connected" if self._joined else "connecting"
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._run(), name=f"ledger:{self._pool}")
@@ -79,14 +79,16 @@ class Keeper:
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))
 
     async def _stay(self) -> None:
-        """Join, and beat until the connection ends."""
-        membership = await self._join()
-        link = membership.link
-        chores = [asyncio.create_task(self._replay(membership), name=f"replay:{self._pool}")]
-        if self._servers.url.topology == "sentinel":
-            chores.append(asyncio.create_task(self._follow_master(link), name=f"sentinel:{self._pool}"))
+        """Connect, join, and stay until the connection ends or the keeper is closed."""
+        address = await self._servers.locate(self._base)
+        async with asyncio.timeout(JOIN_TIMEOUT_S):
+            link = await self._servers.connect(address)
+        membership = Membership(link, self.ledger, self._base, self._replica, self._sequence)
         try:
-            await self._beat(membership)
+            async with asyncio.timeout(JOIN_TIMEOUT_S):
+                await membership.join(self._limits.script(), self._servers.url.db)
+            log.info("ledger joined", pool=self._pool, redis=str(address), replicas=self.ledger.replicas)
+            await self._take_part(membership)
         except asyncio.CancelledError:
             with contextlib.suppress(LinkError, TimeoutError):
                 async with asyncio.timeout(LEAVE_TIMEOUT_S):
@@ -94,26 +96,24 @@ class Keeper:
             raise
         finally:
             link.end("closed")
-            self._membership, self._left_at = None, time.monotonic()
-            if chores[0].done() and not chores[0].exception():
+
+    async def _take_part(self, membership: Membership) -> None:
+        self._joined, self.problem = True, None
+        replaying = asyncio.create_task(self._replay(membership), name=f"replay:{self._pool}")
+        chores = [replaying]
+        if self._servers.url.topology == "sentinel":
+            chores.append(
+                asyncio.create_task(self._follow_master(membership.link), name=f"sentinel:{self._pool}")
+            )
+        try:
+            await self._beat(membership)
+        finally:
+            self._joined, self._left_at = False, time.monotonic()
+            if replaying.done() and not replaying.exception():
                 self._replayed_ms = membership.now_ms  # Events have brought every prompt since.
             for chore in chores:
                 chore.cancel()
             await asyncio.gather(*chores, return_exceptions=True)
-
-    async def _join(self) -> Membership:
-        address = await self._servers.locate(self._base)
-        async with asyncio.timeout(JOIN_TIMEOUT_S):
-            link = await self._servers.connect(address)
-            membership = Membership(link, self.ledger, self._base, self._replica, self._sequence)
-            try:
-                await membership.join(self._limits.script(), self._servers.url.db)
-            except BaseException:
-                link.end("no join")
-                raise
-        log.info("ledger joined", pool=self._pool, redis=str(address), replicas=self.ledger.replicas)
-        self._membership, self.problem = membership, None
-        return membership
 
     async def _beat(self, membership: Membership) -> None:
         ended, was_slow = membership.link.ended, False

@@ -28,7 +28,7 @@ class Link(asyncio.Protocol):
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.on_event: Callable[[bytes], None] = lambda event: None
+        self.on_event: Callable[[bytes], None] = _ignore
         self.on_end: Callable[[], None] = lambda: None
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the reason."""
@@ -54,6 +54,11 @@ class Link(asyncio.Protocol):
         await asyncio.wait([future, self.ended], return_when=asyncio.FIRST_COMPLETED)
         if not future.done():
             raise LinkError(self.ended.result())
+
+    def ignore_pending(self) -> None:
+        """Drop the replies to what was sent so far, and all further events."""
+        self.on_event = _ignore
+        self._on_replies = deque([_ignore] * len(self._on_replies))
 
     def end(self, reason: str) -> None:
         if not self.ended.done():
@@ -89,6 +94,10 @@ class Link(asyncio.Protocol):
 
 
 _INCOMPLETE = object()
+
+
+def _ignore(message: Any) -> None:
+    pass
 
 
 def _explain(error: str) -> str:

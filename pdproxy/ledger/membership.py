@@ -52,9 +52,11 @@ class Membership:
         self._ledger.call("beat")
 
     async def leave(self) -> None:
-        self._ledger.call("leave")
-        self._ledger.stop_sending()
-        await self.link.ask(("PING",))
+        """Release this replica's share, even if its join is still unanswered."""
+        if self._command:
+            self.link.ignore_pending()
+            self._send(self._ledger.leaving_call(), lambda reply: None)
+            await self.link.ask(("PING",))
 
     def _send(self, call: wire.Call, on_reply: Callable[[Any], None]) -> None:
         try:

@@ -50,7 +50,7 @@ class SharedLedger(Ledger):
         self._held: set[int] = set()
         self._send: Callable[[Call], None] | None = None
         self._unanswered: deque[tuple[float, list[Order]]] = deque()
-        self._due: set[str] = set()
+        self._due: dict[str, asyncio.Handle] = {}
 
     # What the flow of a request calls.
 
@@ -140,12 +140,15 @@ class SharedLedger(Ledger):
         self.peers.doubt()
         self.make_room()
 
-    def stop_sending(self) -> None:
-        self._send = None
+    def leaving_call(self) -> Call:
+        self.detach()
+        return self._outbox.take("leave")[0]
 
     def call(self, kind: Kind) -> None:
         """Send the outbox."""
         if self._send is not None:
+            if batch := self._due.pop("batch", None):
+                batch.cancel()
             call, orders = self._outbox.take(kind)
             self._unanswered.append((self.clock(), orders))
             self._send(call)
@@ -262,9 +265,8 @@ class SharedLedger(Ledger):
     def _once(self, name: str, action: Callable[[], None], delay_s: float = 0.0) -> None:
         """Schedule the action, unless one of this name is scheduled already."""
         if name not in self._due:
-            self._due.add(name)
-            asyncio.get_running_loop().call_later(delay_s, self._run, name, action)
+            self._due[name] = asyncio.get_running_loop().call_later(delay_s, self._run, name, action)
 
     def _run(self, name: str, action: Callable[[], None]) -> None:
-        self._due.remove(name)
+        del self._due[name]
         action()

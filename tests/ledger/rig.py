@@ -126,4 +126,4 @@ async def becomes(read, expected, timeout_s=15):
     with contextlib.suppress(AssertionError):
         await until(lambda: read() == expected, timeout_s)
         return
-    assert read() == expected
+    raise AssertionError(f"{read()} never became {expected}")

@@ -223,6 +223,9 @@ class Relay:
         self._writers.clear()
 
     def _accept(self, reader, writer):
+        if not self._server.is_serving():
+            writer.transport.abort()
+            return
         self._writers.append(writer)
         task = asyncio.create_task(self._serve(reader, writer))
         self._tasks.add(task)
