@@ -35,8 +35,9 @@ def assistant(text: str) -> dict:
 
 
 def transcript(turns: list[dict]) -> str:
-    lines = (f"{'Q: ' if turn['role'] == 'user' else 'A:'}{turn['content']}\n" for turn in turns)
-    return "".join(lines) + "A:"
+    """The conversation as plain text, in the form that the model was trained on."""
+    lines = (f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
+    return "".join(lines) + "<|im_start|>assistant\n"
 
 
 def post(url: str, body: dict) -> tuple[int, str]:

@@ -12,8 +12,10 @@ from typing import NamedTuple
 from tests.real_engines import install
 
 MODEL = "smol"
-CONTEXT_TOKENS = 2048
+CONTEXT_TOKENS = 4096
 VLLM_BLOCK_TOKENS = 32
+VLLM_CACHE_TOKENS = 5824
+KV_BYTES_PER_TOKEN = 46_080
 STORE_PORT = 50051  # free, since the store has a network namespace of its own
 PORT_NAMES = ("http", "transfer", "events", "replay")
 
@@ -54,7 +56,7 @@ def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Lau
     flags = f"""
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --enforce-eager
         --max-model-len {CONTEXT_TOKENS} --max-num-seqs 8 --block-size {VLLM_BLOCK_TOKENS}
-        --kv-cache-memory-bytes {256 << 20} --enable-prompt-tokens-details
+        --kv-cache-memory-bytes {VLLM_CACHE_TOKENS * KV_BYTES_PER_TOKEN} --enable-prompt-tokens-details
         --kv-transfer-config '{json.dumps(transfer)}'
         --kv-events-config '{kv_events(ports, enable_kv_cache_events=True)}'
     """
@@ -75,7 +77,7 @@ def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --disable-overlap-schedule --skip-server-warmup --sleep-on-idle
-        --context-length {CONTEXT_TOKENS} --max-total-tokens 4096 --max-running-requests 8
+        --context-length {CONTEXT_TOKENS} --max-total-tokens {2 * CONTEXT_TOKENS} --max-running-requests 8
         --enable-cache-report --enable-metrics
         --disaggregation-mode {mode} --disaggregation-transfer-backend {backend}
         --disaggregation-bootstrap-port {ports["transfer"]}

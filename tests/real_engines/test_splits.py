@@ -11,7 +11,7 @@ from tests.real_engines.launches import CONTEXT_TOKENS, MODEL
 from tests.real_engines.servers import wait_until
 from tests.real_engines.splits import FOUR_APIS
 
-QUESTION = [user(f"{STORY} What is my dog called?")]
+QUESTION = [user(f"{STORY} Think about it carefully, and then tell me what my dog is called.")]
 TWO_PROMPTS = [f"My dog is called {name}. Again: my dog is called" for name in ("Rex", "Max")]
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
