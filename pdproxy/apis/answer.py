@@ -1,0 +1,82 @@
+"""The changes made to an engine's answer, whole or event by event."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pdproxy.apis.base import Api
+from pdproxy.apis.events import EngineError, Json, raise_if_error
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.usage import Tally, Usage
+
+SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
+"""What reading an answer raises when it is not JSON, or not in its API's shape."""
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except SHAPE_ERRORS as error:
+        raise EngineError(f"the answer is malformed ({type(error).__name__})") from error
+
+
+def read_answer(api: Api, raw: bytes) -> tuple[Any, Usage]:
+    """An unstreamed answer and its usage. A batch on /generate answers with a list."""
+    with reading():
+        answer = loads(raw)
+        usages = []
+        for payload in answer if isinstance(answer, list) else [answer]:
+            raise_if_error(payload)
+            api.check_answer(payload)
+            usages.append(api.read_usage(api.find_usage(payload) or {}))
+        return answer, usages[0] if len(usages) == 1 else total(usages)
+
+
+def total(usages: Collection[Usage]) -> Usage:
+    columns = ([n for n in column if n is not None] for column in zip(*usages, strict=True))
+    return Usage(*(sum(known) if known else None for known in columns))
+
+
+class Editor:
+    """Removes the handshake's fields from decode's answer, and puts prefill's counts in."""
+
+    __slots__ = ("api", "prefill_answer", "private", "tally", "usage")
+
+    def __init__(self, api: Api, private: Collection[str]) -> None:
+        self.api = api
+        self.private = private
+        self.tally = Tally()
+        self.prefill_answer: Any = None
+        self.usage = Usage()
+        """What the client was told, or would have been."""
+
+    def edit(self, payload: Json) -> bool:
+        """True if anything changed."""
+        changed = False
+        for holder in (payload, payload.get("response"), *(payload.get("choices") or ())):
+            if isinstance(holder, dict):
+                for field in holder.keys() & self.private:
+                    del holder[field]
+                    changed = True
+        if self.prefill_answer is not None:
+            changed |= self.api.graft(payload, self.prefill_answer)
+        if (usage := self.api.find_usage(payload)) is None:
+            return changed
+        reported = self.api.read_usage(usage)
+        settled = reported if isinstance(self.prefill_answer, list) else self.tally.settle(reported)
+        self.usage = self.usage.updated(settled)
+        if settled != reported:
+            self.api.write_usage(usage, settled)
+        return changed or settled != reported
+
+    def edit_whole(self, raw: bytes) -> bytes:
+        answer, _ = read_answer(self.api, raw)
+        with reading():
+            if not isinstance(answer, list):
+                return dumps(answer) if self.edit(answer) else raw
+            for index, payload in enumerate(answer):
+                self.edit({**payload, "index": index})  # The copy shares the objects that get edited.
+        edited = dumps(answer)
+        _, self.usage = read_answer(self.api, edited)
+        return edited

@@ -1,0 +1,155 @@
+"""What the rest of pdproxy may ask of a client API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from pdproxy.apis import sse
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import Event, Json, Stamp
+from pdproxy.apis.rawjson import dumps
+from pdproxy.apis.usage import Usage, count
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_type(status: int) -> str:
+    return _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+
+
+class Api(ABC):
+    """The defaults are those of OpenAI's chat and completions."""
+
+    name: str
+    path: str
+    prompt_fields: tuple[str, ...]
+    """In the order in which chat templates render them."""
+    limit_fields: tuple[str, ...] = ("max_tokens",)
+    """The first that is set counts. The last is known to every engine."""
+    turns_field: str | None = None
+    """The list of a conversation's turns."""
+
+    prompt_key, output_key = "prompt_tokens", "completion_tokens"
+    details_key, written_key = "prompt_tokens_details", "created_cache_tokens"
+
+    # The request
+
+    def check(self, body: Body) -> None:  # noqa: B027
+        """Raise a Refusal for a request that no pool can serve."""
+
+    def sampling(self, body: Body) -> Body:
+        """The object that holds the limit and the other sampling settings."""
+        return body
+
+    def limit(self, body: Body) -> int | None:
+        sampling = self.sampling(body)
+        for field in self.limit_fields:
+            if (limit := sampling.integer(field)) is not None:
+                return limit
+        return None
+
+    def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
+        return body.edited(edits)
+
+    def with_limit(self, body: Body, limit: int) -> Body:
+        sampling = self.sampling(body)
+        fields = [field for field in self.limit_fields if sampling.raw(field)] or self.limit_fields[-1:]
+        return self.with_sampling(body, dict.fromkeys(fields, limit))
+
+    def choices(self, body: Body) -> int:
+        """How many answers each prompt gets."""
+        return 1
+
+    def prompts(self, body: Body) -> int:
+        return 1
+
+    def token_ids(self, body: Body) -> int:
+        """The prompt's length if it is given as token ids, else 0."""
+        return 0
+
+    def needs_prompt_pass(self, body: Body) -> bool:
+        """Whether the answer holds something that only the engine that computes the prompt can give."""
+        return False
+
+    def with_usage(self, body: Body) -> Body | None:
+        """The request changed so that its stream ends in a usage event; None if it does already."""
+        return None
+
+    def continued(self, body: Body, text: str) -> Body | None:
+        """A request for the rest of an answer that began with `text`, if this API has one."""
+        return None
+
+    # The answer
+
+    @abstractmethod
+    def read_event(self, payload: Json) -> Event:
+        """Raises EngineError for an event that reports a failure."""
+
+    def check_answer(self, payload: Json) -> None:  # noqa: B027
+        """Raise EngineError for an unstreamed answer that the engine gave up on."""
+
+    def stamps(self, payload: Json) -> Iterable[Stamp]:
+        return ()
+
+    def mend(self, payload: Json, position: int, lead: str, request: Body) -> None:  # noqa: B027
+        """Fit an event of a resumed attempt, whose text follows `lead`, in as event number `position`."""
+
+    def graft(self, payload: Json, prefill_answer: Any) -> bool:
+        """Copy into decode's answer what only prefill's has, other than usage. True if anything changed."""
+        return False
+
+    def find_usage(self, payload: Json) -> Json | None:
+        usage = payload.get("usage")
+        return usage if isinstance(usage, dict) else None
+
+    def read_usage(self, usage: Json) -> Usage:
+        details = usage.get(self.details_key)
+        return Usage(
+            count(usage, self.prompt_key),
+            count(details, "cached_tokens"),
+            count(details, self.written_key),
+            count(usage, self.output_key),
+        )
+
+    def write_usage(self, usage: Json, counts: Usage) -> None:
+        details = usage.get(self.details_key)
+        details = details if isinstance(details, dict) else {}
+        put(details, {"cached_tokens": counts.cached, self.written_key: counts.written})
+        put(usage, {self.prompt_key: counts.prompt, self.output_key: counts.output})
+        put(usage, {self.details_key: details or None})
+        if counts.prompt is not None and counts.output is not None:
+            usage["total_tokens"] = counts.prompt + counts.output
+
+    # Errors
+
+    def error_body(self, refusal: Refusal) -> bytes:
+        error = {"message": refusal.message, "type": error_type(refusal.status)}
+        return dumps({"error": {**error, "param": None, "code": refusal.reason}})
+
+    def error_event(self, refusal: Refusal, position: int) -> bytes:
+        """The last event of a stream that failed, in the form that makes the API's own SDK raise."""
+        return sse.frame(self.error_body(refusal))
+
+
+def put(holder: Json, values: Json) -> None:
+    """Set the values that are known."""
+    holder.update((key, value) for key, value in values.items() if value is not None)
+
+
+def appended(array: bytes | None, item: Json) -> bytes | None:
+    """A raw JSON array with one more item; None unless it is an array with items."""
+    if not array or not array.startswith(b"[") or not array[1:].lstrip().startswith(b"{"):
+        return None
+    return b"%b,%b]" % (array[:-1], dumps(item))
+
+
+def is_batch(prompt: bytes | None) -> bool:
+    """A list of strings or of token lists. A flat list of numbers is one prompt."""
+    return prompt is not None and prompt.startswith(b"[") and prompt[1:].lstrip().startswith((b'"', b"["))
+
+
+def count_token_ids(prompt: bytes | None) -> int:
+    if prompt is None or not prompt.startswith(b"[") or b'"' in prompt:
+        return 0
+    return prompt.count(b",") + 1

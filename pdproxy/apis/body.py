@@ -1,0 +1,93 @@
+"""A request body whose large values are never decoded."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.rawjson import dumps, loads, split_object
+
+REMOVE: Final = object()
+"""In `Edits`: drop this field."""
+
+Edits = Mapping[str, Any]
+"""New values by field. Bytes stand for JSON that is already encoded."""
+
+_MAX_DECODED_BYTES = 64 * 1024
+_TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
+
+
+class Body:
+    """A JSON object as its raw top-level values, in the client's order. It is never changed in place."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, fields: dict[str, bytes]) -> None:
+        self.fields = fields
+
+    @classmethod
+    def parse(cls, raw: bytes) -> "Body":
+        try:
+            return cls(split_object(raw))
+        except ValueError as error:
+            raise Refusal(400, "invalid_json", f"The body must be a JSON object: {error}.") from None
+
+    def raw(self, key: str) -> bytes | None:
+        """A field's JSON; None when it is absent or null."""
+        raw = self.fields.get(key)
+        return None if raw == b"null" else raw
+
+    def get(self, key: str) -> Any:
+        """A small field's value. A large or unreadable one is the engine's to judge, and reads as None."""
+        raw = self.fields.get(key)
+        if raw is None or len(raw) > _MAX_DECODED_BYTES:
+            return None
+        try:
+            return loads(raw)
+        except ValueError:
+            return None
+
+    def text(self, key: str) -> str | None:
+        value = self.get(key)
+        return value if isinstance(value, str) else None
+
+    def flag(self, key: str) -> bool:
+        """The engines also take 1 and "true" for true."""
+        value = self.get(key)
+        return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
+
+    def integer(self, key: str) -> int | None:
+        """The engines also take 2.0 and "2" for 2."""
+        value = self.get(key)
+        if value is None or isinstance(value, int):
+            return value
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            return None
+        return int(number) if number.is_integer() else None
+
+    def child(self, key: str) -> "Body":
+        """A field that holds an object; empty when it holds anything else."""
+        raw = self.fields.get(key)
+        return Body.parse(raw) if raw and raw.startswith(b"{") else Body({})
+
+    def edited(self, edits: Edits) -> "Body":
+        fields = self.fields.copy()
+        for key, value in edits.items():
+            if value is REMOVE:
+                fields.pop(key, None)
+            else:
+                fields[key] = value if isinstance(value, bytes) else dumps(value)
+        return Body(fields)
+
+    def without(self, keys: Iterable[str]) -> "Body":
+        present = self.fields.keys() & keys
+        return self.edited(dict.fromkeys(present, REMOVE)) if present else self
+
+    def encode(self) -> bytes:
+        parts: list[bytes] = []
+        for key, raw in self.fields.items():
+            parts += (b",", dumps(key), b":", raw)
+        parts[:1] = (b"{",)
+        parts.append(b"}")
+        return b"".join(parts)

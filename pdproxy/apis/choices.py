@@ -1,0 +1,61 @@
+"""What OpenAI's chat and completions share: answers made of choices, and usage on request."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Iterable
+
+from pdproxy.apis.base import Api
+from pdproxy.apis.body import Body
+from pdproxy.apis.events import OPENING, EngineError, Event, Json, Kind, Piece, Stamp
+from pdproxy.apis.usage import count
+
+_FAILED = ("abort", "error")
+
+
+class ChoicesApi(Api):
+    @abstractmethod
+    def pieces(self, choice: Json) -> list[Piece]: ...
+
+    def choices(self, body: Body) -> int:
+        return max(1, body.integer("n") or 1)
+
+    def needs_prompt_pass(self, body: Body) -> bool:
+        return body.raw("prompt_logprobs") is not None or body.flag("use_beam_search")
+
+    def with_usage(self, body: Body) -> Body | None:
+        options = body.child("stream_options")
+        if options.flag("include_usage") or not body.flag("stream"):
+            return None
+        options = options.without(["continuous_usage_stats"]).edited({"include_usage": True})
+        return body.edited({"stream_options": options.encode()})
+
+    def read_event(self, payload: Json) -> Event:
+        kind = Kind.FRAME
+        pieces: list[Piece] = []
+        for choice in payload.get("choices") or ():
+            own = self.pieces(choice)
+            if reason := _finish_reason(choice):
+                kind = Kind.FINISH
+                own.append(Piece(("finish", count(choice, "index")), reason, choice, "finish_reason"))
+            elif kind is Kind.FRAME and not (len(own) == 1 and own[0].channel == OPENING):
+                kind = Kind.TOKENS  # With no piece, it is a token that ends inside a character.
+            pieces += own
+        return Event(kind, pieces)
+
+    def check_answer(self, payload: Json) -> None:
+        for choice in payload.get("choices") or ():
+            _finish_reason(choice)
+
+    def stamps(self, payload: Json) -> Iterable[Stamp]:
+        return Stamp("id", payload, "id"), Stamp("created", payload, "created")
+
+
+def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:
+    text = holder.get(key)
+    return [Piece(channel, text, holder, key)] if text and isinstance(text, str) else []
+
+
+def _finish_reason(choice: Json) -> str | None:
+    reason = choice.get("finish_reason")
+    if reason in _FAILED:
+        raise EngineError(f"the engine ended the answer with finish reason {reason}")
+    return str(reason) if reason else None

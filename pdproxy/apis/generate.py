@@ -1,0 +1,76 @@
+"""SGLang's own /generate."""
+
+from typing import Any
+
+from pdproxy.apis.base import Api, count_token_ids, is_batch, put
+from pdproxy.apis.body import Body
+from pdproxy.apis.events import EngineError, Event, Json, Kind, Piece
+from pdproxy.apis.rawjson import split_array
+from pdproxy.apis.usage import Usage, count
+
+_ONLY_ON_PREFILL = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+
+
+class Generate(Api):
+    name = "generate"
+    path = "/generate"
+    prompt_fields = ("text", "input_ids")
+    limit_fields = ("max_new_tokens",)
+
+    def sampling(self, body: Body) -> Body:
+        return body.child("sampling_params")
+
+    def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
+        return body.edited({"sampling_params": self.sampling(body).edited(edits).encode()})
+
+    def choices(self, body: Body) -> int:
+        return max(1, self.sampling(body).integer("n") or 1)
+
+    def prompts(self, body: Body) -> int:
+        prompt = body.raw("text") or body.raw("input_ids")
+        return len(split_array(prompt)) if prompt and is_batch(prompt) else 1
+
+    def token_ids(self, body: Body) -> int:
+        return count_token_ids(body.raw("input_ids"))
+
+    def read_event(self, payload: Json) -> Event:
+        self.check_answer(payload)
+        finished = (payload.get("meta_info") or {}).get("finish_reason")
+        # A server sends either all the text so far or only the new text, so none of it is taken apart.
+        return Event(Kind.FINISH if finished else Kind.TOKENS, [Piece("chunks", ".")])
+
+    def check_answer(self, payload: Json) -> None:
+        reason = (payload.get("meta_info") or {}).get("finish_reason")
+        if isinstance(reason, dict) and reason.get("type") == "abort":
+            message = str(reason.get("message"))
+            raise EngineError(message, count(reason, "status_code") or 500, {"error": {"message": message}})
+
+    def graft(self, payload: Json, prefill_answer: Any) -> bool:
+        batch = isinstance(prefill_answer, list)
+        ours = prefill_answer[payload.get("index", 0)] if batch else prefill_answer
+        source, meta = ours.get("meta_info") or {}, payload.get("meta_info") or {}
+        keys = (*_ONLY_ON_PREFILL, "cached_tokens") if batch else _ONLY_ON_PREFILL
+        missing = {key: source[key] for key in keys if key in source and meta.get(key) != source[key]}
+        meta.update(missing)
+        return bool(missing)
+
+    def find_usage(self, payload: Json) -> Json | None:
+        return payload.get("meta_info")
+
+    def read_usage(self, usage: Json) -> Usage:
+        return Usage(
+            count(usage, "prompt_tokens"),
+            count(usage, "cached_tokens"),
+            None,
+            count(usage, "completion_tokens"),
+        )
+
+    def write_usage(self, usage: Json, counts: Usage) -> None:
+        put(
+            usage,
+            {
+                "prompt_tokens": counts.prompt,
+                "cached_tokens": counts.cached,
+                "completion_tokens": counts.output,
+            },
+        )

@@ -1,0 +1,78 @@
+"""Anthropic's Messages."""
+
+from pdproxy.apis import sse
+from pdproxy.apis.base import Api, appended, error_type, put
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece
+from pdproxy.apis.rawjson import dumps, split_array
+from pdproxy.apis.usage import Usage, count
+
+_READ, _WRITTEN = "cache_read_input_tokens", "cache_creation_input_tokens"
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+
+
+class Messages(Api):
+    name = "messages"
+    path = "/v1/messages"
+    prompt_fields = ("tools", "system", "messages")
+    turns_field = "messages"
+
+    def continued(self, body: Body, text: str) -> Body | None:
+        messages = appended(body.raw("messages"), {"role": "assistant", "content": text})
+        if messages is None or Body.parse(split_array(messages)[-2]).text("role") == "assistant":
+            return None
+        return body.edited({"messages": messages})
+
+    def read_event(self, payload: Json) -> Event:
+        index = count(payload, "index")
+        match payload.get("type"):
+            case "content_block_delta":
+                delta = payload["delta"]
+                plain = index == 0 and delta.get("type") == "text_delta"
+                pieces = [
+                    Piece(TEXT if plain else (index, key), value, delta, key)
+                    for key, value in delta.items()
+                    if key != "type" and value and isinstance(value, str)
+                ]
+                return Event(Kind.TOKENS, pieces)
+            case "message_start":
+                return Event(Kind.FRAME, [Piece(OPENING, "message ")])
+            case "content_block_start":
+                block = payload["content_block"]
+                channel = OPENING if index == 0 and block.get("type") == "text" else (index, "start")
+                mark = Piece(channel, f"{block.get('type')} {block.get('name')} ")
+                return Event(Kind.TOKENS if block.get("name") else Kind.FRAME, [mark])
+            case "content_block_stop":
+                return Event(Kind.FRAME, [Piece((index, "stop"), "stop")])
+            case "message_delta":
+                self.check_answer(payload.get("delta") or {})
+                return Event(Kind.FINISH, [Piece("finish", "finish")])
+            case "message_stop":
+                return Event(Kind.END)
+        return Event(Kind.FRAME)
+
+    def check_answer(self, payload: Json) -> None:
+        if payload.get("stop_reason") in ("abort", "error"):
+            raise EngineError("the engine aborted the answer")
+
+    def find_usage(self, payload: Json) -> Json | None:
+        return super().find_usage(payload["message"] if payload.get("type") == "message_start" else payload)
+
+    def read_usage(self, usage: Json) -> Usage:
+        fresh, read, written = count(usage, "input_tokens"), count(usage, _READ), count(usage, _WRITTEN)
+        prompt = None if fresh is None else fresh + (read or 0) + (written or 0)
+        return Usage(prompt, read, written, count(usage, "output_tokens"))
+
+    def write_usage(self, usage: Json, counts: Usage) -> None:
+        if counts.prompt is not None:
+            usage["input_tokens"] = counts.prompt - (counts.cached or 0) - (counts.written or 0)
+        put(usage, {_READ: counts.cached, _WRITTEN: counts.written, "output_tokens": counts.output})
+
+    def error_body(self, refusal: Refusal) -> bytes:
+        usual = error_type(refusal.status) if refusal.status < 500 else "api_error"
+        error = {"type": _ERROR_TYPES.get(refusal.status, usual), "message": refusal.message}
+        return dumps({"type": "error", "error": error})
+
+    def error_event(self, refusal: Refusal, position: int) -> bytes:
+        return sse.frame(self.error_body(refusal), b"event: error\n")

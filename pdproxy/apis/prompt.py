@@ -1,0 +1,82 @@
+"""A request's prompt as routing wants it: raw bytes, less what never becomes text in an engine's cache."""
+
+import re
+from typing import NamedTuple
+
+import xxhash
+
+from pdproxy.apis.base import Api
+from pdproxy.apis.body import Body
+
+# Inside a JSON string every quote is escaped, so patterns with a bare quote match structure only.
+_MARKER = b'"cache_control"'
+_MARKER_FIELD = re.compile(rb'"cache_control"\s*:\s*(?:\{[^{}]{0,200}\}|null)(\s*,\s*)?')
+_BILLING = b'"x-anthropic-billing-header:'
+_BILLING_BLOCK = re.compile(rb'\{[^{}\[]*"x-anthropic-billing-header:[^"\\]*"[^{}]*\}\s*,\s*')
+_BILLING_LINE = re.compile(rb'(?<=")x-anthropic-billing-header:[^"\\]*(?:\\n)*')
+_BILLING_WITHIN_BYTES = 512
+_MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
+_MEDIA_STRIDE_BYTES = 2048
+_MAX_MARKERS = 1000
+
+
+class PromptText(NamedTuple):
+    text: bytes
+    media: int
+    """Inline images, audio and files. Each stands in `text` as a short digest."""
+    token_ids: int
+    salt: bytes
+
+
+def read_prompt(api: Api, body: Body) -> PromptText:
+    parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
+    text, media = _without_media(b"".join(parts))
+    salt = b"".join(body.raw(field) or b"," for field in ("cache_salt", "extra_key", "lora_path"))
+    return PromptText(_without_markers(text), media, api.token_ids(body), salt)
+
+
+def strip_billing_line(api: Api, body: Body) -> Body:
+    """Claude Code opens its system prompt with a line that changes every turn, and so defeats any cache."""
+    return body.edited(
+        {key: _without_billing_line(raw) for key in api.prompt_fields if (raw := body.raw(key))}
+    )
+
+
+def _without_billing_line(raw: bytes) -> bytes:
+    head = raw[:_BILLING_WITHIN_BYTES]
+    if _BILLING not in head:
+        return raw
+    whole_block = _BILLING_BLOCK.search(head)
+    found = whole_block if whole_block and b'"role"' not in whole_block[0] else _BILLING_LINE.search(raw)
+    return raw[: found.start()] + raw[found.end() :] if found else raw
+
+
+def _without_markers(text: bytes) -> bytes:
+    kept: list[bytes] = []
+    start = 0
+    while len(kept) < _MAX_MARKERS and (at := text.find(_MARKER, start)) >= 0:
+        field = _MARKER_FIELD.match(text, at)
+        end = field.end() if field else at + len(_MARKER)
+        kept.append(text[start:at] if field and field[1] else text[start:at].rstrip(b", \t\r\n"))
+        start = end
+    return b"".join([*kept, text[start:]]) if kept else text
+
+
+def _without_media(text: bytes) -> tuple[bytes, int]:
+    """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
+    kept: list[bytes] = []
+    start = at = 0
+    while (at := at + _MEDIA_STRIDE_BYTES) < len(text):
+        if text.find(b" ", at - 256, at) >= 0:
+            continue
+        opening, closing = text.rfind(b'"', start, at), text.find(b'"', at)
+        if opening < 0 or closing < 0:
+            break
+        if closing - opening > 1024 and _MEDIA_OPENING.search(text, max(0, opening - 24), opening + 6):
+            kept += (
+                text[start:opening],
+                xxhash.xxh3_64_hexdigest(memoryview(text)[opening:closing]).encode(),
+            )
+            start = closing
+        at = closing
+    return (b"".join([*kept, text[start:]]), len(kept) // 2) if kept else (text, 0)

@@ -1,0 +1,109 @@
+"""JSON as the engines read it, at msgspec's speed.
+
+The engines use Python's own parser, which takes lone surrogate escapes, NaN, Infinity, a BOM and UTF-16.
+msgspec takes none of them, so every function here has a second path with the same result.
+"""
+
+import json
+import secrets
+from typing import Any
+
+import msgspec
+
+MAX_FIELDS = 1024
+
+# The masks hide what msgspec refuses behind digits that no client can guess. Digits are valid both inside
+# and outside a string, so masking needs no parser, and it is undone on the parts after the split.
+_NONCE = b"1%030d" % secrets.randbelow(10**30)
+_MASKS = (
+    (b"\\ud", b"\\b" + _NONCE + b"0"),
+    (b"\\uD", b"\\b" + _NONCE + b"1"),
+    (b"NaN", _NONCE + b"2"),
+    (b"Infinity", _NONCE + b"3"),
+)
+_MAX_MASKS = 1_000_000
+_SMALL_BYTES = 4 * MAX_FIELDS
+
+_decode_any = msgspec.json.Decoder().decode
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Key(str):
+    """A key type of our own, so that msgspec calls back for each key and we can count them."""
+
+
+def loads(raw: bytes) -> Any:
+    """Raises ValueError for what is not JSON."""
+    try:
+        try:
+            return _decode_any(raw)
+        except ValueError:
+            return json.loads(raw, parse_constant=msgspec.Raw)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, separators=(",", ":"), default=lambda raw: float(bytes(raw))).encode()
+
+
+def split_object(raw: bytes) -> dict[str, bytes]:
+    """An object's values, undecoded. Of a repeated key the last value counts, as in the engines."""
+    try:
+        try:
+            return {key: bytes(value) for key, value in _fields(raw).items()}
+        except (msgspec.DecodeError, UnicodeError):
+            fields = _fields(_mask(_as_utf8(raw)))
+            return {json.loads(_unmask(_encode(key))): _unmask(bytes(value)) for key, value in fields.items()}
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def split_array(raw: bytes) -> list[bytes]:
+    """An array's items, undecoded."""
+    try:
+        return [bytes(item) for item in _decode_array(raw)]
+    except msgspec.DecodeError:
+        return [_unmask(bytes(item)) for item in _decode_array(_mask(raw))]
+
+
+def _fields(raw: bytes) -> dict[str, msgspec.Raw]:
+    if len(raw) <= _SMALL_BYTES:
+        return _decode_object(raw)
+    count = 0
+
+    def counted(_: type, key: str) -> _Key:
+        nonlocal count
+        count += 1
+        if count > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
+        return _Key(key)
+
+    fields = msgspec.json.decode(raw, type=dict[_Key, msgspec.Raw], dec_hook=counted)
+    return {str(key): value for key, value in fields.items()}
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    encoding = json.detect_encoding(raw)
+    return (
+        raw if encoding == "utf-8" else raw.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    )
+
+
+def _mask(raw: bytes) -> bytes:
+    if sum(raw.count(plain) for plain, _ in _MASKS) > _MAX_MASKS:
+        raise ValueError("it is malformed, or has over a million surrogate escapes and non-finite numbers")
+    for plain, mask in _MASKS:
+        raw = raw.replace(plain, mask)
+    return raw
+
+
+def _unmask(raw: bytes) -> bytes:
+    for plain, mask in _MASKS:
+        raw = raw.replace(mask, plain)
+    return raw

@@ -1,0 +1,106 @@
+"""OpenAI's Responses."""
+
+from collections.abc import Iterable
+
+from pdproxy.apis import sse
+from pdproxy.apis.base import Api, appended, error_type
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece, Stamp
+from pdproxy.apis.rawjson import dumps
+from pdproxy.apis.usage import count
+
+_STATEFUL = "`{}` needs state that one engine keeps, and requests here move between engines. {}"
+
+
+class Responses(Api):
+    name = "responses"
+    path = "/v1/responses"
+    prompt_fields = ("tools", "instructions", "input")
+    limit_fields = ("max_output_tokens",)
+    turns_field = "input"
+
+    prompt_key, output_key = "input_tokens", "output_tokens"
+    details_key, written_key = "input_tokens_details", "cache_write_tokens"
+
+    def check(self, body: Body) -> None:
+        for field in ("previous_response_id", "conversation"):
+            if body.raw(field):
+                raise Refusal(
+                    400, "unsupported", _STATEFUL.format(field, "Send the whole conversation in `input`.")
+                )
+        if body.flag("background"):
+            raise Refusal(400, "unsupported", _STATEFUL.format("background", "Use `stream` instead."))
+
+    def continued(self, body: Body, text: str) -> Body | None:
+        given = body.raw("input") or b""
+        if given.startswith(b'"'):
+            given = b'[{"role":"user","content":%b}]' % given
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        partial = {
+            "type": "message",
+            "id": "msg_0",
+            "role": "assistant",
+            "status": "incomplete",
+            "content": content,
+        }
+        items = appended(given, partial)
+        return None if items is None else body.edited({"input": items})
+
+    def read_event(self, payload: Json) -> Event:
+        kind, index = str(payload.get("type")), count(payload, "output_index")
+        if kind.endswith(".delta"):
+            plain = kind == "response.output_text.delta" and not index and not payload.get("content_index")
+            text = payload.get("delta")
+            channel = TEXT if plain else (kind, index)
+            return Event(
+                Kind.TOKENS,
+                [Piece(channel, text, payload, "delta")] if text and isinstance(text, str) else (),
+            )
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            self.check_answer(payload["response"])
+            return Event(Kind.END)
+        item = payload.get("item") or {}
+        opening = not index and not kind.endswith(".done") and item.get("type", "message") == "message"
+        return Event(
+            Kind.FRAME, [Piece(OPENING if opening else (kind, index), f"{kind} {item.get('name')} ")]
+        )
+
+    def check_answer(self, payload: Json) -> None:
+        if payload.get("status") in ("failed", "cancelled"):
+            raise EngineError(f"the response {payload['status']}: {payload.get('error')}")
+
+    def stamps(self, payload: Json) -> Iterable[Stamp]:
+        index = count(payload, "output_index")
+        yield Stamp(("id", index), payload, "item_id")
+        items = [(index, payload["item"])] if "item" in payload else []
+        if response := payload.get("response"):
+            yield Stamp("id", response, "id")
+            yield Stamp("created", response, "created_at")
+            items += enumerate(response.get("output") or ())
+        for index, item in items:
+            yield Stamp(("id", index), item, "id")
+            yield Stamp(("call", index), item, "call_id")
+
+    def mend(self, payload: Json, position: int, lead: str, request: Body) -> None:
+        payload["sequence_number"] = position
+        response = payload.get("response") or {}
+        if response and request.raw("max_output_tokens"):
+            response["max_output_tokens"] = self.limit(request)
+        if payload.get("output_index") or payload.get("content_index"):
+            return
+        # The closing events repeat the whole text, each at its own depth.
+        item: Json = payload.get("item") or next(iter(response.get("output") or ()), {})
+        part = payload.get("part") or next(iter(item.get("content") or ()), payload)
+        if isinstance(part.get("text"), str):
+            part["text"] = lead + part["text"]
+
+    def find_usage(self, payload: Json) -> Json | None:
+        return super().find_usage(payload.get("response") or payload)
+
+    def error_event(self, refusal: Refusal, position: int) -> bytes:
+        # The API defines the flat fields; the SDK raises only on `error`.
+        details = {"code": error_type(refusal.status), "message": refusal.message, "param": None}
+        error = {**details, "type": error_type(refusal.status)}
+        event = {"type": "error", **details, "sequence_number": position, "error": error}
+        return sse.frame(dumps(event), b"event: error\n")

@@ -1,0 +1,193 @@
+"""A client's event stream, fed by one engine attempt after another."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pdproxy.apis import sse
+from pdproxy.apis.answer import Editor, reading
+from pdproxy.apis.events import TEXT, EngineError, Event, Json, Kind, raise_if_error
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
+
+_MAX_HELD_BYTES = 4 * 1024 * 1024
+_BYTES_PER_TOKEN = 4
+_QUOTE = ord('"')
+
+
+class _Template(NamedTuple):
+    """The bytes round the text of a plain text event, as the engine sends them and as the client gets them.
+
+    An event that differs from a parsed one in that text alone needs no parsing.
+    """
+
+    head: bytes
+    tail: bytes
+    edited_head: bytes | None
+    edited_tail: bytes
+
+
+class _Held(NamedTuple):
+    raw: bytes
+    event: Event
+    payload: Json
+
+
+class Stream:
+    """Tokens pass at once. Every other event is held until tokens or the end follow it.
+
+    So a client sees nothing of an attempt that fails before its first token, and never a finish
+    reason from an attempt that fails after it.
+    """
+
+    def __init__(self, editor: Editor, emit: Callable[[bytes], None], *, hide_usage: bool = False) -> None:
+        self.editor = editor
+        self.position = 0
+        """Events sent to the client."""
+        self.ended = False
+        self.transcript: Transcript | None = Transcript()
+        """None once the stream cannot be resumed."""
+        self._api = editor.api
+        self._emit = emit
+        self._hide_usage = hide_usage
+        self._sent_bytes = 0
+        self.begin()
+
+    def begin(self, splice: Splice | None = None, *, prefill_pending: bool = False) -> None:
+        """Start on an attempt, dropping what the last one left unsent."""
+        self.prefill_pending = prefill_pending
+        """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
+        self.backlog: deque[bytes] | None = None
+        """The events that wait for that."""
+        self.progress = 0
+        """This attempt's events, sent or not. Keep-alive comments don't count."""
+        self._splice = splice
+        self._splitter = sse.Splitter()
+        self._held: list[_Held] = []
+        self._held_bytes = 0
+        self._template: _Template | None = None
+
+    def output_estimate(self) -> int:
+        """Tokens sent so far: one an event, or more for the long events of speculative decoding."""
+        if self.transcript is not None:
+            self._sent_bytes = self.transcript.size()
+            if self._sent_bytes > MAX_TRANSCRIPT_BYTES:
+                self.transcript = None
+        return max(self.position, self._sent_bytes // _BYTES_PER_TOKEN)
+
+    def feed(self, data: bytes) -> None:
+        """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
+        if not self._splitter.pending and (plain := self._plain(data)):
+            self._emit(plain)
+            return
+        events = self.backlog or deque()
+        events += self._splitter.feed(data)
+        self.backlog = None
+        out: list[bytes] = []
+        try:
+            with reading():
+                while events and not self.ended:
+                    if plain := self._plain(events[0]):
+                        out.append(plain)
+                    elif not self._read(events[0], out):
+                        self._stop_at(events, out)
+                        break
+                    events.popleft()
+        finally:
+            if out:
+                self._emit(b"".join(out))
+
+    def close(self) -> None:
+        """The engine ended its response in good order. Without an end event, a finish reason will do."""
+        if self._splitter.pending.strip() == sse.DONE.strip():
+            self.feed(b"\n\n")
+        if self.ended:
+            return
+        if self._splitter.pending.strip() or not any(held.event.kind is Kind.FINISH for held in self._held):
+            raise EngineError("the stream ended before the answer did")
+        out: list[bytes] = []
+        self._flush(out)
+        self.ended = True
+        self._emit(b"".join(out))
+
+    def _plain(self, raw: bytes) -> bytes | None:
+        if self._template is None:
+            return None
+        head, tail, edited_head, edited_tail = self._template
+        if not (raw.startswith(head) and raw.endswith(tail)) or len(raw) < len(head) + len(tail):
+            return None
+        text = raw[len(head) : -len(tail)]
+        if _QUOTE in text:
+            return None
+        self.position += 1
+        self.progress += 1
+        if self.transcript is not None:
+            self.transcript.text += text
+        return raw if edited_head is None else edited_head + text + edited_tail
+
+    def _read(self, raw: bytes, out: list[bytes]) -> bool:
+        """False if the event has to wait for prefill's answer."""
+        fields, data = sse.parse(raw)
+        if data is None:
+            return True
+        payload = {} if data == b"[DONE]" else loads(data)
+        raise_if_error(payload)
+        if payload.get("type") == "ping":
+            return True
+        event = Event(Kind.END) if data == b"[DONE]" else self._api.read_event(payload)
+        has_usage = self._api.find_usage(payload) is not None
+        if has_usage and self.prefill_pending:
+            return False
+        self.progress += 1
+        self._template = None
+        changed = self.editor.edit(payload)
+        if has_usage and self._hide_usage:
+            if event.kind is Kind.FRAME and not event.pieces:
+                return True
+            del payload["usage"]
+            changed = True
+        if self._splice is not None:
+            trimmed = self._splice.trim(payload, event, self.position + len(self._held))
+            if trimmed is None:
+                return True
+            event, changed = trimmed, bool(payload)
+        edited = sse.frame(dumps(payload), fields) if changed else raw
+        self._held.append(_Held(edited, event, payload))
+        self._held_bytes += len(edited)
+        if event.kind in (Kind.TOKENS, Kind.END) or self._held_bytes > _MAX_HELD_BYTES:
+            self._flush(out)
+            self.ended = event.kind is Kind.END
+            if event.kind is Kind.TOKENS and not has_usage:
+                self._template = _learn(raw, edited, event)
+        return True
+
+    def _stop_at(self, events: deque[bytes], out: list[bytes]) -> None:
+        self.backlog = events
+        self._template = None
+        if self.position:
+            self._flush(out)  # The last tokens may ride on the finish event, and tokens never wait.
+
+    def _flush(self, out: list[bytes]) -> None:
+        for raw, event, payload in self._held:
+            out.append(raw)
+            if self.transcript is not None:
+                self.transcript.add(event.pieces)
+                for slot, holder, key in self._api.stamps(payload):
+                    if holder.get(key):
+                        self.transcript.stamps.setdefault(slot, holder[key])
+        self.position += len(self._held)
+        self._held.clear()
+        self._held_bytes = 0
+
+
+def _learn(raw: bytes, edited: bytes, event: Event) -> _Template | None:
+    if len(event.pieces) != 1 or event.pieces[0].channel != TEXT:
+        return None
+    literal = dumps(event.pieces[0].text)
+    parts, edited_parts = raw.split(literal), edited.split(literal)
+    # Where the literal stands twice, or is not in a value's place, the text's position is in doubt.
+    key = b'"%b":' % event.pieces[0].key.encode()
+    if len(parts) != 2 or len(edited_parts) != 2 or not parts[0].rstrip().endswith(key):
+        return None
+    edited_head = None if edited is raw else edited_parts[0] + b'"'
+    return _Template(parts[0] + b'"', b'"' + parts[1], edited_head, b'"' + edited_parts[1])
