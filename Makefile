@@ -21,3 +21,5 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+include $(wildcard */*.mk tests/*/*.mk)

@@ -1,0 +1,7 @@
+"""`python -m pdproxy`."""
+
+import sys
+
+from pdproxy.cli import main
+
+sys.exit(main())

@@ -1,0 +1,153 @@
+"""A replica: its pools, its ledger and its two listeners."""
+
+import ssl
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from pdproxy import __version__
+from pdproxy.app.accounting import start_accounting
+from pdproxy.app.observing import start_observing
+from pdproxy.config import ConfigError
+from pdproxy.fleet.pool import Pool
+from pdproxy.flow.dispatch import Dispatcher
+from pdproxy.flow.life import Flow
+from pdproxy.flow.pools import Pools
+from pdproxy.front.admin import admin_app
+from pdproxy.front.clients import ClientRoutes
+from pdproxy.front.listener import Listener
+from pdproxy.ledger.store import Ledgers
+from pdproxy.observe.metrics import Metrics
+from pdproxy.observe.report import Report
+from pdproxy.observe.state import fleet_state
+from pdproxy.settings import Settings
+from pdproxy.upstream.origin import IDLE_S
+
+if TYPE_CHECKING:
+    from pdproxy.fleet.kv_events import KvEvents
+
+log = structlog.get_logger()
+
+
+class Worker(NamedTuple):
+    """One of several processes on the same ports."""
+
+    number: int
+    folder: Path
+    """Where the workers meet to merge their metrics."""
+
+
+class App:
+    """A replica. It serves from the start of `async with` to its end."""
+
+    def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
+        self.settings = settings
+        self.ledgers = Ledgers(settings.redis)
+        self.pools = Pools(self.ledgers)
+        self.metrics = Metrics(self.state, self.ledgers)
+        self.observers: list[Callable[[Report], None]] = []
+        self.admin = admin_app(settings, self.pools, self.state)
+        self.port = self.admin_port = 0
+        self.worker = worker
+        self._stack = AsyncExitStack()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            **fleet_state(self.pools, self.ledgers),
+            "ready": self.clients.ready,
+            "open_requests": len(self.clients.drain.open),
+            "buffered_bytes": self.clients.intake.buffered_bytes,
+            "version": __version__,
+        }
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await self._open_pools(stack)
+            await start_observing(self, stack)
+            gate = await start_accounting(self, stack)
+            self.clients = ClientRoutes(self.settings, gate, self.pools, self.observers)
+            await self._open_admin(stack)
+            await self._open_clients(stack)
+            self._stack = stack.pop_all()
+        log.info("listening", host=self.settings.host, port=self.port, admin_port=self.admin_port)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def _open_pools(self, stack: AsyncExitStack) -> None:
+        stack.push_async_callback(self.ledgers.close)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        events = self._kv_events(stack)
+        for name, settings in self.settings.pool_settings().items():
+            try:
+                pool = Pool(name, settings, session)
+            except ssl.SSLError:
+                raise ConfigError(
+                    f"engine_ca_file: {settings.engine_ca_file} holds no PEM certificate"
+                ) from None
+            dispatcher = Dispatcher(pool, self.ledgers.open(name), self.settings, events)
+            self.pools.flows[name] = Flow(dispatcher, self.settings)
+            stack.callback(dispatcher.close)
+            stack.push_async_callback(pool.close)
+        await self.ledgers.start()
+
+    def _kv_events(self, stack: AsyncExitStack) -> "KvEvents | None":
+        if not self.settings.kv_events.enabled:
+            return None
+        from pdproxy.fleet.kv_events import KvEvents
+
+        events = KvEvents(
+            self.settings.kv_events, lambda endpoint, kind: self.metrics.kv_events.add((endpoint, kind))
+        )
+        stack.push_async_callback(events.close)
+        return events
+
+    async def _open_admin(self, stack: AsyncExitStack) -> None:
+        settings = self.settings
+        runner = web.AppRunner(self.admin, access_log=None, shutdown_timeout=1.0)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(
+                runner, settings.admin_host, settings.admin_port, reuse_port=bool(self.worker)
+            ).start()
+        except OSError as error:
+            raise listen_error(settings.admin_host, settings.admin_port, "--admin-port", error) from None
+        self.admin_port = runner.addresses[0][1]
+
+    async def _open_clients(self, stack: AsyncExitStack) -> None:
+        settings = self.settings
+        listener = Listener(self.clients.handle, settings.client_timeout_s)
+        try:
+            self.port = await listener.start(
+                settings.host, settings.port, _tls(settings), reuse_port=bool(self.worker)
+            )
+        except OSError as error:
+            raise listen_error(settings.host, settings.port, "--port", error) from None
+        stack.push_async_callback(listener.close)
+
+
+def listen_error(host: str, port: int, flag: str, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"cannot listen on {host}:{port} ({error.strerror}). Free it, or choose another with {flag}."
+    )
+
+
+def _tls(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert_file is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password=lambda: "")
+    except OSError:
+        raise ConfigError(
+            "tls_cert_file: it must be a PEM chain, and tls_key_file its unencrypted key"
+        ) from None
+    return context

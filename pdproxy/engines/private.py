@@ -1,0 +1,35 @@
+"""Fields that only pdproxy may send to an engine, and that no client may see.
+
+The engines trust them: a client's own could read another request's KV, fake a bill, or kill the server.
+All are removed whatever the pool's engine, so that a mislabelled pool is safe too.
+"""
+
+from pdproxy.apis.body import Body
+
+ANSWER_FIELDS = frozenset(
+    {
+        *("kv_transfer_params", "ec_transfer_params", "disaggregated_params"),
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
+    }
+)
+
+REQUEST_FIELDS = ANSWER_FIELDS | {
+    *("request_id", "rid"),
+    *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "decode_tp_size"),
+    # SGLang's /generate takes its internal state as ordinary fields.
+    *("http_worker_ipc", "encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned", "kv_hints"),
+    *("lora_id", "received_time", "external_trace_header", "log_metrics", "custom_logit_processor"),
+}
+
+_EXTRA_ARGUMENTS = ANSWER_FIELDS | {"kv_cache_report_mode"}
+
+
+def without_private_fields(body: Body) -> Body:
+    body = body.without(REQUEST_FIELDS)
+    if body.flag("background"):  # SGLang would ignore a hang-up.
+        body = body.without(["background"])
+    if "vllm_xargs" in body.fields:
+        extra = body.child("vllm_xargs")
+        if (kept := extra.without(_EXTRA_ARGUMENTS)) is not extra:
+            body = body.edited({"vllm_xargs": kept.encode()})
+    return body

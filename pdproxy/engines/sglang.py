@@ -1,0 +1,63 @@
+"""SGLang: both legs go at once and meet in a room on the prefill's bootstrap server."""
+
+from typing import Any
+
+from pdproxy.apis import APIS, Api
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.rawjson import loads
+from pdproxy.apis.usage import count
+from pdproxy.engines.base import Facts, Handshake, Leg, Peer, Request, unstreamed
+
+DEFAULT_BOOTSTRAP_PORT = 8998
+
+
+class Sglang(Handshake):
+    concurrent = True
+    serves_whole = False
+    paths = frozenset(APIS)
+    health_paths = ("/ready", "/health")  # Its /health generates a token, and takes a second or more.
+    facts_path = "/server_info"
+
+    def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
+        # Unstreamed, prefill answers with a truthful status. It stops after one token by itself.
+        return Leg(request.api.path, unstreamed(_in_room(request, prefill)))
+
+    def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg:
+        return Leg(request.api.path, _in_room(request, prefill))
+
+    def can_split(self, api: Api, body: Body) -> bool:
+        if api.name == "completions" and body.flag("echo") and body.integer("logprobs"):
+            raise Refusal(
+                400,
+                "unsupported",
+                "SGLang's decode server cannot give the prompt's logprobs on /v1/completions, since prefill "
+                "runs elsewhere. Use /generate with `return_logprob`.",
+            )
+        if (body.raw("sampling_params") or b"").startswith(b"[") and b'"n"' in body.fields["sampling_params"]:
+            raise Refusal(
+                400, "unsupported", "To set `n`, give one `sampling_params` object for all prompts."
+            )
+        return api.choices(body) == 1  # The samples of one prompt would share a room.
+
+    def can_continue(self, api: Api) -> bool:
+        return api.name in ("chat", "completions")
+
+    def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
+        info = loads(raw)  # It holds the engine's keys too: take what is needed, and keep nothing else.
+        keeps_cache = prefill or info.get("disaggregation_decode_enable_radix_cache")
+        return Facts(
+            capacity_tokens=count(info, "max_total_num_tokens"),
+            caches=bool(keeps_cache) and not info.get("disable_radix_cache"),
+            bootstrap_port=count(info, "disaggregation_bootstrap_port"),
+            boot_id=str(info["random_seed"]) if "random_seed" in info else None,
+        )
+
+
+def _in_room(request: Request, prefill: Peer) -> Body:
+    # Room 0 never completes, and prompt i of a batch takes room + i, which must stay below 2**63.
+    room = 1 + int(request.id, 16) % 2**62
+    port = prefill.bootstrap_port or prefill.facts.bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+    return request.body.edited(
+        {"bootstrap_host": prefill.host, "bootstrap_port": port, "bootstrap_room": room}
+    )

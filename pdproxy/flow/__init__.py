@@ -1,0 +1,1 @@
+"""The life of a request, written once. Start at `life.py`."""

@@ -1,0 +1,61 @@
+"""What the front hands to the flow: a request, and the place where its answer goes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from pdproxy.apis import Api
+from pdproxy.apis.body import Body
+from pdproxy.observe.report import Report
+
+
+@dataclass(slots=True)
+class Call:
+    api: Api
+    body: Body
+    """Already without private fields."""
+    client_headers: Mapping[str, str]
+    headers: dict[str, str]
+    """What engines get on every leg."""
+    report: Report
+    priority: int = 0
+    group: str | None = None
+    """Keeps it to one group of endpoints."""
+    avoid: frozenset[str] = frozenset()
+    """Endpoints that it takes only if nothing else is left."""
+    needs_usage: bool = False
+    """Get a stream's exact usage even if the client did not ask for it."""
+
+
+class Sink(Protocol):
+    """Takes one `reply`, or any number of `write`s and an `end`. None of them waits."""
+
+    congested: bool
+    """The client is not keeping up."""
+    on_congestion: Callable[[], None] | None
+    """Called when that changes."""
+
+    def reply(self, status: int, body: bytes) -> None: ...
+
+    def write(self, events: bytes) -> None: ...
+
+    def end(self) -> None: ...
+
+
+class Collector:
+    """A sink for the calls that the flow makes for itself."""
+
+    def __init__(self, on_events: Callable[[bytes], None] = lambda events: None) -> None:
+        self.congested = False
+        self.on_congestion: Callable[[], None] | None = None
+        self.body = b""
+        self._on_events = on_events
+
+    def reply(self, status: int, body: bytes) -> None:
+        self.body = body
+
+    def write(self, events: bytes) -> None:
+        self._on_events(events)
+
+    def end(self) -> None:
+        pass

@@ -1,0 +1,86 @@
+"""Why an attempt failed, and on whose side: classified once, where it happens."""
+
+from enum import StrEnum
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import EngineError
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.splice import Diverged
+from pdproxy.engines.private import ANSWER_FIELDS
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.upstream.exchange import Exchange, UpstreamError
+
+_MAX_ERROR_BYTES = 1024 * 1024
+_HANDSHAKE_WORDS = (*ANSWER_FIELDS, "remote_engine_id", "remote_host")
+
+
+class Cause(StrEnum):
+    UNREACHABLE = "unreachable"
+    STALE = "stale"
+    DROPPED = "dropped"
+    MALFORMED = "malformed"
+    BUSY = "busy"
+    ERROR = "error"
+    """The engine said that it failed."""
+    TIMEOUT = "timeout"
+    SILENT = "silent"
+    LEASE = "lease"
+    """Decode could not be called while prefill still kept the KV."""
+
+
+class Failure(Exception):
+    """An attempt's end that another attempt may make good. What an engine said of it is never shown."""
+
+    def __init__(self, cause: Cause, endpoint: Endpoint, status: int = 0) -> None:
+        super().__init__(f"{cause} at {endpoint.name}")
+        self.cause = cause
+        self.endpoint = endpoint
+        self.status = status
+
+
+def verdict(exchange: Exchange, endpoint: Endpoint) -> Exception | None:
+    """What a finished exchange means for its request: None, a Failure or a Refusal."""
+    if exchange.error is not None:
+        return classified(exchange.error, endpoint)
+    if exchange.status == 200:
+        return None
+    retry_after = exchange.headers.get(b"retry-after", b"")
+    headers = {"Retry-After": retry_after.decode()} if retry_after.isdigit() else {}
+    return _by_status(exchange.status, bytes(exchange.body), endpoint, headers)
+
+
+def classified(error: Exception, endpoint: Endpoint) -> Exception:
+    if isinstance(error, UpstreamError):
+        return Failure(Cause(error.fault), endpoint)
+    if isinstance(error, EngineError):
+        return _by_status(error.status, dumps(error.payload), endpoint, {})
+    if isinstance(error, Diverged):
+        return broken_stream()
+    return error
+
+
+def broken_stream() -> Refusal:
+    return Refusal(503, "stream_broken", "The engine failed in mid-answer. Send the request again.")
+
+
+def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, str]) -> Exception:
+    if not 400 <= status < 500:
+        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status)
+    text = body[:_MAX_ERROR_BYTES].decode(errors="replace")
+    message, intact = _message(text), len(body) <= _MAX_ERROR_BYTES
+    # A validation error can quote the whole body, and with it the handshake's addresses.
+    if any(word in text for word in _HANDSHAKE_WORDS):
+        intact = False
+        for word in _HANDSHAKE_WORDS:
+            message = message.partition(word)[0]
+    return Refusal(status, "engine_refused", message, headers=headers, engine_body=body if intact else None)
+
+
+def _message(text: str) -> str:
+    try:
+        found = loads(text.encode())
+    except ValueError:
+        return text
+    for key in ("error", "message"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return found if isinstance(found, str) else text

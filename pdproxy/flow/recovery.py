@@ -1,0 +1,118 @@
+"""After a failed attempt: who is to blame, and whether to try again."""
+
+import asyncio
+import random
+
+import structlog
+
+from pdproxy.apis.errors import Refusal, busy
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.failure import Cause, Failure
+from pdproxy.routing.claims import Role
+
+_BUDGET_LIMIT = 200.0
+_EARNED_PER_REQUEST = 0.2
+_MAX_FAILURES = 10
+_DEATHS_TO_GIVE_UP = 2
+_PAUSE_S = 0.05
+_NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
+_BLAMELESS = (Cause.STALE, Cause.BUSY, Cause.LEASE)
+
+log = structlog.get_logger()
+
+
+class RetryBudget:
+    """Retries are earned by traffic, so that they cannot multiply an overload."""
+
+    def __init__(self) -> None:
+        self._balance = _BUDGET_LIMIT
+
+    def earn(self) -> None:
+        self._balance = min(_BUDGET_LIMIT, self._balance + _EARNED_PER_REQUEST)
+
+    def spend(self) -> bool:
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
+
+
+class Recovery:
+    """One request's record of failures."""
+
+    def __init__(self, budget: RetryBudget) -> None:
+        self._budget = budget
+        self._failures = 0
+        self._attempts = 0
+        self._deaths = 0
+        self._blamed: set[tuple[Endpoint, ...]] = set()
+
+    async def judge(self, attempt: Attempt, failure: Failure) -> None:
+        """Returns if there should be another attempt, and raises a Refusal if not."""
+        errand, cause = attempt.errand, failure.cause
+        suspects = _suspects(attempt, failure)
+        dead = [] if cause is Cause.BUSY else await _dead_among(attempt, suspects)
+        log.warning(
+            "attempt_failed",
+            request_id=errand.call.report.id,
+            cause=cause,
+            endpoint=failure.endpoint.name,
+            engine_status=failure.status or None,
+            dead=[endpoint.name for endpoint in dead],
+        )
+        if dead:
+            errand.job.avoid |= {endpoint.name for endpoint in dead}
+        elif cause not in (Cause.STALE, Cause.LEASE):
+            # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
+            errand.job.avoid |= {endpoint.name for endpoint in (suspects if self._attempts else suspects[:1])}
+            if cause not in _BLAMELESS:
+                self._blame(attempt, suspects)
+
+        self._failures += 1
+        self._attempts += cause not in _NEVER_ARRIVED
+        self._deaths += bool(dead) and cause is not Cause.UNREACHABLE
+        if self._deaths >= _DEATHS_TO_GIVE_UP:
+            message = "Two engines died while serving this request, so it was not sent to a third."
+            raise Refusal(502, "engines_died", message, headers={"X-Should-Retry": "false"})
+        # An engine's death fails all its requests at once, and moving them adds no load.
+        free = bool(dead) or cause in _NEVER_ARRIVED
+        spent = self._attempts >= errand.settings.max_attempts or self._failures >= _MAX_FAILURES
+        if spent or not (free or self._budget.spend()):
+            raise _refusal(failure)
+        if not free:
+            await asyncio.sleep(random.uniform(0, _PAUSE_S * self._attempts))
+
+    def _blame(self, attempt: Attempt, suspects: tuple[Endpoint, ...]) -> None:
+        """Once for each request, so that one bad request cannot eject anything."""
+        if suspects in self._blamed:
+            return
+        self._blamed.add(suspects)
+        if len(suspects) == 2 and attempt.prefill and attempt.decode:
+            attempt.pool.transfer_failed(attempt.prefill, attempt.decode)
+        else:
+            attempt.pool.failed(suspects[0])
+
+
+def _suspects(attempt: Attempt, failure: Failure) -> tuple[Endpoint, ...]:
+    """The endpoint that failed, then its partner if the fault may lie in the transfer between them."""
+    endpoint = failure.endpoint
+    partner = attempt.prefill if endpoint.role is Role.DECODE else attempt.decode
+    transferring = not attempt.flowing and (endpoint.role is Role.DECODE or attempt.pool.handshake.concurrent)
+    if partner is not None and transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT):
+        return endpoint, partner
+    return (endpoint,)
+
+
+async def _dead_among(attempt: Attempt, suspects: tuple[Endpoint, ...]) -> list[Endpoint]:
+    verdicts = await asyncio.gather(*map(attempt.pool.is_dead, suspects))
+    return [endpoint for endpoint, dead in zip(suspects, verdicts, strict=True) if dead]
+
+
+def _refusal(failure: Failure) -> Refusal:
+    role = failure.endpoint.role
+    if failure.cause is Cause.BUSY:
+        return busy(503, "engine_busy", f"The {role} engines are too busy to take this request now.")
+    if failure.cause in (Cause.TIMEOUT, Cause.SILENT):
+        return Refusal(504, "timeout", f"The {role} engine did not answer in time.")
+    return Refusal(502, "engine_failed", f"The {role} engine failed. Send the request again.")

@@ -1,0 +1,58 @@
+"""Decode's events on their way to the client, from the engine's socket straight to the client's."""
+
+from collections.abc import Callable
+
+from pdproxy.apis.stream import Stream
+from pdproxy.flow.call import Sink
+from pdproxy.upstream.exchange import Exchange
+
+_EVENTS_BETWEEN_REPORTS = 16
+
+
+class Relay:
+    __slots__ = ("_due", "_exchange", "_on_progress", "_on_stopped", "_sink", "_stream")
+
+    def __init__(
+        self, stream: Stream, sink: Sink, on_progress: Callable[[], None], on_stopped: Callable[[], None]
+    ) -> None:
+        """`on_progress` is called at the first token and now and then after it; `on_stopped` when the
+        stream has to wait for prefill's answer."""
+        self._stream = stream
+        self._sink = sink
+        self._on_progress = on_progress
+        self._on_stopped = on_stopped
+        self._due = stream.position + 1
+        self._exchange: Exchange | None = None
+
+    def attach(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._sink.on_congestion = self._throttle
+
+    def detach(self) -> None:
+        self._sink.on_congestion = None
+
+    def feed(self, data: bytes) -> None:
+        """This runs for every token."""
+        stream = self._stream
+        stream.feed(data)
+        if stream.position >= self._due:
+            self._due = stream.position + _EVENTS_BETWEEN_REPORTS
+            self._on_progress()
+            self._throttle()
+        if stream.ended:
+            self._sink.end()
+            if self._exchange is not None:
+                self._exchange.finish()
+        elif stream.backlog:
+            self._throttle()
+            self._on_stopped()
+
+    def prefill_settled(self) -> None:
+        self._stream.prefill_pending = False
+        if self._stream.backlog:
+            self.feed(b"")
+            self._throttle()
+
+    def _throttle(self) -> None:
+        if self._exchange is not None:
+            self._exchange.set_paused(self._sink.congested or bool(self._stream.backlog))

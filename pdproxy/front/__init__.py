@@ -1,0 +1,1 @@
+"""The listeners: the clients' routes and the operator's."""

@@ -1,0 +1,43 @@
+"""Letting a replica's open requests end before it does."""
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from pdproxy.apis.errors import Refusal, busy
+
+GRACE_S = 5.0
+"""New requests are served for this long, while balancers notice that the replica is not ready."""
+_QUIET_S = 1.0
+_LOOK_S = 0.05
+
+
+class Drain:
+    def __init__(self) -> None:
+        self.began_at: float | None = None
+        self.cut = False
+        """Time is up, and the open requests are being cancelled."""
+        self.open: set[asyncio.Task[Any]] = set()
+        self._last_arrival = float("-inf")
+
+    def admit(self, task: asyncio.Task[Any], now: float) -> None:
+        if self.began_at is not None and (self.cut or now > self.began_at + GRACE_S):
+            raise shutting_down()
+        self._last_arrival = now
+        self.open.add(task)
+
+    async def run(self, timeout_s: float, hurry: asyncio.Event) -> None:
+        self.began_at = monotonic()
+        while (now := monotonic()) < self.began_at + timeout_s and not hurry.is_set():
+            if not self.open and now > self._last_arrival + _QUIET_S:
+                break
+            await asyncio.sleep(_LOOK_S)
+        self.cut = True
+        for task in self.open:
+            task.cancel()
+        if self.open:
+            await asyncio.wait(self.open, timeout=2)
+
+
+def shutting_down() -> Refusal:
+    return busy(503, "shutting_down", "The proxy is shutting down. Send the request again.")

@@ -1,0 +1,52 @@
+"""What pdproxy reads from a client's headers: its session, its request id, its origin."""
+
+import secrets
+from collections.abc import Mapping
+
+import xxhash
+
+from pdproxy.apis.body import Body
+
+# An allow-list: engines obey headers that place, pair or prioritise a request, and new ones keep coming.
+_FORWARDED = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate")
+_LATER_SESSION_HEADERS = ("thread-id", "session-id", "session_id", "x-session-id", "x-smg-routing-key")
+_MAX_ID_LENGTH = 256
+
+
+def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name in _FORWARDED if (value := headers.get(name)) and value.isprintable()}
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    given = headers.get("x-request-id", "")
+    return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else secrets.token_hex(16)
+
+
+def session(headers: Mapping[str, str], body: Body, tenant: str, model: str) -> str | None:
+    """A digest, so that whatever a client sends is safe in a log or a Redis key."""
+    name = headers.get("x-session-affinity")
+    if not name and (name := headers.get("x-claude-code-session-id")):
+        name += "\n" + headers.get("x-claude-code-agent-id", "")  # A sub-agent has a context of its own.
+    name = (
+        name
+        or next(filter(None, map(headers.get, _LATER_SESSION_HEADERS)), None)
+        or body.text("prompt_cache_key")
+    )
+    return xxhash.xxh3_128_hexdigest(repr((tenant, model, name)).encode()) if name else None
+
+
+def cors(headers: Mapping[str, str], allowed: list[str]) -> dict[str, str]:
+    origin = headers.get("origin", "")
+    if not origin or not origin.isprintable():
+        return {}
+    if not any(each == "*" or each.rstrip("/").lower() == origin.lower() for each in allowed):
+        return {"Vary": "Origin"}
+    granted = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
+    if "access-control-request-method" not in headers:
+        return granted | {"Access-Control-Expose-Headers": "x-request-id, retry-after"}
+    wanted = headers.get("access-control-request-headers", "")
+    return granted | {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": wanted if wanted.isprintable() else "",
+        "Access-Control-Max-Age": "600",
+    }

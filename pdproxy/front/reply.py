@@ -1,0 +1,114 @@
+"""An answer written straight to the client's socket, so that a token needs no task and no await."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any, cast
+
+from aiohttp import web
+
+from pdproxy.apis import sse
+from pdproxy.front.listener import ClientConnection
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STREAM_HEADERS = (
+    "Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+)
+
+
+class _Written(web.StreamResponse):
+    """Tells aiohttp that there is nothing left to send, and whether to keep the connection."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._keep = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._keep
+
+    async def prepare(self, request: web.BaseRequest) -> Any:
+        return None
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        return None
+
+
+_WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
+
+
+class Reply:
+    """The flow's Sink."""
+
+    __slots__ = (
+        *("_chunked", "_connection", "_head_only", "_timer", "_transport", "_writes"),
+        *("congested", "done", "headers", "keep_alive", "on_congestion", "streaming"),
+    )
+
+    def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
+        self.headers = headers
+        self.streaming = False
+        self.done = False
+        self.keep_alive = request.keep_alive and request.version.minor > 0
+        self.on_congestion: Callable[[], None] | None = None
+        self._connection = cast(ClientConnection, request.protocol)
+        self._connection.on_pressure = self._on_pressure
+        self._connection.waiting_since = None
+        self.congested = self._connection.writing_paused
+        self._transport = request.transport
+        self._chunked = request.version.minor > 0
+        self._head_only = request.method == "HEAD"
+        self._timer: asyncio.TimerHandle | None = None
+        self._writes = 0
+
+    def reply(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        self.headers.update(headers or {})
+        length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        self._send(self._head(status, length) + (b"" if self._head_only else body))
+        self.done = True
+
+    def write(self, events: bytes) -> None:
+        data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
+        if not self.streaming:
+            self.streaming = True
+            framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
+            data = self._head(200, _STREAM_HEADERS + framing) + data
+        self._writes += 1
+        self._send(data)
+
+    def end(self) -> None:
+        if not self.done and self._chunked:
+            self._send(b"0\r\n\r\n")
+        self.done = True
+
+    def keep_stream_alive(self, quiet_s: float, seen: int = -1) -> None:
+        """Send a comment whenever nothing was written for `quiet_s`. The first one sends the headers."""
+        if self.done:
+            return
+        if seen == self._writes and not self.congested:
+            self.write(sse.KEEP_ALIVE)
+        self._timer = asyncio.get_running_loop().call_later(
+            quiet_s, self.keep_stream_alive, quiet_s, self._writes
+        )
+
+    def close(self) -> web.StreamResponse:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._connection.on_pressure = None
+        return _WRITTEN[self.keep_alive and self.done]
+
+    def _head(self, status: int, own_lines: str) -> bytes:
+        lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
+        closing = "" if self.keep_alive else "Connection: close\r\n"
+        head = f"HTTP/1.1 {status} {_PHRASES.get(status, 'Error')}\r\n{own_lines}{lines}{closing}\r\n"
+        return head.encode(errors="surrogateescape")
+
+    def _send(self, data: bytes) -> None:
+        transport = self._transport
+        if transport is not None and not transport.is_closing():
+            transport.write(data)
+
+    def _on_pressure(self, congested: bool) -> None:
+        self.congested = congested
+        if self.on_congestion is not None:
+            self.on_congestion()

@@ -1,0 +1,60 @@
+"""What happened to one request. The flow fills it in; logs and metrics are made from it alone."""
+
+from dataclasses import dataclass, field
+
+from pdproxy.apis.usage import Usage
+from pdproxy.routing.prompts import Prompt
+
+
+@dataclass(slots=True)
+class Report:
+    id: str
+    route: str
+    arrived_at: float
+    """On the monotonic clock, like every time here."""
+    tenant: str = ""
+    pool: str = ""
+    model: str = ""
+    """Empty unless a pool lists it, so that it can be a label."""
+    session: str | None = None
+    """A digest, never the client's own text."""
+    stream: bool = False
+
+    prefill: str | None = None
+    decode: str | None = None
+    placement: str = ""
+    """Routing's reason for the last attempt."""
+    mode: str = ""
+    """`split`, or why not: `auto` (routing's choice), `whole` (the request's need), `fallback`."""
+    slices: int = 0
+    retries: list[str] = field(default_factory=list)
+    """The cause of each."""
+    resumes: list[str] = field(default_factory=list)
+    """The method of each."""
+    anomalies: list[str] = field(default_factory=list)
+
+    waited_s: float = 0.0
+    prefill_s: float = 0.0
+    first_token_at: float | None = None
+    ended_at: float = 0.0
+
+    prompt: Prompt | None = None
+    """Routing's estimate and fingerprints of it. No text."""
+    expected_cached_tokens: int = 0
+    usage: Usage = field(default_factory=Usage)
+    usage_is_estimate: bool = False
+
+    events_sent: int = 0
+    status: int = 200
+    outcome: str = "ok"
+    """`ok`, `client_closed`, or a refusal's reason."""
+
+    @property
+    def ttft_s(self) -> float | None:
+        return None if self.first_token_at is None else self.first_token_at - self.arrived_at
+
+    @property
+    def tpot_s(self) -> float | None:
+        if self.first_token_at is None or self.outcome != "ok" or (self.usage.output or 0) < 2:
+            return None
+        return (self.ended_at - self.first_token_at) / ((self.usage.output or 0) - 1)

@@ -1,0 +1,85 @@
+"""The proxy as a process: its workers, its signals and its limits."""
+
+import asyncio
+import gc
+import resource
+import signal
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+
+import structlog
+import uvloop
+
+from pdproxy.app.replica import App, Worker, listen_error
+from pdproxy.config import ConfigError
+from pdproxy.observe import logs
+from pdproxy.settings import Settings
+from pdproxy.workers import claim_port, supervise
+
+_SAME_SIGNAL_S = 0.5
+"""A worker can get one signal twice: from the terminal, and from its supervisor."""
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings) -> int:
+    """Run until a signal. Raises ConfigError if it cannot start."""
+    with suppress(ValueError, OSError):  # Each stream takes two or three descriptors.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if settings.workers == 1:
+        _run(settings, None)
+        return 0
+    ports = {"port": _claim(settings.host, settings.port, "--port")}
+    ports["admin_port"] = _claim(settings.admin_host, settings.admin_port, "--admin-port")
+    logs.configure_unbuffered(settings.log_level)
+    with TemporaryDirectory(prefix="pdproxy-") as folder:
+        return supervise(
+            settings.workers, partial(_run_worker, settings.model_copy(update=ports), Path(folder))
+        )
+
+
+def _claim(host: str, port: int, flag: str) -> int:
+    try:
+        return claim_port(host, port)
+    except OSError as error:
+        raise listen_error(host, port, flag, error) from None
+
+
+def _run_worker(settings: Settings, folder: Path, index: int) -> None:
+    try:
+        _run(settings, Worker(index, folder))
+    except ConfigError as error:
+        raise SystemExit(f"pdproxy: {error}") from None
+
+
+def _run(settings: Settings, worker: Worker | None) -> None:
+    writer = logs.configure(settings.log_level)
+    try:
+        uvloop.run(_until_signalled(settings, worker))
+    finally:
+        writer.close()
+
+
+async def _until_signalled(settings: Settings, worker: Worker | None) -> None:
+    """The first signal drains. A later Ctrl-C cuts the drain short."""
+    stop, hurry, stopped_at = asyncio.Event(), asyncio.Event(), 0.0
+
+    def on_signal(number: int) -> None:
+        nonlocal stopped_at
+        if not stop.is_set():
+            stopped_at = monotonic()
+            stop.set()
+        elif number == signal.SIGINT and monotonic() > stopped_at + _SAME_SIGNAL_S:
+            hurry.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    async with App(settings, worker) as app:
+        gc.freeze()  # What start-up made lives on, and need not be scanned again.
+        await stop.wait()
+        log.info("draining", open_requests=len(app.clients.drain.open))
+        await app.clients.drain.run(settings.drain_timeout_s, hurry)

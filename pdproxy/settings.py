@@ -1,0 +1,79 @@
+"""All the settings. Each has one name, in the file, in the environment and as a flag."""
+
+from typing import Any, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.fleet.settings import PoolSettings
+from pdproxy.flow.settings import FlowSettings
+from pdproxy.front.settings import FrontSettings
+from pdproxy.ledger.settings import RedisSettings
+from pdproxy.observe.settings import ObserveSettings
+from pdproxy.tenants.settings import TenantSettings
+
+DEFAULT_POOL = "default"
+_OWN_TO_A_POOL = {"prefill", "decode", "models"}
+_REDIS = RedisSettings.model_fields
+
+
+class Settings(BaseSettings, ObserveSettings, TenantSettings, FlowSettings, PoolSettings, FrontSettings):
+    """A pool's settings at the top level describe the one pool, or are the defaults of those in `pools`."""
+
+    model_config = SettingsConfigDict(extra="forbid", env_prefix="PDPROXY_", enable_decoding=False)
+
+    pools: dict[str, PoolSettings] = Field({}, description="Several pools, by name.")
+    redis_url: SecretStr | None = _REDIS["url"]  # type: ignore[assignment]
+    redis_prefix: str = _REDIS["prefix"]  # type: ignore[assignment]
+    redis_wait_s: float = _REDIS["wait_s"]  # type: ignore[assignment]
+    workers: int = Field(
+        1, ge=1, le=256, description="Processes that share the ports. More than one needs Redis."
+    )
+    kv_events: KvEventsSettings = Field(KvEventsSettings(), description="Following the engines' KV events.")
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `config.load` merges the sources, so that an error can name its own.
+
+    @field_validator("redis_url", "redis_prefix")
+    @classmethod
+    def _as_the_ledger_takes_it(cls, value: Any, info: Any) -> Any:
+        field = info.field_name.removeprefix("redis_")
+        return getattr(RedisSettings(**{field: value}), field)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.workers > 1 and self.redis_url is None:
+            raise ValueError("workers share their ledger through Redis: add --redis-url, or use one worker")
+        if self.pools and (self.prefill or self.decode or self.models):
+            raise ValueError(
+                "with `pools`, list the endpoints and models inside each pool, not at the top level"
+            )
+        for name, pool in self.pool_settings().items():
+            if not pool.decode or not pool.prefill:
+                role = "decode" if pool.prefill else "prefill"
+                place = (
+                    f"under pools.{name}.{role}"
+                    if self.pools
+                    else f"with --{role} URL, or in a --config file"
+                )
+                raise ValueError(f"there is no {role} endpoint: name one {place}")
+        return self
+
+    @property
+    def redis(self) -> RedisSettings:
+        return RedisSettings(url=self.redis_url, prefix=self.redis_prefix, wait_s=self.redis_wait_s)
+
+    def pool_settings(self) -> dict[str, PoolSettings]:
+        shared = {field: getattr(self, field) for field in PoolSettings.model_fields}
+        if not self.pools:
+            return {DEFAULT_POOL: PoolSettings.model_construct(**shared)}
+        return {
+            name: pool.model_copy(
+                update={key: shared[key] for key in shared.keys() - pool.model_fields_set - _OWN_TO_A_POOL}
+            )
+            for name, pool in self.pools.items()
+        }

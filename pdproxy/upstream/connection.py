@@ -1,0 +1,154 @@
+"""A keep-alive connection to an engine, on httptools.
+
+aiohttp's client costs about twice the CPU for a request, and for each streamed token.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from pdproxy.upstream.exchange import MAX_ANSWER_BYTES, Exchange, Fault, UpstreamError
+
+_MAX_HEAD_BYTES = 1024 * 1024
+_STALE_WITHIN_S = 1.0
+_LINGER_S = 1.0
+_KEPT_HEADERS = frozenset({b"content-type", b"content-length", b"transfer-encoding", b"retry-after"})
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self, on_idle: Callable[["Connection"], None], on_closed: Callable[["Connection"], None]
+    ) -> None:
+        self.reads = 0
+        self._on_idle = on_idle
+        self._on_closed = on_closed
+        self._loop = asyncio.get_running_loop()
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._exchange: Exchange | None = None
+        self._lingering: asyncio.TimerHandle | None = None
+        self._reused_at: float | None = None
+        self._head_bytes = 0
+        self._reusable = False
+        self._paused = False
+
+    def send(self, exchange: Exchange, head: bytes, body: bytes) -> None:
+        self._exchange, exchange.carrier, exchange.sent = exchange, self, True
+        self._reused_at = self._loop.time() if self.reads else None
+        self._head_bytes = 0
+        self._reusable = False
+        self._transport.writelines((head, body))
+
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    def abandon(self) -> None:
+        self._exchange = None
+        self._reusable = False
+        self._transport.abort()
+
+    def linger(self) -> None:
+        self.set_paused(False)
+        self._lingering = self._loop.call_later(_LINGER_S, self.abandon)
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._paused and self.is_open():
+            self._paused = paused
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.reads += 1
+        exchange = self._exchange
+        if exchange is None or self._parser is None:
+            self.abandon()
+            return
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._fail(cast(Exception, error.__context__))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(UpstreamError(Fault.MALFORMED, f"the response is not HTTP: {error}"))
+        if not exchange.status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._fail(UpstreamError(Fault.MALFORMED, "the response's headers have no end"))
+        elif self._reusable:
+            self._on_idle(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        exchange, self._exchange, self._parser = self._exchange, None, None
+        self._on_closed(self)
+        if exchange is None:
+            return
+        framed = exchange.headers.keys() & {b"content-length", b"transfer-encoding"}
+        if exchange.status and not framed and exc is None:
+            exchange.settle(None)
+            return
+        silent = not (exchange.status or self._head_bytes)
+        stale = (
+            silent and self._reused_at is not None and self._loop.time() - self._reused_at < _STALE_WITHIN_S
+        )
+        exchange.settle(UpstreamError(Fault.STALE if stale else Fault.DROPPED, "the connection closed"))
+
+    # httptools' callbacks
+
+    def on_message_begin(self) -> None:
+        if self._exchange is None:
+            self.abandon()  # A response that nobody asked for must never reach the next request.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._exchange is not None and (name := name.lower()) in _KEPT_HEADERS:
+            self._exchange.headers[name] = value
+
+    def on_headers_complete(self) -> None:
+        exchange = self._exchange
+        if (
+            exchange is not None
+            and self._parser is not None
+            and (status := self._parser.get_status_code()) >= 200
+        ):
+            exchange.status = status
+            is_events = exchange.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+            exchange.streaming = is_events and status == 200 and exchange.on_events is not None
+
+    def on_body(self, data: bytes) -> None:
+        exchange = self._exchange
+        if exchange is None:
+            return
+        if not exchange.streaming:
+            exchange.body += data
+            if len(exchange.body) > MAX_ANSWER_BYTES:
+                raise UpstreamError(Fault.MALFORMED, f"the answer is larger than {MAX_ANSWER_BYTES} bytes")
+        elif exchange.on_events is not None:
+            exchange.on_events(data)
+
+    def on_message_complete(self) -> None:
+        exchange = self._exchange
+        if exchange is None or not exchange.status or self._parser is None:
+            return
+        self._exchange = None
+        exchange.settle(None)
+        if self._lingering is not None:
+            self._lingering.cancel()
+            self._lingering = None
+        # An engine may answer before it has read the whole request; what is left would open the next one.
+        if (
+            self._parser.should_keep_alive()
+            and self.is_open()
+            and not self._transport.get_write_buffer_size()
+        ):
+            self.set_paused(False)
+            self._reusable = True
+        else:
+            self.abandon()
+
+    def _fail(self, error: Exception) -> None:
+        if self._exchange is not None:
+            self._exchange.settle(error)
+        self.abandon()

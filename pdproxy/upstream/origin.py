@@ -1,0 +1,95 @@
+"""The connections to one engine server."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Mapping
+
+from yarl import URL
+
+from pdproxy.upstream.connection import Connection
+from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
+
+IDLE_S = 3.0
+"""The engines close a connection that has been idle for 5 s."""
+
+
+class Origin:
+    def __init__(
+        self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, connect_timeout_s: float
+    ) -> None:
+        parsed = URL(url)
+        self._address = parsed.raw_host or "", parsed.port or 0
+        self._tls = (tls or True) if parsed.scheme == "https" else None
+        self._prefix = parsed.raw_path.rstrip("/")
+        self._headers = _lines({"Host": parsed.host_port_subcomponent or "", **headers})
+        self._connect_timeout_s = connect_timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._open: set[Connection] = set()
+        self._idle: dict[Connection, float] = {}
+        self._closed_reads = 0
+
+    def post(
+        self,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        on_events: Callable[[bytes], None] | None = None,
+        *,
+        fresh: bool = False,
+    ) -> Exchange:
+        """Start a JSON request, on a new connection if `fresh`. The caller must `abort` it in the end."""
+        head = (
+            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{_lines(headers)}"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        ).encode(errors="surrogateescape")
+        exchange = Exchange(on_events)
+        if not fresh and (connection := self._take()):
+            connection.send(exchange, head, body)
+        else:
+            exchange.connecting = asyncio.create_task(self._connect(exchange, head, body), name="connect")
+        return exchange
+
+    def reads(self) -> int:
+        """Grows whenever the server sends anything."""
+        return self._closed_reads + sum(connection.reads for connection in self._open)
+
+    def close_idle(self, older_than_s: float = 0.0) -> None:
+        for connection, since in list(self._idle.items()):
+            if self._loop.time() - since >= older_than_s:
+                connection.abandon()
+
+    def _take(self) -> Connection | None:
+        while self._idle:
+            connection, since = self._idle.popitem()
+            if connection.is_open() and self._loop.time() - since < IDLE_S:
+                return connection
+            connection.abandon()
+        return None
+
+    async def _connect(self, exchange: Exchange, head: bytes, body: bytes) -> None:
+        try:
+            async with asyncio.timeout(self._connect_timeout_s):
+                _, connection = await self._loop.create_connection(
+                    lambda: Connection(self._on_idle, self._on_closed), *self._address, ssl=self._tls
+                )
+        except OSError as error:
+            exchange.settle(UpstreamError(Fault.UNREACHABLE, f"cannot connect: {error or 'timed out'}"))
+            return
+        exchange.connecting = None
+        if connection.is_open():
+            self._open.add(connection)
+            connection.send(exchange, head, body)
+        else:
+            exchange.settle(UpstreamError(Fault.UNREACHABLE, "the connection closed before the request"))
+
+    def _on_idle(self, connection: Connection) -> None:
+        self._idle[connection] = self._loop.time()
+
+    def _on_closed(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        self._idle.pop(connection, None)
+        self._closed_reads += connection.reads
+
+
+def _lines(headers: Mapping[str, str]) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
