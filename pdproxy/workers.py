@@ -96,6 +96,7 @@ class _Supervisor:
                 worker.process.start()
                 worker.start_at = time.monotonic()
                 outlet.close()
+                log.info("worker started", worker=worker.index, pid=worker.process.pid)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 

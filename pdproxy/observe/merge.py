@@ -46,7 +46,7 @@ class MergedMetrics:
         self._server: asyncio.Server | None = None
 
     async def start(self) -> None:
-        self._save()
+        self._write(self._inherited)
         self._server = await asyncio.start_unix_server(self._answer, self._file.with_suffix(".socket"))
 
     async def close(self) -> None:
@@ -80,7 +80,9 @@ class MergedMetrics:
             writer.write(b"saved")
 
     def _save(self) -> None:
-        families = self._merge([*map(_family, self._registry.collect()), *self._inherited])
+        self._write(self._merge([*map(_family, self._registry.collect()), *self._inherited]))
+
+    def _write(self, families: list[Family]) -> None:
         draft = self._file.with_suffix(".draft")
         draft.write_bytes(msgpack.encode(families))
         draft.replace(self._file)

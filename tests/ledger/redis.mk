@@ -7,3 +7,4 @@ redis:
 
 bench-ledger: $(READY) redis
 	$(BIN)/python -m bench.ledger
+	$(BIN)/python -m bench.replicas

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
+import random
 import shutil
 import signal
 import socket
@@ -17,10 +19,12 @@ from redis.retry import Retry
 
 HOST = "127.0.0.1"
 
+_ports = itertools.cycle(random.SystemRandom().sample(range(10_000, 28_000), 2000))
+
 
 def server_program():
-    """PDPROXY_TEST_REDIS names another build to test against."""
-    names = [os.environ.get("PDPROXY_TEST_REDIS"), "redis-server", "valkey-server"]
+    """TEST_REDIS_SERVER names another build to test against."""
+    names = [os.environ.get("TEST_REDIS_SERVER"), "redis-server", "valkey-server"]
     for name in filter(None, names):
         if path := shutil.which(name):
             return path
@@ -28,10 +32,11 @@ def server_program():
 
 
 def free_port():
-    """For programs that cannot take port 0."""
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]
+    """For programs that cannot take port 0. Below the ports that the system gives out, so it stays free."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((HOST, port))
+            return port
 
 
 def wait_for(condition, what, timeout_s=20):

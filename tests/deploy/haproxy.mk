@@ -1,0 +1,6 @@
+.PHONY: haproxy
+
+test: haproxy
+
+haproxy:
+	@scripts/ensure-haproxy
