@@ -9,6 +9,7 @@ COMMANDS = {
     "engine": ("pdsim.engine.command", "serve a simulated vLLM or SGLang engine"),
     "demo": ("pdsim.demo", "start simulated engines and pdproxy, and play a few sessions"),
     "run": ("pdsim.run", "compare routing policies in a discrete-event simulation"),
+    "plan": ("pdsim.plan", "size the prefill and decode pools for a workload"),
     "replay": ("pdsim.replay.command", "play a workload over HTTP against any router"),
 }
 
