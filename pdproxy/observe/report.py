@@ -35,6 +35,8 @@ class Report:
 
     waited_s: float = 0.0
     prefill_s: float = 0.0
+    prefilled_at: float | None = None
+    """When the prefill leg answered, if that was before the first token."""
     first_token_at: float | None = None
     ended_at: float = 0.0
 
