@@ -1,7 +1,24 @@
-"""The handshakes: what each engine needs in the two legs. No I/O."""
+"""The handshakes: what each engine needs in the two legs. They do no I/O while they serve."""
 
 from pdproxy.engines.base import Handshake
+from pdproxy.engines.declared import Declared
+from pdproxy.engines.llamacpp import Llamacpp
 from pdproxy.engines.sglang import Sglang
+from pdproxy.engines.trtllm import Trtllm
+from pdproxy.engines.unsplit import Unsplit
 from pdproxy.engines.vllm import Vllm
+from pdproxy.engines.vllm_mooncake import VllmMooncake
+from pdproxy.engines.vllm_push import VllmPush
+from pdproxy.engines.vllm_store import VllmStore
 
-HANDSHAKES: dict[str, type[Handshake]] = {"vllm": Vllm, "sglang": Sglang}
+HANDSHAKES: dict[str, type[Handshake]] = {
+    "vllm": Vllm,
+    "vllm-push": VllmPush,
+    "vllm-mooncake": VllmMooncake,
+    "vllm-store": VllmStore,
+    "sglang": Sglang,
+    "trtllm": Trtllm,
+    "llamacpp": Llamacpp,
+    "declared": Declared,
+    "unsplit": Unsplit,
+}

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import REMOVE, Body
+from pdproxy.apis.events import Json
 
 OPENAI_AND_ANTHROPIC = frozenset(APIS) - {"/generate"}
 
@@ -16,11 +19,18 @@ class Facts:
     """What an engine says about itself. All of it is optional."""
 
     capacity_tokens: int | None = None
+    """Of one rank."""
     caches: bool = True
     """Whether it keeps a prefix cache."""
     bootstrap_port: int | None = None
     boot_id: str | None = None
     """Changes when the engine restarts."""
+    ranks: int = 1
+    """The data-parallel ranks behind its URL, each with a cache of its own."""
+    kv_layout: Mapping[str, str] = field(default_factory=dict)
+    """What must be equal on two endpoints for KV to pass between them, as far as it is known."""
+    slots: int | None = None
+    """How many requests it runs at once, if a request can name its place among them."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else its handshake needs."""
 
@@ -32,6 +42,11 @@ class Peer(NamedTuple):
     """An IPv6 address has its brackets."""
     bootstrap_port: int | None
     facts: Facts
+    rank: int | None = None
+    """None leaves the choice of a data-parallel rank to the engine."""
+    url: str = ""
+    slot: int | None = None
+    """The slot that is booked for this request, in a `SlotHandshake`."""
 
 
 class Request(NamedTuple):
@@ -42,6 +57,11 @@ class Request(NamedTuple):
     id: str
     """32 random hex digits, new for each attempt."""
 
+    @property
+    def number(self) -> int:
+        """The id as an integer: above the ids that engines give out themselves, and well below 2**63."""
+        return 2**40 + int(self.id, 16) % 2**62
+
 
 class Leg(NamedTuple):
     path: str
@@ -49,17 +69,34 @@ class Leg(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
+class Options(BaseModel):
+    """A pool's `handshake` setting."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
 class Handshake(ABC):
+    """One instance serves all of a pool's requests, so it keeps nothing about any of them."""
+
+    options_type: ClassVar[type[Options]] = Options
+
     concurrent = False
     """Whether both legs are sent at once. Otherwise decode is called when prefill has answered."""
     serves_whole = True
     """Whether an endpoint answers a request that has no handshake."""
-    lease_s = 30.0
-    """How long prefill keeps the KV for decode after it has answered."""
+    lease_s: float | None = 30.0
+    """How long prefill keeps the KV for decode after it has answered. None if it holds nothing back."""
+    pins_ranks = False
+    """Whether the legs go to `Peer.rank`."""
+    private_fields: frozenset[str] = frozenset()
+    """Removed from clients' requests and from answers, like those in `private.py`."""
     paths = OPENAI_AND_ANTHROPIC
     health_paths: tuple[str, ...] = ("/health",)
     """The first that the engine knows is probed."""
     facts_path: str | None = None
+
+    def __init__(self, options: Options | None = None) -> None:  # noqa: B027
+        """`options` is of `options_type`."""
 
     @abstractmethod
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg: ...
@@ -69,7 +106,19 @@ class Handshake(ABC):
         """None if prefill's answer offers no KV. With concurrent legs there is no answer yet."""
 
     def whole_leg(self, request: Request, decode: Peer) -> Leg:
-        return Leg(request.api.path, request.body, {"X-Request-Id": request.id})
+        return self.leg(request, decode, request.body)
+
+    def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
+        """A call on the client's route, with whatever every call to this engine needs."""
+        return Leg(request.api.path, body, {"X-Request-Id": request.id})
+
+    def final_answer(self, request: Request, prefill_answer: Any) -> Json | None:
+        """The client's whole answer, if the request ended in prefill. For chat and completions."""
+        return None
+
+    def is_own_fault(self, message: str) -> bool:
+        """Whether a 4xx with this message means that the engine failed, and not the request."""
+        return False
 
     def can_split(self, api: Api, body: Body) -> bool:
         """False for a request that one split would answer wrongly. May raise a Refusal instead.
@@ -97,6 +146,41 @@ class Handshake(ABC):
         """Read the answer from `facts_path`."""
         return Facts()
 
+    def bootstrap_url(self, prefill: Peer) -> str | None:
+        """Where a prefill endpoint has further facts, without which it cannot be used."""
+        return None
+
+    def read_bootstrap(self, raw: bytes, facts: Facts) -> Facts:
+        """`facts`, with the answer from `bootstrap_url` added."""
+        return facts
+
+
+class SlotHandshake(Handshake):
+    """The KV is saved from a slot of prefill and restored into a slot of decode, between the two legs.
+
+    Every `Peer` has a slot, except `decode` in `prefill_leg`. No other request is given it meanwhile.
+    """
+
+    lease_s = None
+
+    @abstractmethod
+    def save_leg(self, prefill: Peer, decode: Peer) -> Leg: ...
+
+    @abstractmethod
+    def restore_leg(self, prefill: Peer, decode: Peer) -> Leg: ...
+
+    @abstractmethod
+    def is_intact(self, saved: Any, restored: Any) -> bool:
+        """Whether the answers to those two calls show that the KV arrived."""
+
+    @abstractmethod
+    def uncached(self, request: Request) -> Request:
+        """The request, changed to use nothing that its slot holds."""
+
+
+def kv_layout(**parts: object) -> dict[str, str]:
+    return {name: str(value) for name, value in parts.items() if value}
+
 
 def unstreamed(body: Body) -> Body:
     return body.edited({"stream": False, "stream_options": REMOVE})
@@ -105,3 +189,14 @@ def unstreamed(body: Body) -> Body:
 def one_token(api: Api, body: Body) -> Body:
     """The request cut down to its prefill. A minimum above the limit would be refused."""
     return api.with_limit(unstreamed(body), 1).without(["min_tokens"])
+
+
+def without_thinking_budget(body: Body) -> Body:
+    """A budget may not exceed the limit. This renders the same prompt."""
+    enabled = body.child("thinking").text("type") == "enabled"
+    return body.edited({"thinking": {"type": "adaptive"}}) if enabled else body
+
+
+def shortened(leg: Leg) -> Leg:
+    """A decode leg that fetches its KV and stops, which frees the KV on any engine."""
+    return leg._replace(body=without_thinking_budget(one_token(APIS[leg.path], leg.body)))

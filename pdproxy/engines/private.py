@@ -9,13 +9,15 @@ from pdproxy.apis.body import Body
 ANSWER_FIELDS = frozenset(
     {
         *("kv_transfer_params", "ec_transfer_params", "disaggregated_params"),
-        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key", "id_slot"),
     }
 )
 
 REQUEST_FIELDS = ANSWER_FIELDS | {
     *("request_id", "rid"),
     *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "decode_tp_size"),
+    # On TensorRT-LLM these replace the messages, unseen by routing and by any check of the content.
+    *("prompt_token_ids", "prompt_token_ids_b64"),
     # SGLang's /generate takes its internal state as ordinary fields.
     *("http_worker_ipc", "encoder_urls", "need_wait_for_mm_inputs", "num_items_assigned", "kv_hints"),
     *("lora_id", "received_time", "external_trace_header", "log_metrics", "custom_logit_processor"),

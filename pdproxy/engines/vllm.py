@@ -7,7 +7,16 @@ from typing import Any
 from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.rawjson import split_array
-from pdproxy.engines.base import Facts, Handshake, Leg, Peer, Request, one_token
+from pdproxy.engines.base import (
+    Facts,
+    Handshake,
+    Leg,
+    Peer,
+    Request,
+    kv_layout,
+    one_token,
+    without_thinking_budget,
+)
 
 PARAMS = "kv_transfer_params"
 _FOR_PREFILL = (
@@ -18,20 +27,27 @@ _TRUNCATING_APIS = ("chat", "completions")
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
+_RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
 
 
 class Vllm(Handshake):
+    pins_ranks = True
     facts_path = "/metrics"
 
+    def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
+        headers = {"X-Request-Id": request.id}
+        if peer.rank is not None:
+            headers["X-data-parallel-rank"] = str(peer.rank)
+        return Leg(request.api.path, body, headers)
+
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        body = one_token(request.api, request.body).edited({PARAMS: _FOR_PREFILL})
-        return self.whole_leg(request._replace(body=body), prefill)
+        return self.leg(request, prefill, one_token(request.api, request.body).edited({PARAMS: _FOR_PREFILL}))
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         params = prefill_answer.get(PARAMS) if isinstance(prefill_answer, dict) else None
         if not params or not isinstance(params, dict) or params.get("do_remote_decode"):
             return None
-        return self.whole_leg(request._replace(body=request.body.edited({PARAMS: params})), decode)
+        return self.leg(request, decode, request.body.edited({PARAMS: params}))
 
     def can_slice(self, api: Api, body: Body) -> bool:
         if body.raw("truncate_prompt_tokens") or body.raw("suffix") or body.get("truncation") == "auto":
@@ -43,12 +59,10 @@ class Vllm(Handshake):
         if api.name in _TRUNCATING_APIS:
             body = body.edited({"truncate_prompt_tokens": tokens, "truncation_side": "right"})
         elif api.turns_field and (turns := _first_turns(api, body, body.raw(api.turns_field), share)):
-            body = body.edited({api.turns_field: turns})
-            if body.child("thinking").text("type") == "enabled":  # Its budget may not exceed the limit.
-                body = body.edited({"thinking": {"type": "adaptive"}})
+            body = without_thinking_budget(body.edited({api.turns_field: turns}))
         else:
             return None
-        return self.whole_leg(request._replace(body=body), prefill)
+        return self.leg(request, prefill, body)
 
     def can_continue(self, api: Api) -> bool:
         return api.name in ("chat", "completions", "responses")
@@ -65,11 +79,14 @@ class Vllm(Handshake):
         config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
         labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
         numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
-        in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0)
+        ranks = len(set(_RANK.findall(raw))) or 1
+        in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
         return Facts(
             capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
             caches=labels.get("enable_prefix_caching") != "False",
             boot_id=started[1].decode(errors="replace") if started else None,
+            ranks=ranks,
+            kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
         )
 
 

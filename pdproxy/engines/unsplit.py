@@ -1,0 +1,21 @@
+"""Any OpenAI-compatible server that runs prefill and decode itself."""
+
+from typing import Any, NoReturn
+
+from pdproxy.apis import APIS, Api
+from pdproxy.apis.body import Body
+from pdproxy.engines.base import Handshake, Peer, Request
+
+
+class Unsplit(Handshake):
+    paths = frozenset(APIS)
+    health_paths = ("/ready", "/health", "/v1/models")  # SGLang's /health takes a second or more.
+
+    def can_split(self, api: Api, body: Body) -> bool:
+        return False
+
+    def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> NoReturn:
+        raise AssertionError("an unsplit endpoint has no prefill leg")
+
+    def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> NoReturn:
+        raise AssertionError("an unsplit endpoint has no decode leg")
