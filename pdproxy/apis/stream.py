@@ -140,7 +140,7 @@ class Stream:
             return False
         self.progress += 1
         self._template = None
-        changed = self.editor.edit(payload)
+        changed = bool(payload) and self.editor.edit(payload)
         if has_usage and self._hide_usage:
             if event.kind is Kind.FRAME and not event.pieces:
                 return True

@@ -2,7 +2,9 @@
 
 import asyncio
 
+from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.usage import Usage, count
 from pdproxy.engines.base import Leg
 from pdproxy.flow.call import Call, Sink
 from pdproxy.flow.dispatch import Dispatcher
@@ -20,6 +22,7 @@ PATHS = frozenset(
         "/v1/embeddings",
     }
 )
+_EMBEDDINGS = "/v1/embeddings"
 _ATTEMPTS = 3
 
 
@@ -41,7 +44,17 @@ async def forward(call: Call, sink: Sink, dispatcher: Dispatcher, settings: Flow
         except TimeoutError:
             raise Refusal(504, "timeout", "The engine did not answer in time.") from None
         else:
-            return sink.reply(200, bytes(exchange.body))
+            answer = bytes(exchange.body)
+            if call.report.route == _EMBEDDINGS:
+                call.report.usage = _embedded(answer)
+            return sink.reply(200, answer)
         finally:
             legs.close()
     raise Refusal(502, "engine_failed", "The engine failed. Send the request again.")
+
+
+def _embedded(answer: bytes) -> Usage:
+    try:
+        return Usage(prompt=count(Body.parse(answer).get("usage"), "prompt_tokens"), output=0)
+    except Refusal:
+        return Usage()

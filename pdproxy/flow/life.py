@@ -47,9 +47,12 @@ class Flow:
         if not (split or handshake.serves_whole):
             return await fan_out(call, sink, self.generate)
         self._budget.earn()
-        errand = self._errand(call, sink, split)
+        errand, recovery = self._errand(call, sink, split), Recovery(self._budget)
         try:
-            await self._see_through(errand, split, Recovery(self._budget))
+            await self._see_through(errand, split, recovery)
+        except Refusal:
+            recovery.refused()
+            raise
         finally:
             self._account(errand)
 

@@ -7,6 +7,7 @@ import structlog
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pool import Pool
 from pdproxy.flow.attempt import Attempt
 from pdproxy.flow.failure import Cause, Failure
 from pdproxy.routing.claims import Role
@@ -17,7 +18,6 @@ _MAX_FAILURES = 10
 _DEATHS_TO_GIVE_UP = 2
 _PAUSE_S = 0.05
 _NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
-_BLAMELESS = (Cause.STALE, Cause.BUSY, Cause.LEASE)
 
 log = structlog.get_logger()
 
@@ -47,6 +47,7 @@ class Recovery:
         self._attempts = 0
         self._deaths = 0
         self._blamed: set[tuple[Endpoint, ...]] = set()
+        self._stale: dict[Endpoint, Pool] = {}
 
     async def judge(self, attempt: Attempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
@@ -63,10 +64,12 @@ class Recovery:
         )
         if dead:
             errand.job.avoid |= {endpoint.name for endpoint in dead}
-        elif cause not in (Cause.STALE, Cause.LEASE):
+        elif cause is Cause.STALE:
+            self._stale[failure.endpoint] = attempt.pool
+        elif cause is not Cause.LEASE:
             # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
             errand.job.avoid |= {endpoint.name for endpoint in (suspects if self._attempts else suspects[:1])}
-            if cause not in _BLAMELESS:
+            if cause is not Cause.BUSY:
                 self._blame(attempt, suspects)
 
         self._failures += 1
@@ -82,6 +85,11 @@ class Recovery:
             raise _refusal(failure)
         if not free:
             await asyncio.sleep(random.uniform(0, _PAUSE_S * self._attempts))
+
+    def refused(self) -> None:
+        """Only a success excuses an endpoint for closing a connection as it was reused."""
+        for endpoint, pool in self._stale.items():
+            pool.failed(endpoint)
 
     def _blame(self, attempt: Attempt, suspects: tuple[Endpoint, ...]) -> None:
         """Once for each request, so that one bad request cannot eject anything."""

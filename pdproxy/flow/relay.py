@@ -6,17 +6,17 @@ from pdproxy.apis.stream import Stream
 from pdproxy.flow.call import Sink
 from pdproxy.upstream.exchange import Exchange
 
-_EVENTS_BETWEEN_REPORTS = 16
+_TOKENS_BETWEEN_REPORTS = 32
 
 
 class Relay:
     __slots__ = ("_due", "_exchange", "_on_progress", "_on_stopped", "_sink", "_stream")
 
     def __init__(
-        self, stream: Stream, sink: Sink, on_progress: Callable[[], None], on_stopped: Callable[[], None]
+        self, stream: Stream, sink: Sink, on_progress: Callable[[int], None], on_stopped: Callable[[], None]
     ) -> None:
-        """`on_progress` is called at the first token and now and then after it; `on_stopped` when the
-        stream has to wait for prefill's answer."""
+        """`on_progress` gets the output tokens so far, at the first and now and then after it.
+        `on_stopped` is called when the stream has to wait for prefill's answer."""
         self._stream = stream
         self._sink = sink
         self._on_progress = on_progress
@@ -36,8 +36,9 @@ class Relay:
         stream = self._stream
         stream.feed(data)
         if stream.position >= self._due:
-            self._due = stream.position + _EVENTS_BETWEEN_REPORTS
-            self._on_progress()
+            events, tokens = stream.position, stream.output_estimate()
+            self._due = events + max(1, min(events, _TOKENS_BETWEEN_REPORTS * events // tokens))
+            self._on_progress(tokens)
             self._throttle()
         if stream.ended:
             self._sink.end()

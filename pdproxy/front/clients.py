@@ -1,9 +1,9 @@
 """The routes that clients call. Every request ends here, in one answer and one report."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import structlog
 from aiohttp import web
@@ -22,12 +22,21 @@ from pdproxy.front.intake import Intake
 from pdproxy.front.reply import Reply
 from pdproxy.front.settings import FrontSettings
 from pdproxy.observe.report import Report
-from pdproxy.tenants.gate import Gate
 
 _MODELS = "/v1/models"
 _CLIENT_CLOSED = 499
 
 log = structlog.get_logger()
+
+
+class Gate(Protocol):
+    """Decides who may call. Its methods raise a Refusal for those who may not."""
+
+    def identify(self, headers: Mapping[str, str]) -> str: ...
+
+    def visible(self, tenant: str, models: dict[str, Any]) -> dict[str, Any]: ...
+
+    async def admit(self, call: Call) -> None: ...
 
 
 class ClientRoutes:

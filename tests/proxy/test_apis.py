@@ -149,6 +149,7 @@ async def test_routes_that_need_no_split_go_to_one_endpoint(engine):
         assert (await rig.post("/tokenize", tokenize)).json["count"] == 2
         received = [request for each in rig.engines for request in each.requests]
         assert len(received) == 3
+        assert [report.usage.prompt for report in rig.reports if report.route == "/v1/embeddings"] == [2]
         assert not any(b"kv_transfer_params" in request.raw for request in received)
 
 

@@ -84,12 +84,16 @@ class Rig:
         await until(is_idle)
 
     def openai(self):
-        client = openai.AsyncOpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0)
+        http = openai.DefaultAsyncHttpxClient(verify=False)  # Loading the CAs takes longer than a test.
+        client = openai.AsyncOpenAI(
+            base_url=self.url + "/v1", api_key="none", max_retries=0, http_client=http
+        )
         self._stack.push_async_callback(client.close)
         return client
 
     def anthropic(self):
-        client = anthropic.AsyncAnthropic(base_url=self.url, api_key="none", max_retries=0)
+        http = anthropic.DefaultAsyncHttpxClient(verify=False)
+        client = anthropic.AsyncAnthropic(base_url=self.url, api_key="none", max_retries=0, http_client=http)
         self._stack.push_async_callback(client.close)
         return client
 

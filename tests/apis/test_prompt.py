@@ -1,0 +1,67 @@
+"""What routing sees of a prompt stays the same from turn to turn."""
+
+import json
+
+import pytest
+
+from pdproxy.apis import APIS
+from pdproxy.apis.body import Body
+from pdproxy.apis.prompt import read_prompt
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES
+
+MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+
+
+def read(path, body, **options):
+    return read_prompt(APIS[path], Body.parse(json.dumps(body, **options).encode()))
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_markers_and_the_billing_line_change_nothing(separators):
+    def turn(number):
+        blocks = [{"type": "text", "text": f'say "cache_control": {{}} {n}'} for n in range(3)]
+        blocks[number] = MARKER | blocks[number] if number % 2 else blocks[number] | MARKER
+        system = [
+            {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"},
+            {"type": "text", "text": "Hi"},
+        ]
+        return read(
+            MESSAGES,
+            {"messages": [{"role": "user", "content": blocks}], "system": system},
+            separators=separators,
+        )
+
+    assert turn(0) == turn(1) == turn(2)
+    assert turn(0).text.count(b"cache_control") == 3
+
+
+def test_a_billing_line_inside_a_system_message_is_ignored():
+    one, two = (
+        read(CHAT, {"messages": [{"role": "system", "content": f"x-anthropic-billing-header: {n}\nHi"}]})
+        for n in "12"
+    )
+    assert one == two
+    assert b"Hi" in one.text
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda data: {"url": "data:image/png;base64," + data}, lambda data: {"data": data, "type": "base64"}],
+)
+def test_media_count_as_media_and_still_tell_prompts_apart(wrap):
+    one, two = (
+        read(CHAT, {"messages": [wrap(data * 9000), "some words " * 500, wrap("C" * 9000)]}) for data in "AB"
+    )
+    assert (one.media, one.text != two.text, 5500 < len(one.text) < 5800) == (2, True, True)
+
+
+def test_long_text_without_spaces_is_text():
+    prompt = read(CHAT, {"messages": [{"content": "字" * 9000}]})
+    assert (prompt.media, len(prompt.text) > 9000) == (0, True)
+
+
+def test_token_ids_are_counted_and_salts_differ():
+    assert read(COMPLETIONS, {"prompt": [5, 6, 7]}).token_ids == 3
+    assert (
+        read(COMPLETIONS, {"prompt": "a", "cache_salt": "x"}).salt != read(COMPLETIONS, {"prompt": "a"}).salt
+    )

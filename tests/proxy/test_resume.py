@@ -1,0 +1,124 @@
+"""A stream whose decode fails goes on elsewhere, and the client cannot tell."""
+
+import json
+
+import pytest
+
+from pdsim.engine import expected_prompt_tokens, expected_text
+from tests.proxy.test_apis import SDK
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.support.rig import Rig, until
+
+ENGINES = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+TEXT = "The harbour museum opens at nine. " * 10
+TOOL = {"name": "look", "description": "Look it up.", "parameters": {"type": "object"}}
+FORCED_CALL = {
+    CHAT: {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
+    RESPONSES: {"tools": [{"type": "function", **TOOL}], "tool_choice": "required"},
+    MESSAGES: {
+        "tools": [{"name": "look", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "any"},
+    },
+}
+
+
+@pytest.mark.parametrize("kind", ["reset", "abort", "stall"])
+@pytest.mark.parametrize(
+    ("engine", "path"),
+    [("vllm", CHAT), ("vllm", COMPLETIONS), ("vllm", RESPONSES), ("sglang", CHAT), ("sglang", COMPLETIONS)],
+)
+async def test_plain_text_is_continued_with_the_usage_of_an_undisturbed_run(engine, path, kind):
+    body = body_for(path, TEXT, tokens=12)
+    async with Rig(engine, silence_timeout_s=0.5 if kind == "stall" else 60) as rig:
+        rig.decode.inject(kind, after_tokens=5)
+        assert await SDK[path](rig, body, True) == (
+            expected_text(path, body),
+            expected_prompt_tokens(path, body),
+            0,
+            12,
+        )
+        assert (await rig.report()).resumes == ["continue"]
+
+
+@pytest.mark.parametrize(("path", "key"), [(CHAT, "id"), (RESPONSES, "item_id")])
+async def test_a_stream_survives_a_kill_under_one_id(path, key):
+    body = body_for(path, TEXT, tokens=12, stream=True)
+    async with Rig(decodes=2) as rig:
+        holds = {each: each.inject("hold", after_tokens=5) for each in rig.decodes}
+        request = rig.start(path, body)
+        await until(lambda: any(hold.reached.is_set() for hold in holds.values()))
+        for each in sorted(rig.decodes, key=lambda each: holds[each].reached.is_set()):
+            await each.kill() if holds[each].reached.is_set() else each.heal()
+        answer = await request
+        assert answer.text == expected_text(path, body)
+        assert len({event[key] for event in answer.events if key in event}) == 1
+
+
+async def test_completions_keep_their_default_limit():
+    async with Rig() as rig:
+        rig.decode.inject("reset", after_tokens=5)
+        answer = await rig.post(COMPLETIONS, {"model": "sim", "prompt": TEXT, "stream": True})
+        assert answer.text == expected_text(COMPLETIONS, body_for(COMPLETIONS, TEXT, tokens=16))
+
+
+async def test_a_stream_that_one_engine_served_whole_is_continued_too():
+    body = body_for(CHAT, TEXT, tokens=12)
+    async with Rig() as rig:
+        await rig.prefill.kill()
+        rig.decode.inject("reset", after_tokens=5)
+        text, prompt, _, output = await SDK[CHAT](rig, body, True)
+        assert (text, prompt, output) == (expected_text(CHAT, body), expected_prompt_tokens(CHAT, body), 12)
+
+
+@ENGINES
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+async def test_a_greedy_stream_is_replayed_where_the_engine_cannot_continue(engine, path):
+    body = body_for(path, TEXT, tokens=12, temperature=0)
+    async with Rig(engine) as rig:
+        rig.decode.inject("reset", after_tokens=5)
+        assert await SDK[path](rig, body, True) == (
+            expected_text(path, body),
+            expected_prompt_tokens(path, body),
+            0,
+            12,
+        )
+
+
+def tool_call(answer):
+    """Its ids, and its arguments as they were streamed."""
+    ids, arguments = set(), ""
+    for event in answer.events:
+        for call in (
+            call for choice in event.get("choices", ()) for call in choice["delta"].get("tool_calls") or ()
+        ):
+            ids.add(call.get("id"))
+            arguments += call["function"].get("arguments") or ""
+        ids.add((event.get("item") or {}).get("call_id") or (event.get("content_block") or {}).get("id"))
+        delta = event.get("delta", "")
+        arguments += delta if isinstance(delta, str) else delta.get("partial_json", "")
+    return ids - {None}, arguments
+
+
+@ENGINES
+@pytest.mark.parametrize("path", FORCED_CALL)
+async def test_an_open_tool_call_is_replayed_if_greedy_and_otherwise_ends_in_an_error(engine, path):
+    body = body_for(path, TEXT, tokens=100, stream=True, **FORCED_CALL[path])
+    async with Rig(engine) as rig:
+        _, undisturbed = tool_call(await rig.post(path, body))
+        rig.decode.inject("reset", after_tokens=6)
+        ids, arguments = tool_call(await rig.post(path, body | {"temperature": 0}))
+        assert (len(ids), json.loads(arguments)) == (1, json.loads(undisturbed))
+        assert (await rig.report()).resumes == ["replay"]
+        rig.decode.inject("reset", after_tokens=6)
+        assert "mid-answer" in (await rig.post(path, body)).events[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "more", [{"response_format": {"type": "json_object"}}, {"frequency_penalty": 0.5}, {"n": 2}]
+)
+async def test_what_cannot_be_continued_exactly_ends_in_an_error(more):
+    async with Rig() as rig:
+        rig.decode.inject("reset", after_tokens=3)
+        answer = await rig.post(CHAT, body_for(CHAT, stream=True, **more))
+        assert answer.events[-1]["error"]["code"] == "stream_broken"
+        assert len(rig.decode.requests) == 1
