@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 from contextlib import AsyncExitStack
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import aiohttp
@@ -59,9 +60,12 @@ async def _until_stopped(args: argparse.Namespace) -> None:
 
 async def _demo(args: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(prefix="pdsim-"))
         engines = {
             f"{role}-{number}": await stack.enter_async_context(
-                SimEngine(args.engine, role, speed=args.speed, answer_tokens=24, log_size=32)
+                SimEngine(
+                    args.engine, role, speed=args.speed, answer_tokens=24, log_size=32, shared_dir=folder
+                )
             )
             for role in ("prefill", "decode")
             for number in (1, 2)
@@ -77,7 +81,7 @@ async def _demo(args: argparse.Namespace) -> None:
             str(port),
             "--admin-port",
             str(admin_port),
-            *_endpoint_flags(args.engine, engines),
+            *_endpoint_flags(engines),
         ]
         proxy = await stack.enter_async_context(running(command, f"{url}/ready"))
         _say(f"pdproxy is at {url}, in front of four simulated {args.engine} engines:")
@@ -95,11 +99,11 @@ async def _demo(args: argparse.Namespace) -> None:
         raise LaunchError(f"pdproxy exited with status {await proxy.wait()}")
 
 
-def _endpoint_flags(dialect: str, engines: dict[str, SimEngine]) -> list[str]:
+def _endpoint_flags(engines: dict[str, SimEngine]) -> list[str]:
     flags = []
     for engine in engines.values():
         flags += [f"--{engine.role}", engine.url]
-        if dialect == "sglang" and engine.role == "prefill":
+        if engine.role == "prefill":
             flags.append(str(engine.bootstrap_port))
     return flags
 

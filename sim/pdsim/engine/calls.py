@@ -64,6 +64,7 @@ class Call:
     min_tokens: int
     ignore_eos: bool
     id: str = ""
+    rank: int = 0
     # What the handshake adds to the top level of an unstreamed answer.
     handoff: Json = field(default_factory=dict)
     collected: bool = False

@@ -52,7 +52,7 @@ class Gpu:
     async def prefill(self, call: Call, choice: Choice, *, use_cache: bool = True) -> None:
         """Compute the prompt here. The decode batch stalls meanwhile."""
         arrived_at = monotonic()
-        chain = self._chain(call, choice)
+        chain = self.chain(call, choice)
         async with self._prefill_turn:
             hit, corrupt = self.cache.match(chain, choice.prompt_tokens) if use_cache else (0, False)
             work_s = (choice.prompt_tokens - hit) / self.settings.prefill_tokens_per_s
@@ -73,7 +73,7 @@ class Gpu:
 
     async def receive(self, call: Call, choice: Choice, kv: model.Kv, *, use_cache: bool) -> None:
         """Take KV that another engine computed, unchecked. Wrong KV also spoils later cache hits."""
-        chain = self._chain(call, choice) if use_cache else []
+        chain = self.chain(call, choice) if use_cache else []
         hit, corrupt = self.cache.match(chain, choice.prompt_tokens)
         moved = choice.prompt_tokens - hit
         await self.spend(moved / self.settings.transfer_tokens_per_s)
@@ -118,5 +118,5 @@ class Gpu:
         self._steps_counted_at = now
         return self._steps
 
-    def _chain(self, call: Call, choice: Choice) -> list[int]:
-        return self.cache.chain(choice.prompt, str(call.body.get("cache_salt") or ""))
+    def chain(self, call: Call, choice: Choice) -> list[int]:
+        return self.cache.chain(choice.prompt, f"{call.rank} {call.body.get('cache_salt') or ''}")

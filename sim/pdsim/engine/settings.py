@@ -27,8 +27,12 @@ class Settings:
     transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
     kv_tokens: int = _setting(0, "KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
     block_tokens: int = _setting(16, "the size of a prefix cache block")
+    ranks: int = _setting(1, "data-parallel ranks of vLLM or SGLang, each with a prefix cache of its own")
+    slots: int = _setting(4, "llama.cpp's slots")
+    shared_dir: str = _setting("", "the folder that holds llama.cpp's slot files, or vLLM's shared store")
+    auth_key: str = _setting("", "the key with which TensorRT-LLM's handoffs must be signed")
 
-    lease_s: float = _setting(30.0, "how long vLLM holds a finished prefill for decode")
+    lease_s: float = _setting(30.0, "how long a finished prefill is held for decode")
     room_timeout_s: float = _setting(300.0, "how long an SGLang leg waits for its partner")
     keep_alive_s: float = _setting(5.0, "how long an idle connection stays open")
     recompute: bool = _setting(False, "after a failed transfer, vLLM prefills locally")
@@ -38,7 +42,8 @@ class Settings:
     log_size: int = _setting(256, "how many received requests to remember")
 
     def __post_init__(self) -> None:
-        for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", "block_tokens", "max_model_len"):
+        sizes = ("block_tokens", "max_model_len", "ranks", "slots")
+        for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", *sizes):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above 0")
         for name, value in vars(self).items():

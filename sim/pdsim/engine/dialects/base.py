@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
@@ -38,6 +39,7 @@ class Dialect(ABC):
         self.alive = True
         self._client: aiohttp.ClientSession | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._ranks = itertools.cycle(range(engine.settings.ranks))
 
     @property
     @abstractmethod
@@ -85,6 +87,12 @@ class Dialect(ABC):
             return 0
         return sum(choice.prompt_tokens + call.ending(choice, self.settings)[0] for choice in call.choices)
 
+    def place(self, call: Call, rank: int | None) -> None:
+        """Give the request to a data-parallel rank: the one that it names, or the next in turn."""
+        if rank is not None and not 0 <= rank < self.settings.ranks:
+            raise EngineError(400, f"Data parallel rank {rank} is out of range [0, {self.settings.ranks}).")
+        call.rank = next(self._ranks) if rank is None else rank
+
     async def ask_peer(self, host: Any, port: Any, path: str, message: Json) -> Json:
         """Call another engine's side routes. Raises ConnectionError unless it answers 200."""
         host = str(host).strip("[]")
@@ -117,6 +125,13 @@ class Dialect(ABC):
     def token_ids(self, body: Json) -> list[int]:
         call = calls.parse("chat" if "messages" in body else "completions", body, {}, self.template)
         return model.to_ids(call.choices[0].prompt)
+
+    async def health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def models(self, _: web.Request) -> web.Response:
+        card = {"id": self.settings.model, "object": "model", "created": int(self.started_at)}
+        return json_response({"object": "list", "data": [card | {"owned_by": type(self).__name__.lower()}]})
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         call = calls.parse("messages", request[BODY] | {"max_tokens": 1}, {}, self.template)

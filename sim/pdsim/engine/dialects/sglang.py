@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -46,7 +46,7 @@ class Sglang(Dialect):
 
     def __init__(self, engine: "SimEngine") -> None:
         super().__init__(engine)
-        self._rooms: dict[int, _Room] = {}
+        self._rooms: dict[tuple[int, int], _Room] = {}
 
     @property
     def pinned(self) -> int:
@@ -69,6 +69,7 @@ class Sglang(Dialect):
             raise EngineError(400, f"max_tokens must be from 0 to {longest}, got {call.max_tokens}.")
         if call.max_tokens is not None and call.min_tokens > call.max_tokens:
             raise EngineError(400, f"min_new_tokens must be in [0, max_new_tokens({call.max_tokens})].")
+        self.place(call, call.body.get("routed_dp_rank"))
         if self.engine.role == "whole":
             return
         if call.samples > 1:
@@ -94,7 +95,7 @@ class Sglang(Dialect):
 
     async def _send(self, call: Call) -> None:
         with ExitStack() as stack:
-            rooms = [stack.enter_context(self._room(_room_number(call, c), "prefill")) for c in call.choices]
+            rooms = [stack.enter_context(self._enter(call, choice)) for choice in call.choices]
             for choice, room in zip(call.choices, rooms, strict=True):
                 try:
                     await asyncio.wait_for(room.decode_arrived.wait(), self.settings.room_timeout_s)
@@ -116,9 +117,10 @@ class Sglang(Dialect):
         for choice in call.choices:
             host = _field(call, choice, "bootstrap_host")
             port = _field(call, choice, "bootstrap_port") or self.engine.bootstrap_port
+            place = {"room": _room_number(call, choice), "rank": call.body.get("disagg_prefill_dp_rank")}
             try:
                 async with asyncio.timeout(self.settings.room_timeout_s):
-                    contents = await self.ask_peer(host, port, "/room", {"room": _room_number(call, choice)})
+                    contents = await self.ask_peer(host, port, "/room", place)
             except (TimeoutError, ConnectionError) as problem:
                 self.counters["failed_transfers"] += 1
                 late = isinstance(problem, TimeoutError)
@@ -131,9 +133,19 @@ class Sglang(Dialect):
                 choice.cached_tokens = contents["cached_tokens"]
         call.collected = True
 
+    def _enter(self, call: Call, choice: Choice) -> AbstractContextManager[_Room]:
+        number = _room_number(call, choice)
+        if call.body.get("routed_dp_rank") is None:
+            call.rank = number % self.settings.ranks
+        elif call.rank != number % self.settings.ranks and "disagg_prefill_dp_rank" not in call.body:
+            raise TransferError("Prefill bootstrap", call, "follow_bootstrap_room conflict")
+        return self._room(number, call.rank, "prefill")
+
     @contextmanager
-    def _room(self, number: int, leg: str) -> Iterator[_Room]:
-        room = self._rooms.setdefault(number, _Room())
+    def _room(self, number: int, rank: int | None, leg: str) -> Iterator[_Room]:
+        """Each rank has its own rooms. A decode that names no rank goes by the room's number."""
+        key = number, number % self.settings.ranks if rank is None else rank
+        room = self._rooms.setdefault(key, _Room())
         # Room 0 is decode's mark for "not here yet", and a room entered twice never pairs either.
         spoiled = number == 0 or leg in room.legs
         room.legs.append(leg)
@@ -142,13 +154,14 @@ class Sglang(Dialect):
         finally:
             room.legs.remove(leg)
             if not room.legs:
-                del self._rooms[number]
+                del self._rooms[key]
 
     def side_routes(self) -> list[web.RouteDef]:
         return [web.post("/room", self._on_decode), web.get("/health", self._ready)]
 
     async def _on_decode(self, request: web.Request) -> web.Response:
-        with self._room((await request.json())["room"], "decode") as room:
+        place = await request.json()
+        with self._room(place["room"], place.get("rank"), "decode") as room:
             room.decode_arrived.set()
             try:
                 await room.filled.wait()
@@ -210,7 +223,7 @@ class Sglang(Dialect):
             "disaggregation_bootstrap_port": self.engine.bootstrap_port,
             "disaggregation_transfer_backend": "nixl",
             "disaggregation_decode_enable_radix_cache": False,
-            "dp_size": 1,
+            "dp_size": settings.ranks,
             "attn_dp_size": 1,
             "load_balance_method": "follow_bootstrap_room"
             if self.engine.role == "prefill"

@@ -6,8 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from aiohttp import web
 
@@ -15,6 +14,7 @@ from pdsim.engine import model
 from pdsim.engine.calls import Call, Choice, EngineError
 from pdsim.engine.dialects.base import BODY, Dialect, anthropic_error, metrics_response
 from pdsim.engine.dialects.vllm_writers import VERSION, WRITERS, wants_prompt_logprobs
+from pdsim.engine.leases import Leases
 from pdsim.engine.prompts import Json
 from pdsim.engine.writers import json_response
 
@@ -25,20 +25,19 @@ _NEEDED_TO_PULL = ("remote_block_ids", "remote_engine_id", "remote_request_id", 
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
 
 
-@dataclass
-class _Pin:
+class _Pin(NamedTuple):
     kv: model.Kv
     block_ids: list[list[int]]
-    lease: asyncio.TimerHandle
 
 
 class Vllm(Dialect):
     writers: ClassVar = WRITERS
+    transfer_mode = "pull"
 
     def __init__(self, engine: "SimEngine") -> None:
         super().__init__(engine)
         self.engine_id = str(uuid.uuid4())
-        self._pins: dict[str, _Pin] = {}
+        self._pins = Leases[_Pin](self.settings, self.counters)
         self._next_block = 1
 
     @property
@@ -53,6 +52,8 @@ class Vllm(Dialect):
 
     def check(self, call: Call) -> None:
         body, limit, longest = call.body, call.max_tokens, self.settings.max_model_len
+        rank = call.headers.get("x-data-parallel-rank", "")
+        self.place(call, int(rank) if rank.isdecimal() else None)
         if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
             raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
         if body.get("model") not in (None, "", self.settings.model):
@@ -90,10 +91,7 @@ class Vllm(Dialect):
         params = self.params(call)
         pulls = bool(params.get("do_remote_prefill"))
         if pulls and not all(key in params for key in _NEEDED_TO_PULL):
-            self.engine.crash()
-            raise EngineError(
-                500, "EngineCore encountered an issue. See stack trace (above) for the root cause."
-            )
+            raise self.crashed()
         heartbeat = self.in_background(self._keep_lease(params)) if pulls else None
         try:
             async with self.gpu.reserved(self.kv_needed(call)):
@@ -112,6 +110,12 @@ class Vllm(Dialect):
             handoffs = [self._pin(call, choice, prompt_kvs[choice.index]) for choice in call.choices]
             # Every sample of every prompt is pinned, but the answer names only one.
             call.handoff = {"kv_transfer_params": handoffs[call.samples - 1]}
+
+    def crashed(self) -> EngineError:
+        self.engine.crash()
+        return EngineError(
+            500, "EngineCore encountered an issue. See stack trace (above) for the root cause."
+        )
 
     async def pull(self, call: Call, params: Json) -> bool:
         """Give every choice the KV that the params name. False asks for a local prefill instead."""
@@ -154,7 +158,7 @@ class Vllm(Dialect):
         self._next_block = (self._next_block + blocks) % (
             self.settings.kv_tokens // self.settings.block_tokens + 1
         )
-        self._pins[request_id] = _Pin(kv, block_ids, self._lease(request_id))
+        self._pins.add(request_id, _Pin(kv, block_ids))
         carried = (
             {"remote_prefill_cached_tokens": choice.cached_tokens} if self.settings.carries_cached else {}
         )
@@ -171,18 +175,9 @@ class Vllm(Dialect):
             "pp_size": 1,
             "remote_num_tokens": choice.prompt_tokens,
             "remote_blocks_expiry_time": None,
-            "transfer_mode": "pull",
+            "transfer_mode": self.transfer_mode,
             **carried,
         }
-
-    def _lease(self, request_id: str) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(
-            self.settings.lease_s, self._unpin, request_id, "expired"
-        )
-
-    def _unpin(self, request_id: str, counter: str) -> None:
-        self._pins.pop(request_id).lease.cancel()
-        self.counters[counter] += 1
 
     def side_routes(self) -> list[web.RouteDef]:
         return [web.post("/nixl/{action:read|renew|release}", self._on_notice)]
@@ -196,18 +191,16 @@ class Vllm(Dialect):
         if pin is None:
             self.counters["stale_reads"] += action == "read"
         elif action == "renew":
-            pin.lease.cancel()
-            pin.lease = self._lease(request_id)
+            self._pins.add(request_id, pin)
         else:
-            self._unpin(request_id, "collected" if action == "read" else "released")
+            self._pins.end(request_id, "collected" if action == "read" else "released")
         if pin is None or pin.block_ids != notice["remote_block_ids"]:
             # Nothing checks a read: it gets whatever lies in those blocks now.
             return json_response({"kv": list(model.read(request_id.encode(errors="replace")))})
         return json_response({"kv": list(pin.kv)})
 
     async def close(self) -> None:
-        while self._pins:
-            self._pins.popitem()[1].lease.cancel()
+        self._pins.clear()
         await super().close()
 
     def error_body(self, api: str, error: EngineError) -> Json:
@@ -222,15 +215,12 @@ class Vllm(Dialect):
     def routes(self) -> list[web.RouteDef]:
         return [
             *super().routes(),
-            web.get("/health", self._health),
+            web.get("/health", self.health),
             web.get("/version", self._version),
             web.get("/v1/models", self._models),
             web.get("/metrics", self._metrics),
             web.post("/tokenize", self._tokenize),
         ]
-
-    async def _health(self, _: web.Request) -> web.Response:
-        return web.Response()
 
     async def _version(self, _: web.Request) -> web.Response:
         return json_response({"version": VERSION})
@@ -258,6 +248,7 @@ class Vllm(Dialect):
         samples: list[tuple[str, Json, float]] = [
             ("process_start_time_seconds", {}, self.started_at),
             ("vllm:num_requests_running", own, self.gpu.running),
+            *(("vllm:num_requests_running", own | {"engine": rank}, 0) for rank in range(1, settings.ranks)),
             ("vllm:num_requests_waiting", own, max(0, self.engine.open_requests - self.gpu.running)),
             ("vllm:kv_cache_usage_perc", own, min(1, self.gpu.used_tokens / settings.kv_tokens)),
             ("vllm:prefix_cache_hits_total", own, counters["cached_tokens"]),
@@ -274,9 +265,10 @@ class Vllm(Dialect):
             config = {
                 "engine": 0,
                 "block_size": settings.block_tokens,
+                "cache_dtype": "auto",
                 "enable_prefix_caching": True,
                 "kv_cache_size_tokens": settings.kv_tokens,
-                "num_gpu_blocks": settings.kv_tokens // settings.block_tokens,
+                "num_gpu_blocks": settings.kv_tokens // settings.block_tokens * settings.ranks,
             }
             samples.append(("vllm:cache_config_info", config, 1))
         return metrics_response(samples)
