@@ -28,7 +28,7 @@ from pdproxy.routing.claims import CachedPrompt, Candidate, Claim, Role
 from tests.support.redis import RedisServer
 
 CANDIDATES = 4
-ATTEMPTS = 3
+ATTEMPTS = 8  # as in the proxy
 CHAIN_BYTES = 1280  # a prompt of about 100,000 tokens
 RATE_PER_S = 200
 SECONDS = 4

@@ -1,6 +1,6 @@
 """Real pdproxy processes on a real Redis: what sharing costs them, and how long failures last.
 
-python -m bench.replicas
+python -m bench.replicas [costs] [outages]
 """
 
 import asyncio
@@ -18,6 +18,8 @@ import uvloop
 from tests.replicas.processes import Fleet, chat, eventually
 from tests.support.redis import RedisServer
 
+REQUESTS = 512
+
 _numbers = itertools.count()
 say = partial(print, file=sys.__stdout__, flush=True)
 
@@ -29,14 +31,14 @@ async def ask(replica):
     return time.perf_counter() - began
 
 
-async def cpu_us(replica, clients, requests=1600):
+async def cpu_us(replica, clients):
     async def client():
-        for _ in range(requests // clients):
+        for _ in range(REQUESTS // clients):
             await ask(replica)
 
     before = await replica.metric("process_cpu_seconds_total")
     await asyncio.gather(*(client() for _ in range(clients)))
-    return (await replica.metric("process_cpu_seconds_total") - before) / requests * 1e6
+    return (await replica.metric("process_cpu_seconds_total") - before) / REQUESTS * 1e6
 
 
 async def costs(fleet, server):
@@ -45,13 +47,13 @@ async def costs(fleet, server):
     paired, listener = [await fleet.replica(server.url, "--redis-prefix", "pair") for _ in range(2)]
     rows = {"No Redis": alone, "The only replica": single, "One of two replicas": paired}
     figures = {(name, clients): [] for name in [*rows, "listener"] for clients in (1, 32)}
-    for _, clients, (name, replica) in itertools.product(range(3), (1, 32), rows.items()):
+    for _, clients, (name, replica) in itertools.product(range(7), (1, 32), rows.items()):
         before = await listener.metric("process_cpu_seconds_total")
         figures[name, clients].append(await cpu_us(replica, clients))
         if replica is paired:
             spent_s = await listener.metric("process_cpu_seconds_total") - before
-            figures["listener", clients].append(spent_s / 1600 * 1e6)
-    say("| Proxy CPU per 1 KB request, median of 3 | 1 connection | 32 connections |\n|---|---|---|")
+            figures["listener", clients].append(spent_s / REQUESTS * 1e6)
+    say("| Proxy CPU per 1 KB request, median of 7 | 1 connection | 32 connections |\n|---|---|---|")
     for name in [*rows, "listener"]:
         cells = " | ".join(f"{statistics.median(figures[name, clients]):.0f} µs" for clients in (1, 32))
         say(f"| {name.replace('listener', 'The other replica, hearing of it')} | {cells} |")
@@ -90,12 +92,13 @@ async def outages(fleet, server):
 
 
 async def main():
-    for part in (costs, outages):
+    parts = {part.__name__: part for part in (costs, outages)}
+    for name in sys.argv[1:] or parts:
         with RedisServer() as server:
             async with Fleet() as fleet:
                 await fleet.open(prefills=2, decodes=2)
                 fleet.http = await fleet.enter_async_context(aiohttp.ClientSession())
-                await part(fleet, server)
+                await parts[name](fleet, server)
 
 
 if __name__ == "__main__":

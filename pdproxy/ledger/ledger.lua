@@ -4,7 +4,7 @@
 local state = KEYS[1]
 local base = string.sub(state, 1, -#'state' - 1) -- Every key here starts so, and shares the slot.
 local channel, me, sequence = ARGV[1], ARGV[2], tonumber(ARGV[3])
-local kind, deltas, orders, line, forgotten, prompts = unpack(cmsgpack.unpack(ARGV[4]))
+local kind, deltas, orders, line, forgotten, prompts, spare_pins = unpack(cmsgpack.unpack(ARGV[4]))
 
 local GAUGES = {requests = 1, tokens = 2, work = 3}
 local PROMPT_OVERHEAD_BYTES = 256
@@ -209,11 +209,17 @@ else
   redis.call('HSET', state, 'sequence ' .. me, ARGV[3])
   if line then redis.call('HSET', state, 'line ' .. me, cmsgpack.pack(line)) end
   for _, delta in ipairs(deltas) do book(me, delta) end
+  for _, pin in ipairs(spare_pins) do
+    if read_pin(pin[1], pin[2]) == '' then
+      write_pin(unpack(pin))
+      moved_pins[#moved_pins + 1] = pin
+    end
+  end
   for i, order in ipairs(orders) do verdicts[i] = settle(order[1], order[2], moved_pins) end
 end
 
 local listeners = kind == 'leave' and replicas or replicas - 1
-if listeners > 0 and (line or #deltas + #forgotten + #prompts > 0) then
+if listeners > 0 and (line or #deltas + #moved_pins + #forgotten + #prompts > 0) then
   publish(me, replicas, {}, deltas, moved_pins, line, forgotten, prompts)
 end
 -- A snapshot's version includes this call's events: some servers send those before the reply, some after.

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from msgspec import MsgspecError
@@ -24,7 +25,7 @@ class Membership:
         self._sequence = sequence
         self._command: tuple[str | bytes | int, ...] = ()
         self._version: int | None = None
-        self._silent_beats = 0
+        self._unanswered_beats = 0
 
     async def join(self, script: str, db: int) -> None:
         """Replace this replica's share in Redis, and the other replicas' in the mirror."""
@@ -38,7 +39,7 @@ class Membership:
         def on_snapshot(reply: bytes) -> None:
             snapshot = wire.decode_snapshot(reply)
             self.now_ms, self._version = snapshot.now_ms, snapshot.version
-            self._ledger.attach(snapshot, lambda call: self._send(call, self._on_reply))
+            self._ledger.attach(snapshot, lambda call: self._send(call, partial(self._on_reply, call.kind)))
             joined.set_result(None)
 
         self._send(self._ledger.joining_call(), on_snapshot)
@@ -46,8 +47,8 @@ class Membership:
 
     def beat(self, missed_beats: int) -> None:
         # Beats are counted, not timed, so that a stall of this process is not taken for one of Redis.
-        self._silent_beats += 1
-        if self._silent_beats > missed_beats:
+        self._unanswered_beats += 1
+        if self._unanswered_beats > missed_beats:
             self.link.end("Redis stopped answering")
         self._ledger.call("beat")
 
@@ -64,9 +65,11 @@ class Membership:
         except (UnicodeError, OverflowError) as error:
             self.link.end(f"a call could not be encoded: {type(error).__name__}")
 
-    def _on_reply(self, packed: bytes) -> None:
+    def _on_reply(self, kind: wire.Kind, packed: bytes) -> None:
         reply = wire.decode_reply(packed)
-        self.now_ms, self._silent_beats = reply.now_ms, 0
+        self.now_ms = reply.now_ms
+        if kind == "beat":
+            self._unanswered_beats -= 1
         self._ledger.answered(reply.verdicts)
 
     def _on_event(self, packed: bytes) -> None:

@@ -20,6 +20,9 @@ from pdproxy.routing.mirror import Mirror
 BATCH_S = 0.01
 """How long news that nobody waits for may wait for a call to ride on."""
 
+RESTORED_PINS = 2048
+"""How many of its latest pins a joining replica offers, in case Redis lost or never got them."""
+
 LAST_LOOK_S = 0.003
 """After a stall of this process, timers run before sockets are read. A reply may be there already."""
 
@@ -48,6 +51,7 @@ class SharedLedger(Ledger):
         self._counters = counters
         self._outbox = Outbox()
         self._held: set[int] = set()
+        self._recent_sessions: deque[tuple[Role, str]] = deque(maxlen=RESTORED_PINS)
         self._send: Callable[[Call], None] | None = None
         self._unanswered: deque[tuple[float, list[Order]]] = deque()
         self._due: dict[str, asyncio.Handle] = {}
@@ -56,8 +60,10 @@ class SharedLedger(Ledger):
 
     def hold(self, claims: Sequence[Claim]) -> list[Booking]:
         bookings = super().hold(claims)
-        for booking in bookings:
+        for claim, booking in zip(claims, bookings, strict=True):
             self._held.add(booking.id)
+            if claim.session:
+                self._recent_sessions.append((claim.role, claim.session))
         return bookings
 
     async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
@@ -121,7 +127,11 @@ class SharedLedger(Ledger):
         for booking in self.bookings.values():
             if booking.id not in self._held:
                 self._outbox.add_load(booking.endpoint, 1, booking.tokens, booking.work)
-        return self._outbox.take("join")[0]
+        call, _ = self._outbox.take("join")
+        for role, session in set(self._recent_sessions):
+            if endpoint := self.mirror.pins.get(role, session):
+                call.pins.append((role, session, endpoint))
+        return call
 
     def attach(self, snapshot: Snapshot, send: Callable[[Call], None]) -> None:
         self._send, self.replicas, self.slow = send, snapshot.replicas, False

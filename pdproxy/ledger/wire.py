@@ -39,7 +39,7 @@ class Limits:
     beat_s: float = 0.25
     """How often a replica renews its lease and reports decode progress."""
     missed_beats: int = 6
-    """A connection is given up after this many beats without a reply."""
+    """A connection is given up once this many beats are unanswered."""
     lease_s: float = 5.0
     keep_s: int = 3600
     """How long keys outlive their last use."""
@@ -79,6 +79,8 @@ class Call(Struct, array_like=True):
     line: Line | Literal[False]
     forgotten: list[str]
     prompts: list[Prompt]
+    pins: list[Pin] = []
+    """To set where Redis has none."""
 
 
 class Reply(Struct, array_like=True):

@@ -78,6 +78,27 @@ async def test_the_ledger_is_rebuilt_after_a_mishap(own_server, mishap):
         assert (await place(two, lambda: [least_loaded(two, [C], "s", Role.PREFILL)]))[0].endpoint == A
 
 
+async def test_pins_from_before_and_during_an_outage_reach_redis_again(own_server):
+    async with Replicas(own_server.url) as replicas:
+        ledger = await replicas.start()
+        await book(ledger, on(B, session="before"))
+        own_server.kill()
+        await book(ledger, on(C, session="during"))
+        own_server.start()
+        await agree(replicas, own_server.client, [ledger])
+        new = await replicas.start()
+        assert (await book(new, on(A, B, C, session="before"))).endpoint == B
+        assert (await book(new, on(A, B, C, session="during"))).endpoint == C
+
+
+async def test_a_redis_that_falls_ever_further_behind_is_given_up(replicas, relay):
+    ledger = await replicas.start(relay.url, missed_beats=10)
+    while not replicas.stores[ledger].counters.errors:
+        relay.delay_s += 0.01
+        await asyncio.sleep(0.01)
+    assert replicas.stores[ledger].status()["problem"] == "Redis stopped answering"
+
+
 async def test_a_ledger_rolled_back_as_by_a_failover_is_noticed(replicas, redis_server):
     ledger, client, key = await replicas.start(), redis_server.client, replicas.key("state")
     ghost = await book(ledger, on(A))

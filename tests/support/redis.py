@@ -33,10 +33,11 @@ def server_program():
 
 def free_port():
     """For programs that cannot take port 0. Below the ports that the system gives out, so it stays free."""
-    for port in _ports:
+    for port in itertools.islice(_ports, 2000):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
             return port
+    raise OSError("no port is free")
 
 
 def wait_for(condition, what, timeout_s=20):
