@@ -1,33 +1,75 @@
-"""Wires up what an operator sees: the request log and the metrics."""
+"""Wires up what an operator sees: the request log, the metrics, the status page and the spans."""
 
+import asyncio
 from contextlib import AsyncExitStack
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
+from pdproxy.apis.rawjson import dumps
+from pdproxy.config import ConfigError
+from pdproxy.observe import page
+from pdproxy.observe.activity import Activity
+from pdproxy.observe.gauges import FLEET_WIDE
 from pdproxy.observe.logs import log_request
 from pdproxy.observe.merge import MergedMetrics
-from pdproxy.observe.metrics import FLEET_WIDE
 
 if TYPE_CHECKING:
     from pdproxy.app.replica import App
 
 
 async def start_observing(app: "App", stack: AsyncExitStack) -> None:
-    app.observers += (app.metrics.observe, log_request)
-    registry = CollectorRegistry()
-    registry.register(app.metrics)
-    ProcessCollector(registry=registry)
+    app.observers.append(log_request)
+    await _serve_metrics(app, stack)
+    _serve_page(app, stack)
+    if app.settings.otel_url:
+        _trace(app, stack, app.settings.otel_url)
+
+
+async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
+    app.observers.append(app.metrics.observe)
+    registry = app.registry = CollectorRegistry()
     merged = None
     if app.worker is not None:
-        once = FLEET_WIDE | {"process_start_time_seconds", "process_max_fds"}
-        merged = MergedMetrics(app.worker.folder, app.worker.number, registry, fleet_wide=once)
+        merged = MergedMetrics(app.worker.folder, app.worker.number, registry, fleet_wide=FLEET_WIDE)
         await merged.start()
         stack.push_async_callback(merged.close)
+    registry.register(app.metrics)
+    ProcessCollector(registry=registry)
 
     async def get_metrics(request: web.Request) -> web.Response:
         body = await merged.render() if merged else generate_latest(registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     app.admin.router.add_get("/metrics", get_metrics)
+
+
+def _serve_page(app: "App", stack: AsyncExitStack) -> None:
+    activity = Activity()
+    app.observers.append(activity.observe)
+    history = asyncio.create_task(activity.run(), name="activity")
+    stack.push_async_callback(asyncio.wait, [history])
+    stack.callback(history.cancel)
+
+    async def get_page(request: web.Request) -> web.Response:
+        body, headers = page.document()
+        return web.Response(body=body, headers=headers)
+
+    async def get_activity(request: web.Request) -> web.Response:
+        return web.Response(body=dumps(activity.describe(monotonic())), content_type="application/json")
+
+    app.admin.router.add_get("/", get_page)
+    app.admin.router.add_get("/admin/activity", get_activity)
+
+
+def _trace(app: "App", stack: AsyncExitStack, url: str) -> None:
+    try:
+        from pdproxy.observe.tracing import Tracing
+    except ImportError:
+        raise ConfigError("otel_url needs OpenTelemetry: pip install 'pdproxy[otel]'") from None
+    tracing = Tracing(url)
+    app.pools.on_call = tracing.begin
+    app.observers.append(tracing.end)
+    stack.push_async_callback(tracing.close)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
@@ -17,6 +17,11 @@ class Counter:
 
     def add(self, labels: Labels, amount: float = 1) -> None:
         self._values[labels] += amount
+
+    def keep_only(self, first_labels: Container[str]) -> None:
+        """End the series whose first label names something that is gone."""
+        for labels in [labels for labels in self._values if labels[0] not in first_labels]:
+            del self._values[labels]
 
     def collect(self) -> Metric:
         family = CounterMetricFamily(self.name, self.description, labels=self.labels)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import MutableMapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
@@ -17,26 +16,34 @@ from pdproxy.observe.report import Report
 
 _MAX_WAITING_LINES = 50_000
 _FLUSH_EVERY_S = 0.05
+_ONLY_IF_SET = (
+    *("tenant", "slices", "retries", "resumes", "anomalies", "usage_is_estimate"),
+    *("trace_id", "from_region", "to_region"),
+)
 
 log = structlog.get_logger()
 
 
 class LineWriter:
-    """Writes lines in batches from a thread of its own, and counts those it has no room for."""
+    """Writes lines in batches from a thread of its own, and counts those that it cannot write."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.dropped = 0
+        self._no_room = self._unwritten = 0  # A count for each thread.
         self._file = file
         self._lines: deque[bytes] = deque()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)
         self._thread.start()
 
+    @property
+    def dropped(self) -> int:
+        return self._no_room + self._unwritten
+
     def write(self, line: bytes) -> None:
         if len(self._lines) < _MAX_WAITING_LINES:
             self._lines.append(line)
         else:
-            self.dropped += 1
+            self._no_room += 1
 
     debug = info = warning = error = critical = write  # structlog calls these.
 
@@ -46,14 +53,24 @@ class LineWriter:
 
     def _run(self) -> None:
         while not self._closing or self._lines:
-            if not self._lines:
-                time.sleep(_FLUSH_EVERY_S)
-                continue
-            batch = memoryview(b"".join([self._lines.popleft() + b"\n" for _ in range(len(self._lines))]))
-            with suppress(OSError):
-                while batch:
-                    batch = batch[self._file.write(batch) or 0 :]
+            if self._lines:
+                self._flush(b"\n".join([self._lines.popleft() for _ in range(len(self._lines))]) + b"\n")
             time.sleep(_FLUSH_EVERY_S)
+
+    def _flush(self, lines: bytes) -> None:
+        rest = memoryview(lines)
+        try:
+            while rest:
+                written = self._file.write(rest)
+                if written is None:  # A full pipe that another process has made non-blocking.
+                    time.sleep(_FLUSH_EVERY_S)
+                rest = rest[written or 0 :]
+        except OSError:
+            self._unwritten += bytes(rest).count(b"\n")
+
+
+_writer: LineWriter | None = None
+_logs_requests = False
 
 
 class _Bridge(logging.Handler):
@@ -64,9 +81,15 @@ class _Bridge(logging.Handler):
 
 
 def configure(level: str) -> LineWriter:
-    writer = LineWriter(open(sys.stderr.fileno(), "wb", buffering=0, closefd=False))  # noqa: SIM115
-    _configure(level, writer, cache=True)
-    return writer
+    global _writer, _logs_requests
+    _writer = LineWriter(open(sys.stderr.fileno(), "wb", buffering=0, closefd=False))  # noqa: SIM115
+    _logs_requests = level in ("debug", "info")
+    _configure(level, _writer, cache=True)
+    return _writer
+
+
+def dropped_lines() -> int:
+    return _writer.dropped if _writer else 0
 
 
 def configure_unbuffered(level: str) -> None:
@@ -85,42 +108,53 @@ def _configure(level: str, output: object, *, cache: bool) -> None:
 
 
 def _render(_: Any, level: str, fields: MutableMapping[str, Any]) -> bytes:
-    line = {"time": datetime.now(UTC), "level": level, "event": fields.pop("event"), **fields}
+    return _encode({"time": datetime.now(UTC), "level": level, "event": fields.pop("event"), **fields})
+
+
+def _encode(line: dict[str, Any]) -> bytes:
     try:
         return orjson.dumps(line, default=str, option=orjson.OPT_UTC_Z)
     except TypeError:  # A lone surrogate, or a huge integer.
-        return orjson.dumps({key: ascii(value).strip("'") for key, value in line.items()})
+        return orjson.dumps({key: _encodable(value) for key, value in line.items()}, option=orjson.OPT_UTC_Z)
+
+
+def _encodable(value: Any) -> Any:
+    try:
+        orjson.dumps(value)
+    except TypeError:
+        return ascii(value).strip("'")
+    return value
 
 
 def log_request(report: Report) -> None:
     usage, ttft_s = report.usage, report.ttft_s
-    rare = {
-        "tenant": report.tenant,
-        "slices": report.slices,
-        "retries": report.retries,
-        "resumes": report.resumes,
-        "anomalies": report.anomalies,
-        "usage_is_estimate": report.usage_is_estimate,
+    line: dict[str, Any] = {
+        "time": datetime.now(UTC),
+        "level": "info",
+        "event": "request",
+        "request_id": report.id,
+        "route": report.route,
+        "status": report.status,
+        "outcome": report.outcome,
+        "pool": report.pool,
+        "model": report.model,
+        "session": report.session,
+        "stream": report.stream,
+        "prefill": report.prefill,
+        "decode": report.decode,
+        "mode": report.mode,
+        "placement": report.placement,
+        "prompt_tokens": usage.prompt,
+        "cached_tokens": usage.cached,
+        "output_tokens": usage.output,
+        "waited_ms": int(report.waited_s * 1000),
+        "ttft_ms": None if ttft_s is None else int(ttft_s * 1000),
+        "duration_ms": int((report.ended_at - report.arrived_at) * 1000),
     }
-    log.info(
-        "request",
-        request_id=report.id,
-        route=report.route,
-        status=report.status,
-        outcome=report.outcome,
-        pool=report.pool,
-        model=report.model,
-        session=report.session,
-        stream=report.stream,
-        prefill=report.prefill,
-        decode=report.decode,
-        mode=report.mode,
-        placement=report.placement,
-        prompt_tokens=usage.prompt,
-        cached_tokens=usage.cached,
-        output_tokens=usage.output,
-        waited_ms=int(report.waited_s * 1000),
-        ttft_ms=None if ttft_s is None else int(ttft_s * 1000),
-        duration_ms=int((report.ended_at - report.arrived_at) * 1000),
-        **{key: value for key, value in rare.items() if value},
-    )
+    for name in _ONLY_IF_SET:
+        if value := getattr(report, name):
+            line[name] = value
+    if _writer is None:
+        log.info(**line)
+    elif _logs_requests:
+        _writer.write(_encode(line))  # By way of structlog, the line costs twice as much.

@@ -19,6 +19,12 @@ class Report:
     session: str | None = None
     """A digest, never the client's own text."""
     stream: bool = False
+    trace_id: str | None = None
+    """Set if its spans are exported."""
+    from_region: str = ""
+    """The region that sent it here, and that counts and bills it."""
+    to_region: str = ""
+    """The region that served it. It is counted and billed here."""
 
     prefill: str | None = None
     decode: str | None = None
@@ -60,3 +66,19 @@ class Report:
         if self.first_token_at is None or self.outcome != "ok" or (self.usage.output or 0) < 2:
             return None
         return (self.ended_at - self.first_token_at) / ((self.usage.output or 0) - 1)
+
+    @property
+    def prefill_began_at(self) -> float:
+        """What came before counts as waiting: the upload, the line, and attempts that failed."""
+        earliest = self.arrived_at + self.waited_s
+        if self.prefilled_at is None:
+            return earliest
+        return min(self.prefilled_at, max(earliest, self.prefilled_at - self.prefill_s))
+
+    @property
+    def phases_s(self) -> tuple[float, float, float] | None:
+        """Waiting, prefill and handover, which add up to the time to first token."""
+        if self.first_token_at is None:
+            return None
+        began_at, prefilled_at = self.prefill_began_at, self.prefilled_at or self.first_token_at
+        return began_at - self.arrived_at, prefilled_at - began_at, self.first_token_at - prefilled_at

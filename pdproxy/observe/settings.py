@@ -2,10 +2,26 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
+from yarl import URL
 
 
 class ObserveSettings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="Each request has one line at `info`."
     )
+    otel_url: str | None = Field(
+        None, description="An OTLP/HTTP collector to send spans to. It needs the `otel` extra."
+    )
+
+    @field_validator("otel_url")
+    @classmethod
+    def _collector_url(cls, text: str | None) -> str | None:
+        if not (text := (text or "").strip()):
+            return None
+        url = URL(text if "://" in text else f"http://{text}")
+        if url.user or url.password:
+            raise ValueError("keep credentials out of the URL, and set OTEL_EXPORTER_OTLP_HEADERS instead")
+        if url.scheme not in ("http", "https") or not url.host:
+            raise ValueError("a collector's URL looks like http://host:4318")
+        return str(url.with_path("/v1/traces") if url.path == "/" else url)

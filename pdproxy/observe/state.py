@@ -1,51 +1,75 @@
 """The fleet as it is now, for /admin/state and the gauges. Loads and lines cover all replicas."""
 
+from collections import Counter
 from time import monotonic
 from typing import Any
 
+from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
+from pdproxy.observe.saturation import saturation
 
 
 def fleet_state(pools: Pools, ledgers: Ledgers) -> dict[str, Any]:
-    dispatchers = [flow.dispatcher for flow in pools.flows.values()]
-    summaries = [_pool(dispatcher) for dispatcher in dispatchers]
+    views = [_PoolView(flow.dispatcher, monotonic()) for flow in pools.flows.values()]
+    summaries = [view.summary() for view in views]
     return {
-        "endpoints": [endpoint for dispatcher in dispatchers for endpoint in _endpoints(dispatcher)],
+        "endpoints": [view.endpoint(each) for view in views for each in view.pool.endpoints.values()],
         "queued_requests": sum(summary["queued_requests"] for summary in summaries),
         "pools": summaries,
         "ledger": ledgers.status(),
     }
 
 
-def _pool(dispatcher: Dispatcher) -> dict[str, Any]:
-    pool, elsewhere = dispatcher.pool, dispatcher.ledger.mirror.waiting_elsewhere
-    return {
-        "name": pool.name,
-        "engine": pool.settings.engine,
-        "models": list(pool.models),
-        "can_serve": pool.can_serve,
-        "queued_requests": dispatcher.router.queued_requests
-        + sum(each.requests for each in elsewhere.values()),
-        "avoided_pairs": sorted(pool.avoided_pairs(monotonic())),
-    }
+class _PoolView:
+    def __init__(self, dispatcher: Dispatcher, now: float) -> None:
+        self.pool = dispatcher.pool
+        self._router = dispatcher.router
+        self._mirror = dispatcher.ledger.mirror
+        self._now = now
+        self._waiting_requests: Counter[str] = Counter()
+        self._waiting_work: Counter[str] = Counter()
+        for line in (self._router._line.summary(now), self._mirror.waiting_elsewhere):
+            for name, waiting in line.items():
+                self._waiting_requests[name] += waiting.requests
+                self._waiting_work[name] += waiting.work
 
-
-def _endpoints(dispatcher: Dispatcher) -> list[dict[str, Any]]:
-    pool, loads, now = dispatcher.pool, dispatcher.ledger.mirror.loads, monotonic()
-    return [
-        {
-            "url": name,
-            "pool": pool.name,
-            "role": endpoint.role,
-            "healthy": endpoint.health.is_healthy(now),
-            "state": "ejected" if endpoint.health.breaker.is_open(now) else endpoint.health.state,
-            "problem": endpoint.health.problem,
-            "draining": endpoint.draining,
-            "inflight_requests": loads[name].requests,
-            "inflight_tokens": loads[name].tokens,
-            "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
+    def summary(self) -> dict[str, Any]:
+        pool, router = self.pool, self._router
+        elsewhere = sum(each.requests for each in self._mirror.waiting_elsewhere.values())
+        ratios = saturation(router, self._waiting_work, self._now)
+        return {
+            "name": pool.name,
+            "engine": pool.settings.engine,
+            "models": list(pool.models),
+            "can_serve": pool.can_serve,
+            "queued_requests": router.queued_requests + elsewhere,
+            "queued_tokens": self._waiting_work.total(),
+            "saturation": {each.role: ratios[each.role] for each in pool.endpoints.values()},
+            "ttft_target_s": pool.settings.ttft_target,
+            "tpot_target_s": pool.settings.tpot_target,
+            "avoided_pairs": sorted(pool.avoided_pairs(self._now)),
         }
-        for name, endpoint in pool.endpoints.items()
-    ]
+
+    def endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
+        name, health, now = endpoint.name, endpoint.health, self._now
+        load, learned = self._mirror.loads[name], self._router.fleet.endpoints.get(name)
+        return {
+            "url": name,
+            "pool": self.pool.name,
+            "role": endpoint.role,
+            "healthy": health.is_healthy(now),
+            "state": "ejected" if health.breaker.is_open(now) else health.state,
+            "problem": health.problem,
+            "draining": endpoint.draining,
+            "inflight_requests": load.requests,
+            "inflight_tokens": load.tokens,
+            "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
+            "queued_requests": self._waiting_requests[name],
+            # Routing's estimates, which it keeps for usable endpoints only.
+            "backlog_s": learned and learned.backlog_s(now),
+            "cached_tokens": learned and learned.cache.tokens,
+            "tokens_per_s": learned and learned.tokens_per_s,
+            "tpot_s": (learned and learned.tpot_s) or None,
+        }

@@ -1,0 +1,120 @@
+"""OpenTelemetry spans. They are made from a request's report when it ends. Needs the `otel` extra."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from threading import Thread
+from typing import Any
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from pdproxy import __version__
+from pdproxy.flow.call import Call
+from pdproxy.observe.report import Report
+
+_FLUSH_TIMEOUT_S = 2.0
+
+
+class Tracing:
+    def __init__(self, url: str) -> None:
+        """Sampling, batching and the collector's credentials come from the standard OTEL_* variables."""
+        service = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or "pdproxy"}
+        resource = Resource.create(service | {"service.version": __version__})
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
+        self._tracer = self._provider.get_tracer("pdproxy", __version__)
+        self._w3c = TraceContextTextMapPropagator()
+        self._open: dict[int, Span] = {}
+        """By the identity of the report: clients choose the request's id, and may repeat it."""
+
+    def begin(self, call: Call) -> None:
+        """Open the request's span, and make it the parent of the engines' spans."""
+        report = call.report
+        span = self._tracer.start_span(
+            f"POST {report.route}",
+            self._w3c.extract(call.headers),
+            SpanKind.SERVER,
+            start_time=_epoch_ns() + int(report.arrived_at * 1e9),
+        )
+        call.headers.pop("tracestate", None)  # It is void if the client's traceparent was.
+        self._w3c.inject(call.headers, set_span_in_context(span))
+        if span.is_recording():
+            report.trace_id = f"{span.get_span_context().trace_id:032x}"
+            self._open[id(report)] = span
+
+    def end(self, report: Report) -> None:
+        span = self._open.pop(id(report), None)
+        if span is None:
+            return
+        epoch_ns, parent = _epoch_ns(), set_span_in_context(span)
+        for name, endpoint, began_at, ended_at in _stages(report):
+            stage = self._tracer.start_span(
+                name,
+                parent,
+                attributes={"pdproxy.endpoint": endpoint} if endpoint else None,
+                start_time=epoch_ns + int(began_at * 1e9),
+            )
+            stage.end(epoch_ns + int(ended_at * 1e9))
+        span.set_attributes(_attributes(report))
+        if report.status >= 500:
+            span.set_status(StatusCode.ERROR, report.outcome)
+        span.end(epoch_ns + int(report.ended_at * 1e9))
+
+    async def close(self) -> None:
+        """Send what is left, but don't let a dead collector hold up the exit."""
+        flush = Thread(target=self._provider.shutdown, name="last spans", daemon=True)
+        flush.start()
+        await asyncio.to_thread(flush.join, _FLUSH_TIMEOUT_S)
+
+
+def _epoch_ns() -> int:
+    """The monotonic clock's zero on the wall clock."""
+    return time.time_ns() - time.monotonic_ns()
+
+
+def _stages(report: Report) -> Iterator[tuple[str, str | None, float, float]]:
+    """Each stage's name, endpoint, start and end. They follow each other, and fill the request's span."""
+    prefilled_at, first_token_at = report.prefilled_at, report.first_token_at
+    if not report.mode:
+        yield "waiting", None, report.arrived_at, report.ended_at
+        return
+    at = report.prefill_began_at
+    yield "waiting", None, report.arrived_at, at
+    if until := prefilled_at or first_token_at:
+        yield "prefill", report.prefill or report.decode, at, until
+        at = until
+    if prefilled_at and first_token_at:
+        yield "handover", report.decode, at, first_token_at
+        at = first_token_at
+    if until or report.prefill is None:
+        yield "decode", report.decode, at, report.ended_at
+    else:
+        yield "prefill", report.prefill, at, report.ended_at
+
+
+def _attributes(report: Report) -> dict[str, Any]:
+    attributes = {
+        "http.request.method": "POST",
+        "http.route": report.route,
+        "http.response.status_code": report.status,
+        "gen_ai.request.model": report.model,
+        "gen_ai.usage.input_tokens": report.usage.prompt,
+        "gen_ai.usage.cache_read.input_tokens": report.usage.cached,
+        "gen_ai.usage.output_tokens": report.usage.output,
+        "pdproxy.request_id": report.id,
+        "pdproxy.outcome": report.outcome,
+        "pdproxy.pool": report.pool,
+        "pdproxy.tenant": report.tenant,
+        "pdproxy.session": report.session,
+        "pdproxy.mode": report.mode,
+        "pdproxy.placement": str(report.placement),
+        "pdproxy.retries": [str(cause) for cause in report.retries],
+        "pdproxy.to_region": report.to_region,
+    }
+    return {name: value for name, value in attributes.items() if value or value == 0}
