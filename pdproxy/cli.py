@@ -1,31 +1,81 @@
-"""The `pdproxy` command."""
+"""The `pdproxy` command. Each subcommand imports what it needs, so that none slows the others' start."""
 
 import argparse
+import difflib
 import sys
 from collections.abc import Sequence
 
-from pdproxy import __version__, flags
-from pdproxy.config import ConfigError
-from pdproxy.process import serve
+from pdproxy import __version__, flags, moving_in
+from pdproxy.config import ConfigError, Source
+from pdproxy.fleet.settings import ROLES
+from pdproxy.settings import Settings
+
+_TAKING_SETTINGS = {
+    "serve": "Run the proxy.",
+    "check": "Try the settings and the engines, and say what is wrong.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pdproxy", description="A proxy for split prefill and decode engines."
-    )
-    parser.add_argument("--version", action="version", version=f"pdproxy {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    serving = commands.add_parser(
-        "serve",
-        help="Run the proxy.",
-        usage="pdproxy serve (--prefill URL --decode URL | --config FILE) [options]",
-        description="Flags beat PDPROXY_* variables, which beat the file.",
-        allow_abbrev=False,
-    )
-    flags.add_flags(serving)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return serve(flags.read_flags(arguments))
+        if words[:1] == ["usage"]:
+            return _usage(words[1:])
+        command, source = read_command(words)
+        settings = source.load()
+        if command == "check":
+            from pdproxy.check import run
+
+            return run(settings)
+        from pdproxy.process import serve
+
+        return serve(settings, source)
     except ConfigError as error:
         print(f"pdproxy: {error}", file=sys.stderr)
         return 2
+
+
+def read_command(words: list[str]) -> tuple[str, Source]:
+    arguments, unknown = _parser().parse_known_args(moving_in.translate(words))
+    if unknown:
+        raise ConfigError(_explain(unknown[0]))
+    return arguments.command, flags.read_flags(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("pdproxy", description="A proxy for split prefill and decode engines.")
+    parser.add_argument("--version", action="version", version=f"pdproxy {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in _TAKING_SETTINGS.items():
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            usage=f"pdproxy {name} (--prefill URL --decode URL | --config FILE) [options]",
+            description=f"{purpose} Flags beat PDPROXY_* variables, which beat the file.",
+            allow_abbrev=False,
+        )
+        flags.add_flags(command)
+    commands.add_parser("usage", help="Add up usage records.")
+    return parser
+
+
+def _usage(words: list[str]) -> int:
+    from pdproxy.billing import command
+
+    parser = argparse.ArgumentParser("pdproxy usage", description="Add up usage records.")
+    command.add_arguments(parser)
+    return command.main(parser.parse_args(words))
+
+
+def _explain(word: str) -> str:
+    if not word.startswith("--"):  # It may be a key.
+        return "a value has no flag before it. `pdproxy serve --help` lists the flags."
+    flag = word.partition("=")[0]
+    name = flag[2:].lower().replace("-", "_")
+    if advice := moving_in.advice(flag):
+        return f"{flag}: {advice}"
+    for close in difflib.get_close_matches(name, Settings.model_fields, 1):
+        if flags.has_flag(Settings.model_fields[close]) or close in ROLES:
+            return f"{flag}: no such flag. Did you mean --{close.replace('_', '-')}?"
+        return f"{flag}: no such flag. Set `{close}` in a --config file."
+    return f"{flag}: no such flag. `pdproxy serve --help` lists them."

@@ -6,6 +6,8 @@ import os
 import re
 import typing
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +29,22 @@ class ConfigError(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where the settings come from, so that they can be read again."""
+
+    flags: Mapping[str, Any]
+    file: Path | None
+
+    def load(self) -> Settings:
+        return load(self.flags, self.file)
+
+
 def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
-    from_file, from_environment = _read_file(file) if file else {}, _read_environment()
+    from_file = _as_written(Settings, _read_file(file), file.parent) if file else {}
+    from_environment = _as_written(Settings, _read_environment(), Path())
     try:
-        return Settings(**_as_written(Settings, {**from_file, **from_environment, **flags}))
+        return Settings(**from_file | from_environment | _as_written(Settings, dict(flags), Path()))
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
         key, *rest = problem["loc"] or ("",)
@@ -120,39 +134,45 @@ def _setting_name(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def _as_written(annotation: Any, value: Any) -> Any:
-    """Forgive letter case and dashes in names and choices, and take an empty value as unset."""
-    for part in _parts(annotation):
+def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
+    """Forgive letter case and dashes in names and choices, and take an empty value as unset.
+
+    A relative path starts at `folder`.
+    """
+    for part in parts(annotation):
         origin, arguments = typing.get_origin(part), typing.get_args(part)
         if origin is typing.Literal and isinstance(value, str):
-            return _setting_name(value)
-        if origin is list and isinstance(value, list):
-            return [_as_written(arguments[0], item) for item in value]
+            return next((each for each in arguments if _setting_name(each) == _setting_name(value)), value)
+        if origin is list and isinstance(value, list | dict):
+            items = value if isinstance(value, list) else [value]
+            return [_as_written(arguments[0], item, folder) for item in items if item is not None]
         if origin is dict and isinstance(value, dict):
-            return {str(key): _as_written(arguments[1], item) for key, item in value.items()}
-        if _is_model(part) and isinstance(value, dict):
+            return {str(key): _as_written(arguments[1], item, folder) for key, item in value.items()}
+        if is_model(part) and isinstance(value, dict):
             kinds = {name: field.annotation for name, field in part.model_fields.items()}
             named = {_setting_name(key): item for key, item in value.items()}
             return {
-                k: _as_written(kinds.get(k), item)
-                for k, item in named.items()
-                if item is not None or k not in kinds
+                key: _as_written(kinds.get(key), item, folder)
+                for key, item in named.items()
+                if item is not None or key not in kinds
             }
-        if part in (str, SecretStr) and type(value) is int:
+        if part is Path and isinstance(value, str) and value.strip():
+            return folder / os.path.expanduser(value.strip())
+        if part in (str, SecretStr) and type(value) in (int, float, date):
             return str(value)
     return value
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def parts(annotation: Any) -> Iterator[Any]:
     """An annotation, or the members of a union."""
     if typing.get_origin(annotation) in (list, dict, typing.Literal) or not typing.get_args(annotation):
         yield annotation
     else:
         for argument in typing.get_args(annotation):
-            yield from _parts(argument)
+            yield from parts(argument)
 
 
-def _is_model(annotation: Any) -> bool:
+def is_model(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
@@ -170,6 +190,6 @@ def _explain(problem: ErrorDetails) -> str:
 def _fields_at(location: tuple[int | str, ...]) -> list[str]:
     annotation: Any = Settings
     for step in location:
-        part = next(_parts(annotation))
-        annotation = part.model_fields[step].annotation if _is_model(part) else typing.get_args(part)[-1]
-    return [name for part in _parts(annotation) if _is_model(part) for name in part.model_fields]
+        part = next(parts(annotation))
+        annotation = part.model_fields[step].annotation if is_model(part) else typing.get_args(part)[-1]
+    return [name for part in parts(annotation) if is_model(part) for name in part.model_fields]

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from pdproxy import config
+from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
 
 
@@ -21,29 +22,32 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=argparse.SUPPRESS,
         help="A prefill endpoint. Repeat it for each.",
     )
-    parser.add_argument(
-        "--decode",
-        action="append",
-        metavar="URL",
-        default=argparse.SUPPRESS,
-        help="A decode endpoint. Repeat it for each.",
-    )
+    for role in ("decode", "unsplit"):
+        parser.add_argument(
+            f"--{role}",
+            action="extend",
+            nargs="+",
+            metavar="URL",
+            default=argparse.SUPPRESS,
+            help=f"{Settings.model_fields[role].description} Repeat it, or give several URLs.",
+        )
     for name, field in Settings.model_fields.items():
-        if name not in ("prefill", "decode") and has_flag(field):
+        if name not in ROLES and has_flag(field):
             _add_flag(parser, name, field)
 
 
-def read_flags(arguments: argparse.Namespace) -> Settings:
+def read_flags(arguments: argparse.Namespace) -> config.Source:
     flags = {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
     if "prefill" in flags:
         flags["prefill"] = [" ".join(words) for words in flags["prefill"]]
     file = arguments.config or os.environ.get(config.CONFIG_VARIABLE)
-    return config.load(flags, Path(file) if file else None)
+    return config.Source(flags, Path(file).expanduser() if file else None)
 
 
 def has_flag(field: FieldInfo) -> bool:
     """Nested settings have none."""
-    return typing.get_origin(field.annotation) is not dict and not hasattr(field.annotation, "model_fields")
+    parts = config.parts(field.annotation)
+    return not any(typing.get_origin(part) is dict or config.is_model(part) for part in parts)
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:

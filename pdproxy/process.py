@@ -13,8 +13,9 @@ from time import monotonic
 import structlog
 import uvloop
 
+from pdproxy.app.reloading import Reloader
 from pdproxy.app.replica import App, Worker, listen_error
-from pdproxy.config import ConfigError
+from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
 from pdproxy.settings import Settings
 from pdproxy.workers import claim_port, supervise
@@ -25,21 +26,21 @@ _SAME_SIGNAL_S = 0.5
 log = structlog.get_logger()
 
 
-def serve(settings: Settings) -> int:
+def serve(settings: Settings, source: Source) -> int:
     """Run until a signal. Raises ConfigError if it cannot start."""
     with suppress(ValueError, OSError):  # Each stream takes two or three descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if settings.workers == 1:
-        _run(settings, None)
+        _run(settings, Reloader(source, settings), None)
         return 0
     ports = {"port": _claim(settings.host, settings.port, "--port")}
     ports["admin_port"] = _claim(settings.admin_host, settings.admin_port, "--admin-port")
     logs.configure_unbuffered(settings.log_level)
+    reloader = Reloader(source, settings)
     with TemporaryDirectory(prefix="pdproxy-") as folder:
-        return supervise(
-            settings.workers, partial(_run_worker, settings.model_copy(update=ports), Path(folder))
-        )
+        serve_one = partial(_run_worker, settings.model_copy(update=ports), reloader, Path(folder))
+        return supervise(settings.workers, serve_one)
 
 
 def _claim(host: str, port: int, flag: str) -> int:
@@ -49,22 +50,22 @@ def _claim(host: str, port: int, flag: str) -> int:
         raise listen_error(host, port, flag, error) from None
 
 
-def _run_worker(settings: Settings, folder: Path, index: int) -> None:
+def _run_worker(settings: Settings, reloader: Reloader, folder: Path, index: int) -> None:
     try:
-        _run(settings, Worker(index, folder))
+        _run(settings, reloader, Worker(index, folder))
     except ConfigError as error:
         raise SystemExit(f"pdproxy: {error}") from None
 
 
-def _run(settings: Settings, worker: Worker | None) -> None:
+def _run(settings: Settings, reloader: Reloader, worker: Worker | None) -> None:
     writer = logs.configure(settings.log_level)
     try:
-        uvloop.run(_until_signalled(settings, worker))
+        uvloop.run(_until_signalled(settings, reloader, worker))
     finally:
         writer.close()
 
 
-async def _until_signalled(settings: Settings, worker: Worker | None) -> None:
+async def _until_signalled(settings: Settings, reloader: Reloader, worker: Worker | None) -> None:
     """The first signal drains. A later Ctrl-C cuts the drain short."""
     stop, hurry, stopped_at = asyncio.Event(), asyncio.Event(), 0.0
 
@@ -78,7 +79,8 @@ async def _until_signalled(settings: Settings, worker: Worker | None) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    async with App(settings, worker) as app:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
+    async with App(settings, worker) as app, reloader.watching(app):
         gc.freeze()  # What start-up made lives on, and need not be scanned again.
         await stop.wait()
         log.info("draining", open_requests=len(app.clients.drain.open))

@@ -5,8 +5,9 @@ from typing import Any, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from pdproxy.billing.settings import BillingSettings
 from pdproxy.fleet.kv_events_settings import KvEventsSettings
-from pdproxy.fleet.settings import PoolSettings
+from pdproxy.fleet.settings import ROLES, PoolSettings
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.settings import FrontSettings
 from pdproxy.ledger.settings import RedisSettings
@@ -14,16 +15,19 @@ from pdproxy.observe.settings import ObserveSettings
 from pdproxy.tenants.settings import TenantSettings
 
 DEFAULT_POOL = "default"
-_OWN_TO_A_POOL = {"prefill", "decode", "models"}
+_OWN_TO_A_POOL = {*ROLES, *(f"{role}_selector" for role in ROLES), "allowed_prefills", "models", "shape"}
 _REDIS = RedisSettings.model_fields
 
 
-class Settings(BaseSettings, ObserveSettings, TenantSettings, FlowSettings, PoolSettings, FrontSettings):
+class Settings(
+    BaseSettings, ObserveSettings, BillingSettings, TenantSettings, FlowSettings, PoolSettings, FrontSettings
+):
     """A pool's settings at the top level describe the one pool, or are the defaults of those in `pools`."""
 
     model_config = SettingsConfigDict(extra="forbid", env_prefix="PDPROXY_", enable_decoding=False)
 
     pools: dict[str, PoolSettings] = Field({}, description="Several pools, by name.")
+    aliases: dict[str, str] = Field({}, description="Other names for models, each with the real name.")
     redis_url: SecretStr | None = _REDIS["url"]  # type: ignore[assignment]
     redis_prefix: str = _REDIS["prefix"]  # type: ignore[assignment]
     redis_wait_s: float = _REDIS["wait_s"]  # type: ignore[assignment]
@@ -48,19 +52,12 @@ class Settings(BaseSettings, ObserveSettings, TenantSettings, FlowSettings, Pool
     def _complete(self) -> Self:
         if self.workers > 1 and self.redis_url is None:
             raise ValueError("workers share their ledger through Redis: add --redis-url, or use one worker")
-        if self.pools and (self.prefill or self.decode or self.models):
-            raise ValueError(
-                "with `pools`, list the endpoints and models inside each pool, not at the top level"
-            )
+        if self.pools and (stray := [name for name in sorted(_OWN_TO_A_POOL) if getattr(self, name)]):
+            raise ValueError(f"with `pools`, set `{stray[0]}` inside each pool, not at the top level")
+        if chained := [alias for alias, model in self.aliases.items() if model in self.aliases]:
+            raise ValueError(f"aliases.{chained[0]}: it names an alias; name the model itself")
         for name, pool in self.pool_settings().items():
-            if not pool.decode or not pool.prefill:
-                role = "decode" if pool.prefill else "prefill"
-                place = (
-                    f"under pools.{name}.{role}"
-                    if self.pools
-                    else f"with --{role} URL, or in a --config file"
-                )
-                raise ValueError(f"there is no {role} endpoint: name one {place}")
+            pool.check(f"pools.{name}." if self.pools else "")
         return self
 
     @property
@@ -70,10 +67,12 @@ class Settings(BaseSettings, ObserveSettings, TenantSettings, FlowSettings, Pool
     def pool_settings(self) -> dict[str, PoolSettings]:
         shared = {field: getattr(self, field) for field in PoolSettings.model_fields}
         if not self.pools:
-            return {DEFAULT_POOL: PoolSettings.model_construct(**shared)}
-        return {
-            name: pool.model_copy(
-                update={key: shared[key] for key in shared.keys() - pool.model_fields_set - _OWN_TO_A_POOL}
-            )
-            for name, pool in self.pools.items()
-        }
+            return {DEFAULT_POOL: PoolSettings.model_construct(**shared).resolved()}
+        return {name: _inheriting(pool, shared).resolved() for name, pool in self.pools.items()}
+
+
+def _inheriting(pool: PoolSettings, shared: dict[str, Any]) -> PoolSettings:
+    own = pool.model_fields_set | _OWN_TO_A_POOL
+    if "engine" in own and pool.engine != shared["engine"]:
+        own.add("handshake")
+    return pool.model_copy(update={key: shared[key] for key in shared.keys() - own})

@@ -1,23 +1,24 @@
 """A replica: its pools, its ledger and its two listeners."""
 
+import asyncio
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import aiohttp
 import structlog
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
-from pdproxy import __version__
+from pdproxy import __version__, moving_in
 from pdproxy.app.accounting import start_accounting
+from pdproxy.app.keeper import PoolKeeper
 from pdproxy.app.observing import start_observing
 from pdproxy.config import ConfigError
-from pdproxy.fleet.pool import Pool
-from pdproxy.flow.dispatch import Dispatcher
-from pdproxy.flow.life import Flow
+from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
+from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.admin import admin_app
 from pdproxy.front.clients import ClientRoutes
 from pdproxy.front.listener import Listener
@@ -26,10 +27,6 @@ from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.report import Report
 from pdproxy.observe.state import fleet_state
 from pdproxy.settings import Settings
-from pdproxy.upstream.origin import IDLE_S
-
-if TYPE_CHECKING:
-    from pdproxy.fleet.kv_events import KvEvents
 
 log = structlog.get_logger()
 
@@ -51,7 +48,14 @@ class App:
         self.pools = Pools(self.ledgers)
         self.metrics = Metrics(self.state, self.ledgers)
         self.observers: list[Callable[[Report], None]] = []
-        self.admin = admin_app(settings, self.pools, self.state)
+        self.registry = CollectorRegistry()
+        self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
+        self.admin = admin_app(settings, self.keeper.edits, self.state)
+        moving_in.add_routes(self.admin, self.keeper.edits, self.state)
+        self.on_reload: list[Callable[[Settings], None]] = []
+        self.live_settings = {*PoolSettings.model_fields, *FlowSettings.model_fields, "pools", "aliases"}
+        """Those that a reload applies. The rest need a restart."""
+        self.config_state: dict[str, Any] = {"reloads": 0, "problem": None, "needs_restart": []}
         self.port = self.admin_port = 0
         self.worker = worker
         self._stack = AsyncExitStack()
@@ -62,12 +66,25 @@ class App:
             "ready": self.clients.ready,
             "open_requests": len(self.clients.drain.open),
             "buffered_bytes": self.clients.intake.buffered_bytes,
+            "config": self.config_state,
             "version": __version__,
         }
 
+    async def open_pools(self, stack: AsyncExitStack) -> None:
+        """Begin to find and probe the endpoints."""
+        stack.push_async_callback(self.ledgers.close)
+        await self.keeper.open(self.settings, stack)
+
+    async def reload(self, settings: Settings) -> None:
+        """Raises ConfigError, having changed nothing, if the settings cannot work."""
+        await self.keeper.configure(settings)
+        for apply in self.on_reload:
+            apply(settings)
+
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            await self._open_pools(stack)
+            await self.open_pools(stack)
+            await asyncio.gather(self.ledgers.start(), self.keeper.edits.start())
             await start_observing(self, stack)
             gate = await start_accounting(self, stack)
             self.clients = ClientRoutes(self.settings, gate, self.pools, self.observers)
@@ -79,35 +96,6 @@ class App:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
-
-    async def _open_pools(self, stack: AsyncExitStack) -> None:
-        stack.push_async_callback(self.ledgers.close)
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S)
-        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-        events = self._kv_events(stack)
-        for name, settings in self.settings.pool_settings().items():
-            try:
-                pool = Pool(name, settings, session)
-            except ssl.SSLError:
-                raise ConfigError(
-                    f"engine_ca_file: {settings.engine_ca_file} holds no PEM certificate"
-                ) from None
-            dispatcher = Dispatcher(pool, self.ledgers.open(name), self.settings, events)
-            self.pools.flows[name] = Flow(dispatcher, self.settings)
-            stack.callback(dispatcher.close)
-            stack.push_async_callback(pool.close)
-        await self.ledgers.start()
-
-    def _kv_events(self, stack: AsyncExitStack) -> "KvEvents | None":
-        if not self.settings.kv_events.enabled:
-            return None
-        from pdproxy.fleet.kv_events import KvEvents
-
-        events = KvEvents(
-            self.settings.kv_events, lambda endpoint, kind: self.metrics.kv_events.add((endpoint, kind))
-        )
-        stack.push_async_callback(events.close)
-        return events
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:
         settings = self.settings
@@ -124,7 +112,7 @@ class App:
 
     async def _open_clients(self, stack: AsyncExitStack) -> None:
         settings = self.settings
-        listener = Listener(self.clients.handle, settings.client_timeout_s)
+        listener = Listener(self._handle, settings.client_timeout_s)
         try:
             self.port = await listener.start(
                 settings.host, settings.port, _tls(settings), reuse_port=bool(self.worker)
@@ -132,6 +120,11 @@ class App:
         except OSError as error:
             raise listen_error(settings.host, settings.port, "--port", error) from None
         stack.push_async_callback(listener.close)
+
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        if path := moving_in.PROBES.get(request.path):
+            request = request.clone(rel_url=path)
+        return self.clients.handle(request)
 
 
 def listen_error(host: str, port: int, flag: str, error: OSError) -> ConfigError:

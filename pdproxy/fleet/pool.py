@@ -4,87 +4,118 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import aiohttp
 import structlog
 
-from pdproxy.engines import HANDSHAKES
-from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.engines.settings import make_handshake
+from pdproxy.fleet import catalogue
+from pdproxy.fleet.discovery import Discovery
+from pdproxy.fleet.endpoint import Endpoint, Offer, Server
 from pdproxy.fleet.health import Breaker, Health, State
+from pdproxy.fleet.pairing import Pairing, pair
 from pdproxy.fleet.probe import Access, Prober
-from pdproxy.fleet.settings import EndpointSettings, PoolSettings
+from pdproxy.fleet.roster import Roster
+from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
+
+_LIVE = {*ROLES, "models", "shape", "groups", "ranks", "converts_kv", "start_empty", "strip_billing_line"}
+"""The settings that a running pool can take on."""
 
 log = structlog.get_logger()
 
 
 class Pool:
     def __init__(self, name: str, settings: PoolSettings, session: aiohttp.ClientSession) -> None:
+        """Raises a ValueError if the settings cannot work here."""
         self.name = name
         self.settings = settings
-        self.handshake = HANDSHAKES[settings.engine]()
-        self.endpoints: dict[str, Endpoint] = {}
+        self.handshake = make_handshake(settings)
+        self.unsplit = settings.engine == UNSPLIT
+        self.roster = Roster(name, self._start, self._ranks)
+        self.endpoints = self.roster.endpoints
         self.usable: dict[Role, list[Endpoint]] = {role: [] for role in Role}
-        self.models: dict[str, dict[str, Any]] = {}
-        """What `/v1/models` lists for this pool, by id."""
+        self.pairings: list[Pairing] = []
+        self.models: catalogue.Models = {}
+        self.lacking: dict[str, frozenset[str]] = {}
+        """By model, the endpoints that do not serve it."""
         self.on_change: Callable[[], None] = lambda: None
         """Called soon after anything that routing should know may have changed."""
         self.on_restart: Callable[[str], None] = lambda name: None
-        key, ca_file = settings.engine_api_key, settings.engine_ca_file
-        self._access = Access(
-            session,
-            {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {},
-            ssl.create_default_context(cafile=ca_file) if ca_file else None,
-        )
-        self._probers: dict[str, Prober] = {}
+        self.on_left: list[Callable[[Endpoint], None]] = []
+        self.is_booked: Callable[[str], bool] = lambda name: False
+        self._access = _access(settings, session)
+        self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
         self._next_refresh: asyncio.TimerHandle | None = None
-        for role, listed in ((Role.PREFILL, settings.prefill), (Role.DECODE, settings.decode)):
-            for endpoint in listed:
-                self.add(endpoint, role, slow_start=False)
+        self._started = self._mismatched = False
+        self._discovery = Discovery(name, settings, session, self.offer)
+        self.configure(settings)
 
-    def add(self, settings: EndpointSettings, role: Role, *, slow_start: bool = True) -> None:
-        origin = Origin(settings.url, self._access.headers, self._access.tls, self.settings.connect_timeout_s)
-        endpoint = Endpoint(settings, role, origin, Health(slow_start=slow_start))
-        self.endpoints[endpoint.name] = endpoint
-        self._probers[endpoint.name] = Prober(
-            endpoint, self.handshake, self.settings, self._access, self._probed
-        )
+    def can_take_on(self, settings: PoolSettings) -> bool:
+        def fixed(of: PoolSettings) -> list[object]:
+            dns = [each for each in of.listed() if each[1].url.startswith(DNS)]
+            return [dns, {name: value for name, value in of if name not in _LIVE}]
+
+        return fixed(self.settings) == fixed(settings)
+
+    def configure(self, settings: PoolSettings) -> None:
+        self.settings = settings
+        listed = [Offer(*each, "config") for each in settings.listed() if not each[1].url.startswith(DNS)]
+        self.roster.offer("config", listed)
+        self.refresh()
+
+    def offer(self, giver: str, offers: Iterable[Offer]) -> None:
+        """Replace the endpoints that one giver offers."""
+        if self.roster.offer(giver, filter(self.takes, offers)):
+            self.refresh()
+
+    def takes(self, offer: Offer) -> bool:
+        return self.unsplit == (offer.role_name == UNSPLIT)
+
+    def set_drained(self, names: frozenset[str]) -> None:
+        """Name the endpoints, or whole servers, that an operator has drained."""
+        if names != self._drained:
+            self._drained = names
+            self.refresh()
 
     async def close(self) -> None:
-        tasks = [task for prober in self._probers.values() for task in prober.stop()]
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._discovery.close()
+        await self.roster.close()
         if self._next_refresh is not None:
             self._next_refresh.cancel()
-        for endpoint in self.endpoints.values():
-            endpoint.origin.close_idle()
 
     @property
     def probed(self) -> bool:
-        return all(endpoint.health.state is not State.UNKNOWN for endpoint in self.endpoints.values())
+        """Every endpoint known at the start has had its first probe."""
+        self._started = self._started or (
+            self._discovery.looked
+            and all(endpoint.health.state is not State.UNKNOWN for endpoint in self.endpoints.values())
+        )
+        return self._started
+
+    @property
+    def discovery_problem(self) -> str | None:
+        return self._discovery.problem
 
     @property
     def can_fall_back(self) -> bool:
-        return self.handshake.serves_whole and self.settings.decode_fallback
+        return self.unsplit or (self.handshake.serves_whole and self.settings.decode_fallback)
 
     @property
     def can_serve(self) -> bool:
-        return bool(self.usable[Role.DECODE]) and (bool(self.usable[Role.PREFILL]) or self.can_fall_back)
+        split = not (self.can_fall_back or self.settings.allowed_prefills)
+        return any(pairing.serves(split) for pairing in self.pairings)
 
     def avoided_pairs(self, now: float) -> set[tuple[str, str]]:
         return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)}
 
-    def set_draining(self, endpoint: Endpoint, draining: bool) -> None:
-        endpoint.draining = draining
-        self.refresh()
-
     def prober(self, endpoint: Endpoint) -> Prober:
-        return self._probers[endpoint.name]
+        return self.roster.probers[endpoint.server.url]
 
     async def is_dead(self, endpoint: Endpoint) -> bool:
-        prober = self._probers.get(endpoint.name)
+        prober = self.roster.probers.get(endpoint.server.url)
         return prober is None or await prober.is_dead()
 
     def succeeded(self, prefill: Endpoint | None, decode: Endpoint | None) -> None:
@@ -108,7 +139,25 @@ class Pool:
         if self._next_refresh is not None:
             self._next_refresh.cancel()
             self._next_refresh = None
-        now = time.monotonic()
+        left = self.roster.settle(self.is_booked)
+        self._find_usable(time.monotonic())
+        self._pair()
+        staying = [endpoint for endpoint in self.endpoints.values() if not endpoint.leaving]
+        # While a pool has no endpoint at all, its models are unavailable rather than unknown.
+        self.models = catalogue.served(self.settings.models, staying) or self.models
+        self.lacking = catalogue.lacking(staying)
+        self.on_change()
+        for endpoint in left:
+            self._pairs = {pair: each for pair, each in self._pairs.items() if endpoint.name not in pair}
+            for notify in self.on_left:
+                notify(endpoint)
+        if left:
+            self.refresh()
+
+    def _find_usable(self, now: float) -> None:
+        for endpoint in self.endpoints.values():
+            drained = endpoint.name in self._drained or endpoint.server.url in self._drained
+            endpoint.draining = drained or endpoint.leaving or endpoint.settings.drain
         for role in Role:
             enabled = [e for e in self.endpoints.values() if e.role is role and not e.draining]
             healthy = [endpoint for endpoint in enabled if endpoint.health.is_healthy(now)]
@@ -117,14 +166,32 @@ class Pool:
             self.usable[role] = healthy or [
                 e for e in enabled if last_resort and e.health.state is State.SILENT
             ]
-        self.models = _models(self.settings.models, self.endpoints.values())
-        self.on_change()
 
-    def _probed(self, endpoint: Endpoint, before: State, restarted: bool) -> None:
-        state = endpoint.health.state
+    def _pair(self) -> None:
+        usable = [*self.usable[Role.PREFILL], *self.usable[Role.DECODE]]
+        self.pairings = pair(usable, converts_kv=self.settings.converts_kv or self.unsplit)
+        unpaired = [each.name for each in self.pairings if each.name != each.group and not each.serves(True)]
+        if unpaired and not self._mismatched:
+            fix = "start the engines alike, or set converts_kv if they convert"
+            log.warning("kv_mismatch", pool=self.name, without_partner=unpaired, fix=fix)
+        self._mismatched = bool(unpaired)
+
+    def _start(self, offer: Offer) -> Prober:
+        access, settings = self._access, self.settings
+        origin = Origin(offer.settings.url, access.headers, access.tls, settings.connect_timeout_s)
+        server = Server(offer, origin, Health(slow_start=self._started))
+        return Prober(server, self.handshake, settings, access, self._probed)
+
+    def _ranks(self, server: Server) -> int:
+        ranks = server.offer.settings.ranks or self.settings.ranks or server.facts.ranks
+        return min(ranks, MAX_RANKS) if self.handshake.pins_ranks else 1
+
+    def _probed(self, server: Server, before: State, restarted: bool) -> None:
+        state = server.health.state
         if restarted:
-            log.info("endpoint_restarted", pool=self.name, endpoint=endpoint.name)
-            self.on_restart(endpoint.name)
+            log.info("endpoint_restarted", pool=self.name, endpoint=server.url)
+            for endpoint in server.endpoints.values():
+                self.on_restart(endpoint.name)
         if state is before:
             # Ejections end and slow starts go on by the clock. One refresh serves a whole round of probes.
             if self._next_refresh is None:
@@ -132,16 +199,19 @@ class Pool:
                 self._next_refresh = asyncio.get_running_loop().call_later(delay_s, self.refresh)
             return
         say = log.info if state is State.UP else log.warning
-        say(f"endpoint_{state}", pool=self.name, endpoint=endpoint.name, problem=endpoint.health.problem)
+        say(f"endpoint_{state}", pool=self.name, endpoint=server.url, problem=server.health.problem)
         self.refresh()
+        self._started = self.probed
         if state is State.SILENT:
-            for notify in list(endpoint.on_silence):
-                notify(endpoint)
+            for endpoint in list(server.endpoints.values()):
+                for notify in list(endpoint.on_silence):
+                    notify(endpoint)
 
 
-def _models(configured: list[str], endpoints: Iterable[Endpoint]) -> dict[str, dict[str, Any]]:
-    listed = {name: model for endpoint in endpoints for name, model in endpoint.models.items()}
-    if not configured:
-        return listed
-    made_up = {"object": "model", "created": 0, "owned_by": "pdproxy"}
-    return {name: listed.get(name) or {"id": name, **made_up} for name in configured}
+def _access(settings: PoolSettings, session: aiohttp.ClientSession) -> Access:
+    key, ca_file = settings.engine_api_key, settings.engine_ca_file
+    try:
+        tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
+    except OSError:
+        raise ValueError(f"engine_ca_file: {ca_file} holds no PEM certificate") from None
+    return Access(session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls)

@@ -1,4 +1,4 @@
-"""Asking an endpoint how it is. No probe generates a token, unless the engine's own health route does."""
+"""Asking a server how it is. No probe generates a token, unless the engine's own health route does."""
 
 import asyncio
 import ssl
@@ -13,7 +13,7 @@ import aiohttp
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Handshake
-from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
@@ -37,14 +37,14 @@ class Access:
 class Prober:
     def __init__(
         self,
-        endpoint: Endpoint,
+        server: Server,
         handshake: Handshake,
         settings: PoolSettings,
         access: Access,
-        on_probed: Callable[[Endpoint, State, bool], None],
+        on_probed: Callable[[Server, State, bool], None],
     ) -> None:
-        """`on_probed` gets the endpoint, its state before the probe, and whether it has restarted."""
-        self._endpoint = endpoint
+        """`on_probed` gets the server, its state before the probe, and whether it has restarted."""
+        self.server = server
         self._handshake = handshake
         self._settings = settings
         self._access = access
@@ -52,7 +52,7 @@ class Prober:
         self._health_paths = list(handshake.health_paths)
         self._was_refused = False
         self._check: asyncio.Task[bool] | None = None
-        self._task = asyncio.create_task(self._run(), name=f"probe {endpoint.name}")
+        self._task = asyncio.create_task(self._run(), name=f"probe {server.url}")
 
     def stop(self) -> list[asyncio.Task[bool] | asyncio.Task[None]]:
         """Cancel its tasks, and return them."""
@@ -64,7 +64,7 @@ class Prober:
     async def is_dead(self) -> bool:
         """A quick verdict after a request has failed. Requests that fail together share one."""
         if self._check is None or self._check.done():
-            self._check = asyncio.create_task(self._find_dead(), name=f"check {self._endpoint.name}")
+            self._check = asyncio.create_task(self._find_dead(), name=f"check {self.server.url}")
         check = self._check
         await asyncio.wait([check])
         return not check.cancelled() and check.result()
@@ -80,36 +80,37 @@ class Prober:
         signal, problem = await self._ask_health(_CHECK_S)
         if signal in (Signal.REFUSED, Signal.FAILED):
             self._record(Signal.REFUSED, problem)
-        return self._endpoint.health.state is not State.UP
+        return self.server.health.state is not State.UP
 
     async def _run(self) -> None:
-        endpoint, rounds = self._endpoint, 0
+        server, rounds = self.server, 0
         while True:
-            reads = endpoint.origin.reads()
+            reads = server.origin.reads()
             signal, problem = await self._ask_health(self._settings.probe_timeout_s)
-            if signal is Signal.TIMED_OUT and (endpoint.origin.reads() != reads or await self._answers()):
+            if signal is Signal.TIMED_OUT and (server.origin.reads() != reads or await self._answers()):
                 signal = Signal.OK  # Busy is not dead.
-            boot_id = endpoint.facts.boot_id
-            due = rounds % _PROBES_BETWEEN_READINGS == 0 or endpoint.health.state is not State.UP
+            boot_id = server.facts.boot_id
+            due = rounds % _PROBES_BETWEEN_READINGS == 0 or server.health.state is not State.UP
             if signal is Signal.OK and due and (denial := await self._read_about()):
                 signal, problem = Signal.REFUSED, denial
-            known = boot_id is not None and endpoint.facts.boot_id is not None
+            known = boot_id is not None and server.facts.boot_id is not None
             restarted = (
-                endpoint.facts.boot_id != boot_id if known else self._was_refused and signal is Signal.OK
+                server.facts.boot_id != boot_id if known else self._was_refused and signal is Signal.OK
             )
             self._record(signal, problem, restarted)
-            endpoint.origin.close_idle(IDLE_S)
+            server.origin.close_idle(IDLE_S)
             rounds += 1
             await asyncio.sleep(self._settings.probe_interval_s)
 
     def _record(self, signal: Signal, problem: str | None, restarted: bool = False) -> None:
-        health = self._endpoint.health
-        before = health.state
-        health.probed(signal, problem, time.monotonic())
+        server, now = self.server, time.monotonic()
+        before = server.health.state
+        for health in (server.health, *(each.health for each in server.endpoints.values())):
+            health.probed(signal, problem, now)
         # One that was down before we first saw it up may hold what other replicas sent it.
         if signal is Signal.OK or (signal is Signal.REFUSED and before is State.UP):
             self._was_refused = signal is Signal.REFUSED
-        self._on_probed(self._endpoint, before, restarted)
+        self._on_probed(self.server, before, restarted)
 
     async def _ask_health(self, timeout_s: float) -> tuple[Signal, str | None]:
         path = self._health_paths[0]
@@ -133,23 +134,34 @@ class Prober:
         return False
 
     async def _read_about(self) -> str | None:
-        """Refresh its models and facts. Returns a complaint if it turns our key down."""
-        endpoint, timeout_s = self._endpoint, self._settings.probe_timeout_s
+        """Refresh its models and facts. Returns a complaint if it cannot be used."""
+        server, timeout_s = self.server, self._settings.probe_timeout_s
         with suppress(*_UNREADABLE):
             status, raw = await self._get("/v1/models", timeout_s)
             if status in (401, 403):
                 return _complaint("/v1/models", status)
-            endpoint.models = {str(model["id"]): model for model in loads(raw)["data"]}
+            server.models = {str(model["id"]): model for model in loads(raw)["data"]}
+        facts, prefill = server.facts, server.role is Role.PREFILL
         if self._handshake.facts_path is not None:
             with suppress(*_UNREADABLE):
                 status, raw = await self._get(self._handshake.facts_path, timeout_s)
                 if status == 200:
-                    endpoint.facts = self._handshake.read_facts(raw, prefill=endpoint.role is Role.PREFILL)
+                    facts = self._handshake.read_facts(raw, prefill=prefill)
+        if prefill and (url := self._handshake.bootstrap_url(server.peer(None, facts))):
+            try:
+                status, raw = await self._fetch(url, {}, timeout_s)
+                facts = self._handshake.read_bootstrap(raw if status == 200 else b"", facts)
+            except _UNREADABLE:
+                # What it said last holds for as long as it stays up.
+                return None if server.health.state is State.UP else f"cannot read {url}; check bootstrap_port"
+        server.facts = facts
         return None
 
     async def _get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
-        session, headers, tls = self._access.session, self._access.headers, self._access.tls
-        url = self._endpoint.settings.url + path
+        return await self._fetch(self.server.url + path, self._access.headers, timeout_s)
+
+    async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:
+        session, tls = self._access.session, self._access.tls
         async with (
             asyncio.timeout(timeout_s),
             session.get(url, headers=headers, ssl=tls or True, allow_redirects=False) as response,

@@ -1,26 +1,38 @@
 """Settings of pools and their endpoints."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, field_validator, model_validator
-from yarl import URL
 
-from pdproxy.engines import HANDSHAKES
+from pdproxy.engines.settings import EngineSettings, make_handshake
+from pdproxy.fleet.allow_list import Allowed
+from pdproxy.routing.claims import Role
 from pdproxy.routing.settings import RoutingSettings
-from pdproxy.values import Key, Listed
+from pdproxy.values import Key, Listed, Port, Url, canonical_url
 
-Port = Annotated[int, Field(ge=1, le=65535)]
+UNSPLIT = "unsplit"
+ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, UNSPLIT: Role.DECODE}
+"""By the name that operators use. To routing, an unsplit endpoint is a decode that serves requests whole."""
+DNS = "dns+"
+MAX_RANKS = 1024
+
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 
 
 class EndpointSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    url: str = Field(description="The engine's address, without `/v1`.")
+    url: str = Field(
+        description="The engine's address. `dns+http://name:port` stands for every address of that name."
+    )
     bootstrap_port: Port | None = Field(
         None, description="A prefill's bootstrap port. Read from the engine when not set."
     )
+    group: str = Field("", description="Legs pair only within a group.")
+    ranks: Ranks | None = Field(None, description="Its data-parallel ranks. The pool's `ranks` when not set.")
     capacity_tokens: int | None = Field(
-        None, gt=0, description="Its KV capacity. Read from the engine, or learned, when not set."
+        None, gt=0, description="The KV capacity of a rank. Read from the engine, or learned, when not set."
     )
     tokens_per_s: float | None = Field(None, gt=0, description="Its prefill speed. Learned when not set.")
     drain: bool = Field(False, description="Send it no new requests.")
@@ -39,20 +51,84 @@ class EndpointSettings(BaseModel):
     @field_validator("url")
     @classmethod
     def _canonical_url(cls, text: str) -> str:
-        text = text.strip()
-        url = URL(text if "://" in text else f"http://{text}")
-        if url.user or url.password:
-            raise ValueError("keep credentials out of the URL, and set engine_api_key instead")
-        if url.scheme not in ("http", "https") or not url.host or url.query_string or not url.port:
-            raise ValueError("an endpoint's URL looks like http://host:8000")
-        return str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
+        if not (text := text.strip()).lower().startswith(DNS):
+            return canonical_url(text)
+        if (url := canonical_url(text[len(DNS) :])).startswith("https"):
+            raise ValueError("a certificate would not match the addresses: use dns+http, or list the hosts")
+        return DNS + url
 
 
-class PoolSettings(RoutingSettings):
-    engine: str = Field("vllm", description=f"The handshake: {', '.join(HANDSHAKES)}.")
+class Shape(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    min_prompt_tokens: int = Field(0, ge=0, description="The shortest prompt, by estimate.")
+    max_prompt_tokens: int | None = Field(None, ge=0, description="The longest.")
+    min_output_tokens: int = Field(0, ge=0, description="The least output limit. No limit counts as endless.")
+    max_output_tokens: int | None = Field(None, ge=0, description="The greatest.")
+
+    def fits(self, prompt_tokens: int, output_tokens: float) -> bool:
+        return _within(prompt_tokens, self.min_prompt_tokens, self.max_prompt_tokens) and _within(
+            output_tokens, self.min_output_tokens, self.max_output_tokens
+        )
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not self.fits(self.min_prompt_tokens, self.min_output_tokens):
+            raise ValueError("a minimum is above its maximum, so no request fits")
+        return self
+
+
+class KubernetesSettings(BaseModel):
+    prefill_selector: Listed[str] = Field([], description="The labels of the prefill pods, as `key=value`.")
+    decode_selector: Listed[str] = Field([], description="The labels of the decode pods.")
+    unsplit_selector: Listed[str] = Field([], description="The labels of unsplit engines' pods.")
+    kubernetes_namespace: str | None = Field(
+        None, description="The pods' namespace; `*` for all. The proxy's own when not set."
+    )
+    kubernetes_port: Port = Field(
+        8000, description="The engines' port, unless a pod has the annotation `pdproxy/port`."
+    )
+    kubernetes_group_label: str = Field("pdproxy/group", description="The label that holds a pod's group.")
+    kubernetes_url: Url | None = Field(None, description="The API server. The cluster's own when not set.")
+    kubernetes_token_file: FilePath | None = Field(
+        None, description="The token for it, read again for each call. The service account's when not set."
+    )
+    kubernetes_ca_file: FilePath | None = Field(
+        None, description="Its CA certificates. The service account's when not set."
+    )
+
+    def selectors(self) -> dict[str, str]:
+        """By the role's name."""
+        return {role: ",".join(terms) for role in ROLES if (terms := getattr(self, f"{role}_selector"))}
+
+
+class FleetSettings(EngineSettings):
     prefill: Listed[EndpointSettings] = Field([], description="The prefill endpoints.")
     decode: Listed[EndpointSettings] = Field([], description="The decode endpoints.")
+    unsplit: Listed[EndpointSettings] = Field(
+        [], description="Endpoints that do both, in place of `prefill` and `decode`."
+    )
+    start_empty: bool = Field(False, description="Start without endpoints; the admin API will add them.")
+    allowed_prefills: Listed[Allowed] = Field(
+        [],
+        description="Obey the header `x-prefiller-host-port` where it names one of these: `HOST:PORT`, "
+        "`*.DOMAIN:PORT` or `NETWORK/BITS:PORT`. The header is ignored when not set.",
+    )
     models: Listed[str] = Field([], description="The models it serves. Read from `/v1/models` when not set.")
+    shape: Shape | None = Field(
+        None, description="The requests that it is tuned for, where a model has several pools."
+    )
+    groups: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(
+        {}, description="Each group's weight: its share of the sessions. By load when not set."
+    )
+    ranks: Ranks | None = Field(
+        None,
+        description="The data-parallel ranks behind each URL; 1 leaves the choice of rank to the engine. "
+        "Read from the engine when not set.",
+    )
+    converts_kv: bool = Field(
+        False, description="Pair endpoints even if their page size, KV dtype or model name differs."
+    )
     engine_api_key: Key | None = Field(None, description="The engines' API key, sent on every call to them.")
     engine_ca_file: FilePath | None = Field(
         None, description="The CA certificates for `https` endpoints. The system's when not set."
@@ -67,18 +143,44 @@ class PoolSettings(RoutingSettings):
     probe_interval_s: float = Field(1.0, gt=0, description="The time between health probes of an endpoint.")
     probe_timeout_s: float = Field(2.0, gt=0, description="The wait for a probe's answer.")
 
-    @field_validator("engine")
-    @classmethod
-    def _known_engine(cls, name: str) -> str:
-        if (name := name.strip().lower()) not in HANDSHAKES:
-            raise ValueError(f"choose one of {', '.join(HANDSHAKES)}")
-        return name
 
-    @model_validator(mode="after")
-    def _distinct_endpoints(self) -> Self:
-        seen = set()
-        for endpoint in (*self.prefill, *self.decode):
-            if endpoint.url in seen:
-                raise ValueError(f"{endpoint.url} is listed twice; an endpoint has one role and one entry")
-            seen.add(endpoint.url)
-        return self
+class PoolSettings(KubernetesSettings, RoutingSettings, FleetSettings):
+    def listed(self) -> Iterator[tuple[str, EndpointSettings]]:
+        """The endpoints that the settings name, each after its role's name."""
+        return ((role, endpoint) for role in ROLES for endpoint in getattr(self, role))
+
+    def roles(self) -> set[str]:
+        """Those for which the settings name a source of endpoints."""
+        roles = {role for role, _ in self.listed()} | self.selectors().keys()
+        return roles | {"prefill"} if self.allowed_prefills else roles
+
+    def resolved(self) -> Self:
+        """Unsplit endpoints need no handshake, whatever their engine is."""
+        unsplit = self.unsplit or self.unsplit_selector
+        return self.model_copy(update={"engine": UNSPLIT, "handshake": {}}) if unsplit else self
+
+    def check(self, prefix: str) -> None:
+        """Raise a ValueError unless it can serve. `prefix` is what stands before its settings' names."""
+        try:
+            handshake = make_handshake(self)
+        except ValueError as error:
+            raise ValueError(f"{prefix}{error}") from None
+        roles, needed = self.roles(), [UNSPLIT] if self.engine == UNSPLIT else ["prefill", "decode"]
+        if roles - set(needed):
+            raise ValueError(
+                f"{prefix}unsplit: a pool has unsplit endpoints, or prefill and decode ones, not both"
+            )
+        for role in needed:
+            if role not in roles and not self.start_empty:
+                place = f"under {prefix}{role}" if prefix else f"with --{role} URL, or in a --config file"
+                raise ValueError(f"there is no {role} endpoint: name one {place}")
+        urls = [endpoint.url for _, endpoint in self.listed()]
+        if twice := next((url for url in urls if urls.count(url) > 1), None):
+            raise ValueError(f"{twice} is listed twice; an endpoint has one role and one entry")
+        ranks = max(each or 1 for each in (self.ranks, *(endpoint.ranks for _, endpoint in self.listed())))
+        if ranks > 1 and not handshake.pins_ranks:
+            raise ValueError(f"{prefix}ranks: `{self.engine}` cannot address a rank; remove this")
+
+
+def _within(value: float, least: int, most: int | None) -> bool:
+    return least <= value and (most is None or value <= most)

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 
 from pdproxy.apis.errors import busy
 from pdproxy.apis.usage import Usage
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.settings import FlowSettings
+from pdproxy.flow.slots import Slots
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Role
 from pdproxy.routing.prompts import Estimator
@@ -36,6 +39,7 @@ class Dispatcher:
         self.pool = pool
         self.events = events
         self.ledger = ledger
+        self.slots = Slots(ledger)
         self.router = Router(pool.settings, ledger)
         self.estimator = Estimator()
         self._settings = settings
@@ -43,14 +47,23 @@ class Dispatcher:
         self._waiters: dict[Job, _Waiter] = {}
         self._queued_bytes = 0
         self._targets: list[Target] = []
-        self._staffed: set[Role] = set()
+        self._staffed: set[tuple[str, Role]] = set()
         self._short_since = monotonic()
-        """When a role last lost its last usable endpoint."""
+        """When a pairing last lost its last usable endpoint of a role."""
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         pool.on_change = self._retarget
         pool.on_restart = self.router.restarted
+        pool.on_left.append(self._forget)
+        pool.is_booked = lambda name: any(each.endpoint == name for each in ledger.bookings.values())
         ledger.on_room = self._pump
+        self._retarget()
+
+    @property
+    def overloaded(self) -> bool:
+        """A request has waited in line for longer than the whole target."""
+        oldest = next(iter(self._waiters), None)
+        return oldest is not None and oldest.waited_s(monotonic()) > self.pool.settings.ttft_target
 
     async def place(self, job: Job, *, split: bool, wait_s: float) -> Placement:
         """Wait for endpoints and book them. The caller must `finish` the placement."""
@@ -61,7 +74,9 @@ class Dispatcher:
             choices += 1
             insist = choices >= _CHOICES_BEFORE_INSISTING
             try:
-                if await self.ledger.confirm(placement.claims, placement.bookings, insist=insist):
+                confirmed = await self.ledger.confirm(placement.claims, placement.bookings, insist=insist)
+                # The ledger may have moved a booking to an endpoint that has left meanwhile.
+                if confirmed and all(each.endpoint in self.pool.endpoints for each in placement.bookings):
                     return placement
             except BaseException:
                 self.finish(placement)
@@ -82,6 +97,12 @@ class Dispatcher:
         )
         self._pump()
 
+    def stop_following(self) -> None:
+        if self.events is not None:
+            for name in self.pool.endpoints:
+                self.events.unfollow(name)
+            self.events = None
+
     def close(self) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
@@ -89,13 +110,14 @@ class Dispatcher:
     async def _wait(self, job: Job, split: bool, deadline: float, admitted: bool) -> Placement:
         waiter = self._waiters[job] = _Waiter()
         self._queued_bytes += job.prompt.size_bytes
+        group = job.group
         try:
             while waiter.placement is None:
-                job.split = split and (Role.PREFILL in self._staffed or not self.pool.can_fall_back)
+                lacking = self._aim(job, split, group)
                 self.router.submit(job, monotonic())
                 self._pump()
                 if waiter.placement is None:
-                    await self._sleep(job, waiter, deadline, admitted)
+                    await self._sleep(job, waiter, deadline, admitted, lacking)
                     admitted = True
             return waiter.placement
         except BaseException:
@@ -104,10 +126,31 @@ class Dispatcher:
                 self.finish(waiter.placement)
             raise
         finally:
+            job.group = group
             del self._waiters[job]
             self._queued_bytes -= job.prompt.size_bytes
 
-    async def _sleep(self, job: Job, waiter: _Waiter, deadline: float, admitted: bool) -> None:
+    def _aim(self, job: Job, split: bool, group: str | None) -> Role | None:
+        """Decide whether a job is split, and in which pairing. Returns the role that it lacks, if any."""
+        pool = self.pool
+        pairings = [each for each in pool.pairings if group in (None, each.group, each.name)]
+        # A sidecar's other prefill endpoints are not its to choose.
+        barred = job.avoid if pool.settings.allowed_prefills else ()
+        job.split = split and (any(each.serves(True, barred) for each in pairings) or not pool.can_fall_back)
+        able = [each for each in pairings if each.serves(job.split)]
+        job.group = self._choose(job, able) if able and (group is not None or pool.settings.groups) else group
+        if able:
+            return None
+        return Role.PREFILL if any(each.decodes for each in pairings) else Role.DECODE
+
+    def _choose(self, job: Job, pairings: list[Pairing]) -> str:
+        pairings = [each for each in pairings if each.serves(job.split, job.avoid)] or pairings
+        warm = [each for each in pairings if job.warmed and job.warmed[0] in each.prefills]
+        return choose(warm or pairings, self.pool.settings.groups, job.session).name
+
+    async def _sleep(
+        self, job: Job, waiter: _Waiter, deadline: float, admitted: bool, lacking: Role | None
+    ) -> None:
         """Until the job is placed, the pool gains or loses a role, or time is up."""
         settings, now = self._settings, monotonic()
         full = (
@@ -116,12 +159,10 @@ class Dispatcher:
         )
         if full and not admitted:
             raise busy(429, "line_full", "Too many requests are waiting. Try again shortly.")
-        lacking = Role.DECODE not in self._staffed or (job.split and Role.PREFILL not in self._staffed)
         if lacking:
             deadline = min(deadline, self._short_since + settings.outage_wait_s)
             if now >= deadline:
-                role = Role.PREFILL if Role.DECODE in self._staffed else Role.DECODE
-                raise busy(503, "no_endpoint", f"No {role} engine is available for this model.", 2)
+                raise busy(503, "no_endpoint", f"No {lacking} engine is available for this model.", 2)
         if now >= deadline:
             raise busy(503, "wait_too_long", "The engines are too busy to take this request now.", 5)
         waiter.woken = self._loop.create_future()
@@ -147,13 +188,22 @@ class Dispatcher:
         self._alarm, self._alarm_at = None, math.inf
         self._pump()
 
+    def _forget(self, endpoint: Endpoint) -> None:
+        if endpoint.server.url not in self.pool.roster.offered:
+            self.router.restarted(endpoint.name)
+        if self.events is not None:
+            self.events.unfollow(endpoint.name)
+
+    def _follow(self, events: "KvEvents") -> None:
+        index = self.ledger.mirror.index
+        for each in self.pool.usable[Role.PREFILL]:
+            events.follow(each.name, each.server.url, each.rank or 0, index, self.pool.prober(each).get_json)
+
     def _retarget(self) -> None:
         pool, now = self.pool, monotonic()
         self.router.avoid_pairs = pool.avoided_pairs(now)
         if self.events is not None:
-            for endpoint in pool.usable[Role.PREFILL]:
-                ask = pool.prober(endpoint).get_json
-                self.events.follow(endpoint.name, endpoint.settings.url, 0, self.ledger.mirror.index, ask)
+            self._follow(self.events)
         targets = [
             Target(
                 endpoint.name,
@@ -163,6 +213,7 @@ class Dispatcher:
                 endpoint.settings.tokens_per_s,
                 endpoint.facts.caches,
                 pool.handshake.serves_whole,
+                endpoint.pairing,
             )
             for usable in pool.usable.values()
             for endpoint in usable
@@ -171,7 +222,7 @@ class Dispatcher:
             return
         self._targets = targets
         self.router.set_targets(targets, now)
-        staffed = {target.role for target in targets}
+        staffed = {(target.group, target.role) for target in targets}
         if staffed != self._staffed:
             if self._staffed - staffed:
                 self._short_since = now

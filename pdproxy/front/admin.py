@@ -5,46 +5,43 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
-from pydantic import ValidationError
 
 from pdproxy.apis import Chat
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.rawjson import dumps
-from pdproxy.fleet.settings import EndpointSettings
-from pdproxy.flow.pools import Pools
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.fleet.edits import Edits
 from pdproxy.front.settings import FrontSettings, is_loopback
 from pdproxy.tenants.keys import Keyring
 
-_OPEN_PATHS = ("/metrics",)
+_OPEN_PATHS = ("/", "/metrics", "/liveness", "/readiness")
 
 
-def admin_app(
-    settings: FrontSettings,
-    pools: Pools,
-    state: Callable[[], dict[str, Any]],
-) -> web.Application:
+def admin_app(settings: FrontSettings, edits: Edits, state: Callable[[], dict[str, Any]]) -> web.Application:
     async def get_state(request: web.Request) -> web.Response:
         return json_response(state())
 
     async def drain(request: web.Request) -> web.Response:
         body = Body.parse(await request.read())
-        try:
-            name = EndpointSettings(url=body.text("url") or "").url
-        except ValidationError:
-            raise Refusal(400, "invalid_request", 'Name the endpoint: {"url": "http://host:8000"}.') from None
         draining = "drain" not in body.fields or body.flag("drain")
-        holders = [flow.pool for flow in pools.flows.values() if name in flow.pool.endpoints]
-        if not holders:
-            raise Refusal(404, "unknown_endpoint", "No pool has that endpoint. /admin/state lists them.")
-        for pool in holders:
-            pool.set_draining(pool.endpoints[name], draining)
-        return json_response({"url": name, "draining": draining})
+        return json_response(await edits.drain(body.text("url") or "", draining))
+
+    async def add(request: web.Request) -> web.Response:
+        return json_response(await edits.add(await read_object(request)))
+
+    async def remove(request: web.Request) -> web.Response:
+        return json_response(await edits.remove(request.query.get("url", "")))
 
     app = web.Application(middlewares=[_guard(settings)])
     app.router.add_get("/admin/state", get_state)
     app.router.add_post("/admin/drain", drain)
+    app.router.add_post("/admin/endpoints", add)
+    app.router.add_delete("/admin/endpoints", remove)
     return app
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    return {key: loads(raw) for key, raw in Body.parse(await request.read()).fields.items()}
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:

@@ -1,0 +1,124 @@
+"""Opens the pools that the settings name, and replaces them on a reload without cutting a request."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
+
+import aiohttp
+
+from pdproxy.config import ConfigError
+from pdproxy.fleet.edits import Edits
+from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.settings import PoolSettings
+from pdproxy.flow.dispatch import Dispatcher
+from pdproxy.flow.life import Flow
+from pdproxy.flow.pools import Pools
+from pdproxy.flow.settings import FlowSettings
+from pdproxy.flow.sidecar import Sidecar
+from pdproxy.ledger.store import Ledgers
+from pdproxy.settings import Settings
+from pdproxy.upstream.origin import IDLE_S
+
+if TYPE_CHECKING:
+    from pdproxy.fleet.kv_events import KvEvents
+
+_FIRST_PROBES_S = 10.0
+_LOOK_S = 0.05
+
+
+class PoolKeeper:
+    def __init__(self, pools: Pools, ledgers: Ledgers, count_event: Callable[[str, str], None]) -> None:
+        self.edits = Edits(ledgers)
+        self._pools = pools
+        self._ledgers = ledgers
+        self._count_event = count_event
+        self._events: KvEvents | None = None
+        self._limits = FlowSettings()
+        """Shared by every flow, and changed in place."""
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    async def open(self, settings: Settings, stack: AsyncExitStack) -> None:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S)
+        self.session = await stack.enter_async_context(
+            aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        )
+        if settings.kv_events.enabled:
+            from pdproxy.fleet.kv_events import KvEvents
+
+            self._events = KvEvents(settings.kv_events, self._count_event)
+            stack.push_async_callback(self._events.close)
+        stack.push_async_callback(self._close)
+        await self.configure(settings)
+
+    async def configure(self, settings: Settings) -> None:
+        """Raises ConfigError, having changed nothing, if a pool cannot be made."""
+        wanted, before = settings.pool_settings(), self._pools.flows
+        fresh = await self._prepare(wanted)
+        for name in FlowSettings.model_fields:
+            setattr(self._limits, name, getattr(settings, name))
+        for name, flow in before.items():
+            if name in fresh or name not in wanted:
+                flow.dispatcher.stop_following()
+                task = asyncio.create_task(self._retire(flow), name=f"retire {name}")
+                self._retiring.add(task)
+                task.add_done_callback(self._retiring.discard)
+        flows = {name: self._flow(fresh[name]) if name in fresh else before[name] for name in wanted}
+        self._pools.flows, self._pools.aliases = flows, settings.aliases
+        self.edits.pools = {name: flow.pool for name, flow in flows.items()}
+        for name, flow in flows.items():
+            flow.pool.configure(wanted[name])
+            self.edits.apply_to(flow.pool)
+
+    async def _prepare(self, wanted: dict[str, PoolSettings]) -> dict[str, Pool]:
+        """The pools that must be made anew. On a reload they are probed before they take over."""
+        fresh: dict[str, Pool] = {}
+        flows = self._pools.flows
+        try:
+            for name, settings in wanted.items():
+                if not (name in flows and flows[name].pool.can_take_on(settings)):
+                    fresh[name] = self._pool(name, settings)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_PROBES_S):
+                    while flows and not all(pool.probed for pool in fresh.values()):
+                        await asyncio.sleep(_LOOK_S)
+        except BaseException:
+            await asyncio.gather(*(pool.close() for pool in fresh.values()))
+            raise
+        return fresh
+
+    def _pool(self, name: str, settings: PoolSettings) -> Pool:
+        try:
+            pool = Pool(name, settings, self.session)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        self.edits.attach(pool)
+        return pool
+
+    def _flow(self, pool: Pool) -> Flow:
+        flow = Flow(Dispatcher(pool, self._ledgers.open(pool.name), self._limits, self._events), self._limits)
+        if pool.settings.allowed_prefills:
+            self._pools.sidecars[flow] = Sidecar(pool)
+        return flow
+
+    async def _retire(self, flow: Flow) -> None:
+        try:
+            while flow in self._pools.open_requests:
+                await asyncio.sleep(_LOOK_S)
+        finally:
+            self._pools.sidecars.pop(flow, None)
+            await _close(flow)
+        if flow.pool.name not in self._pools.flows:
+            await self._ledgers.close_pool(flow.pool.name)
+
+    async def _close(self) -> None:
+        await self.edits.close()
+        await asyncio.gather(*map(_close, self._pools.flows.values()))
+        for task in self._retiring:
+            task.cancel()
+        await asyncio.gather(*self._retiring, return_exceptions=True)
+
+
+async def _close(flow: Flow) -> None:
+    await flow.pool.close()
+    flow.dispatcher.close()

@@ -1,0 +1,76 @@
+"""Reading the config again when its file changes, or on SIGHUP. A bad file leaves the old settings."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import structlog
+
+from pdproxy.app.replica import App
+from pdproxy.config import ConfigError, Source
+from pdproxy.settings import Settings
+
+LOOK_S = 0.5
+
+log = structlog.get_logger()
+
+
+class Reloader:
+    def __init__(self, source: Source, settings: Settings) -> None:
+        """`settings` are those of the start. A worker that starts later catches up at its first look."""
+        self._source = source
+        self._first = self._current = settings
+        self._asked = asyncio.Event()
+
+    def ask(self) -> None:
+        self._asked.set()
+
+    @asynccontextmanager
+    async def watching(self, app: App) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._watch(app), name="reload")
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _watch(self, app: App) -> None:
+        """Contents are compared, not times, since a ConfigMap changes by a swap of links."""
+        loaded: bytes | None = None
+        seen: bytes | None = None
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), LOOK_S if self._source.file else None)
+            before, seen = seen, await asyncio.to_thread(self._contents)
+            # Half a file can be valid, so one that is still changing is left alone.
+            if self._asked.is_set() or before == seen != loaded:
+                loaded = seen
+                self._asked.clear()
+                await self._reload(app)
+
+    def _contents(self) -> bytes:
+        with suppress(OSError):
+            return self._source.file.read_bytes() if self._source.file else b""
+        return b""
+
+    async def _reload(self, app: App) -> None:
+        state = app.config_state
+        try:
+            settings = await asyncio.to_thread(self._source.load)
+            if changed := _differences(self._current, settings):
+                await app.reload(settings)
+        except Exception as error:  # Whatever went wrong, the next change must still be noticed.
+            expected = isinstance(error, ConfigError)
+            state["problem"] = str(error) if expected else type(error).__name__
+            log.error("config_rejected", problem=state["problem"], exc_info=not expected)
+            return
+        self._current, state["problem"] = settings, None
+        if changed:
+            state["reloads"] += 1
+            stale = [name for name in _differences(self._first, settings) if name not in app.live_settings]
+            state["needs_restart"] = stale
+            (log.warning if stale else log.info)("config_reloaded", changed=changed, needs_restart=stale)
+
+
+def _differences(old: Settings, new: Settings) -> list[str]:
+    return [name for name, value in new if value != getattr(old, name)]

@@ -1,0 +1,72 @@
+"""Obeying an upstream scheduler that names a request's prefill endpoint, as llm-d's does."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.fleet.allow_list import AllowList
+from pdproxy.fleet.endpoint import Offer
+from pdproxy.fleet.health import State
+from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.settings import EndpointSettings
+from pdproxy.flow.call import Call
+from pdproxy.routing.claims import Role
+
+HEADER = "x-prefiller-host-port"
+MAX_NAMED = 256
+KEPT_S = 600.0
+_LOOK_S = 0.005
+
+
+class Sidecar:
+    """An endpoint that a header names joins the pool, and leaves it when it has gone unnamed for long."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._allowed = AllowList(pool.settings.allowed_prefills)
+        self._named: dict[str, float] = {}
+        """When each URL was last named, the oldest first."""
+
+    @asynccontextmanager
+    async def steering(self, call: Call) -> AsyncIterator[None]:
+        """Without the header, the pool's own prefill endpoints serve; with none of those, decode alone."""
+        url = self._read(call.client_headers.get(HEADER, ""))
+        self._note(url, monotonic())
+        if url is not None:
+            await self._first_probe(url)
+        prefills = [each for each in self._pool.endpoints.values() if each.role is Role.PREFILL]
+        chosen = [each for each in prefills if (each.server.url == url if url else each.source != "header")]
+        call.avoid |= {each.name for each in prefills if each not in chosen}
+        try:
+            yield
+        finally:
+            if not chosen and call.report.mode == "fallback":
+                call.report.mode = "auto"  # The scheduler wanted it so.
+
+    def _read(self, header: str) -> str | None:
+        """A scheduler may list several, its best first."""
+        if not header.strip():
+            return None
+        if url := self._allowed.url_of(header.partition(",")[0]):
+            return EndpointSettings(url=url).url
+        raise Refusal(403, "prefill_not_allowed", f"{HEADER} is not a HOST:PORT within allowed_prefills.")
+
+    def _note(self, url: str | None, now: float) -> None:
+        named = self._named
+        changed = url is not None and named.pop(url, None) is None
+        if url is not None:
+            named[url] = now
+        while named and (len(named) > MAX_NAMED or next(iter(named.values())) < now - KEPT_S):
+            del named[next(iter(named))]
+            changed = True
+        if changed:
+            self._pool.offer("header", [Offer("prefill", EndpointSettings(url=u), "header") for u in named])
+
+    async def _first_probe(self, url: str) -> None:
+        probers = self._pool.roster.probers
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._pool.settings.probe_timeout_s):
+                while url in probers and probers[url].server.health.state is State.UNKNOWN:
+                    await asyncio.sleep(_LOOK_S)

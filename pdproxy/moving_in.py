@@ -1,0 +1,226 @@
+"""Everything that makes sglang-router's, SMG's and vllm-router's command lines and routes work here."""
+
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from aiohttp import web
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.config import ConfigError
+from pdproxy.fleet.edits import Edits
+from pdproxy.front.admin import json_response, read_object
+
+PROBES = {"/liveness": "/health", "/readiness": "/ready"}
+
+_RENAMED = {
+    "--prometheus-port": "--admin-port",
+    "--prometheus-host": "--admin-host",
+    "--service-discovery-port": "--kubernetes-port",
+    "--service-discovery-namespace": "--kubernetes-namespace",
+    "--worker-urls": "--unsplit",
+    "--selector": "--unsplit-selector",
+}
+_POLICIES = {
+    **dict.fromkeys(("cache_aware", "prefix_hash"), "kv_aware"),
+    **dict.fromkeys(("random", "passthrough"), "round_robin"),
+    **dict.fromkeys(("power_of_two", "least_load", "sticky_least_loaded", "bucket"), "least_tokens"),
+    **dict.fromkeys(("consistent_hash", "consistent_hashing", "manual"), "session_hash"),
+}
+_VALUES = {
+    "--prefill-policy": _POLICIES,
+    "--decode-policy": _POLICIES,
+    "--log-level": {"warn": "warning", "critical": "error"},
+}
+_CONNECTORS = {"nixl": "vllm", "mooncake": "vllm-mooncake"}
+_ENDPOINT_FLAGS = {"--prefill", "--decode", "--prefill-selector", "--decode-selector", "--config"}
+
+_ADVICE = {
+    # What to say: the flags that it is said of. The first match counts.
+    "use --engine-api-key for the engines' key, and --api-keys for clients' keys": "api-key",
+    "use --admin-token": "control-plane-api-keys",
+    "use --request-timeout-s": "request-timeout-secs",
+    "use --drain-timeout-s": "shutdown-grace-period-secs",
+    "use --client-timeout-s": "header-read-timeout-secs stream-body-stall-* idle-connection-*",
+    "use --keep-alive-s": "sse-keepalive-secs",
+    "use --max-body-bytes": "max-payload-size",
+    "use --max-buffered-bytes": "max-buffered-request-bytes",
+    "use --max-queued-requests": "queue-size prefill-queue-size",
+    "use --max-wait-s": "queue-timeout-secs prefill-queue-timeout-secs pd-admission-wait-secs",
+    "use --max-attempts, which counts the first attempt too": "retry-max-retries disable-retries",
+    "use --probe-interval-s": "health-check-interval-secs",
+    "use --probe-timeout-s": "health-check-timeout-secs",
+    "use --silence-timeout-s": "worker-stall-secs worker-wedge-secs",
+    "use --cors-origins": "cors-allowed-origins",
+    "use --tls-cert-file": "tls-cert-path",
+    "use --tls-key-file": "tls-key-path",
+    "use --engine-ca-file": "ca-cert-paths",
+    "use --otel-url": "enable-trace otlp-traces-endpoint",
+    "use --engine": "backend kv-connector-annotation kv-engine-id-annotation",
+    "use --ranks, or nothing: ranks are read from the engine": "dp-* intra-node-data-parallel-size",
+    "use --config, whose file is read again when it changes": "discovery-*",
+    "use --redis-url, through which replicas act as one router": "enable-mesh mesh-* router-selector",
+    "set `pools` in a --config file": "enable-igw model-id-from",
+    "set `aliases` in a --config file": "model-alias",
+    "set `tenants` in a --config file": "rate-limit-* *tenant-* priority-scheduler-*",
+    "set `kv_events` in a --config file": "kv-event-* pd-kv-events kv-index",
+    "use --shared-store": "kv-penalty-*",
+    "not needed: routing weighs cache against load by --ttft-target": (
+        "cache-* balance-* spill-* eviction-* max-tree-size block-size prefix-* least-load-* power-of-two-* "
+        "selection-* overlap-decay bucket-* router-temperature *load-monitor* *program-scheduling*"
+    ),
+    "not needed: sessions stick by their usual headers": (
+        "max-idle-secs sticky-* assignment-mode routing-key-* kv-aware-session-*"
+    ),
+    "not needed: requests wait in line until an engine has room": (
+        "max-concurrent-requests prefill-max-inflight-* *overload-* job-queue-*"
+    ),
+    "not needed: engines are probed all the time, and failing ones left out": (
+        "health-* disable-health-check cb-* disable-circuit-breaker retry-* *worker-* *unhealthy-workers"
+    ),
+    "not needed: the engines tokenize and parse": (
+        "model model-path *tokenizer* chat-template *parser mm-* multimodal-* rdma-* log-mm-timing"
+    ),
+    "not needed: the log is JSON lines on stderr": "log-dir log-json",
+    "not needed: the request id is `x-request-id`": "request-id-headers",
+    "not needed": "mini-lb upstream-* prometheus-duration-buckets jemalloc-* redis-pool-max redis-op-*",
+    "pdproxy has no such feature": (
+        "*wasm* mcp-* history-* oracle-* postgres-* redis-retention-days schema-config storage-* jwt-* "
+        "control-plane-* client-*-path max-background-responses enable-rl rl-* zmq-* epd-* encode* "
+        "vllm-discovery-address"
+    ),
+}
+
+Flags = dict[str, list[str]]
+
+
+def advice(flag: str) -> str | None:
+    """What to do instead of giving one of their flags that has no translation."""
+    for text, patterns in _ADVICE.items():
+        if any(fnmatchcase(flag[2:], pattern) for pattern in patterns.split()):
+            return f"{text}."
+    return None
+
+
+def translate(words: list[str]) -> list[str]:
+    """A command line with their flags replaced by ours. What ours say outright wins."""
+    command, given = _grouped(words)
+    implied = _implied(dict(given))
+    return command + [word for flag, values in (*implied.items(), *given) for word in _ours(flag, values)]
+
+
+def _grouped(words: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """The words before the first flag, and each flag with its values."""
+    command: list[str] = []
+    given: list[tuple[str, list[str]]] = []
+    for word in words:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            given.append((flag, [value] if equals else []))
+        else:
+            (given[-1][1] if given else command).append(word)
+    return command, given
+
+
+def _implied(given: Flags) -> Flags:
+    implied: Flags = {}
+    if "--policy" in given:
+        implied["--prefill-policy"] = implied["--decode-policy"] = given["--policy"]
+    if "--service-discovery" in given:
+        if not any(flag.endswith("selector") for flag in given):
+            raise ConfigError(
+                "--service-discovery: add --prefill-selector and --decode-selector, or --selector"
+            )
+        implied |= {"--kubernetes-port": ["80"], "--kubernetes-namespace": ["*"]}
+    if "--vllm-pd-disaggregation" in given or "--kv-connector" in given:
+        connector = "".join(given.get("--kv-connector", ["nixl"])).lower()
+        if connector not in _CONNECTORS:
+            raise ConfigError(f"--kv-connector: choose {' or '.join(_CONNECTORS)}, or use --engine declared")
+        implied["--engine"] = [_CONNECTORS[connector]]
+    elif "--pd-disaggregation" in given:
+        implied["--engine"] = ["sglang"]
+    if any(flag in given for flag in ("--pd-disaggregation", "--vllm-pd-disaggregation")):
+        given.get("--selector", []).clear()  # They ignore it when they split.
+        if not given.keys() & _ENDPOINT_FLAGS:
+            implied["--start-empty"] = []
+    return implied
+
+
+def _ours(flag: str, values: list[str]) -> list[str]:
+    if flag in ("--policy", "--kv-connector"):
+        return values[1:]
+    if flag in ("--pd-disaggregation", "--vllm-pd-disaggregation", "--service-discovery"):
+        return values
+    if flag in ("--selector", "--worker-urls") and not values:
+        return []
+    flag = _RENAMED.get(flag, flag)
+    values = [_VALUES.get(flag, {}).get(value.lower(), value) for value in values]
+    return [f"{flag}={values[0]}"] if len(values) == 1 and values[0].startswith("-") else [flag, *values]
+
+
+def add_routes(admin: web.Application, edits: Edits, state: Callable[[], dict[str, Any]]) -> None:
+    def workers() -> list[dict[str, Any]]:
+        now = state()
+        models = {pool["name"]: pool["models"] for pool in now["pools"]}
+        return [_worker(each, models[each["pool"]]) for each in now["endpoints"]]
+
+    def named(request: web.Request) -> dict[str, Any]:
+        name = request.match_info["name"].rstrip("/")
+        for worker in workers():
+            if name in (worker["id"], worker["url"], _server(worker["url"])):
+                return worker
+        raise Refusal(404, "unknown_endpoint", "No such worker. GET /workers lists them.")
+
+    async def probe(request: web.Request) -> web.Response:
+        good = request.path == "/liveness" or state()["ready"]
+        return json_response({"status": "ok" if good else "not ready"}, 200 if good else 503)
+
+    async def list_all(request: web.Request) -> web.Response:
+        listed = workers()
+        counts = Counter(worker["worker_type"] for worker in listed)
+        stats = {f"{kind}_count": counts[kind] for kind in ("prefill", "decode", "regular")}
+        return json_response({"workers": listed, "total": len(listed), "stats": stats})
+
+    async def get(request: web.Request) -> web.Response:
+        return json_response(named(request))
+
+    async def add(request: web.Request) -> web.Response:
+        body = await read_object(request)
+        if body.get("api_key"):
+            raise Refusal(
+                400, "invalid_request", "A pool has one key: leave `api_key` out, set engine_api_key."
+            )
+        kind = str(body.get("worker_type") or "regular").lower()
+        ours = {key: body[key] for key in ("url", "bootstrap_port", "pool") if key in body}
+        added = await edits.add(ours | {"role": "unsplit" if kind == "regular" else kind})
+        return json_response({"status": "accepted", "worker_id": _id(added["url"]), **added}, 202)
+
+    async def remove(request: web.Request) -> web.Response:
+        removed = await edits.remove(_server(named(request)["url"]))
+        return json_response({"status": "accepted", "worker_id": _id(removed["url"]), **removed}, 202)
+
+    admin.add_routes([web.get(path, probe) for path in PROBES])
+    admin.add_routes([web.get("/workers", list_all), web.post("/workers", add)])
+    admin.add_routes([web.get("/workers/{name:.+}", get), web.delete("/workers/{name:.+}", remove)])
+
+
+def _worker(endpoint: dict[str, Any], models: list[str]) -> dict[str, Any]:
+    return {
+        "id": _id(endpoint["url"]),
+        "url": endpoint["url"],
+        "model_id": next(iter(models), "unknown"),
+        "worker_type": "regular" if endpoint["role"] == "unsplit" else endpoint["role"],
+        "is_healthy": endpoint["healthy"],
+        "load": endpoint["inflight_requests"],
+    }
+
+
+def _server(name: str) -> str:
+    return name.rpartition("@")[0] or name
+
+
+def _id(name: str) -> str:
+    """The ranks of a server share it, as they come and go together."""
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, _server(name)))
