@@ -12,9 +12,6 @@ from pdsim.engine.cache import PrefixCache
 from pdsim.engine.calls import Call, Choice
 from pdsim.engine.settings import Settings
 
-# When steps are shorter than this, as at a high --speed, several share one event.
-MIN_EVENT_GAP_S = 0.015
-
 
 class Gpu:
     def __init__(self, settings: Settings, counters: Counter[str]) -> None:
@@ -102,11 +99,11 @@ class Gpu:
             await asyncio.sleep(0)
             return 1
         step_s = self._step_s()
-        batch = min(wanted, math.ceil(MIN_EVENT_GAP_S / step_s))
+        batch = min(wanted, max(1, math.ceil(self.settings.event_gap_s / step_s)))
         while (done := self._count_steps() - step) < batch:
             stall_s = max(0, self._prefill_ends_at - monotonic())
             await asyncio.sleep(max(0.001, min(stall_s, 0.25) + (batch - done) * self._step_s()))
-        return min(wanted, int(done)) if step_s < MIN_EVENT_GAP_S else 1
+        return min(wanted, int(done)) if step_s < self.settings.event_gap_s else 1
 
     def _step_s(self) -> float:
         step_s = self.settings.step_s + self.settings.step_per_request_s * self.running

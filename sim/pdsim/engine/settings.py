@@ -24,6 +24,7 @@ class Settings:
     step_s: float = _setting(0.02, "the fixed cost of a decode step")
     step_per_request_s: float = _setting(0.00015, "what each running request adds to a decode step")
     tokens_per_step: int = _setting(1, "tokens in each step and event, as under speculative decoding")
+    event_gap_s: float = _setting(0.015, "steps shorter than this, in real time, share an event")
     transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
     kv_tokens: int = _setting(0, "KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
     block_tokens: int = _setting(16, "the size of a prefix cache block")

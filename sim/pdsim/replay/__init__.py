@@ -1,0 +1,1 @@
+"""Plays a workload over HTTP against any router, and reports as `pdsim run` does."""
