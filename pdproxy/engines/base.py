@@ -82,6 +82,8 @@ class Handshake(ABC):
 
     concurrent = False
     """Whether both legs are sent at once. Otherwise decode is called when prefill has answered."""
+    uses_slots = False
+    """Whether it is a `SlotHandshake`."""
     serves_whole = True
     """Whether an endpoint answers a request that has no handshake."""
     lease_s: float | None = 30.0
@@ -161,6 +163,7 @@ class SlotHandshake(Handshake):
     Every `Peer` has a slot, except `decode` in `prefill_leg`. No other request is given it meanwhile.
     """
 
+    uses_slots = True
     lease_s = None
 
     @abstractmethod

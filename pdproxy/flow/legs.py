@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from pdproxy.apis.errors import Refusal
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
@@ -35,8 +36,14 @@ class Legs:
     async def outcome(self, exchange: Exchange, endpoint: Endpoint) -> None:
         """Wait for a leg. Raises its Failure or Refusal, or whatever ended the attempt meanwhile."""
         await exchange.wait()
-        if error := self._error or verdict(exchange, endpoint):
+        if error := self._error or self.verdict(exchange, endpoint):
             raise error
+
+    def verdict(self, exchange: Exchange, endpoint: Endpoint) -> Exception | None:
+        error = verdict(exchange, endpoint)
+        if isinstance(error, Refusal) and self._pool.handshake.is_own_fault(error.message):
+            return Failure(Cause.ERROR, endpoint, error.status)
+        return error
 
     def fail(self, error: Exception) -> None:
         if self._error is None:

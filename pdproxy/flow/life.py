@@ -18,6 +18,7 @@ from pdproxy.flow.errand import Errand
 from pdproxy.flow.failure import Failure, broken_stream
 from pdproxy.flow.fanout import fan_out
 from pdproxy.flow.forward import forward
+from pdproxy.flow.orders import attempt_at
 from pdproxy.flow.recovery import Recovery, RetryBudget
 from pdproxy.flow.resume import plan_resume
 from pdproxy.flow.settings import FlowSettings
@@ -33,6 +34,7 @@ class Flow:
         self.pool = dispatcher.pool
         self._settings = settings
         self._budget = RetryBudget()
+        self._private_fields = ANSWER_FIELDS | self.pool.handshake.private_fields
 
     async def forward(self, call: Call, sink: Sink) -> None:
         await forward(call, sink, self.dispatcher, self._settings)
@@ -41,6 +43,8 @@ class Flow:
         api, handshake = call.api, self.pool.handshake
         if api.path not in handshake.paths:
             raise Refusal(404, "unknown_route", f"This model's engine does not serve {api.path}.")
+        if handshake.private_fields:
+            call.body = call.body.without(handshake.private_fields)
         if self.pool.settings.strip_billing_line:
             call.body = strip_billing_line(api, call.body)
         split = handshake.can_split(api, call.body)
@@ -77,7 +81,7 @@ class Flow:
         )
         report.prompt = prompt
         with_usage = api.with_usage(call.body) if call.needs_usage else None
-        editor = Editor(api, ANSWER_FIELDS)
+        editor = Editor(api, self._private_fields)
         stream = Stream(editor, sink.write, hide_usage=with_usage is not None)
         return Errand(
             call, sink, self.dispatcher, self._settings, job, with_usage or call.body, editor, stream
@@ -124,7 +128,7 @@ class Flow:
             report.mode = "split"
         else:
             report.mode = "auto" if errand.job.split else "fallback" if split else "whole"
-        return Attempt(errand, placement)
+        return attempt_at(errand, placement)
 
     async def _measure(self, parent: Errand, body: Body, recovery: Recovery) -> Usage:
         """The usage of a one-token answer to `body`. It also warms the cache for the attempt that follows."""

@@ -1,0 +1,144 @@
+"""Prefill, and then decode with what prefill answered."""
+
+import asyncio
+import math
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from pdproxy.apis.answer import SHAPE_ERRORS
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import Json
+from pdproxy.apis.rawjson import dumps
+from pdproxy.engines.as_events import as_events
+from pdproxy.engines.base import Leg
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.failure import Cause, Failure, classified, verdict
+from pdproxy.routing.claims import Role
+from pdproxy.routing.router import Job
+from pdproxy.upstream.exchange import Exchange
+
+_OTHER_DECODE_WAIT_S = 1.0
+_RELEASE_TIMEOUT_S = 5.0
+
+
+class InTurn(Attempt):
+    _second: Exchange | None = None
+
+    async def _carry_out(self) -> None:
+        prefill, decode = self._pair()
+        first = self._legs.send(
+            prefill, self._handshake.prefill_leg(self._request, prefill.peer, decode.peer)
+        )
+        try:
+            await self._legs.outcome(first, prefill)
+            answer = self._take_prefill(first, prefill)
+            if (final := self._final_answer(prefill, answer)) is not None:
+                self._end_in_prefill(prefill, final)
+            else:
+                await self._hand_over(prefill, decode, answer)
+        finally:
+            if self._second is None or not self._second.sent:
+                self._free_unclaimed_kv(first)
+
+    async def _hand_over(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> None:
+        lease_s = self._handshake.lease_s
+        # Stale params are answered with another request's text, so half the lease is left unused.
+        usable_until = math.inf if lease_s is None else monotonic() + lease_s / 2
+        while monotonic() < usable_until:
+            leg = self._decode_leg(prefill, decode, answer)
+            self._legs.perishable = leg is not None and lease_s is not None
+            self._second = self._send_decode(decode, leg or self._without_kv(prefill, decode))
+            try:
+                await self._legs.outcome(self._second, decode)
+            except Failure as failure:
+                if failure.cause is not Cause.UNREACHABLE:
+                    raise
+                decode = await self._other_decode(decode, failure)
+            else:
+                return self._deliver(self._second, decode)
+        raise Failure(Cause.LEASE, decode)
+
+    def _final_answer(self, prefill: Endpoint, answer: Any) -> Json | None:
+        try:
+            return self._handshake.final_answer(self._request, answer)
+        except SHAPE_ERRORS:
+            raise Failure(Cause.MALFORMED, prefill) from None
+
+    def _decode_leg(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> Leg | None:
+        try:
+            return self._handshake.decode_leg(self._request, prefill.peer, decode.peer, answer)
+        except SHAPE_ERRORS:
+            raise Failure(Cause.MALFORMED, prefill) from None
+
+    def _without_kv(self, prefill: Endpoint, decode: Endpoint) -> Leg:
+        if not self._handshake.serves_whole:
+            raise Failure(Cause.MALFORMED, prefill)
+        self._note_no_handoff()
+        return self._handshake.whole_leg(self._request, decode.peer)
+
+    def _end_in_prefill(self, prefill: Endpoint, answer: Json) -> None:
+        errand, report = self.errand, self._report
+        report.first_token_at = report.first_token_at or monotonic()
+        report.decode = None
+        try:
+            if self._request.body.flag("stream"):
+                errand.stream.begin(errand.splice)
+                errand.stream.feed(as_events(answer, self._request.body))
+                errand.sink.end()
+            else:
+                errand.sink.reply(200, errand.editor.edit_whole(dumps(answer)))
+        except Exception as error:
+            raise classified(error, prefill) from None
+
+    async def _other_decode(self, unreachable: Endpoint, failure: Failure) -> Endpoint:
+        """No decode has seen the params, so another can have them without a second prefill."""
+        errand = self.errand
+        await self.pool.is_dead(unreachable)
+        errand.job.avoid |= {unreachable.name}
+        if all(endpoint.name in errand.job.avoid for endpoint in self._partners_like(unreachable)):
+            raise failure
+        errand.dispatcher.finish(self.placement)
+        job = Job(
+            errand.job.prompt,
+            errand.job.session,
+            errand.job.max_output,
+            avoid=errand.job.avoid,
+            group=getattr(unreachable, "pairing", None),
+            priority=2**31,
+        )
+        try:
+            self.placement = await errand.dispatcher.place(job, split=False, wait_s=_OTHER_DECODE_WAIT_S)
+        except Refusal:
+            raise failure from None
+        self._legs.let_go(unreachable)
+        self.decode = self.pool.endpoints[self.placement.decode or ""]
+        self._report.decode = self.decode.name
+        self._report.retries.append(failure.cause)
+        return self.decode
+
+    def _partners_like(self, decode: Endpoint) -> list[Endpoint]:
+        """The usable decode endpoints that can take the same KV."""
+        return [
+            each
+            for each in self.pool.usable[Role.DECODE]
+            if getattr(each, "pairing", 0) == getattr(decode, "pairing", 0)
+        ]
+
+    def _free_unclaimed_kv(self, first: Exchange) -> None:
+        """Prefill keeps the KV until its lease ends, unless a decode tells it not to."""
+        prefill, decode = self._pair()
+        if self._handshake.lease_s is None or not first.done or verdict(first, prefill) is not None:
+            return
+        partners = self._partners_like(decode)
+        decode = decode if decode in partners or not partners else partners[0]
+        with suppress(Failure, Refusal):
+            answer, _ = self._read(first, prefill)
+            if self._final_answer(prefill, answer) or not (leg := self._decode_leg(prefill, decode, answer)):
+                return
+            release = self._handshake.release_leg(leg) if partners else None
+            self._report.anomalies.append("kv_released" if release else "kv_stranded")
+            if release:
+                exchange = decode.origin.post(release.path, release.headers, release.body.encode())
+                asyncio.get_running_loop().call_later(_RELEASE_TIMEOUT_S, exchange.abort)

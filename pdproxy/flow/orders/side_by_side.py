@@ -1,0 +1,88 @@
+"""Both legs at once. Decode's tokens never wait for prefill's answer; only its usage does."""
+
+import asyncio
+from contextlib import suppress
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.usage import Usage
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.failure import Cause, Failure, classified
+from pdproxy.upstream.exchange import Exchange
+
+LATE_PREFILL_S = 3.0
+"""How long usage waits for prefill's answer."""
+_SECOND_OPINION_S = 0.5
+
+
+class SideBySide(Attempt):
+    _first: Exchange
+    _late_prefill: asyncio.TimerHandle | None = None
+
+    async def _carry_out(self) -> None:
+        handshake, request, (prefill, decode) = self._handshake, self._request, self._pair()
+        leg = handshake.decode_leg(request, prefill.peer, decode.peer, None)
+        assert leg is not None
+        first = self._first = self._legs.send(
+            prefill, handshake.prefill_leg(request, prefill.peer, decode.peer)
+        )
+        first.on_done = self._on_prefill
+        try:
+            second = self._send_decode(decode, leg, self._wait_no_longer)
+            try:
+                await self._legs.outcome(second, decode)
+            except Failure as failure:
+                if failure.cause is Cause.ERROR and second.status == 200 and not self.flowing:
+                    await self._hear_prefill_out(prefill)
+                raise
+            self._wait_no_longer()
+            await first.wait()
+            if not self.errand.stream.ended:
+                self._legs.check()
+                self._deliver(second, decode)
+        finally:
+            first.on_done = None
+            if self._late_prefill is not None:
+                self._late_prefill.cancel()
+
+    def _on_prefill(self) -> None:
+        if self._legs.failed:
+            return
+        prefill, decode = self._pair()
+        try:
+            self._settle_prefill(prefill)
+        except (Failure, Refusal) as error:
+            if self.flowing:
+                self.errand.stream.transcript = None  # The text so far may rest on bad KV.
+            self._legs.fail(error)
+            return
+        try:
+            if self._relay is not None:
+                self._relay.prefill_settled()
+        except Exception as error:
+            self._legs.fail(classified(error, decode))
+
+    def _settle_prefill(self, prefill: Endpoint) -> None:
+        if self._first.error is not None and self.flowing:
+            # The KV arrived and only the answer is lost, so decode's text is good.
+            self._report.anomalies.append("prefill_answer_lost")
+            self.errand.editor.tally.prefill_lost = True
+            self.errand.dispatcher.prefilled(self.placement, Usage())
+        elif error := self._legs.verdict(self._first, prefill):
+            raise error
+        else:
+            self.errand.editor.prefill_answer = self._take_prefill(self._first, prefill)
+
+    def _wait_no_longer(self) -> None:
+        if self._late_prefill is None and not self._first.done:
+            self.flowing = True
+            self._late_prefill = asyncio.get_running_loop().call_later(LATE_PREFILL_S, self._first.abort)
+
+    async def _hear_prefill_out(self, prefill: Endpoint) -> None:
+        """A stream may report a bad request as the engine's own error. Prefill's status is truthful."""
+        self._first.on_done = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECOND_OPINION_S):
+                await self._first.wait()
+        if self._first.done and isinstance(refusal := self._legs.verdict(self._first, prefill), Refusal):
+            raise refusal

@@ -1,0 +1,92 @@
+"""An engine's slots as bookings in the ledger, so that no two requests of any replica share one."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from pdproxy.apis.errors import busy
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.ledger.memory import Ledger
+from pdproxy.routing.claims import Booking, Candidate, Claim
+from pdproxy.routing.prompts import FINGERPRINT_BYTES
+from pdproxy.routing.router import Job
+
+_LOOK_S = 0.02
+"""How soon a slot that another replica has freed is noticed."""
+_SHORTEST_WAIT_S = 1.0
+
+
+class _Use(NamedTuple):
+    """The last request that this replica gave a slot. The slot's cache holds its prompt."""
+
+    session: str | None
+    chain: bytes
+    at: float
+
+    def is_continued_by(self, job: Job) -> bool:
+        most = len(self.chain) // FINGERPRINT_BYTES * 7 // 8 * FINGERPRINT_BYTES
+        same_session = job.session is not None and job.session == self.session
+        return same_session or job.prompt.chain.startswith(self.chain[: most or FINGERPRINT_BYTES])
+
+
+@dataclass
+class _Line:
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+    uses: dict[int, _Use] = field(default_factory=dict)
+
+    def merit(self, slot: int, job: Job) -> tuple[float, ...]:
+        """First the slot that holds the most of the prompt, then the one that has been idle the longest."""
+        if (use := self.uses.get(slot)) is None:
+            return (1,)
+        return (2, len(use.chain), use.at) if use.is_continued_by(job) else (0, -use.at)
+
+
+class Slots:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._lines: defaultdict[str, _Line] = defaultdict(_Line)
+
+    async def book(self, endpoint: Endpoint, job: Job, wait_s: float) -> tuple[int, Booking]:
+        """Wait for a slot, in order of arrival. The caller must `release` it."""
+        line = self._lines[endpoint.name]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(wait_s, _SHORTEST_WAIT_S)), line.turn:
+                while True:
+                    line.freed.clear()
+                    if booked := await self._try(endpoint, job, line):
+                        return booked
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_LOOK_S):
+                            await line.freed.wait()
+        raise busy(503, "wait_too_long", "The engines are too busy to take this request now.", 5)
+
+    def release(self, endpoint: Endpoint, booking: Booking) -> None:
+        self._ledger.release(booking)
+        self._lines[endpoint.name].freed.set()
+
+    async def _try(self, endpoint: Endpoint, job: Job, line: _Line) -> tuple[int, Booking] | None:
+        ledger = self._ledger
+        ranked = sorted(
+            range(endpoint.facts.slots or 1), key=lambda slot: line.merit(slot, job), reverse=True
+        )
+        slots = {f"{endpoint.name}#slot{slot}": slot for slot in ranked}
+        free = [Candidate(name, 0, 0, ceiling=0) for name in slots if not ledger.mirror.loads[name].requests]
+        if not free:
+            return None
+        claims = [Claim(endpoint.role, "requests", free)]
+        (booking,) = ledger.hold(claims)
+        confirmed = False
+        try:
+            confirmed = await ledger.confirm(claims, [booking], insist=False)
+        finally:
+            if not confirmed:
+                ledger.release(booking)
+        if not confirmed:
+            return None
+        slot = slots[booking.endpoint]
+        line.uses[slot] = _Use(job.session, job.prompt.chain, monotonic())
+        return slot, booking
