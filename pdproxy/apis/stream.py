@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from pdproxy.apis import sse
 from pdproxy.apis.answer import Editor, reading
 from pdproxy.apis.events import TEXT, EngineError, Event, Json, Kind, raise_if_error
@@ -12,7 +14,7 @@ from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
 
 _MAX_HELD_BYTES = 4 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
-_QUOTE = ord('"')
+_read_string = msgspec.json.Decoder(str).decode
 
 
 class _Template(NamedTuple):
@@ -114,16 +116,20 @@ class Stream:
         if self._template is None:
             return None
         head, tail, edited_head, edited_tail = self._template
-        if not (raw.startswith(head) and raw.endswith(tail)) or len(raw) < len(head) + len(tail):
+        if not (raw.startswith(head) and raw.endswith(tail)):
             return None
-        text = raw[len(head) : -len(tail)]
-        if _QUOTE in text:
+        literal = raw[len(head) : -len(tail)]
+        if literal.strip() != literal:
+            return None
+        try:
+            _read_string(literal)
+        except ValueError:  # More differs than the text.
             return None
         self.position += 1
         self.progress += 1
         if self.transcript is not None:
-            self.transcript.text += text
-        return raw if edited_head is None else edited_head + text + edited_tail
+            self.transcript.text += literal[1:-1]
+        return raw if edited_head is None else edited_head + literal + edited_tail
 
     def _read(self, raw: bytes, out: list[bytes]) -> bool:
         """False if the event has to wait for prefill's answer."""
@@ -189,5 +195,5 @@ def _learn(raw: bytes, edited: bytes, event: Event) -> _Template | None:
     key = b'"%b":' % event.pieces[0].key.encode()
     if len(parts) != 2 or len(edited_parts) != 2 or not parts[0].rstrip().endswith(key):
         return None
-    edited_head = None if edited is raw else edited_parts[0] + b'"'
-    return _Template(parts[0] + b'"', b'"' + parts[1], edited_head, b'"' + edited_parts[1])
+    edited_head = None if edited is raw else edited_parts[0]
+    return _Template(parts[0], parts[1], edited_head, edited_parts[1])

@@ -25,11 +25,16 @@ def check_body(raw):
         expected = None
     try:
         body = Body.parse(raw)
+        _use(body)
     except Refusal:
         assert not isinstance(expected, dict)
         return None
     if expected is not None:
         assert json.dumps(json.loads(body.encode())) == json.dumps(expected)
+    return body
+
+
+def _use(body):
     transcript = Transcript()
     transcript.text += b"so far"
     for api in APIS.values():
@@ -39,7 +44,6 @@ def check_body(raw):
         api.needs_prompt_pass(body)
         api.with_usage(body)
         Splice.continuation(api, body, transcript)
-    return body
 
 
 def new_stream(api, **options):
