@@ -16,6 +16,7 @@ CONTEXT_TOKENS = 4096
 VLLM_BLOCK_TOKENS = 32
 VLLM_CACHE_TOKENS = 5824
 KV_BYTES_PER_TOKEN = 46_080
+LLAMACPP_SLOTS = 2
 STORE_PORT = 50051  # free, since the store has a network namespace of its own
 PORT_NAMES = ("http", "transfer", "events", "replay")
 
@@ -112,8 +113,8 @@ def llamacpp(ports: Ports) -> Launch:
     slots = install.CACHE / "scratch/slots"
     slots.mkdir(parents=True, exist_ok=True)
     flags = f"""
-        --alias {MODEL} --host 127.0.0.1 --port {ports["http"]} --threads 1 --parallel 2
-        --ctx-size {2 * CONTEXT_TOKENS} --cache-ram 0 --metrics --no-webui --offline
+        --alias {MODEL} --host 127.0.0.1 --port {ports["http"]} --threads 1 --parallel {LLAMACPP_SLOTS}
+        --ctx-size {LLAMACPP_SLOTS * CONTEXT_TOKENS} --cache-ram 0 --metrics --no-webui --offline
     """
     paths = ["--model", str(install.gguf()), "--slot-save-path", str(slots)]
     return Launch([str(install.llamacpp() / "bin/llama-server"), *paths, *shlex.split(flags)], {})
@@ -161,10 +162,12 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "push-decode": partial(vllm, "NixlPushConnector", "kv_consumer"),
     "llamacpp-prefill": llamacpp,
     "llamacpp-decode": llamacpp,
+    "llamacpp-unsplit": llamacpp,
     "mooncake-prefill": partial(vllm_mooncake, "kv_producer"),
     "mooncake-decode": partial(vllm_mooncake, "kv_consumer"),
     "sglang-mooncake-prefill": partial(sglang_mooncake, "prefill"),
     "sglang-mooncake-decode": partial(sglang_mooncake, "decode"),
+    "sglang-mooncake-unsplit": partial(sglang_mooncake, "null"),
     "store-master": store_master,
     "store-prefill": vllm_store,
     "store-decode": vllm_store,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 
 from tests.real_engines import install
@@ -17,6 +19,8 @@ from tests.real_engines.launches import LAUNCHES, PORT_NAMES
 
 RUNNING = install.CACHE / "running"
 START_TIMEOUT_S = 900
+# An engine binds its ports long after they are chosen. One from the kernel's own range could be taken by then.
+_UNTRIED_PORTS = iter(random.sample(range(12_000, 28_000), 4000))
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,15 @@ def wait_until(condition: Callable[[], object], what: str, timeout_s: float = 60
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    return list(islice(filter(is_free, _UNTRIED_PORTS), count))
+
+
+def is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def birth_of(pid: int) -> str | None:

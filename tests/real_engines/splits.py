@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.real_engines import servers
 from tests.real_engines.launches import VLLM_BLOCK_TOKENS
@@ -20,23 +21,44 @@ def sent_by_sglang(prefill: Server, decode: Server) -> float:
     return prefill.metric("sglang:kv_transfer_total_mb_count")
 
 
+def spared_to_llamacpp(prefill: Server, decode: Server) -> float:
+    return prefill.metric("llamacpp:prompt_tokens_total") - decode.metric("llamacpp:prompt_tokens_total")
+
+
 @dataclass(frozen=True)
 class Split:
     engine: str
     """The value of `--engine`."""
-    prefill: str
-    decode: str
-    single: str
-    """The server that answers alone, for comparison."""
+    pair: str
+    """The servers' names start with this."""
+    single: str | None = None
+    """The server that answers alone, for comparison, if the prefill server cannot."""
     transferred: Callable[[Server, Server], float] = loaded_by_vllm
     block_tokens: int = VLLM_BLOCK_TOKENS
     apis: tuple[str, ...] = FOUR_APIS
+    """Those whose requests take both legs."""
+    has_bootstrap_port: bool = False
+    needs: tuple[str, ...] = ()
+    """Servers that must be up before the pair starts."""
+    flags: tuple[str, ...] = ()
 
 
 SGLANG = {"transferred": sent_by_sglang, "block_tokens": 1, "apis": (*FOUR_APIS, "generate")}
+LLAMACPP = {
+    "transferred": spared_to_llamacpp,
+    "block_tokens": 1,
+    "apis": ("chat", "completions", "responses"),
+}
+DECLARED = Path(__file__).parents[2] / "config/engines/declared.yaml"
 SPLITS = {
-    "vllm": Split("vllm", "vllm-prefill", "vllm-decode", "vllm-prefill"),
-    "sglang": Split("sglang", "sglang-prefill", "sglang-decode", "sglang-unsplit", **SGLANG),
+    "vllm": Split("vllm", "vllm"),
+    "sglang": Split("sglang", "sglang", "sglang-unsplit", **SGLANG),
+    "declared": Split("declared", "vllm", flags=("--config", str(DECLARED))),
+    "push": Split("vllm-push", "push"),
+    "llamacpp": Split("llamacpp", "llamacpp", "llamacpp-unsplit", **LLAMACPP),
+    "mooncake-vllm": Split("vllm-mooncake", "mooncake", has_bootstrap_port=True),
+    "mooncake-sglang": Split("sglang", "sglang-mooncake", "sglang-mooncake-unsplit", **SGLANG),
+    "mooncake-store": Split("vllm-store", "store", needs=("store-master",)),
 }
 
 
@@ -55,7 +77,9 @@ class Stack:
 
 @contextlib.contextmanager
 def stack_of(split: Split) -> Iterator[Stack]:
-    with servers.running(split.prefill, split.decode, split.single) as (prefill, decode, single):
-        flags = ("--engine", split.engine, "--prefill", prefill.url, "--decode", decode.url)
-        with serving(*flags, "--disaggregate", "always") as proxy:
+    names = f"{split.pair}-prefill", f"{split.pair}-decode", split.single or f"{split.pair}-prefill"
+    with servers.running(*split.needs), servers.running(*names) as (prefill, decode, single):
+        port = [str(prefill.ports["transfer"])] if split.has_bootstrap_port else []
+        flags = ("--engine", split.engine, "--prefill", prefill.url, *port, "--decode", decode.url)
+        with serving(*split.flags, *flags, "--disaggregate", "always") as proxy:
             yield Stack(split, proxy, prefill, decode, single)

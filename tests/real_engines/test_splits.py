@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.real_engines.clients import STORY, Client, assistant, post, user
-from tests.real_engines.launches import CONTEXT_TOKENS, MODEL
+from tests.real_engines.launches import CONTEXT_TOKENS, LLAMACPP_SLOTS, MODEL
 from tests.real_engines.servers import wait_until
 from tests.real_engines.splits import FOUR_APIS
 
@@ -26,7 +26,10 @@ def nothing_stays_booked(stack):
 @pytest.mark.parametrize("api", [*FOUR_APIS, "generate"])
 def test_a_cold_and_a_warm_turn_match_one_server_and_report_the_prefills_hit(stack, api, stream):
     if api not in stack.split.apis:
-        pytest.skip("the engine has no such route")
+        pytest.skip("this engine does not split that route")
+    if stack.split.engine == "llamacpp":  # it knows no cache salt
+        for slot in range(LLAMACPP_SLOTS):
+            assert post(f"{stack.prefill.url}/slots/{slot}?action=erase", {})[0] == 200
     client, single = Client(stack.proxy.url), Client(stack.single.url)
 
     def turn(turns):
@@ -77,6 +80,8 @@ def test_several_samples(stack, stream, prompt):
 
 
 def test_prompt_logprobs_are_complete_or_refused_with_the_way_to_get_them(stack):
+    if stack.split.engine == "llamacpp":
+        pytest.skip("llama.cpp gives no logprobs for a prompt")
     path = "/v1/completions"
     body = {"model": MODEL, "prompt": STORY, "max_tokens": 2, "temperature": 0, "echo": True, "logprobs": 1}
     status, text = post(stack.proxy.url + path, body)
@@ -107,12 +112,14 @@ def test_generate_gives_the_prompts_logprobs(stack, stream):
 @both_ways
 @pytest.mark.parametrize("api", FOUR_APIS)
 def test_a_prompt_that_is_too_long_gets_the_engines_400(stack, api, stream):
-    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=str(CONTEXT_TOKENS)):
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=r"context (length|size)"):
         Client(stack.proxy.url).ask(api, [user("word " * CONTEXT_TOKENS)], stream=stream)
 
 
 @both_ways
 def test_a_limit_that_only_decode_can_refuse_gets_its_400(stack, stream):
+    if stack.split.engine == "llamacpp":
+        pytest.skip("llama.cpp takes any limit")
     with pytest.raises(openai.BadRequestError, match=str(CONTEXT_TOKENS)):
         Client(stack.proxy.url).ask("chat", QUESTION, stream=stream, limit=CONTEXT_TOKENS + 1)
     if stack.split.engine == "vllm":

@@ -31,8 +31,10 @@ def test_streams_resume_on_the_other_decode_as_if_nothing_had_happened(vllm_pair
             doomed.url,
             "--disaggregate=always",
         )
-        config = {"routing": {"decode_policy": "round_robin"}}
-        with serving(*flags, config=config) as proxy, ThreadPoolExecutor(2 * len(FOUR_APIS)) as threads:
+        with (
+            serving(*flags, "--decode-policy=round_robin") as proxy,
+            ThreadPoolExecutor(2 * len(FOUR_APIS)) as threads,
+        ):
             streams = start_one_stream_of_each_api_on_each_decode(proxy, threads)
             assert proxy.endpoints()[doomed.url]["inflight_requests"] == len(FOUR_APIS)
             doomed.kill()

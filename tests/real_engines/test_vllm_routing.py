@@ -31,8 +31,9 @@ def unsliced_answer(vllm_pair):
 @pytest.mark.parametrize("api", ["chat", "messages"])
 def test_a_sliced_prompt_is_computed_once_and_not_billed_as_cached(vllm_pair, unsliced_answer, api):
     prefill, decode = vllm_pair
-    flags = ("--prefill", prefill.url, "--decode", decode.url, "--disaggregate=always", "--ttft-target=0.1")
-    with serving(*flags) as proxy:
+    # Stating the speed spares the long prompts from which pdproxy would learn that this engine is slow.
+    config = {"prefill": [{"url": prefill.url, "tokens_per_s": 150}], "decode": [decode.url]}
+    with serving("--disaggregate=always", config=config) as proxy:
         for _ in range(3):  # only a busy pool slices
             Client(proxy.url).ask(api, [user("Hi")], limit=1)
         calls, work = finished(prefill), computed(prefill)
