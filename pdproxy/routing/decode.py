@@ -13,7 +13,7 @@ def rank_decodes(
 ) -> list[Endpoint]:
     """The endpoints with KV to spare for the job, best first."""
     tokens = job.prompt.tokens
-    roomy = [each for each in endpoints if each.fits(tokens)]
+    roomy = list(endpoints)
     if len(roomy) < 2:
         return roomy
     count = len(roomy)

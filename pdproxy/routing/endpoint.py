@@ -1,5 +1,6 @@
 """What a replica learns about one endpoint: its speed, its backlog and the size of its cache."""
 
+import math
 from collections import deque
 
 from pdproxy.routing.claims import Role
@@ -59,11 +60,13 @@ class Endpoint:
         """Its recent time per output token; 0 until seen."""
         self.keeps_slices = True
         self.room_since: float | None = None
+        self._tpot_requests = 0.0
+        self._best_tpot_s = math.inf
         self._seen_work = 0
         self._free_at = 0.0
 
-    def backlog_s(self, now: float) -> float:
-        """How long its booked work will still take, going by when this replica saw the bookings change."""
+    def observe(self, now: float) -> None:
+        """Note any change of its booked work, by whichever replica, as happening now."""
         work, seen = self.load.work, self._seen_work
         if work > seen:
             start = max(now, self._free_at) if seen else now
@@ -73,7 +76,12 @@ class Endpoint:
             # A whole request that isn't streamed stays booked as work long after its prompt is done.
             self._free_at = all_left if self.target.role is Role.PREFILL else min(all_left, self._free_at)
         self._seen_work = work
-        return max(0.0, self._free_at - now) if work else 0.0
+
+    def backlog_s(self, now: float) -> float:
+        """How long its booked work will still take."""
+        if self.load.work != self._seen_work:
+            self.observe(now)
+        return max(0.0, self._free_at - now) if self._seen_work else 0.0
 
     def overdue_s(self, now: float) -> float:
         """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen."""
@@ -82,7 +90,17 @@ class Endpoint:
         return max(0.0, now - self._free_at)
 
     def learn_tpot(self, tpot_s: float) -> None:
-        self.tpot_s += (tpot_s - self.tpot_s) / (4 + 2 * self.load.requests)
+        requests = self.load.requests
+        weight = 1 / (3 + requests) if self.tpot_s else 1.0
+        self.tpot_s += weight * (tpot_s - self.tpot_s)
+        self._tpot_requests += weight * (requests - self._tpot_requests)
+        self._best_tpot_s = min(self._best_tpot_s, self.tpot_s)
+
+    def is_crowded(self, tpot_target_s: float) -> bool:
+        """Whether its batch is too big for a time per token that it is known to reach with a smaller one."""
+        if not 0 < self._best_tpot_s < 0.7 * tpot_target_s:
+            return False
+        return self.load.requests >= max(8, self._tpot_requests * 0.95 * tpot_target_s / self.tpot_s)
 
     def fits(self, tokens: int) -> bool:
         """Whether it has KV for this much more. What can never fit is the engine's to refuse."""

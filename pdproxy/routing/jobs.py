@@ -57,6 +57,8 @@ class Job:
     tenant: str = ""
     priority: int = 0
     """Higher goes first."""
+    share: float = 1.0
+    """Its tenant's weight, when several flood the line."""
 
     arrived_at: float | None = field(default=None, init=False)
     warmed: tuple[str, int] | None = field(default=None, init=False)
@@ -75,6 +77,7 @@ class Placement:
     bookings: Sequence[Booking]
     reason: Reason
     placed_at: float
+    expected_cached: int
     slice_tokens: int | None = None
     """Warm only this many estimated tokens, then submit the job again."""
 
@@ -84,7 +87,6 @@ class Placement:
     decoded_at: float | None = field(default=None, init=False)
     output_tokens: int = field(default=0, init=False)
     done: bool = field(default=False, init=False)
-    expected_cached: int = 0
 
     @property
     def prefill(self) -> str | None:

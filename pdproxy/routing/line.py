@@ -1,15 +1,15 @@
 """The waiting line: for each endpoint, the jobs that mean to be computed there, in order."""
 
 import itertools
-import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from pdproxy.routing.claims import Waiting
+from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job
+from pdproxy.routing.tenants import Tenants
 
 AGEING = 0.1
 """Each second of waiting counts as this many seconds less work."""
@@ -18,78 +18,86 @@ AGEING = 0.1
 @dataclass(slots=True, eq=False)
 class Ticket:
     job: Job
-    endpoint: str
+    endpoint: Endpoint
     work: int
-    order: tuple[bool, int, float, int]
-    """Given up on the target, minus the priority, the rank, and a tie-break."""
     priced_at: float
+    rank_s: float
+    late: bool
+    """Under overload it has missed its target, and lets those go first that still can meet theirs."""
+    running: bool
+    """It only keeps the place of a job's rest while a slice of that job runs."""
+    order: tuple[int, bool, float, int]
 
 
 _order = attrgetter("order")
 
 
+@dataclass(slots=True)
 class Lane:
-    """One endpoint's tickets, sorted for each tenant."""
+    """One endpoint's tickets, sorted for each tenant. Its sums leave out the late ones."""
 
-    def __init__(self) -> None:
-        self.tenants: dict[str, list[Ticket]] = {}
-        self.requests = 0
-        self.work = 0
-        """These two include the rest of each job that has a slice running here."""
+    tenants: dict[str, list[Ticket]] = field(default_factory=dict)
+    requests: int = 0
+    work: int = 0
 
 
 class Line:
-    def __init__(self) -> None:
+    def __init__(self, tenants: Tenants) -> None:
+        self.tenants = tenants
         self.tickets: OrderedDict[Job, Ticket] = OrderedDict()
         """The longest ago priced come first."""
         self.lanes: dict[str, Lane] = {}
         self._numbers = itertools.count()
 
-    def join(self, job: Job, endpoint: str, work: int, work_s: float, now: float, *, late: bool) -> None:
-        assert job.arrived_at is not None
-        order = (late, -job.priority, work_s + AGEING * job.arrived_at, next(self._numbers))
-        ticket = self.tickets[job] = Ticket(job, endpoint, work, order, now)
-        self.expect(endpoint, 1, work)
-        insort(self.lanes[endpoint].tenants.setdefault(job.tenant, []), ticket, key=_order)
+    def join(
+        self,
+        job: Job,
+        endpoint: Endpoint,
+        work: int,
+        now: float,
+        *,
+        late: bool = False,
+        running: bool = False,
+    ) -> None:
+        rank_s = work / endpoint.tokens_per_s + AGEING * (now - job.waited_s(now))
+        order = (-job.priority, late, rank_s, next(self._numbers))
+        ticket = self.tickets[job] = Ticket(job, endpoint, work, now, rank_s, late, running, order)
+        lane = self.lanes.get(endpoint.name) or self.lanes.setdefault(endpoint.name, Lane())
+        insort(lane.tenants.setdefault(job.tenant, []), ticket, key=_order)
+        if not late:
+            lane.requests += 1
+            lane.work += work
 
     def leave(self, job: Job) -> Ticket | None:
-        ticket = self.tickets.pop(job, None)
-        if ticket:
-            tenants = self.lanes[ticket.endpoint].tenants
-            tickets = tenants[job.tenant]
-            del tickets[bisect_left(tickets, ticket.order, key=_order)]
-            if not tickets:
-                del tenants[job.tenant]
-            self.expect(ticket.endpoint, -1, -ticket.work)
+        if not (ticket := self.tickets.pop(job, None)):
+            return None
+        lane = self.lanes[ticket.endpoint.name]
+        if not ticket.late:
+            lane.requests -= 1
+            lane.work -= ticket.work
+        tickets = lane.tenants[job.tenant]
+        del tickets[bisect_left(tickets, ticket.order, key=_order)]
+        if not tickets:
+            del lane.tenants[job.tenant]
+        if not lane.tenants:
+            del self.lanes[ticket.endpoint.name]
         return ticket
 
-    def expect(self, endpoint: str, requests: int, work: int) -> None:
-        """Count work that is headed for an endpoint."""
-        lane = self.lanes.get(endpoint) or self.lanes.setdefault(endpoint, Lane())
-        lane.requests += requests
-        lane.work += work
-        if not lane.requests:
-            del self.lanes[endpoint]
+    def turn(self, ticket: Ticket, now: float) -> tuple[int, float, bool, float]:
+        """Lower goes first, among tickets of any tenant."""
+        return -ticket.job.priority, self.tenants.debt(ticket.job, now), ticket.late, ticket.rank_s
 
-    def head(self, endpoint: str) -> Ticket | None:
-        firsts = (tickets[0] for tickets in self.lanes[endpoint].tenants.values())
-        return min(firsts, key=_order, default=None)
+    def head(self, endpoint: str, now: float) -> Ticket:
+        firsts = [tickets[0] for tickets in self.lanes[endpoint].tenants.values()]
+        return firsts[0] if len(firsts) == 1 else min(firsts, key=lambda ticket: self.turn(ticket, now))
 
-    def longest_wait_s(self, now: float) -> float:
-        return max((job.waited_s(now) for job in islice(self.tickets, 64)), default=0.0)
+    def shared_rank(self, ticket: Ticket, now: float) -> float:
+        """A ticket's turn as one number that needs no common clock. It only falls while the ticket waits."""
+        priority, debt, late, rank_s = self.turn(ticket, now)
+        return 1e7 * priority + 1e6 * (debt > 0) + 1e5 * late + rank_s - AGEING * now
 
     def summary(self, now: float) -> dict[str, Waiting]:
-        summary = {}
-        for endpoint, lane in self.lanes.items():
-            head = self.head(endpoint)
-            summary[endpoint] = Waiting(lane.requests, lane.work, shared_rank(head, now) if head else LAST)
-        return summary
-
-
-LAST = 1e15
-
-
-def shared_rank(ticket: Ticket, now: float) -> float:
-    """A ticket's order as one number that needs no common clock. It only falls while the ticket waits."""
-    late, priority, rank, _ = ticket.order
-    return math.fsum((1e12 * late, 1e6 * priority, rank - AGEING * now))
+        return {
+            name: Waiting(lane.requests, lane.work, self.shared_rank(self.head(name, now), now))
+            for name, lane in self.lanes.items()
+        }

@@ -18,8 +18,8 @@ from pdproxy.routing.simple import Simple
 BATCH_TOKENS = 8192
 WINDOW = 0.25
 LEAD = 0.03
-SLICE = 0.16
-SLICE_FROM = 0.4
+SLICE = 0.3
+SLICE_FROM = 0.9
 MAX_CANDIDATES = 4
 
 
@@ -41,6 +41,8 @@ class Planner:
         self.pins = fleet.mirror.pins
         self.pricing = Pricing(settings, fleet, line)
         self.binds_late = settings.prefill_policy == "kv_aware"
+        self.overloaded = False
+        self._tenants = line.tenants
         self._prefill = Simple(settings.prefill_policy)
         self._decode = Simple(settings.decode_policy)
         self._arrivals: deque[float] = deque(maxlen=16)
@@ -50,11 +52,18 @@ class Planner:
 
     def choose(self, job: Job, now: float) -> Choice | None:
         endpoints = self._open_to(job)
+        if kept := self._tenants.kept_from(job, len(endpoints), now):
+            endpoints = sorted(endpoints, key=lambda each: each.name)[kept:]  # the same on every replica
         if not job.split:
-            endpoints = [each for each in endpoints if each.fits(job.prompt.tokens)] or endpoints
+            endpoints = [each for each in endpoints if self._has_seat(job, each)] or endpoints
         return self.pricing.choose(job, endpoints, now) if endpoints else None
 
-    def delay_s(self, job: Job, endpoint: Endpoint, work: int, now: float) -> float:
+    def _has_seat(self, job: Job, decode: Endpoint) -> bool:
+        """Under sustained overload a bigger batch would only make every stream miss its target."""
+        crowded = self.overloaded and decode.is_crowded(self.settings.tpot_target)
+        return decode.fits(job.prompt.tokens) and not crowded
+
+    def delay_s(self, endpoint: Endpoint, work: int, now: float) -> float:
         """How long until the endpoint has room for this much work.
 
         Short work may queue there, which fills the engine's batches. Long work would block whatever
@@ -72,10 +81,10 @@ class Planner:
     def plan(self, job: Job, choice: Choice, now: float) -> Plan | None:
         """None if no decode endpoint has KV for the job yet."""
         best = choice.quotes[0]
-        endpoint, tokens = best.endpoint, job.prompt.tokens
+        endpoint = best.endpoint
         role = endpoint.target.role
         if role is Role.DECODE:
-            if not endpoint.fits(tokens):
+            if not self._has_seat(job, endpoint):
                 return None
             return Plan(job, endpoint, [self._claim(job, choice.quotes, now)], choice.reason, best.cached)
         if step := self._slice_tokens(job, best, now):
@@ -119,8 +128,7 @@ class Planner:
         for at, quote in enumerate(quotes[:MAX_CANDIDATES]):
             endpoint = quote.endpoint
             if at and (
-                not self._can_stand_in(job, endpoint, first)
-                or self.delay_s(job, endpoint, quote.work, now) > 0
+                not self._can_stand_in(job, endpoint, first) or self.delay_s(endpoint, quote.work, now) > 0
             ):
                 break
             margin_s = quotes[at + 1].cost_s - quote.cost_s if at + 1 < len(quotes) else math.inf
@@ -154,7 +162,8 @@ class Planner:
     def _decode_claim(self, job: Job, prefill: Endpoint, hits: dict[str, int]) -> Claim | None:
         partners, pin = self.fleet.partners(job, prefill), self._pin(Role.DECODE, job)
         if self.settings.decode_policy == "kv_aware":
-            ranked = rank_decodes(job, partners, hits, pin, self.settings.tpot_target)
+            seated = [each for each in partners if self._has_seat(job, each)]
+            ranked = rank_decodes(job, seated, hits, pin, self.settings.tpot_target)
             if not ranked and not self.binds_late:
                 ranked = [min(partners, key=lambda each: each.load.tokens)]
         else:
@@ -178,7 +187,7 @@ class Planner:
             stay, move = (
                 self.pricing.quote(job, e, hits.get(e.name, 0), 0, now) for e in (pinned, ranked[0])
             )
-            if self.pricing.is_safe(job, stay, move, now) or stay.ttft_s <= move.ttft_s:
+            if self.pricing.is_safe(job, stay, now) or stay.ttft_s <= move.ttft_s:
                 ranked, reason = [pinned], Reason.SESSION
         first = ranked[0]
         ranked = [each for each in ranked if each is first or self._can_stand_in(job, each, first)]
@@ -192,11 +201,14 @@ class Planner:
 def _by_tokens(
     ranked: Sequence[Endpoint], tokens: int, work: int, *, capped: bool = False
 ) -> list[Candidate]:
-    """Each endpoint stays the choice until it holds more than the next one, or, if `capped`, is full."""
+    """An endpoint will do while it holds no more than the runner-up and, if `capped`, is not full."""
     candidates = []
-    for at, endpoint in enumerate(ranked[:MAX_CANDIDATES]):
-        ceiling = ranked[at + 1].load.tokens * 1.05 if at + 1 < len(ranked) else math.inf
+    level = ranked[1].load.tokens * 1.05 if len(ranked) > 1 else math.inf
+    for endpoint in ranked[:MAX_CANDIDATES]:
+        ceiling = level
         if capped and (capacity := endpoint.target.capacity_tokens):
             ceiling = min(ceiling, capacity - tokens)
-        candidates.append(Candidate(endpoint.name, tokens, work, max(ceiling, endpoint.load.tokens)))
+        if endpoint is ranked[0]:
+            ceiling = max(ceiling, endpoint.load.tokens)
+        candidates.append(Candidate(endpoint.name, tokens, work, ceiling))
     return candidates

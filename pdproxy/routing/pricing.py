@@ -11,10 +11,15 @@ from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.line import Line
 from pdproxy.routing.settings import RoutingSettings
 
+WAIT_PRICE = 3.0
+IN_TIME = 0.9
+MISS_PRICE = 3.0
+HARM = 2.0
+FILL_PRICE = 0.05
 WORK_PRICE = 4.0
 EVICTION_PRICE = 8.0
-EVICTION_GAPS = 2.5
-AT_RISK = 0.5
+EVICTION_GAPS = 3.5
+AT_RISK = 0.6
 STORE_LOAD_COST = 0.1
 STALL_TOKENS = 40
 STALL_PRICE = 0.1
@@ -48,25 +53,25 @@ class Pricing:
     def choose(self, job: Job, endpoints: list[Endpoint], now: float) -> Choice:
         hits = self.mirror.index.match(job.prompt.chain)
         stored = max(hits.values(), default=0) if self.settings.shared_store else 0
-        quotes = [self.quote(job, each, hits.get(each.name, 0), stored, now) for each in endpoints]
-        quotes.sort(key=attrgetter("cost_s"))
-        best, reason = quotes[0], Reason.LOAD
-        role = best.endpoint.target.role
-        pin = self.mirror.pins.get(role, job.session) if job.session is not None else None
-        pinned = next((quote for quote in quotes if quote.endpoint.name == pin), None) if pin else None
-        if pinned and (pinned is best or self.is_safe(job, pinned, best, now)):
-            quotes, best, reason = [pinned], pinned, Reason.SESSION
-        elif pinned or best.cached < max(quote.cached for quote in quotes) / 2:
-            reason = Reason.SPILL
-        elif best.cached > min(quote.cached for quote in quotes):
-            reason = Reason.CACHE
+        pin = None if job.session is None else self.mirror.pins.get(endpoints[0].target.role, job.session)
+        home = self.fleet.endpoints.get(job.warmed[0] if job.warmed else pin or "")
+        quotes = (
+            [self.quote(job, home, hits.get(home.name, 0), stored, now)] if home in endpoints and home else []
+        )
+        if quotes and (job.warmed or self.is_safe(job, quotes[0], now)):
+            reason = Reason.SESSION if home and home.name == pin else Reason.CACHE
+        else:
+            quotes = [self.quote(job, each, hits.get(each.name, 0), stored, now) for each in endpoints]
+            quotes.sort(key=attrgetter("cost_s"))
+            reason = _reason(quotes, pin if home else None)
+        best = quotes[0]
         if job.split and self.settings.disaggregate == "auto" and not job.warmed:
             local = self._local(job, hits, now)
             if local and local.cost_s < best.cost_s:
                 return Choice([local], Reason.LOCAL, hits)
         return Choice(quotes, reason, hits)
 
-    def is_safe(self, job: Job, pinned: Quote, best: Quote, now: float) -> bool:
+    def is_safe(self, job: Job, pinned: Quote, now: float) -> bool:
         """Whether a session can stay where it is without putting its target at risk."""
         return job.waited_s(now) + pinned.ttft_s <= AT_RISK * self.settings.ttft_target
 
@@ -81,27 +86,46 @@ class Pricing:
             work, cached = max(1, work - round(loaded * (1 - STORE_LOAD_COST))), cached + loaded
         work_s = work / speed
         wait_s = endpoint.backlog_s(now) + endpoint.overdue_s(now)
+        coming = endpoint.load.work
         for waiting in (self.line.lanes.get(endpoint.name), self.mirror.waiting_elsewhere.get(endpoint.name)):
             if waiting:  # of two jobs, the shorter goes first and delays the other
+                coming += waiting.work
                 wait_s += min(waiting.work, waiting.requests * work) / speed
-        cost_s = wait_s + work_s * WORK_PRICE
+        ttft_s = wait_s + work_s
+        cost_s = WAIT_PRICE * wait_s + WORK_PRICE * work_s
         if not self.settings.shared_store:
-            cost_s += work_s * EVICTION_PRICE * self._pressure(endpoint, fresh, now)
+            cost_s += EVICTION_PRICE * self._evicted(endpoint, coming, fresh, now) / speed
+        if job.waited_s(now) + ttft_s > IN_TIME * self.settings.ttft_target:
+            cost_s += MISS_PRICE * self.settings.ttft_target
         if endpoint.target.role is Role.DECODE:
             cost_s += STALL_PRICE * endpoint.load.requests * work_s
-        return Quote(endpoint, cached, work, wait_s + work_s, cost_s / endpoint.weight)
+        return Quote(endpoint, cached, work, ttft_s, cost_s / endpoint.weight)
 
-    def _pressure(self, endpoint: Endpoint, tokens: int, now: float) -> float:
-        """From 0 to 1: how likely it is that what new tokens push out would have been used again."""
-        cache, gap_s = endpoint.cache, self.mirror.index.reuse_gap_s
-        if not cache.held:
+    def _evicted(self, endpoint: Endpoint, coming: int, fresh: int, now: float) -> float:
+        """The worth, in tokens to recompute, of what `fresh` new tokens push out after the `coming` ones.
+
+        Old tokens are worth less. Those whose loss takes their next turn past the target are worth more.
+        """
+        cache = endpoint.cache
+        if not endpoint.target.caches:
             return 0.0
-        if not gap_s or cache.capacity_tokens == math.inf:
-            return 0.1 * cache.tokens / (cache.tokens + 1e6)
-        age_s = (now - next(iter(cache.held)).used_at) * max(
-            1.0, cache.capacity_tokens / max(1, cache.tokens)
-        )
-        return math.exp(-age_s / (EVICTION_GAPS * gap_s))
+        start = cache.tokens + coming - cache.capacity_tokens
+        if start + fresh <= 0 or not (gap_s := self.mirror.index.reuse_gap_s):
+            used = cache.tokens + coming
+            return FILL_PRICE * fresh * used / min(cache.capacity_tokens, used + 1e6)
+        in_time = IN_TIME * self.settings.ttft_target * endpoint.tokens_per_s
+        worth, end = FILL_PRICE * fresh, start + fresh
+        for span in cache.held:
+            low, high = max(0.0, start), min(span.tokens, end)
+            if low < high:
+                harm = min(1.0, high / in_time) ** 3 - min(1.0, low / in_time) ** 3
+                worth += (high - low + HARM * in_time * harm) * math.exp(
+                    (span.used_at - now) / (EVICTION_GAPS * gap_s)
+                )
+            start, end = start - span.tokens, end - span.tokens
+            if end <= 0:
+                break
+        return worth + max(0.0, end - max(0.0, start))
 
     def _local(self, job: Job, hits: dict[str, int], now: float) -> Quote | None:
         """The best decode endpoint that can compute the prompt and keep its streams in target."""
@@ -113,3 +137,12 @@ class Pricing:
         ]
         short = [quote for quote in quotes if quote.ttft_s <= STALL_TOKENS * target_s]
         return min(short, key=attrgetter("cost_s"), default=None)
+
+
+def _reason(quotes: list[Quote], pin: str | None) -> Reason:
+    best = quotes[0]
+    if pin is not None:
+        return Reason.SESSION if best.endpoint.name == pin else Reason.SPILL
+    if best.cached < max(quote.cached for quote in quotes) / 2:
+        return Reason.SPILL
+    return Reason.CACHE if best.cached > min(quote.cached for quote in quotes) else Reason.LOAD

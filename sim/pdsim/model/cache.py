@@ -1,7 +1,7 @@
 """An engine's prefix cache."""
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from pdsim.model.flight import PAGE_TOKENS
 
@@ -18,11 +18,8 @@ class PageCache:
         return PAGE_TOKENS * bisect_left(pages, True, key=lambda page: page not in held)
 
     def store(self, pages: list[int]) -> None:
-        held, refresh = self._pages, self._pages.move_to_end
-        for page in reversed(pages):
-            if page in held:
-                refresh(page)
-            else:
-                held[page] = None
+        held, known = self._pages, self.hit_tokens(pages) // PAGE_TOKENS
+        held.update(dict.fromkeys(reversed(pages[known:])))
+        deque(map(held.move_to_end, reversed(pages[:known])), maxlen=0)  # a loop in C
         for _ in range(len(held) - self._capacity):
             held.popitem(last=False)

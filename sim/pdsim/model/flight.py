@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pdsim.workloads import BLOCK_TOKENS, Request
 
-STRIDE = 4
+STRIDE = 8
 PAGE_TOKENS = STRIDE * BLOCK_TOKENS
 """Caches are modelled in pages of several blocks, for speed."""
 

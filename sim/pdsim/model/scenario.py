@@ -48,6 +48,6 @@ class Scenario:
     speed: float = 1.0
     """How much faster than stated the whole fleet, its users and the targets appear to pdproxy."""
     duration_s: float | None = None
-    """The first quarter is not counted. None: the workload's own."""
+    """The first fifth is not counted. None: the workload's own."""
     routing: dict[str, object] = field(default_factory=dict)
     """More of pdproxy's routing settings."""

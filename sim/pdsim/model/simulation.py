@@ -107,9 +107,9 @@ def simulate(workload: Workload, load: float, policy: str, scenario: Scenario, s
     users = _Users(clock, _routers(policy, scenario, clock, seed), scenario.sessions, seed)
     users.admit(workload.users(load, seed))
     clock.run_until(end_s)
-    counted = unfinished = [flight for flight in users.flights if flight.arrived_at >= end_s / 4]
+    counted = unfinished = [flight for flight in users.flights if flight.arrived_at >= end_s / 5]
     # Traffic goes on meanwhile, or the last requests would have the fleet to themselves.
     while unfinished and clock.now < end_s + _GRACE_S:
         clock.run_until(clock.now + scenario.ttft_target_s)
         unfinished = [flight for flight in unfinished if flight.tpot_s == math.inf and not flight.refused]
-    return Outcome(counted, 0.75 * end_s, scenario)
+    return Outcome(counted, 0.8 * end_s, scenario)

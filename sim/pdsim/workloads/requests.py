@@ -60,12 +60,12 @@ class Workload:
     """About what the reference fleet can carry: where a search for goodput starts."""
     span_s: float | None = None
     """How long an open-loop trace lasts at a load of 1."""
-    usual_duration_s: float = 3600.0
+    usual_duration_s: float = 4500.0
     """Long enough to settle and to count some thousands of requests."""
 
 
 def closed_loop(
-    name: str, draw: Callable[[random.Random], Conversation], usual_load: float, duration_s: float = 3600.0
+    name: str, draw: Callable[[random.Random], Conversation], usual_load: float, duration_s: float = 4500.0
 ) -> Workload:
     """Users who start another conversation when one ends. `draw` gives ids from COMMON_IDS up for its own."""
 
@@ -80,7 +80,7 @@ def closed_loop(
 
     def users(load: float, seed: int) -> Iterator[Iterator[Turn]]:
         count = max(1, round(load))
-        return (user(number, duration_s / 12 * number / count, seed) for number in range(count))
+        return (user(number, duration_s / 15 * number / count, seed) for number in range(count))
 
     return Workload(name, "conversations", users, True, usual_load, usual_duration_s=duration_s)
 

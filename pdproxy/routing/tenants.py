@@ -1,0 +1,71 @@
+"""Fair shares: which tenants flood the line, in what order they go, and what is kept from them."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from pdproxy.routing.jobs import Job
+
+_MEMORY_TARGETS = 24  # demand and service are averaged over this many TTFT targets
+_FLOOD_REQUESTS = 4  # waiting, for each endpoint
+_HEADROOM = 5.0  # endpoints kept for each that is busy, since caches and short queues need idle time
+_MAX_TENANTS = 1024
+
+
+@dataclass(slots=True)
+class _Tenant:
+    share: float
+    served_at: float
+    served_s: float = 0.0
+
+
+class Tenants:
+    def __init__(self, ttft_target_s: float) -> None:
+        self.endpoints = 1
+        self._memory_s = _MEMORY_TARGETS * ttft_target_s
+        self._waiting: dict[str, int] = {}
+        self._flooding: set[str] = set()
+        self._recent: OrderedDict[str, _Tenant] = OrderedDict()
+
+    def count(self, job: Job, change: int) -> None:
+        """A job joins or leaves the line. A flood lasts until its part of the line is short again."""
+        name = job.tenant
+        waiting = self._waiting[name] = self._waiting.get(name, 0) + change
+        if waiting > _FLOOD_REQUESTS * self.endpoints:
+            self._flooding.add(name)
+        elif waiting < self.endpoints:
+            self._flooding.discard(name)
+        if not waiting:
+            del self._waiting[name]
+
+    def served(self, job: Job, work_s: float, now: float) -> None:
+        served_s = self._served_s(self._recent.pop(job.tenant, None), now) + work_s
+        self._recent[job.tenant] = _Tenant(job.share, now, served_s)
+        if len(self._recent) > _MAX_TENANTS:
+            self._recent.popitem(last=False)
+
+    def _served_s(self, tenant: _Tenant | None, now: float) -> float:
+        return tenant.served_s * math.exp((tenant.served_at - now) / self._memory_s) if tenant else 0.0
+
+    def debt(self, job: Job, now: float) -> float:
+        """0 unless the job's tenant floods. Then it grows with the work done for it, over its share."""
+        if job.tenant not in self._flooding:
+            return 0.0
+        return 1 + self._served_s(self._recent.get(job.tenant), now) / job.share
+
+    def kept_from(self, job: Job, endpoints: int, now: float) -> int:
+        """How many endpoints a flooding tenant leaves to the others: what they need, up to their share.
+
+        Going first in the line is not enough for them, because a flood also empties the caches.
+        """
+        if job.tenant not in self._flooding:
+            return 0
+        flood_share = calm_share = busy = 0.0
+        for name, tenant in self._recent.items():
+            if name in self._flooding:
+                flood_share += tenant.share
+            elif now - tenant.served_at < self._memory_s:
+                calm_share += tenant.share
+                busy += self._served_s(tenant, now) / self._memory_s
+        fair = endpoints * calm_share / (calm_share + (flood_share or job.share))
+        return min(math.ceil(min(fair, _HEADROOM * busy)), endpoints - 1)
