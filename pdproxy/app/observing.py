@@ -6,7 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
 from pdproxy.apis.rawjson import dumps
 from pdproxy.config import ConfigError
@@ -30,13 +30,13 @@ async def start_observing(app: "App", stack: AsyncExitStack) -> None:
 
 async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
     app.observers.append(app.metrics.observe)
-    registry = app.registry = CollectorRegistry()
+    registry = app.registry
     merged = None
     if app.worker is not None:
         merged = MergedMetrics(app.worker.folder, app.worker.number, registry, fleet_wide=FLEET_WIDE)
         await merged.start()
         stack.push_async_callback(merged.close)
-    registry.register(app.metrics)
+    registry.register(app.metrics)  # After `merged.start`, which collects: the replica has no state yet.
     ProcessCollector(registry=registry)
 
     async def get_metrics(request: web.Request) -> web.Response:

@@ -30,7 +30,7 @@ class _PoolView:
         self._now = now
         self._waiting_requests: Counter[str] = Counter()
         self._waiting_work: Counter[str] = Counter()
-        for line in (self._router._line.summary(now), self._mirror.waiting_elsewhere):
+        for line in (self._router.waiting(now), self._mirror.waiting_elsewhere):
             for name, waiting in line.items():
                 self._waiting_requests[name] += waiting.requests
                 self._waiting_work[name] += waiting.work
@@ -44,9 +44,10 @@ class _PoolView:
             "engine": pool.settings.engine,
             "models": list(pool.models),
             "can_serve": pool.can_serve,
+            "discovery_problem": pool.discovery_problem,
             "queued_requests": router.queued_requests + elsewhere,
             "queued_tokens": self._waiting_work.total(),
-            "saturation": {each.role: ratios[each.role] for each in pool.endpoints.values()},
+            "saturation": {each.role_name: ratios[each.role] for each in pool.endpoints.values()},
             "ttft_target_s": pool.settings.ttft_target,
             "tpot_target_s": pool.settings.tpot_target,
             "avoided_pairs": sorted(pool.avoided_pairs(self._now)),
@@ -58,7 +59,11 @@ class _PoolView:
         return {
             "url": name,
             "pool": self.pool.name,
-            "role": endpoint.role,
+            "role": endpoint.role_name,
+            "group": endpoint.group,
+            "pairing": endpoint.pairing,
+            "rank": endpoint.rank,
+            "source": endpoint.source,
             "healthy": health.is_healthy(now),
             "state": "ejected" if health.breaker.is_open(now) else health.state,
             "problem": health.problem,

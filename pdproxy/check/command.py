@@ -1,0 +1,80 @@
+"""The order of the checks: the proxy's own surroundings, then each pool's servers, its make-up, its pairs."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from typing import Any
+
+import uvloop
+
+from pdproxy.app import App
+from pdproxy.check import makeup, servers, surroundings
+from pdproxy.check.findings import Level, Printout
+from pdproxy.check.trials import Trials
+from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.flow.life import Flow
+from pdproxy.observe import logs
+from pdproxy.routing.claims import Role
+from pdproxy.settings import Settings
+
+_TRIAL_TIMEOUT_S = 60.0
+_FIRST_PROBES_S = 30.0
+_LOOK_S = 0.02
+_INTERRUPTED = 130
+
+
+def run(settings: Settings) -> int:
+    """0 if requests will be served, 1 if not. Raises ConfigError where `serve` would."""
+    logs.configure_unbuffered("error")
+    try:
+        return uvloop.run(check(settings))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+async def check(settings: Settings) -> int:
+    printout, app = Printout(), App(_for_trials(settings))
+    async with AsyncExitStack() as stack:
+        await app.open_pools(stack)
+        printout.heading("The proxy")
+        for finding in (*surroundings.examine(settings), await surroundings.try_redis(settings.redis)):
+            printout.add(finding)
+        await _first_probes(app)
+        for flow in app.pools.flows.values():
+            await _check_pool(flow, printout)
+    return printout.conclude()
+
+
+async def _check_pool(flow: Flow, printout: Printout) -> None:
+    pool = flow.pool
+    printout.heading(f"Pool {pool.name} ({pool.settings.engine})")
+    endpoints = sorted(pool.endpoints.values(), key=lambda each: each.role is Role.DECODE)
+    by_url = {endpoint.server.url: endpoint for endpoint in endpoints if not endpoint.draining}
+    verdicts = await asyncio.gather(*(servers.examine(pool, endpoint) for endpoint in by_url.values()))
+    # A leg to a server that is known to be wrong would only hang, and might do harm.
+    sound = {url for url, finding in zip(by_url, verdicts, strict=True) if finding.level is not Level.FAIL}
+    for finding in (*verdicts, *makeup.examine(pool, sound)):
+        printout.add(finding)
+    await Trials(flow, printout.add).run(sound)
+
+
+async def _first_probes(app: App) -> None:
+    deadline = asyncio.get_running_loop().time() + _FIRST_PROBES_S
+    while not app.pools.started and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(_LOOK_S)
+    for flow in app.pools.flows.values():
+        flow.pool.refresh()
+
+
+def _for_trials(settings: Settings) -> Settings:
+    """One attempt at each request, always split, and nothing shared with replicas that are serving."""
+    splitting = {"disaggregate": "always", "slicing": False}
+    changes: dict[str, Any] = {
+        "pools": {name: pool.model_copy(update=splitting) for name, pool in settings.pools.items()},
+        "redis_url": None,
+        "kv_events": KvEventsSettings(),
+        "max_attempts": 1,
+        "outage_wait_s": 0.0,
+    }
+    if "request_timeout_s" not in settings.model_fields_set:
+        changes["request_timeout_s"] = _TRIAL_TIMEOUT_S
+    return settings.model_copy(update=splitting | changes)

@@ -1,0 +1,96 @@
+"""One server against its entry in the settings: whether it answers, and is what the entry says."""
+
+from typing import Any
+
+from pdproxy.check.findings import Finding, fail, ok
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.health import State
+from pdproxy.fleet.pool import Pool
+
+_MAKERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
+"""By `owned_by` in /v1/models, which is also how their handshakes' names begin."""
+_VLLM_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_VLLM_HANDSHAKES = {
+    "NixlConnector": "vllm",
+    "NixlPushConnector": "vllm-push",
+    "MooncakeConnector": "vllm-mooncake",
+    "MooncakeStoreConnector": "vllm-store",
+}
+_CURES = {
+    # A word in the probe's complaint, and what to do about it.
+    "engine_api_key": "Set engine_api_key, or PDPROXY_ENGINE_API_KEY, to the engine's key.",
+    "bootstrap_port": "Put the engine's bootstrap port after its URL, and let this machine reach that port.",
+    "CERTIFICATE": "Set engine_ca_file to the CA of the engine's certificate, and use a name that it lists.",
+    "SSL": "Use http:// in its URL, unless the engine really serves TLS.",
+    "cannot connect": "Check the host and port, and that the engine has started and listens on that address.",
+    "timed out": "Check that no firewall drops the traffic, and that the engine has finished starting.",
+    "answered 404": "Give the engine's own address, such as http://host:8000, with no route after it.",
+    "answered 5": "Wait for the engine to finish starting, or read its log.",
+}
+_ANY_CURE = "Check that the URL is the engine's HTTP port, with the right one of http:// and https://."
+
+Complaint = tuple[str, str]
+"""What is wrong, and its fix."""
+
+
+async def examine(pool: Pool, endpoint: Endpoint) -> Finding:
+    server = endpoint.server
+    subject = f"{endpoint.role_name} {server.url}"
+    if server.health.state is not State.UP:
+        problem = server.health.problem or "it has not answered"
+        return fail(subject, f"{problem}.", next((_CURES[w] for w in _CURES if w in problem), _ANY_CURE))
+    if complaint := await _complaint(pool, endpoint):
+        return fail(subject, *complaint)
+    facts = [
+        f"serves {', '.join(server.models)}" if server.models else "lists no models",
+        server.facts.capacity_tokens and f"KV for {server.facts.capacity_tokens:,} tokens",
+        len(server.endpoints) > 1 and f"{len(server.endpoints)} ranks",
+    ]
+    return ok(subject, "; ".join(fact for fact in facts if fact) + ".")
+
+
+async def _complaint(pool: Pool, endpoint: Endpoint) -> Complaint | None:
+    engine, ask = pool.settings.engine, pool.prober(endpoint).get_json
+    maker = next((str(model.get("owned_by")) for model in endpoint.models.values()), "")
+    expected = engine.partition("-")[0]
+    if maker in _MAKERS and expected in _MAKERS and maker != expected:
+        return f"this is {_MAKERS[maker]}, but the pool's engine is {engine}.", f"Use --engine {maker}."
+    if "sglang" in (maker, expected):
+        return _about_sglang(await ask("/server_info"), endpoint)
+    if expected == "vllm":
+        return _about_vllm(await ask("/server_info?config_format=json"), endpoint, engine)
+    return None
+
+
+def _about_sglang(info: Any, endpoint: Endpoint) -> Complaint | None:
+    if not isinstance(info, dict) or "disaggregation_mode" not in info:
+        return None
+    mode, role = info["disaggregation_mode"], endpoint.role_name
+    actual = mode if mode in ("prefill", "decode") else "unsplit"
+    if actual != role:
+        flag = "without --disaggregation-mode" if role == "unsplit" else f"with --disaggregation-mode {role}"
+        return f"it was started for the role {actual}.", f"List it under --{actual}, or restart it {flag}."
+    given, real = endpoint.settings.bootstrap_port, endpoint.facts.bootstrap_port
+    if role == "prefill" and given and real and given != real:
+        fix = (
+            f"Use --prefill {endpoint.server.url} {real}, or leave the port out and pdproxy will ask for it."
+        )
+        return f"its bootstrap port is {real}, not {given}.", fix
+    return None
+
+
+def _about_vllm(info: Any, endpoint: Endpoint, engine: str) -> Complaint | None:
+    """vLLM has /server_info only with VLLM_SERVER_DEV_MODE=1."""
+    config = info.get("vllm_config") if isinstance(info, dict) else None
+    if not isinstance(config, dict) or "kv_transfer_config" not in config:
+        return None
+    transfer, role = config["kv_transfer_config"], endpoint.role_name
+    if not isinstance(transfer, dict):
+        return "it has no KV connector.", "Restart it with --kv-transfer-config, or list it under --unsplit."
+    connector, kv_role = str(transfer.get("kv_connector")), str(transfer.get("kv_role"))
+    if (needed := _VLLM_HANDSHAKES.get(connector, engine)) != engine:
+        return f"it runs {connector}, but the pool's engine is {engine}.", f"Use --engine {needed}."
+    if (actual := _VLLM_ROLES.get(kv_role, role)) != role:
+        fix = f"List it under --{actual}, or restart it with the other kv_role."
+        return f"it was started for the role {actual} ({kv_role}).", fix
+    return None

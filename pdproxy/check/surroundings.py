@@ -1,0 +1,71 @@
+"""What the proxy needs besides its engines: Redis, its files, its extras and its keys."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+
+from pdproxy.check.findings import Finding, fail, ok, warn
+from pdproxy.front.settings import is_loopback
+from pdproxy.ledger.settings import RedisSettings
+from pdproxy.ledger.store import Ledgers
+from pdproxy.settings import Settings
+
+_SCRATCH_POOL = "pdproxy-check"
+_REDIS_TIMEOUT_S = 10.0
+_LOOK_S = 0.02
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    for name, wanted, module, extra in (
+        ("otel_url", settings.otel_url, "pdproxy.observe.tracing", "otel"),
+        ("kv_events", settings.kv_events.enabled, "pdproxy.fleet.kv_events", "events"),
+    ):
+        if wanted and not _importable(module):
+            yield fail(name, f"it needs the `{extra}` extra.", f"pip install 'pdproxy[{extra}]'")
+    for name, path in (("usage_file", settings.usage_file), ("record", settings.record)):
+        if path is not None and not _appendable(path.expanduser()):
+            yield fail(name, f"{path} cannot be written.", "Make its folder, and let this user write there.")
+    if not is_loopback(settings.host) and not (settings.api_keys or settings.tenants):
+        text = f"whoever can reach {settings.host}:{settings.port} may use the engines."
+        yield warn("host", text, "Set api_keys, unless a gateway in front checks keys.")
+    if not is_loopback(settings.admin_host) and not settings.admin_token:
+        text = "off loopback and without a token, the admin listener serves only /metrics."
+        yield warn("admin_host", text, "Set admin_token to use the status page.")
+
+
+async def try_redis(settings: RedisSettings) -> Finding:
+    """Joins a ledger of its own, as a replica would, so that scripts, channels and ACLs are tried too."""
+    if settings.url is None:
+        return ok("Redis", "not used. The ledger is in memory, which is right for one replica.")
+    ledgers = Ledgers(settings)
+    ledgers.open(_SCRATCH_POOL)
+    try:
+        await ledgers.start()
+        async with asyncio.timeout(_REDIS_TIMEOUT_S):
+            while not ledgers.synced:
+                await asyncio.sleep(_LOOK_S)
+        problem = ledgers.status()["problem"]
+    except TimeoutError:
+        problem = "it does not answer"
+    finally:
+        await ledgers.close()
+    if problem is None:
+        return ok("Redis", "a replica can join the ledger.")
+    fix = "Check that Redis runs, and the address, user and password in redis_url. Use rediss:// for TLS."
+    return fail("Redis", f"{problem.rstrip('.')}.", fix)
+
+
+def _importable(module: str) -> bool:
+    try:
+        import_module(module)
+    except ImportError:
+        return False
+    return True
+
+
+def _appendable(path: Path) -> bool:
+    if os.path.exists(path):
+        return os.access(path, os.W_OK) and not path.is_dir()
+    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)

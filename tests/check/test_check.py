@@ -1,0 +1,232 @@
+"""`pdproxy check` on simulated engines and a real Redis, each time with one thing wrong."""
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack
+
+import pytest
+
+from pdproxy.check import trials
+from pdproxy.check.command import check
+from pdproxy.settings import Settings
+from pdsim.engine import SimEngine
+from tests.support.redis import RedisServer
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+async def start():
+    async with AsyncExitStack() as stack:
+        yield lambda *kind, **settings: stack.enter_async_context(SimEngine(*kind, **settings))
+
+
+@pytest.fixture
+def pair(start):
+    async def pair(engine="vllm", prefill=None, decode=None, **both):
+        return (
+            await start(engine, "prefill", **both | (prefill or {})),
+            await start(engine, "decode", **both | (decode or {})),
+        )
+
+    return pair
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Returns the exit status, and the findings that are not `ok`, each on one line with its fix."""
+    monkeypatch.setattr(trials, "METRIC_LAG_S", 0.1)
+
+    async def run(*engines, **settings):
+        roles = {role: [each.url for each in engines if each.role == role] for role in ("prefill", "decode")}
+        capsys.readouterr()
+        status = await check(Settings(**roles | settings))
+        run.output = capsys.readouterr().out.replace("\n        ", " ")
+        run.output = "\n".join(" ".join(line.split()) for line in run.output.splitlines())
+        findings = [line for line in run.output.splitlines() if line.startswith(("FAIL", "warn"))]
+        assert all(" Fix: " in finding for finding in findings)
+        return status, findings
+
+    return run
+
+
+def only(result, status, *words):
+    (finding,) = result[1]
+    assert result[0] == status
+    assert all(word in finding for word in words), finding
+
+
+@pytest.mark.parametrize("engine", ["vllm", "vllm-push", "vllm-mooncake", "sglang", "trtllm"])
+async def test_a_sound_pair_passes_and_nothing_is_left_on_it(pair, run, engine):
+    prefill, decode = await pair(engine)
+    entry = {"url": prefill.url, "bootstrap_port": prefill.bootstrap_port}
+    assert await run(decode, prefill=[entry], engine=engine, disaggregate="auto") == (0, [])
+    assert "KV moved" in run.output
+    assert "reports cached tokens" in run.output
+    assert decode.counters["transfers"] == 2
+    assert prefill.pinned == 0
+
+
+async def test_kv_is_seen_to_move_where_decode_reports_prefills_hits(pair, run):
+    assert await run(*await pair(carries_cached=True)) == (0, [])
+    assert "KV moved: decode loaded" in run.output
+
+
+async def test_every_endpoint_and_rank_takes_part_within_its_group(start, run):
+    prefills = [await start("sglang", "prefill", ranks=ranks) for ranks in (2, 1)]
+    decodes = [await start("sglang", "decode") for _ in range(4)]
+    result = await run(
+        engine="sglang",
+        prefill=[{"url": each.url, "group": group} for each, group in zip(prefills, "ab", strict=True)],
+        decode=[{"url": each.url, "group": group} for each, group in zip(decodes, "abbb", strict=True)],
+    )
+    assert result == (0, [])
+    assert all(each.counters["transfers"] for each in decodes)
+    assert run.output.count("KV moved") == 5
+    assert f"{prefills[0].url}@1 -> {decodes[0].url}" in run.output
+
+
+async def test_an_unreachable_engine_does_not_hide_the_others(pair, start, run):
+    engines, gone = await pair(), await start("vllm", "decode")
+    await gone.kill()
+    only(await run(*engines, gone), 1, f"decode {gone.url}: cannot connect", "Check the host and port")
+    assert "KV moved" in run.output
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_bad_key(pair, run, engine):
+    engines = await pair(engine, decode={"api_key": "right-key"})
+    only(await run(*engines, engine=engine, engine_api_key="wrong-key"), 1, "401", "Set engine_api_key")
+    assert "-key" not in run.output
+    assert await run(*engines, engine=engine, engine_api_key="right-key") == (0, [])
+
+
+async def test_swapped_roles_get_no_request(pair, run):
+    prefill, decode = await pair("sglang")
+    status, findings = await run(engine="sglang", prefill=[decode.url], decode=[prefill.url])
+    assert (status, len(findings)) == (1, 2)
+    assert f"prefill {decode.url}: it was started for the role decode" in findings[0]
+    assert not prefill.requests and not decode.requests
+
+
+async def test_the_wrong_engine(pair, run):
+    status, findings = await run(*await pair("sglang"))
+    assert (status, [finding.endswith("Use --engine sglang.") for finding in findings]) == (1, [True] * 2)
+
+
+async def test_a_wrong_bootstrap_port(pair, run):
+    prefill, decode = await pair("sglang")
+    result = await run(decode, engine="sglang", prefill=[f"{prefill.url} {decode.port}"])
+    only(result, 1, f"Use --prefill {prefill.url} {prefill.bootstrap_port}")
+
+
+@pytest.mark.parametrize(
+    ("engine", "decode", "trait"),
+    [("vllm", {"model": "other"}, "model=other"), ("sglang", {"block_tokens": 64}, "page_size=64")],
+)
+async def test_servers_that_cannot_exchange_kv(pair, run, engine, decode, trait):
+    status, findings = await run(*await pair(engine, decode=decode), engine=engine)
+    assert (status, len(findings)) == (1, 2)
+    assert f"it has {trait}, and no prefill endpoint does" in findings[1]
+
+
+async def test_a_model_name_that_no_engine_lists(pair, run):
+    status, findings = await run(*await pair(), models=["large"])
+    assert (status, "no endpoint lists large; they list sim" in findings[0]) == (1, True)
+
+
+async def test_different_context_lengths(pair, run):
+    only(await run(*await pair(decode={"max_model_len": 4096})), 0, "warn", "context length", "4096")
+
+
+async def test_different_chat_templates(pair, run):
+    prefill, decode = await pair()
+    prefill.inject("misreport", prompt_tokens=7, path=CHAT)
+    only(await run(prefill, decode), 1, "they count 7 and", "chat template")
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"), [("vllm", "--enable-prompt-tokens-details"), ("sglang", "--enable-cache-report")]
+)
+async def test_a_missing_cached_token_flag(pair, run, engine, flag):
+    only(await run(*await pair(engine, reports_cached=False), engine=engine), 0, "warn prefill", flag)
+
+
+async def test_a_prefill_that_hands_nothing_over(pair, run):
+    prefill, decode = await pair()
+    prefill.inject("null_params", times=None)
+    only(await run(prefill, decode), 1, "KV did not move", "--kv-transfer-config")
+
+
+async def test_a_decode_that_answers_without_the_kv(start, run):
+    prefill, alone = await start("vllm", "prefill"), await start("vllm", "whole")
+    only(await run(prefill, decode=[alone.url]), 1, "KV did not move", "computed the prompt itself")
+
+
+async def test_an_engines_error_is_quoted_without_the_key_or_control_characters(pair, run):
+    prefill, decode = await pair()
+    decode.inject("refuse", status=500, body={"error": {"message": "NIXL\x1b[2J failed: hush"}}, path=CHAT)
+    result = await run(prefill, decode, engine_api_key="hush")
+    only(result, 1, "decode answered 500: NIXL [2J failed: ***", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+
+
+async def test_a_hanging_pool_is_given_up_on(start, run):
+    prefill, decodes = await start("vllm", "prefill"), [await start("vllm", "decode") for _ in range(5)]
+    prefill.inject("stall", times=None, path=CHAT)
+    status, findings = await run(prefill, *decodes, request_timeout_s=0.05)
+    assert (status, ["no answer came" in finding for finding in findings]) == (1, [True] * 3 + [False])
+    assert "2 more were not tried" in findings[3]
+
+
+async def test_a_base_model_is_tried_with_a_completion(pair, run):
+    prefill, decode = await pair()
+    prefill.inject("refuse", status=400, body={"message": "You must provide a chat template"}, path=CHAT)
+    assert await run(prefill, decode) == (0, [])
+    assert {request.path for request in decode.requests} == {"/v1/completions"}
+
+
+async def test_unsplit_engines(start, run):
+    engines = [await start(engine, "whole") for engine in ("vllm", "sglang")]
+    assert await run(unsplit=[each.url for each in engines]) == (0, [])
+    assert all(each.requests for each in engines)
+
+
+async def test_redis_its_password_and_its_rights(pair, run):
+    engines = await pair()
+    acl = ("user full on >hush ~* &* +@all", "user limited on >hush ~* &* +@all -@scripting")
+    with RedisServer(*acl) as redis:
+
+        def url(login):
+            return redis.url.replace("//", f"//{login}@")
+
+        assert await run(*engines, redis_url=url("full:hush")) == (0, [])
+        left = redis.client.keys()
+        assert left and all(b"pdproxy-check" in key and redis.client.ttl(key) > 0 for key in left)
+        for login in ("full:hush-no", "limited:hush"):
+            only(await run(*engines, redis_url=url(login)), 1, "FAIL Redis")
+            assert "hush" not in run.output
+    only(await run(*engines, redis_url=redis.url), 1, "FAIL Redis")
+
+
+async def test_files_that_cannot_be_written_and_listeners_left_open(pair, run, tmp_path):
+    engines = await pair()
+    only(await run(*engines, usage_file=tmp_path / "missing/usage.jsonl"), 1, "cannot be written")
+    only(await run(*engines, host="0.0.0.0", usage_file=tmp_path / "usage.jsonl"), 0, "Set api_keys")
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_the_command_and_its_exit_status(pair):
+    async def command(*flags):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "pdproxy", "check", *flags),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        output, _ = await process.communicate()
+        assert b'"event"' not in output  # No log lines among the findings.
+        return process.returncode
+
+    prefill, decode = await pair()
+    flags = ("--prefill", prefill.url, "--decode", decode.url)
+    statuses = await asyncio.gather(command(*flags), command(*flags, "--engine=sglang"), command(*flags[:2]))
+    assert statuses == [0, 1, 2]
