@@ -1,13 +1,140 @@
-"""Wires up who may call."""
+"""Wires up who may call, what they are billed, and the trace. A part that is not configured never runs."""
 
+import asyncio
+import secrets
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import structlog
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pdproxy.apis import APIS
+from pdproxy.apis.errors import Refusal
+from pdproxy.billing.biller import Biller
+from pdproxy.billing.journal import Journal
+from pdproxy.billing.records import charge_for
+from pdproxy.billing.route import get_usage
+from pdproxy.billing.running import RunningTotals
+from pdproxy.billing.trace import Recorder
+from pdproxy.config import ConfigError
+from pdproxy.observe.report import Report
+from pdproxy.settings import Settings
 from pdproxy.tenants.gate import Gate
+from pdproxy.tenants.shared import SharedRates
 
 if TYPE_CHECKING:
     from pdproxy.app.replica import App
 
+log = structlog.get_logger()
+
 
 async def start_accounting(app: "App", stack: AsyncExitStack) -> Gate:
-    return Gate(app.settings)
+    accounting = _Accounting(app)
+    stack.push_async_callback(accounting.close)
+    accounting.start(app.settings)
+    app.registry.register(accounting)
+    return accounting.gate
+
+
+class _Accounting(Collector):
+    def __init__(self, app: "App") -> None:
+        settings = app.settings
+        self._app = app
+        self._billing = bool(settings.prices or settings.usage_file)
+        self._journals: dict[str, Journal] = {}
+        self._biller: Biller | None = None
+        self._totals: RunningTotals | None = None
+        self._shared_rates: SharedRates | None = None
+        self.gate = Gate(settings, needs_usage=self._billing or settings.record is not None)
+
+    def start(self, settings: Settings) -> None:
+        app = self._app
+        if settings.record:
+            journal = self._open("trace", "record", settings.record, lambda line: None)
+            app.observers.append(partial(self._record, Recorder(journal, settings.record_salt)))
+        if self._billing:
+            file, writer = settings.usage_file, secrets.token_hex(8)
+            usage = self._open("usage", "usage_file", file, _log_record) if file else None
+            self._totals = RunningTotals(writer, app.ledgers, settings.usage_keep_days)
+            self._biller = Biller(writer, settings.currency, usage, self._totals.count)
+        app.admin.router.add_get("/admin/usage", self._get_usage)
+        self.configure(settings)
+        app.on_reload.append(self.configure)
+        app.live_settings |= {"api_keys", "tenants", *(["prices"] if self._billing else [])}
+
+    def configure(self, settings: Settings) -> None:
+        self.gate.configure(settings)
+        if self._biller is not None:
+            self._biller.set_prices(settings.prices)
+        limited = any(
+            each.requests_per_minute or each.tokens_per_minute for each in settings.tenants.values()
+        )
+        if limited and self._shared_rates is None and self._app.ledgers.client is not None:
+            self._shared_rates = SharedRates(self.gate.rates, self._app.ledgers)
+        if (limited or self._billing) and self._account not in self._app.observers:
+            self._app.observers.append(self._account)
+
+    async def close(self) -> None:
+        async with asyncio.TaskGroup() as closing:
+            for journal in self._journals.values():
+                closing.create_task(asyncio.to_thread(journal.close))
+            for part in (self._totals, self._shared_rates):
+                if part is not None:
+                    closing.create_task(part.close())
+
+    def collect(self) -> Iterator[Metric]:
+        waiting = GaugeMetricFamily(
+            "pdproxy_journal_waiting_lines", "Lines not yet on disk.", labels=["file"]
+        )
+        failing = GaugeMetricFamily(
+            "pdproxy_journal_failing", "Processes whose writes fail.", labels=["file"]
+        )
+        dropped = CounterMetricFamily("pdproxy_journal_dropped_lines", "Lines given up on.", labels=["file"])
+        for name, journal in self._journals.items():
+            waiting.add_metric([name], journal.waiting_lines)
+            failing.add_metric([name], journal.failing)
+            dropped.add_metric([name], journal.dropped_lines)
+        yield from (waiting, failing, dropped)
+
+    async def _get_usage(self, request: web.Request) -> web.Response:
+        if self._totals is None:
+            raise Refusal(404, "billing_off", "Usage is counted only with `prices` or `usage_file` set.")
+        return await get_usage(request, self._totals)
+
+    def _open(self, name: str, setting: str, path: Path, on_dropped: Callable[[bytes], None]) -> Journal:
+        try:
+            self._journals[name] = Journal(path, on_dropped)
+        except OSError as error:
+            raise ConfigError(f"{setting}: cannot append to {path}: {error.strerror}") from None
+        return self._journals[name]
+
+    def _account(self, report: Report) -> None:
+        charge = charge_for(report)
+        self.gate.settle(report, charge.input_tokens + charge.output_tokens)
+        # What the gate refuses gets no line, or anybody could fill the disk.
+        admitted = report.pool or report.to_region
+        metered = report.route in APIS or charge.input_tokens
+        if self._biller is not None and admitted and metered and not report.from_region:
+            self._biller.bill(report, self._model(report), charge)
+
+    def _record(self, recorder: Recorder, report: Report) -> None:
+        if flow := self._app.pools.flows.get(report.pool):
+            used = (flow.pool.endpoints.get(name or "") for name in (report.prefill, report.decode))
+            capacities = [
+                each.settings.capacity_tokens or each.facts.capacity_tokens for each in used if each
+            ]
+            recorder.record(report, self._model(report), min(filter(None, capacities), default=None))
+
+    def _model(self, report: Report) -> str:
+        """SGLang answers to any name, so an unlisted one counts as the pool's first: it must not be free."""
+        flow = self._app.pools.flows.get(report.pool)
+        return report.model or next(iter(flow.pool.models if flow else ()), "")
+
+
+def _log_record(line: bytes) -> None:
+    log.error("usage_unwritten", record=line.decode().rstrip())

@@ -19,6 +19,8 @@ class Call:
     """What engines get on every leg."""
     report: Report
     priority: int = 0
+    share: float = 1.0
+    """Its tenant's weight in the waiting line."""
     group: str | None = None
     """Keeps it to one group of endpoints."""
     avoid: frozenset[str] = frozenset()

@@ -78,6 +78,7 @@ class Flow:
             call.group,
             report.tenant,
             call.priority,
+            call.share,
         )
         report.prompt = prompt
         with_usage = api.with_usage(call.body) if call.needs_usage else None

@@ -1,6 +1,7 @@
 """Finding whose key a request bears."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 
 from pydantic import SecretStr
@@ -17,18 +18,29 @@ def presented_keys(headers: Mapping[str, str]) -> list[str]:
 class Keyring:
     """Keys are looked up by their SHA-256, so the time taken says nothing about any key."""
 
-    def __init__(self, keys: Iterable[tuple[SecretStr, str]]) -> None:
-        self._owners = {_digest(key.get_secret_value()): owner for key, owner in keys}
+    def __init__(self, keys: Iterable[tuple[SecretStr, str]], *, open_if_empty: bool = True) -> None:
+        self._owners = {stored_digest(key): owner for key, owner in keys}
+        self._open = open_if_empty and not self._owners
 
     def owner(self, headers: Mapping[str, str]) -> str:
-        """Whose key a request bears. An empty ring lets everybody in."""
-        if not self._owners:
+        """Whose key a request bears. Raises a Refusal if it is nobody's."""
+        if self._open:
             return ""
         for key in presented_keys(headers):
             if (owner := self._owners.get(_digest(key))) is not None:
                 return owner
         message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         raise Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+
+def stored_digest(key: SecretStr) -> bytes:
+    """Of a key in the settings, which may give the digest in its place."""
+    text = key.get_secret_value()
+    if not text.lower().startswith("sha256:"):
+        return _digest(text)
+    if not (found := re.fullmatch(r"sha256:\s*([0-9a-f]{64})", text.lower())):
+        raise ValueError("`sha256:` must be followed by the 64 hex digits of the key's digest")
+    return bytes.fromhex(found[1])
 
 
 def _digest(key: str) -> bytes:

@@ -1,11 +1,52 @@
-"""Settings of clients' keys."""
+"""Settings of clients' keys, and of the tenants that they name."""
 
-from pydantic import BaseModel, Field
+from typing import Self
 
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from pdproxy.tenants.keys import stored_digest
 from pdproxy.values import Key, Listed
+
+_MAX_NAME_LENGTH = 128
+
+
+class Tenant(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    keys: Listed[Key] = Field(min_length=1, description="Its keys, each as it is or as `sha256:HEX`.")
+    models: Listed[str] | None = Field(None, description="The models that it may use; `*` matches any text.")
+    priority: int = Field(0, ge=-1000, le=1000, description="Higher goes first in the waiting line.")
+    share: float = Field(1.0, ge=0.001, le=1000, description="Its weight among tenants of its priority.")
+    requests_per_minute: int | None = Field(None, gt=0, description="Over all replicas.")
+    tokens_per_minute: int | None = Field(None, gt=0, description="Prompt and output, over all replicas.")
+    cache_salt: Key | None = Field(None, description="Only tenants with the same salt share cached prompts.")
 
 
 class TenantSettings(BaseModel):
     api_keys: Listed[Key] = Field(
-        [], description="The keys that clients may use. Anyone may call when not set."
+        [], description="The keys that clients may use. Anyone may call without these or `tenants`."
     )
+    tenants: dict[str, Tenant] = Field({}, description="Clients with keys and terms of their own, by name.")
+
+    @field_validator("tenants")
+    @classmethod
+    def _usable_names(cls, tenants: dict[str, Tenant]) -> dict[str, Tenant]:
+        for name in tenants:
+            if not (name and name.isprintable() and len(name) <= _MAX_NAME_LENGTH):
+                raise ValueError(f"a tenant's name is 1 to {_MAX_NAME_LENGTH} printable characters")
+        return tenants
+
+    @model_validator(mode="after")
+    def _one_owner_for_each_key(self) -> Self:
+        lists = {"api_keys": self.api_keys}
+        lists |= {f"tenants.{name}.keys": tenant.keys for name, tenant in self.tenants.items()}
+        places: dict[bytes, str] = {}
+        for place, keys in lists.items():
+            for key in keys:
+                try:
+                    other = places.setdefault(stored_digest(key), place)
+                except ValueError as error:
+                    raise ValueError(f"{place}: {error}") from None
+                if other != place:
+                    raise ValueError(f"{other} and {place} hold the same key; a key names one tenant")
+        return self

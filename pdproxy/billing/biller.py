@@ -1,0 +1,53 @@
+"""Turns each finished request into one usage record."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+
+import msgspec
+
+from pdproxy.billing import money
+from pdproxy.billing.journal import Journal
+from pdproxy.billing.records import Charge, Record, Tariff
+from pdproxy.billing.settings import Price
+from pdproxy.observe.report import Report
+
+ANY_MODEL = "*"
+
+
+class Biller:
+    def __init__(
+        self, writer: str, currency: str, journal: Journal | None, count: Callable[[Record], None]
+    ) -> None:
+        self._writer = writer
+        self._currency = currency
+        self._journal = journal
+        self._count = count
+        self._numbers = itertools.count(1)
+        self._tariffs: dict[str, Tariff] = {}
+
+    def set_prices(self, prices: Mapping[str, Price]) -> None:
+        self._tariffs = {model: Tariff.of(price) for model, price in prices.items()}
+
+    def bill(self, report: Report, model: str, charge: Charge) -> None:
+        tariff = self._tariffs.get(model) or self._tariffs.get(ANY_MODEL)
+        record = Record(
+            id=f"{self._writer}-{next(self._numbers)}",
+            time=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            request_id=report.id,
+            tenant=report.tenant,
+            model=model,
+            route=report.route,
+            status=report.status,
+            outcome=report.outcome,
+            session=report.session is not None,
+            input_tokens=charge.input_tokens,
+            cached_tokens=charge.cached_tokens,
+            output_tokens=charge.output_tokens,
+            estimated=charge.estimated,
+            cost=money.to_text(tariff.cost(charge)) if tariff else None,
+            currency=self._currency,
+        )
+        self._count(record)
+        if self._journal is not None:
+            self._journal.append(msgspec.json.encode(record) + b"\n")

@@ -1,0 +1,107 @@
+"""A file of lines that only grows, which any number of processes append to without a request waiting."""
+
+import fcntl
+import os
+import stat
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+FLUSH_EVERY_S = 0.1
+MAX_WAITING_BYTES = 64 * 1024**2
+_BATCH_LINES = 4096
+_CLOSE_TIMEOUT_S = 5.0
+
+log = structlog.get_logger()
+
+
+class Journal:
+    """Lines wait in memory while the disk fails. `on_dropped` gets each one that will never be written."""
+
+    def __init__(self, path: Path, on_dropped: Callable[[bytes], None]) -> None:
+        """Raises OSError if the file cannot be appended to."""
+        self.failing = False
+        self.dropped_lines = 0
+        self._path = path.expanduser().absolute()
+        self._on_dropped = on_dropped
+        self._lines: deque[bytes] = deque()
+        self._added_bytes = self._written_bytes = 0  # Each has one thread that changes it.
+        self._closing = threading.Event()
+        os.close(self._open())
+        self._thread = threading.Thread(target=self._run, name=f"journal {path.name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def waiting_lines(self) -> int:
+        return len(self._lines)
+
+    def append(self, line: bytes) -> None:
+        """The line includes its newline."""
+        if self._added_bytes - self._written_bytes > MAX_WAITING_BYTES:
+            self.dropped_lines += 1
+            self._on_dropped(line)
+        else:
+            self._added_bytes += len(line)
+            self._lines.append(line)
+
+    def close(self) -> None:
+        """Blocks until the lines are on disk, or it is clear that they will not be."""
+        self._closing.set()
+        self._thread.join(_CLOSE_TIMEOUT_S)
+        for line in self._lines.copy():
+            self._on_dropped(line)
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(FLUSH_EVERY_S)
+            if not self._lines:
+                continue
+            try:
+                self._flush()
+            except OSError as error:
+                if not self.failing:
+                    log.error("journal_failing", file=str(self._path), cause=error.strerror)
+                self.failing = True
+            else:
+                if self.failing:
+                    log.info("journal_caught_up", file=str(self._path))
+                self.failing = False
+
+    def _open(self) -> int:
+        file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o640)
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            os.close(file)
+            raise OSError(0, "It is not a regular file")
+        return file
+
+    def _flush(self) -> None:
+        """The file is opened anew each time, so that renaming it is all that rotation takes."""
+        file = self._open()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            for _ in range(0, len(self._lines), _BATCH_LINES):
+                self._write_batch(file)
+            fcntl.flock(file, fcntl.LOCK_UN)
+            os.fsync(file)
+        finally:
+            os.close(file)
+
+    def _write_batch(self, file: int) -> None:
+        batch = [self._lines[at] for at in range(min(len(self._lines), _BATCH_LINES))]
+        size = os.fstat(file).st_size
+        torn = size > 0 and os.pread(file, 1, size - 1) != b"\n"  # by a crash
+        rest = memoryview(b"\n" * torn + b"".join(batch))
+        try:
+            while rest:
+                rest = rest[os.write(file, rest) :]
+        except OSError:
+            with suppress(OSError):  # We hold the lock, so all that this removes is the part of our batch.
+                os.ftruncate(file, size)
+            raise
+        for _ in batch:
+            self._written_bytes += len(self._lines.popleft())

@@ -1,0 +1,49 @@
+"""Settings of prices, usage records and traces."""
+
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from pdproxy.billing.money import PRICE_PLACES
+from pdproxy.values import Key
+
+
+def _as_decimal(value: Any) -> Decimal:
+    try:
+        return Decimal(str(value))  # YAML's 0.1 is the float nearest to it, and prints as it was written.
+    except InvalidOperation:
+        raise ValueError("a price is a plain number with a decimal point, such as 0.60") from None
+
+
+PerMillion = Annotated[
+    Decimal, Field(ge=0, lt=10**12, decimal_places=PRICE_PLACES), BeforeValidator(_as_decimal)
+]
+
+
+class Price(BaseModel):
+    """For a million tokens."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    input: PerMillion
+    cached_input: PerMillion | None = Field(None, description="The same as `input` when not set.")
+    output: PerMillion
+
+
+class BillingSettings(BaseModel):
+    prices: dict[str, Price] = Field({}, description="By model; `*` stands for the others.")
+    currency: str = Field("USD", pattern=r"^\w{1,16}$", description="What the prices are in.")
+    usage_file: Path | None = Field(None, description="Append each request's tokens and cost to this file.")
+    usage_keep_days: int = Field(93, ge=2, le=3660, description="How long `/admin/usage` keeps a day.")
+    record: Path | None = Field(None, description="Append a trace without text to this file, for pdsim.")
+    record_salt: Key | None = Field(
+        None, description="The secret behind the trace's ids. Set it to join several replicas' or runs'."
+    )
+
+    @model_validator(mode="after")
+    def _two_files(self) -> Self:
+        if self.record and self.usage_file and self.record.resolve() == self.usage_file.resolve():
+            raise ValueError("record and usage_file name the same file; give each its own")
+        return self

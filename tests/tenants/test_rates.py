@@ -1,0 +1,102 @@
+"""Rates alone on a fake clock, and across replicas through a real Redis."""
+
+import random
+from contextlib import AsyncExitStack
+from time import monotonic
+
+import pytest
+
+from pdproxy.tenants.rates import Bucket, Rates
+from tests.sim.legs import CHAT, body_for
+from tests.support.redis import RedisServer, Relay
+from tests.support.rig import Rig, until
+
+KEY = {"Authorization": "Bearer key"}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_greedy_client_gets_its_rate_and_one_bucket(seed):
+    rng, rates = random.Random(seed), Rates()
+    bucket = Bucket.of("a", "token", rng.choice([1, 7, 1000, 10**6]))
+    largest = max(1, bucket.per_minute // rng.choice([1, 20]))
+    now = spent = 0
+    while now < 3600:
+        now += rates.wait_s(bucket, now)
+        assert rates.wait_s(bucket, now) == 0
+        rates.spend(bucket, amount := rng.randint(1, largest), now)
+        spent += amount
+    earned = bucket.per_minute * (1 + now / 60)
+    assert earned - 1.001 <= spent <= earned + largest
+
+
+def test_idleness_and_refunds_earn_no_more_than_one_bucket():
+    rates, bucket = Rates(), Bucket.of("a", "request", 10)
+    rates.spend(bucket, -1000, 0)
+    for _ in range(10):
+        assert rates.wait_s(bucket, 9999) == 0
+        rates.spend(bucket, 1, 9999)
+    assert rates.wait_s(bucket, 9999) == pytest.approx(6)
+
+
+class Replicas(AsyncExitStack):
+    """Two of them, and a tenant that earns a request every 10 s."""
+
+    def __init__(self, url):
+        super().__init__()
+        tenants = {"a": {"keys": "key", "requests_per_minute": 6}}
+        self.rigs = [Rig(redis_url=url, tenants=tenants) for _ in range(2)]
+
+    async def __aenter__(self):
+        for rig in self.rigs:
+            await self.enter_async_context(rig)
+        self.rates = [rig.app.clients._gate.rates for rig in self.rigs]
+        await until(lambda: all(rig.app.ledgers.replicas == 2 for rig in self.rigs))
+        return self
+
+    async def served(self, replica, count):
+        answers = [await self.rigs[replica].post(CHAT, body_for(CHAT), KEY) for _ in range(count)]
+        return [answer.status for answer in answers].count(200)
+
+    async def all_know_of(self, requests):
+        def debt_s(rates):
+            return sum(rates.debts_s(monotonic()).values())
+
+        await until(lambda: all(debt_s(rates) > 10 * (requests - 1) for rates in self.rates))
+
+    async def weigh(self, weight):
+        await until(lambda: all(rates.weight == weight for rates in self.rates))
+
+
+async def test_replicas_share_one_bucket():
+    with RedisServer() as redis:
+        async with Replicas(redis.url) as replicas:
+            assert await replicas.served(0, 4) == 4
+            await replicas.all_know_of(4)
+            assert await replicas.served(1, 4) == 2
+            await replicas.all_know_of(6)
+            assert await replicas.served(0, 1) == 0
+
+
+async def test_without_redis_each_allows_its_share_and_an_empty_redis_forgives_nothing():
+    with RedisServer() as redis:
+        async with Replicas(redis.url) as replicas:
+            assert await replicas.served(0, 2) == 2
+            await replicas.all_know_of(2)
+            redis.kill()
+            await replicas.weigh(2)
+            assert [await replicas.served(0, 5), await replicas.served(1, 5)] == [2, 2]
+            redis.start()
+            await replicas.weigh(1)
+            assert [await replicas.served(0, 1), await replicas.served(1, 1)] == [0, 0]
+
+
+async def test_requests_pass_a_silent_redis_and_are_counted_once():
+    with RedisServer() as redis:
+        async with Relay(redis.port) as relay, Replicas(relay.url) as replicas:
+            relay.hold_replies()
+            assert await replicas.served(0, 1) == 1
+            await replicas.weigh(2)
+            relay.thaw()
+            await replicas.weigh(1)
+            await replicas.all_know_of(1)
+            assert await replicas.served(1, 5) == 5
