@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import uvloop
 
 from pdsim.engine import SimEngine
 from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, free_ports, running
+from pdsim.model.simulation import quantile
 
 PACKAGES = ("smg==1.13.0", "vllm-router==0.1.17")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdproxy"
@@ -60,7 +62,7 @@ ROUTERS = {
     "pdproxy-auto": pdproxy("auto"),
     "smg": smg("--policy cache_aware"),
     "smg-sticky": smg("--policy manual --assignment-mode min_group"),
-    "vllm-router": vllm_router("--policy cache_aware"),
+    "vllm-router-cache": vllm_router("--policy cache_aware"),
     "vllm-router-hash": vllm_router("--policy consistent_hash"),
     "vllm-router-sticky": vllm_router("--policy sticky_least_loaded"),
 }
@@ -106,7 +108,9 @@ async def measure(router: str, seed: int, args: argparse.Namespace) -> dict:
             command += [word for engine in engines for word in (f"--{engine.role}", engine.url)]
             ready = "/ready" if router.startswith("pdproxy") else "/readiness"
             await stack.enter_async_context(running(command, url + ready))
-        result = await _replay(url, seed, args)
+        replay = asyncio.create_task(_replay(url, seed, args))
+        lag_s = await _timer_lag_p99_s(replay) * args.speed
+        result = await replay | {"engine_lag_p99_s": lag_s}
 
     def total(counter: str) -> int:
         return sum(engine.counters[counter] for engine in engines)
@@ -119,6 +123,16 @@ async def measure(router: str, seed: int, args: argparse.Namespace) -> dict:
         | {"router": router, "decode_computed_tokens": decode_computed}
         | {c: total(c) for c in counters}
     )
+
+
+async def _timer_lag_p99_s(until: asyncio.Task) -> float:
+    """How late the engines' timers run. A machine too slow for the --speed shows here."""
+    lags_s = []
+    while not until.done():
+        due = time.monotonic() + 0.02
+        await asyncio.sleep(0.02)
+        lags_s.append(max(0, time.monotonic() - due))
+    return quantile(sorted(lags_s), 0.99)
 
 
 async def _register_with_smg(url: str, engines: list[SimEngine]) -> None:
@@ -156,7 +170,10 @@ def row(result: dict) -> str:
     cells = [result["router"], result["seed"], result["requests"], sum(result["failures"].values())]
     cells += [f"{result['attainment']:.1%}", f"{result['cache_hits']:.1%}"]
     cells += ["never" if seconds is None else f"{seconds:.1f}" for seconds in times]
-    cells += [f"{(result['tpot_p90_s'] or 0) * 1000:.0f}", f"{result['client_lag_p99_s']:.2f}"]
+    cells += [
+        f"{(result['tpot_p90_s'] or 0) * 1000:.0f}",
+        f"{max(result['client_lag_p99_s'], result['engine_lag_p99_s']):.2f}",
+    ]
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -186,7 +203,7 @@ def main() -> None:
         "p99",
         "max",
     ]
-    columns += ["TPOT p90, ms", "Client lag p99, s"]
+    columns += ["TPOT p90, ms", "Timer lag p99, s"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
     for seed in args.seeds:
         for router in args.routers:
