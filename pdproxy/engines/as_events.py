@@ -1,7 +1,7 @@
 """An unstreamed answer of chat or completions, as the stream that a client asked for."""
 
 from pdproxy.apis import sse
-from pdproxy.apis.answer import reading
+from pdproxy.apis.answer import SHAPE_ERRORS, malformed
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import Json
 from pdproxy.apis.rawjson import dumps
@@ -9,11 +9,13 @@ from pdproxy.apis.rawjson import dumps
 
 def as_events(answer: Json, request: Body) -> bytes:
     """Raises EngineError if the answer is not in shape."""
-    with reading():
+    try:
         head = {key: value for key, value in answer.items() if key not in ("choices", "usage")}
         if head.get("object") == "chat.completion":
             head["object"] = "chat.completion.chunk"
         chunks = [head | {"choices": [part]} for choice in answer["choices"] for part in _parts(choice)]
+    except SHAPE_ERRORS as error:
+        raise malformed(error) from error
     if request.child("stream_options").flag("include_usage"):
         chunks.append(head | {"choices": [], "usage": answer.get("usage")})
     return b"".join(sse.frame(dumps(chunk)) for chunk in chunks) + sse.DONE

@@ -105,7 +105,7 @@ class InTurn(Attempt):
             errand.job.session,
             errand.job.max_output,
             avoid=errand.job.avoid,
-            group=getattr(unreachable, "pairing", None),
+            group=unreachable.pairing,
             priority=2**31,
         )
         try:
@@ -120,11 +120,7 @@ class InTurn(Attempt):
 
     def _partners_like(self, decode: Endpoint) -> list[Endpoint]:
         """The usable decode endpoints that can take the same KV."""
-        return [
-            each
-            for each in self.pool.usable[Role.DECODE]
-            if getattr(each, "pairing", 0) == getattr(decode, "pairing", 0)
-        ]
+        return [each for each in self.pool.usable[Role.DECODE] if each.pairing == decode.pairing]
 
     def _free_unclaimed_kv(self, first: Exchange) -> None:
         """Prefill keeps the KV until its lease ends, unless a decode tells it not to."""
