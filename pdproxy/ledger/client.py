@@ -12,6 +12,8 @@ from pdproxy.ledger.url import Login, RedisUrl
 Client = Redis | RedisCluster
 
 TIMEOUT_S = 1.0
+CONNECT_TIMEOUT_S = 3.0
+"""With TLS, redis-py loads the system's certificates within this time."""
 
 
 def make_client(url: RedisUrl) -> Client:
@@ -41,7 +43,7 @@ def _options(url: RedisUrl, login: Login) -> dict[str, Any]:
         "username": login.username,
         "password": login.password,
         "socket_timeout": TIMEOUT_S,
-        "socket_connect_timeout": TIMEOUT_S,
+        "socket_connect_timeout": CONNECT_TIMEOUT_S,
         "retry": Retry(NoBackoff(), 0),
         **({"ssl": True, **url.tls_files} if url.tls else {}),
     }

@@ -8,7 +8,6 @@ from structlog.testing import capture_logs
 
 from pdproxy.routing.claims import Role, Waiting
 from tests.ledger.rig import A, B, C, Replicas, becomes, book, least_loaded, loads, on, place, total, until
-from tests.support.redis import Relay
 
 HASTY = {"wait_s": 0.05, "missed_beats": 10}
 
@@ -34,6 +33,10 @@ MISHAPS = {
 }
 
 
+def is_warning(entry):
+    return (entry["event"], entry["log_level"]) == ("ledger degraded", "warning")
+
+
 async def agree(replicas, client, ledgers):
     live = total(booking for ledger in ledgers for booking in ledger.bookings.values())
     await becomes(lambda: [replicas.in_redis(client), *map(loads, ledgers)], [live] * (len(ledgers) + 1))
@@ -54,10 +57,9 @@ async def test_replicas_carry_on_through_an_outage_and_say_so(own_server, begin,
                 await book(one, on(C, tokens=3))
             one.release(ended)
             two.update(growing, 20, 0)
+            await until(lambda: store.degraded and any(map(is_warning, logs)))
             await until(lambda: store.counters.errors)
-        assert store.degraded
         assert store.status()["problem"]
-        assert "ledger degraded" in [entry["event"] for entry in logs]
         end(own_server)
         await agree(replicas, own_server.client, [one, two])
         assert loads(one) == {B: (1, 20, 0), C: (25, 75, 0)}
@@ -190,18 +192,25 @@ async def test_a_silent_replica_loses_its_share_and_books_it_again_on_return(rep
     await agree(replicas, redis_server.client, [steady, paused])
 
 
-async def test_nobody_waits_for_news_that_cannot_come(redis_server, replicas):
-    steady = await replicas.start()
-    async with Relay(redis_server.port) as relay:
-        alone = await replicas.start(relay.url, wait_s=0.05, lease_s=0.5)
-        steady.announce({A: Waiting(1, 5, 0.0)})
-        await place(steady, lambda: [on(A, work=500), on(B, role=Role.DECODE)])
-        await becomes(lambda: len(loads(alone)), 2)
-        seen = []
-        alone.on_room = lambda: seen.append((loads(alone), dict(alone.mirror.waiting_elsewhere)))
-        relay.freeze()
-        await until(lambda: ({B: (1, 100, 0)}, {}) in seen)
-    await becomes(lambda: seen[-1], ({}, {}))
+async def test_nobody_waits_for_news_that_cannot_come(replicas, relay):
+    steady, alone = await replicas.start(), await replicas.start(relay.url, wait_s=0.05, missed_beats=250)
+    steady.announce({A: Waiting(1, 5, 0.0)})
+    await place(steady, lambda: [on(A, work=500), on(B, role=Role.DECODE)])
+    await becomes(lambda: (len(loads(alone)), replicas.state(alone)), (2, "connected"))
+    seen = []
+    alone.on_room = lambda: seen.append((loads(alone), dict(alone.mirror.waiting_elsewhere)))
+    relay.freeze()
+    await until(lambda: ({B: (1, 100, 0)}, {}) in seen)
+    relay.thaw()
+    await becomes(lambda: (len(loads(alone)), len(alone.mirror.waiting_elsewhere)), (2, 1))
+
+
+async def test_a_replica_that_stays_cut_off_forgets_the_others_load(replicas, relay):
+    steady, alone = await replicas.start(), await replicas.start(relay.url, lease_s=0.2)
+    await book(steady, on(B))
+    await until(lambda: loads(alone))
+    await relay.__aexit__()
+    await becomes(lambda: loads(alone), {})
 
 
 async def test_200_cancellations_on_a_slow_redis_leave_only_the_background(replicas, relay, redis_server):

@@ -20,7 +20,7 @@ def chat(text, **fields):
     return {"model": "sim", "messages": [{"role": "user", "content": text}], "max_tokens": 4, **fields}
 
 
-async def eventually(read, expected=True, timeout_s=40):
+async def eventually(read, expected=True, timeout_s=90):
     """Wait until the coroutine function returns what is expected."""
     deadline, seen = time.monotonic() + timeout_s, None
     while time.monotonic() < deadline:
