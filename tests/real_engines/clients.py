@@ -94,7 +94,8 @@ class Client:
         return _from_usage(text, chunks[-1].usage)
 
     def _responses(self, turns, stream, limit):
-        request = {"model": MODEL, "input": turns, "max_output_tokens": limit, "extra_body": self.extra}
+        items = [turn | {"type": "message"} for turn in turns]  # llama.cpp wants the type spelled out
+        request = {"model": MODEL, "input": items, "max_output_tokens": limit, "extra_body": self.extra}
         answer = self.openai.responses.create(**request, stream=stream)
         if stream:
             text = ""

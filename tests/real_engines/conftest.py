@@ -1,5 +1,7 @@
 """Fixtures that start real engines, or use those that are already running."""
 
+import contextlib
+
 import pytest
 
 from tests.real_engines import servers
@@ -7,14 +9,25 @@ from tests.real_engines.splits import SPLITS, stack_of
 
 pytest.register_assert_rewrite("tests.real_engines.clients")
 
+SHARED_PAIRS = ("vllm", "sglang")
+
+
+@pytest.fixture(scope="session")
+def shared_pair():
+    """Gives a pair that stays up until the end of the run, because several files use it."""
+    with contextlib.ExitStack() as kept:
+        yield lambda name: kept.enter_context(servers.running(f"{name}-prefill", f"{name}-decode"))
+
+
+@pytest.fixture(scope="session")
+def vllm_pair(shared_pair):
+    return shared_pair("vllm")
+
 
 @pytest.fixture(scope="module", params=SPLITS)
-def stack(request):
-    with stack_of(SPLITS[request.param]) as stack:
+def stack(request, shared_pair):
+    split = SPLITS[request.param]
+    if split.pair in SHARED_PAIRS:
+        shared_pair(split.pair)
+    with stack_of(split) as stack:
         yield stack
-
-
-@pytest.fixture(scope="module")
-def vllm_pair():
-    with servers.running("vllm-prefill", "vllm-decode") as pair:
-        yield pair

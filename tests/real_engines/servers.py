@@ -19,7 +19,7 @@ from tests.real_engines.launches import LAUNCHES, PORT_NAMES
 
 RUNNING = install.CACHE / "running"
 START_TIMEOUT_S = 900
-# An engine binds its ports long after they are chosen. One from the kernel's own range could be taken by then.
+# An engine binds its ports long after they are chosen. An ephemeral port could be taken by then.
 _UNTRIED_PORTS = iter(random.sample(range(12_000, 28_000), 4000))
 
 

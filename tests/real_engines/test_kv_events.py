@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.real_engines import servers
 from tests.real_engines.clients import STORY, Client, assistant, post, user
 from tests.real_engines.launches import MODEL, VLLM_CACHE_TOKENS
 from tests.real_engines.proxy import serving
@@ -23,36 +22,36 @@ def overfill(prefill):
 
 
 @pytest.mark.parametrize("engine", FLUSH)
-def test_prompts_are_tied_to_blocks_and_their_loss_is_seen(engine):
-    with servers.running(f"{engine}-prefill", f"{engine}-decode") as (prefill, decode):
-        flags = (
-            "--engine",
-            engine,
-            "--prefill",
-            prefill.url,
-            "--decode",
-            decode.url,
-            "--disaggregate=always",
-        )
-        with serving(*flags, config={"kv_events": {"enabled": True}}) as proxy:
+def test_prompts_are_tied_to_blocks_and_their_loss_is_seen(shared_pair, engine):
+    prefill, decode = shared_pair(engine)
+    flags = (
+        "--engine",
+        engine,
+        "--prefill",
+        prefill.url,
+        "--decode",
+        decode.url,
+        "--disaggregate=always",
+    )
+    with serving(*flags, config={"kv_events": {"enabled": True}}) as proxy:
 
-            def flush_is_heard():
-                post(prefill.url + FLUSH[engine], {})
-                Client(proxy.url).ask("completions", [user("Hi")], limit=1)  # vLLM publishes only at a step
-                return counted(proxy, "cleared")
+        def flush_is_heard():
+            post(prefill.url + FLUSH[engine], {})
+            Client(proxy.url).ask("completions", [user("Hi")], limit=1)  # vLLM publishes only at a step
+            return counted(proxy, "cleared")
 
-            wait_until(flush_is_heard, "the subscription to carry events")
-            for api in FOUR_APIS:
-                client, turns = Client(proxy.url), []
-                for _ in ("cold", "warm"):
-                    before = counted(proxy, "prefill_matched")
-                    turns.append(user(f"{STORY} " * 3))
-                    turns.append(assistant(client.ask(api, turns, limit=1).text))
-                    wait_until(
-                        lambda was=before: counted(proxy, "prefill_matched") > was, f"a match on {api}", 10
-                    )
-            assert counted(proxy, "evicted") == 0
-            if engine == "vllm":  # SGLang's cache would take minutes to fill
-                overfill(prefill)
-                wait_until(lambda: counted(proxy, "evicted") >= len(FOUR_APIS), "evictions", 10)
-            assert counted(proxy, "malformed") == counted(proxy, "gap_lost") == 0
+        wait_until(flush_is_heard, "the subscription to carry events")
+        for api in FOUR_APIS:
+            client, turns = Client(proxy.url), []
+            for _ in ("cold", "warm"):
+                before = counted(proxy, "prefill_matched")
+                turns.append(user(f"{STORY} " * 3))
+                turns.append(assistant(client.ask(api, turns, limit=1).text))
+                wait_until(
+                    lambda was=before: counted(proxy, "prefill_matched") > was, f"a match on {api}", 10
+                )
+        assert counted(proxy, "evicted") == 0
+        if engine == "vllm":  # SGLang's cache would take minutes to fill
+            overfill(prefill)
+            wait_until(lambda: counted(proxy, "evicted") >= len(FOUR_APIS), "evictions", 10)
+        assert counted(proxy, "malformed") == counted(proxy, "gap_lost") == 0
