@@ -137,6 +137,11 @@ class PrefixIndex:
                     found[endpoint] = left
         return found
 
+    def forks(self, chain: bytes) -> int:
+        """In how many ways known prompts go on from where `chain` leaves them."""
+        path = self._path(chain)
+        return len(path[-1][0].children) if path and path[-1][1] == path[-1][0].end else 0
+
     def last_use(self, endpoint: str, chain: bytes) -> tuple[Span, int] | None:
         """The span in which the endpoint's longest prefix of `chain` ends, evicted or not, and its blocks."""
         for node, blocks in reversed(self._path(chain)):

@@ -15,11 +15,14 @@ from pdproxy.routing.pricing import Choice, Pricing, Quote
 from pdproxy.routing.settings import RoutingSettings
 from pdproxy.routing.simple import Simple
 
-BATCH_TOKENS = 8192
-WINDOW = 0.25
-LEAD = 0.03
-SLICE = 0.3
-SLICE_FROM = 0.9
+# In TTFT targets:
+WINDOW = 0.25  # the work that may be sent to an endpoint ahead of time
+LEAD = 0.03  # how early longer work leaves, to be tokenized before the endpoint is free
+SLICE = 0.3  # the work in one slice
+SLICE_FROM = 0.9  # shorter work could meet the target, which the gaps between slices would spoil
+
+BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
+BUSY = 0.05  # other requests expected during a prefill, from which it is sliced
 MAX_CANDIDATES = 4
 
 
@@ -119,7 +122,7 @@ class Planner:
             return False
         work_s = quote.work / quote.endpoint.tokens_per_s
         per_endpoint = others / len(self.fleet.by_role[Role.PREFILL])
-        return per_endpoint * work_s >= 0.05 * (now - self._arrivals[0])
+        return per_endpoint * work_s >= BUSY * (now - self._arrivals[0])
 
     def _claim(self, job: Job, quotes: Sequence[Quote], now: float) -> Claim:
         """The best endpoint, and those of its group that could stand in for it at once."""
@@ -180,20 +183,18 @@ class Planner:
         """Place a job at once by a simple prefill policy. None if no endpoint is open to it."""
         if not (endpoints := self._open_to(job)):
             return None
-        role, hits = endpoints[0].target.role, self.fleet.mirror.index.match(job.prompt.chain)
+        role, ask = endpoints[0].target.role, self.pricing.ask(job)
         ranked, reason = self._prefill.rank(job, endpoints)
         session, pin = (job.session, self._pin(role, job)) if self._prefill.pins else (None, None)
         if (pinned := self.fleet.endpoints.get(pin or "")) and pinned in ranked:
-            stay, move = (
-                self.pricing.quote(job, e, hits.get(e.name, 0), 0, now) for e in (pinned, ranked[0])
-            )
+            stay, move = (self.pricing.quote(ask, each, now) for each in (pinned, ranked[0]))
             if self.pricing.is_safe(job, stay, now) or stay.ttft_s <= move.ttft_s:
                 ranked, reason = [pinned], Reason.SESSION
         first = ranked[0]
         ranked = [each for each in ranked if each is first or self._can_stand_in(job, each, first)]
-        quote = self.pricing.quote(job, first, hits.get(first.name, 0), 0, now)
+        quote = self.pricing.quote(ask, first, now)
         claims = [Claim(role, "tokens", _by_tokens(ranked, job.prompt.tokens, quote.work), session, pin)]
-        if job.split and (decode := self._decode_claim(job, first, hits)):
+        if job.split and (decode := self._decode_claim(job, first, ask.hits)):
             claims.append(decode)
         return Plan(job, first, claims, reason, quote.cached)
 

@@ -92,6 +92,8 @@ class Engine:
             chunk = int(min(prompt.left, budget, scenario.long_prefill_tokens or math.inf))
             prompt.left -= chunk
             budget -= chunk
+            # KV is allocated, and so evicts, when it is scheduled.
+            self.cache.store(prompt.flight.pages[: (prompt.tokens - prompt.left) // PAGE_TOKENS])
             seconds += chunk / self.hardware.prefill_tokens_per_s
             self._computing += 1
             if budget <= 0 or not scenario.batch_tokens:

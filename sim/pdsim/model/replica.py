@@ -119,7 +119,9 @@ class Replica:
         if placement.prefill is None:
             self._decode(placement)
             return
-        tokens = min(flight.request.input_tokens, placement.slice_tokens or flight.request.input_tokens)
+        tokens = flight.request.input_tokens
+        if placement.slice_tokens:  # on a page's edge: the model's coarse pages would waste half of one
+            tokens = min(tokens, placement.slice_tokens // PAGE_TOKENS * PAGE_TOKENS)
         self._engines[placement.prefill].prefill(flight, tokens, partial(self._prefilled, placement, tokens))
 
     def _reported(self, cached: int) -> int | None:

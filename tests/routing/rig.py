@@ -1,0 +1,69 @@
+"""A router with a hand-turned clock, and prompts of a chosen length."""
+
+import random
+
+from pdproxy.ledger.memory import Ledger
+from pdproxy.routing.claims import Load, Role
+from pdproxy.routing.mirror import Mirror
+from pdproxy.routing.prompts import Estimator
+from pdproxy.routing.router import Job, Router, Target
+from pdproxy.routing.settings import RoutingSettings
+
+SPEED = 10_000
+
+
+def text(seed, tokens):
+    return random.Random(seed).randbytes(4 * tokens)
+
+
+def targets(prefills=2, decodes=2, **both):
+    both.setdefault("tokens_per_s", SPEED)
+    return [Target(f"p{at}", Role.PREFILL, **both) for at in range(1, prefills + 1)] + [
+        Target(f"d{at}", Role.DECODE, **both) for at in range(1, decodes + 1)
+    ]
+
+
+class Rig:
+    def __init__(self, fleet=None, mirror=None, **settings):
+        self.now = 0.0
+        self.mirror = mirror or Mirror()
+        self.ledger = Ledger(self.mirror, lambda: self.now)
+        self.router = Router(RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger)
+        self.router.set_targets(targets() if fleet is None else fleet, self.now)
+
+    def submit(self, prompt, **fields):
+        job = Job(Estimator().read("m", b"", prompt), **fields)
+        self.router.submit(job, self.now)
+        return job
+
+    def placed(self):
+        return list(iter(lambda: self.router.next_placement(self.now), None))
+
+    def place(self, prompt, **fields):
+        job = self.submit(prompt, **fields)
+        (placement,) = self.placed()
+        assert placement.job is job
+        return placement
+
+    def prefill(self, placement, cached=None):
+        """Let the prompt be computed at the nominal speed. The engine finds what was expected unless told."""
+        tokens = placement.slice_tokens or placement.job.prompt.tokens
+        cached = placement.expected_cached if cached is None else cached
+        self.now += (tokens - cached) / SPEED
+        self.router.prefilled(placement, tokens, cached, self.now)
+
+    def finish(self, placement, cached=None):
+        self.prefill(placement, cached)
+        self.router.finished(placement, self.now)
+        return placement
+
+    def serve(self, prompt, **fields):
+        return self.finish(self.place(prompt, **fields))
+
+    def on(self, endpoint):
+        """The `avoid` that leaves only this endpoint of its role."""
+        return frozenset(name for name in self.router.fleet.endpoints if name[0] == endpoint[0]) - {endpoint}
+
+    def is_idle(self):
+        loads = all(load == Load() for load in self.mirror.loads.values())
+        return loads and not self.router.queued_requests and not self.router.waiting(self.now)
