@@ -7,7 +7,7 @@ from typing import Any
 import uvloop
 
 from pdproxy.app import App
-from pdproxy.check import makeup, servers, surroundings
+from pdproxy.check import makeup, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
 from pdproxy.fleet.kv_events_settings import KvEventsSettings
@@ -41,6 +41,10 @@ async def check(settings: Settings) -> int:
         await _first_probes(app)
         for flow in app.pools.flows.values():
             await _check_pool(flow, printout)
+        if settings.regions:
+            printout.heading("The other regions")
+            for finding in await regions.examine(app):
+                printout.add(finding)
     return printout.conclude()
 
 

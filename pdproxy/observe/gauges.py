@@ -31,7 +31,8 @@ _OF_REPLICA = {
 }
 
 FLEET_WIDE = frozenset(
-    f"pdproxy_{name}" for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_LEDGER, "saturation_ratio", "build_info")
+    f"pdproxy_{name}"
+    for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_LEDGER, "saturation_ratio", "region_healthy", "build_info")
 )
 """Gauges that must not be summed over workers or replicas."""
 
@@ -52,6 +53,8 @@ def gauges(state: dict[str, Any]) -> Iterator[Metric]:
         ("pool", "role"),
         (((pool["name"], role), value) for pool in pools for role, value in pool["saturation"].items()),
     )
+    regions = (((region["name"],), region["healthy"]) for region in state["regions"])
+    yield _gauge("region_healthy", "Whether another region answers.", ("region",), regions)
     yield _gauge("build_info", "The version that runs.", ("version",), [((state["version"],), 1)])
 
 

@@ -83,7 +83,7 @@ class Metrics(Collector):
             self.prompt_tokens.add(model, prompt or 0)
             self.cached_tokens.add(model, cached or 0)
             self.output_tokens.add(model, output or 0)
-        if prompt and report.prompt is not None and not report.usage_is_estimate:
+        if prompt and report.prompt is not None and (cached is not None or not report.usage_is_estimate):
             self._compare((report.pool, "prompt"), report.prompt.tokens, prompt)
             # Some engines leave the count out when it is 0.
             self._compare((report.pool, "cached"), report.expected_cached_tokens, cached or 0)

@@ -81,8 +81,8 @@ def _epoch_ns() -> int:
 def _stages(report: Report) -> Iterator[tuple[str, str | None, float, float]]:
     """Each stage's name, endpoint, start and end. They follow each other, and fill the request's span."""
     prefilled_at, first_token_at = report.prefilled_at, report.first_token_at
-    if not report.mode:
-        yield "waiting", None, report.arrived_at, report.ended_at
+    if report.to_region or not report.mode:
+        yield "region" if report.to_region else "waiting", None, report.arrived_at, report.ended_at
         return
     at = report.prefill_began_at
     yield "waiting", None, report.arrived_at, at

@@ -11,6 +11,7 @@ from pdproxy.check.command import check
 from pdproxy.settings import Settings
 from pdsim.engine import SimEngine
 from tests.support.redis import RedisServer
+from tests.support.rig import Rig
 
 CHAT = "/v1/chat/completions"
 
@@ -213,6 +214,16 @@ async def test_files_that_cannot_be_written_and_listeners_left_open(pair, run, t
     only(await run(*engines, usage_file=tmp_path / "missing/usage.jsonl"), 1, "cannot be written")
     only(await run(*engines, host="0.0.0.0", usage_file=tmp_path / "usage.jsonl"), 0, "Set api_keys")
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_region_with_another_key(pair, run):
+    engines, key = await pair(), "k" * 16
+    regions = {"here": engines[0].url, "there": engines[0].url}
+    async with Rig(region="there", regions=regions, region_keys=[key]) as there:
+        settings = {"region": "here", "regions": regions | {"there": there.url}}
+        assert await run(*engines, **settings, region_keys=[key]) == (0, [])
+        assert "ok there: serves sim." in run.output
+        only(await run(*engines, **settings, region_keys=["x" * 16]), 0, "warn there", "region_keys")
 
 
 async def test_the_command_and_its_exit_status(pair):

@@ -9,7 +9,7 @@ const FIRST_REQUESTS = 20;
 const matches = (view, ...texts) => texts.some((text) => text?.toLowerCase().includes(view.filter));
 const toggle = (view, key, label) => h("button", { "data-toggle": key, "aria-pressed": view.on.has(key) }, label);
 
-function badges({ ready, endpoints, ledger, version }) {
+function badges({ ready, endpoints, ledger, regions, version }) {
   const out = endpoints.filter((each) => !each.healthy && !each.draining).length;
   const redis = ledger.backend === "redis";
   return [
@@ -17,15 +17,18 @@ function badges({ ready, endpoints, ledger, version }) {
     out > 0 && h("span.badge.dot.warn", `${out} of ${plural(endpoints.length, "endpoint")} out`),
     h("span.badge", plural(ledger.replicas, "replica")),
     redis ? h(`span.badge.dot.${ledger.state === "connected" ? "good" : "warn"}`, `Redis ${ledger.state}`) : h("span.badge", "Ledger in memory"),
+    ...regions.map((each) => h(`span.badge.dot.${each.healthy ? "good" : "bad"}`, { title: each.url }, `Region ${each.name}`)),
     h("span.dim", `version ${version}`),
   ].filter(Boolean);
 }
 
-function problems({ pools, ledger, config }) {
+function problems({ pools, ledger, config, regions }) {
   const found = [];
   const say = (tone, text) => found.push(h(`p.problem.${tone}`, text));
   if (ledger.degraded) say("warn", `Routing goes on without Redis, and other replicas' load is not seen: ${ledger.problem}`);
-  if (config?.problem) say("warn", `The config file was not reloaded: ${config.problem}`);
+  if (config.problem) say("warn", `The config file was not reloaded: ${config.problem}`);
+  if (config.needs_restart.length) say("warn", `These changes need a restart: ${config.needs_restart.join(", ")}`);
+  for (const each of regions) if (!each.healthy && each.problem) say("warn", `Region ${each.name} is out: ${each.problem}`);
   for (const pool of pools) {
     if (!pool.can_serve) say("bad", `Pool ${pool.name} cannot serve: it lacks usable endpoints. "pdproxy check" says why.`);
     if (pool.discovery_problem) say("warn", `Discovery fails in pool ${pool.name}: ${pool.discovery_problem}`);
@@ -97,7 +100,7 @@ function roleSection(pool, role, endpoints, view) {
   const key = JSON.stringify([pool.name, role]);
   const busiest = Math.max(1, ...endpoints.map((each) => each.inflight_tokens));
   const load = (each) => role === "prefill" ? (each.backlog_s ?? 0) / pool.ttft_target_s : each.inflight_tokens / (each.capacity_tokens ?? 2 * busiest);
-  const found = endpoints.filter((each) => matches(view, each.url, each.group, pool.name, condition(each)[1]));
+  const found = endpoints.filter((each) => matches(view, each.url, each.pairing, pool.name, condition(each)[1]));
   const many = found.length > MOST_ROWS;
   const urgency = (each) => (!each.healthy ? 2e9 : each.draining ? 1e9 : load(each));
   const rows = many && !view.on.has(key) ? found.toSorted((a, b) => urgency(b) - urgency(a) || b.inflight_tokens - a.inflight_tokens).slice(0, ROWS_OF_MANY) : found;
@@ -134,7 +137,7 @@ function endpointColumns(role, load) {
   const status = (each) => h(`span.dot.${condition(each)[0]}`, { title: each.problem ?? "" }, condition(each)[1]);
   const ofCapacity = (each) => each.capacity_tokens && h("span.dim", ` / ${count(each.capacity_tokens)}`);
   return [
-    ["Endpoint", "", "", (each) => [name(shortUrl(each.url), each.url), each.group && [" ", h("span.dim", name(each.group))]]],
+    ["Endpoint", "", "", (each) => [name(shortUrl(each.url), each.url), each.pairing && [" ", h("span.dim", name(each.pairing))]]],
     ["Health", "", "", status],
     ["Requests", "number", "Booked legs, and those that wait for this endpoint",
       (each) => [count(each.inflight_requests), each.queued_requests > 0 && h("span.warn", ` +${count(each.queued_requests)}`)]],
@@ -185,7 +188,7 @@ function hits({ prompt_tokens: prompt, cached_tokens: cached, expected_cached_to
 }
 
 function firstToken({ ttft_s, phases_s }, slowest) {
-  if (ttft_s == null) return NONE;
+  if (phases_s == null) return duration(ttft_s);
   const title = PHASES.map((phase, index) => `${phase} ${duration(phases_s[index])}`).join(", ");
   return h("span.gauge", { title }, phaseBar(phases_s, slowest), duration(ttft_s));
 }

@@ -1,0 +1,61 @@
+"""The log's writer, and the request's line."""
+
+import io
+import json
+import os
+import threading
+
+from pdproxy.observe import logs
+from pdproxy.observe.report import Report
+from tests.support.rig import Rig, until
+
+
+class StuckFile(io.BytesIO):
+    def __init__(self):
+        super().__init__()
+        self.reached, self.release = threading.Event(), threading.Event()
+
+    def write(self, data):
+        self.reached.set()
+        self.release.wait(30)
+        return super().write(data)
+
+
+async def test_lines_that_a_stuck_reader_leaves_no_room_for_are_a_metric(monkeypatch):
+    file = StuckFile()
+    writer = logs.LineWriter(file)
+    monkeypatch.setattr(logs, "_writer", writer)
+    writer.write(b"first")
+    await until(file.reached.is_set)
+    for _ in range(60_000):
+        writer.write(b"more")
+    async with Rig() as rig:
+        assert await rig.metric("pdproxy_log_dropped_lines_total") == 10_000
+    file.release.set()
+    writer.close()
+    assert file.getvalue().count(b"\n") == 50_001
+
+
+def test_lines_for_a_reader_that_has_gone_are_counted():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb", buffering=0) as file:
+        writer = logs.LineWriter(file)
+        for _ in range(3):
+            writer.write(b"line")
+        writer.close()
+    assert writer.dropped == 3
+
+
+def test_a_request_is_one_line_of_json_whatever_its_id(monkeypatch):
+    file = io.BytesIO()
+    writer = logs.LineWriter(file)
+    monkeypatch.setattr(logs, "_writer", writer)
+    monkeypatch.setattr(logs, "_logs_requests", True)
+    for request_id in ('a"\n', "\udcff"):
+        logs.log_request(Report(request_id, "/v1/messages", 1.0, ended_at=1.5, retries=["busy"]))
+    writer.close()
+    first, second = map(json.loads, file.getvalue().splitlines())
+    assert (first["event"], first["request_id"], first["retries"]) == ("request", 'a"\n', ["busy"])
+    assert (second["request_id"], second["status"], second["duration_ms"]) == ("\\udcff", 200, 500)
+    assert "resumes" not in first

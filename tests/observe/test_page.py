@@ -1,0 +1,108 @@
+"""The status page in real Chromium. The stories share one browser, since it takes seconds to start."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import expect
+
+from tests.observe.browser import chromium
+from tests.observe.traffic import CHAT, admin, chat
+from tests.support.rig import Rig
+
+MARKUP = "<img src=x onerror=alert(1)>"
+PATIENCE_MS = 20_000
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@asynccontextmanager
+async def status_page(browser, rig, **options):
+    """On the way out it checks that no script failed, no policy was broken, and nothing else was asked."""
+    page, errors, urls = await browser.new_page(**options), [], []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
+    page.on("request", lambda request: urls.append(request.url))
+    try:
+        await page.goto(rig.admin_url)
+        yield page
+    finally:
+        await page.close()
+    assert errors == []
+    assert {url.removeprefix(rig.admin_url) for url in urls} <= {"/", "/admin/state", "/admin/activity"}
+
+
+async def test_it_follows_requests_and_endpoints_and_keeps_names_as_text(browser):
+    async with Rig(decodes=2, sim={"model": MARKUP}) as rig, status_page(browser, rig) as page:
+        await expect(page.locator("#requests")).to_contain_text("No requests yet")
+        await expect(page.locator("#badges")).to_contain_text("Ready")
+        for request_id in ("first", MARKUP):
+            await rig.post(
+                CHAT, chat(model=MARKUP), {"x-session-affinity": MARKUP, "x-request-id": request_id}
+            )
+        await rig.post(CHAT, chat(model=MARKUP, max_tokens=10**9))
+        await rig.decodes[1].kill()
+
+        rows = page.locator("#requests tbody tr")
+        await expect(rows).to_contain_text(["400 engine refused", "Its session is there", "Least loaded"])
+        await expect(rows.nth(1)).to_contain_text(MARKUP[:8])
+        await expect(rows.nth(1)).to_contain_text(f"127.0.0.1:{rig.prefill.port}")
+        await expect(page.locator(".pool .heading").first).to_contain_text(MARKUP)
+        await expect(page.locator(".role").last).to_contain_text("1 of 2 up")
+        await expect(page.locator(".role tr", has_text=str(rig.decodes[1].port))).to_contain_text("down")
+        ratio = (await admin(rig, "/admin/activity"))["summary"]["hit_ratio"]
+        await expect(page.locator(".tile", has_text="Cache hits")).to_contain_text(f"{ratio:.0%}")
+        assert await page.locator("img").count() == 0
+
+        await page.get_by_text("Errors and retries only").click()
+        await expect(rows).to_contain_text(["400 engine refused"])
+        await expect(rows).to_have_count(1)
+
+        await page.route("**/admin/state", lambda route: route.abort())
+        await expect(page.locator("#problems")).to_contain_text("pdproxy does not answer")
+        await page.unroute("**/admin/state")
+        await expect(page.locator("#problems")).to_be_empty()
+
+
+async def test_with_an_admin_token_it_shows_nothing_until_it_is_given(browser):
+    async with Rig(admin_token="open-sesame") as rig, status_page(browser, rig) as page:
+        token = page.get_by_label("Admin token")
+        await token.fill("wrong ✓")
+        await token.press("Enter")
+        await expect(page.locator("#problems")).to_contain_text("That token is wrong")
+        assert str(rig.prefill.port) not in await page.content()
+        await token.fill(" open-sesame ")
+        await token.press("Enter")
+        await expect(page.locator(".pool")).to_contain_text(str(rig.prefill.port))
+        await page.reload()
+        await expect(page.locator(".pool")).to_contain_text(str(rig.prefill.port))
+        assert "sesame" not in page.url
+
+
+async def test_200_endpoints_fit_a_phone_in_the_dark_with_the_broken_one_on_top(browser):
+    options = {"viewport": {"width": 390, "height": 800}, "color_scheme": "dark"}
+    async with Rig(prefills=100, decodes=100, probe_interval_s=600, probe_timeout_s=60) as rig:
+        broken = rig.decodes[57]
+        await broken.kill()
+        await asyncio.wait_for(rig.pool.is_dead(rig.pool.endpoints[broken.url]), 10)
+        async with status_page(browser, rig, **options) as page:
+            await expect(page.locator(".cell")).to_have_count(200)
+            decodes = page.locator(".role").last
+            rows = decodes.locator("tbody tr")
+            await expect(rows).to_have_count(6)
+            await expect(rows.first).to_contain_text(f"{broken.port}down")
+            await expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
+            assert await page.evaluate("document.documentElement.scrollWidth") <= 390
+            await decodes.get_by_text("Show all 100").click()
+            await expect(rows).to_have_count(100)
+            await decodes.locator(".cell").nth(3).click()
+            await expect(rows).to_have_count(1)
+            await expect(rows).to_contain_text(str(rig.decodes[3].port))
