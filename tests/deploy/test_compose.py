@@ -84,8 +84,12 @@ async def test_the_stack_serves_through_its_balancer_and_outlives_a_replica_and_
         async def all_healthy(replica):
             return all(endpoint["healthy"] for endpoint in (await replica.state())["endpoints"])
 
+        async def ready(replica):
+            assert [name for name, process in processes.items() if process.returncode is not None] == []
+            return await replica.ready()
+
         for replica in replicas:
-            await eventually(replica.ready)
+            await eventually(partial(ready, replica))
             await eventually(partial(all_healthy, replica))
             await eventually(replica.ledger, ("connected", 2))
         await eventually(balancer.ready)
