@@ -1,13 +1,17 @@
-"""Readers of two trace formats in JSON Lines: Mooncake's requests, and coding agents' conversations."""
+"""Readers of traces in JSON Lines: pdproxy's recordings, Mooncake's requests, and agents' conversations."""
 
+import gzip
 import io
 import random
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
 
+from pdproxy.billing.trace import Entry
+from pdsim.workloads.recorded import recorded_workload
 from pdsim.workloads.requests import (
     BLOCK_TOKENS,
     COMMON_IDS,
@@ -58,17 +62,38 @@ class _ConversationLine(msgspec.Struct):
 
 
 def read_trace(path: Path) -> Workload:
+    lines = _read_lines(path)
+    if (entries := _entries(path, lines)) is not None:
+        return recorded_workload(path.stem, entries)
+    if "turns" in _parse(path, lines[:1], dict)[0]:
+        return _conversations(path, _parse(path, lines, _ConversationLine))
+    return _requests(path, _parse(path, lines, _RequestLine))
+
+
+def read_recording(path: Path) -> list[Entry] | None:
+    """None if it is a trace of another format."""
+    return _entries(path, _read_lines(path))
+
+
+def _read_lines(path: Path) -> list[tuple[int, str]]:
     try:
         raw = path.read_bytes()
+        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, EOFError, zlib.error) as error:
         raise WorkloadError(f"cannot read {path} as JSON Lines: {error}") from error
     lines = [(at, line) for at, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
     if not lines:
         raise WorkloadError(f"{path} holds no requests")
-    if "turns" in _parse(path, lines[:1], dict)[0]:
-        return _conversations(path, _parse(path, lines, _ConversationLine))
-    return _requests(path, _parse(path, lines, _RequestLine))
+    return lines
+
+
+def _entries(path: Path, lines: list[tuple[int, str]]) -> list[Entry] | None:
+    """A crash, or a copy made while pdproxy was writing, leaves a line that is cut short."""
+    if '"pdproxy_trace"' not in lines[0][1]:
+        return None
+    whole = [(at, line) for at, line in lines if line.rstrip().endswith("}") or not line.startswith("{")]
+    return _parse(path, whole or lines, Entry)
 
 
 def _parse(path: Path, lines: list[tuple[int, str]], shape: type[_Line]) -> list[_Line]:

@@ -1,0 +1,137 @@
+"""A profile: what one endpoint of a model on some hardware can do, as a YAML file."""
+
+import difflib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from pdproxy.values import Listed
+from pdsim.model.scenario import Hardware
+
+
+class PlanError(Exception):
+    pass
+
+
+def _as_number(value: Any) -> Any:
+    """Takes 1,370,000 and 1.37e6, which YAML leaves as text."""
+    if not isinstance(value, str):
+        return value
+    grouped = re.fullmatch(r"[1-9]\d{0,2}([, \xa0\u202f]\d{3})+(\.\d+)?", value)
+    try:
+        return float(re.sub(r"[,\s]", "", value) if grouped else value)
+    except ValueError:
+        raise ValueError(f"`{value}` is not a plain number, such as 0.02 or 686000") from None
+
+
+def _as_fraction(value: Any) -> Any:
+    percent = isinstance(value, str) and value.endswith("%")
+    return _as_number(value[:-1]) / 100 if percent else _as_number(value)
+
+
+_Count = Annotated[int, BeforeValidator(_as_number)]
+_Rate = Annotated[float, Field(gt=0), BeforeValidator(_as_number)]
+_Seconds = Annotated[float, Field(ge=0, le=5)]
+
+
+class Profile(BaseModel):
+    """A stored format: fields may be added, and any other change needs a new version."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, coerce_numbers_to_str=True)
+
+    version: Literal[1] = 1
+    name: str
+    model: str = ""
+    kv_dtype: str = ""
+    gpus: int = Field(ge=1)
+    prefill_tokens_per_s: _Rate
+    prefill_step_s: _Seconds | None = None
+    batch_tokens: _Count = Field(8192, ge=64)
+    kv_tokens: _Count = Field(ge=1024)
+    transfer_tokens_per_s: _Rate = 700_000
+    step_s: _Seconds = Field(gt=0)
+    step_per_request_s: _Seconds = 0.0
+    speculative_tokens: int = Field(0, ge=0, le=64)
+    speculative_acceptance: Annotated[float, BeforeValidator(_as_fraction)] = Field(0.0, ge=0, le=1)
+    source: str = ""
+    assumed: Listed[str] = []
+
+    @property
+    def tokens_per_step(self) -> float:
+        """A draft's token counts only if all those before it were accepted."""
+        return sum(self.speculative_acceptance**drafted for drafted in range(self.speculative_tokens + 1))
+
+    def pairs_with(self, other: "Profile") -> bool:
+        """KV moves only between equal formats. One that is not stated matches any."""
+        return len({each.kv_dtype.lower() for each in (self, other)} - {""}) < 2
+
+    def for_prefill(self) -> Hardware:
+        step_s = self.step_s if self.prefill_step_s is None else self.prefill_step_s
+        return Hardware(self.prefill_tokens_per_s, self.kv_tokens, step_s)
+
+    def for_decode(self) -> Hardware:
+        return Hardware(
+            self.prefill_tokens_per_s,
+            self.kv_tokens,
+            self.step_s,
+            self.step_per_request_s,
+            self.tokens_per_step,
+        )
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(exclude_unset=True), sort_keys=False, allow_unicode=True)
+
+
+def read_profile(path: Path) -> Profile:
+    fields = {"name": path.stem} | _read_fields(path)
+    try:
+        profile = Profile.model_validate(fields)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")
+        raise PlanError(f"{path}: {problem['loc'][0]}: {_explain(problem)}") from None
+    if bool(profile.speculative_tokens) != bool(profile.speculative_acceptance):
+        raise PlanError(f"{path}: set both speculative_tokens and speculative_acceptance, or neither")
+    return profile
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.expanduser().read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise PlanError(f"{path}: cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    try:
+        text = text.replace("\t", "  ")
+        node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise PlanError(f"{path}: this is not YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise PlanError(f"{path}: expected lines such as `kv_tokens: 686000`")
+    names = [_field_name(key.value) for key, _ in node.value]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise PlanError(f"{path}: `{twice}` is set twice; keep one")
+    return {_field_name(key): value for key, value in document.items() if value is not None}
+
+
+def _field_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _explain(problem: ErrorDetails) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(name, Profile.model_fields, 1)
+        return "no such field" + (f". Did you mean `{close[0]}`?" if close else "")
+    if problem["type"] == "missing":
+        return "it is missing"
+    if name == "version":
+        return "this pdsim reads version 1"
+    unit = " (it is in seconds)" if name.endswith(("step_s", "request_s")) else ""
+    return problem["msg"].removeprefix("Value error, ").replace("Input should", "it must") + unit
