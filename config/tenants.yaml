@@ -7,7 +7,7 @@ tenants:
     priority: 1  # Its requests pass all the others in the waiting line.
   acme:
     keys: ["${ACME_KEY}"]  # Or sha256:HEX, which keeps the key itself off this machine.
-    share: 3  # Three times the work of `trial` while both have requests waiting.
+    share: 3  # Three times the work of `trial` while both flood the line.
     cache_salt: acme  # It shares no cached prompt with anybody.
   trial:
     keys: ["${TRIAL_KEY}"]

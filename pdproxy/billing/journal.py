@@ -86,8 +86,6 @@ class Journal:
             fcntl.flock(file, fcntl.LOCK_EX)
             for _ in range(0, len(self._lines), _BATCH_LINES):
                 self._write_batch(file)
-            fcntl.flock(file, fcntl.LOCK_UN)
-            os.fsync(file)
         finally:
             os.close(file)
 
@@ -99,6 +97,7 @@ class Journal:
         try:
             while rest:
                 rest = rest[os.write(file, rest) :]
+            os.fsync(file)  # A network file system tells only now that it is full.
         except OSError:
             with suppress(OSError):  # We hold the lock, so all that this removes is the part of our batch.
                 os.ftruncate(file, size)
