@@ -63,16 +63,17 @@ class Endpoint:
         self._tpot_requests = 0.0
         self._best_tpot_s = math.inf
         self._seen_work = 0
-        self._free_at = 0.0
+        self._free_at = self._due_at = 0.0
 
     def observe(self, now: float) -> None:
         """Note any change of its booked work, by whichever replica, as happening now."""
         work, seen = self.load.work, self._seen_work
         if work > seen:
-            start = max(now, self._free_at) if seen else now
-            self._free_at = start + (work - seen) / self.tokens_per_s
+            added_s = (work - seen) / self.tokens_per_s
+            self._free_at = (max(now, self._free_at) if seen else now) + added_s
+            self._due_at = (self._due_at if seen else now) + added_s
         elif work < seen:
-            all_left = now + work / self.tokens_per_s
+            all_left = self._due_at = now + work / self.tokens_per_s
             # A whole request that isn't streamed stays booked as work long after its prompt is done.
             self._free_at = all_left if self.target.role is Role.PREFILL else min(all_left, self._free_at)
         self._seen_work = work
@@ -87,7 +88,7 @@ class Endpoint:
         """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen."""
         if not self._seen_work or self.target.role is Role.DECODE:
             return 0.0
-        return max(0.0, now - self._free_at)
+        return max(0.0, now - self._due_at)
 
     def learn_tpot(self, tpot_s: float) -> None:
         requests = self.load.requests

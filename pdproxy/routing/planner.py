@@ -11,7 +11,7 @@ from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.line import Line
-from pdproxy.routing.pricing import Choice, Pricing, Quote
+from pdproxy.routing.pricing import STUCK, Choice, Pricing, Quote
 from pdproxy.routing.settings import RoutingSettings
 from pdproxy.routing.simple import Simple
 
@@ -77,7 +77,7 @@ class Planner:
             return 0.0
         target_s = self.settings.ttft_target
         room_s = max(LEAD * target_s, WINDOW * target_s - work / endpoint.tokens_per_s)
-        if endpoint.overdue_s(now) > WINDOW * target_s:
+        if endpoint.overdue_s(now) > STUCK * target_s:
             return target_s
         return backlog_s - room_s
 
@@ -110,12 +110,12 @@ class Planner:
         enough = 1.5 * step if job.warmed else max(2 * step, SLICE_FROM * target_s * endpoint.tokens_per_s)
         if job.prompt.tokens - quote.cached < enough or not endpoint.keeps_slices:
             return None
-        return step if self._is_busy(job, quote, now) else None
+        return step if self._is_busy(quote, now) else None
 
     def note_arrival(self, now: float) -> None:
         self._arrivals.append(now)
 
-    def _is_busy(self, job: Job, quote: Quote, now: float) -> bool:
+    def _is_busy(self, quote: Quote, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""
         others = len(self._arrivals) - 1
         if others <= 0:
@@ -164,7 +164,7 @@ class Planner:
 
     def _decode_claim(self, job: Job, prefill: Endpoint, hits: dict[str, int]) -> Claim | None:
         partners, pin = self.fleet.partners(job, prefill), self._pin(Role.DECODE, job)
-        if self.settings.decode_policy == "kv_aware":
+        if aware := self.settings.decode_policy == "kv_aware":
             seated = [each for each in partners if self._has_seat(job, each)]
             ranked = rank_decodes(job, seated, hits, pin, self.settings.tpot_target)
             if not ranked and not self.binds_late:
@@ -173,11 +173,10 @@ class Planner:
             ranked, _ = self._decode.rank(job, partners)
         if not ranked:
             return None
-        pins = self.settings.decode_policy == "kv_aware" and ranked[0].target.caches
-        candidates = _by_tokens(
-            ranked, job.prompt.tokens, 0, capped=self.settings.decode_policy == "kv_aware"
-        )
-        return Claim(Role.DECODE, "tokens", candidates, job.session if pins else None, pin if pins else None)
+        candidates = _by_tokens(ranked, job.prompt.tokens, 0, capped=aware)
+        if aware and ranked[0].target.caches:
+            return Claim(Role.DECODE, "tokens", candidates, job.session, pin)
+        return Claim(Role.DECODE, "tokens", candidates)
 
     def plan_simply(self, job: Job, now: float) -> Plan | None:
         """Place a job at once by a simple prefill policy. None if no endpoint is open to it."""

@@ -22,6 +22,7 @@ STALL_PRICE = 0.1  # of work on a decode endpoint, for each stream that it stall
 # In TTFT targets:
 AT_RISK = 0.6  # the predicted TTFT from which a session may leave its endpoint
 IN_TIME = 0.9  # the predicted TTFT from which a request is taken to miss; the handover needs the rest
+STUCK = 0.25  # how overdue an endpoint may be before it is expected to take as long again
 MISS_PRICE = 3.0
 REQUEST_PRICE = 0.01  # of each request booked there, since tiny prompts cost more than their tokens
 HARM = 2.0  # the work that it counts as, to evict so much of a prompt that its next turn misses
@@ -111,7 +112,9 @@ class Pricing:
             cached, work = cached + elsewhere, max(1, work - round(elsewhere * (1 - STORE_LOAD_COST)))
         charged = work if stored else work - elsewhere * (1 - 1 / ask.sharers)
 
-        wait_s, coming = endpoint.backlog_s(now) + endpoint.overdue_s(now), endpoint.load.work
+        wait_s, coming = endpoint.backlog_s(now), endpoint.load.work
+        if (overdue_s := endpoint.overdue_s(now)) > STUCK * self.settings.ttft_target:
+            wait_s += overdue_s
         for waiting in (self.line.lanes.get(name), self.mirror.waiting_elsewhere.get(name)):
             if waiting:  # of two jobs, the shorter goes first and delays the other
                 wait_s += min(waiting.work, waiting.requests * work) / speed
