@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import REMOVE, Body
+from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 
 OPENAI_AND_ANTHROPIC = frozenset(APIS) - {"/generate"}
@@ -127,7 +128,11 @@ class Handshake(ABC):
 
         Such a request is served whole where the engine allows that, and otherwise once for each choice.
         """
-        return api.choices(body) == 1 and api.prompts(body) == 1 and not api.needs_prompt_pass(body)
+        if api.prompts(body) == 1 and not api.needs_prompt_pass(body):
+            return api.choices(body) == 1
+        if self.serves_whole:
+            return False
+        raise Refusal(400, "unsupported", "This model takes one prompt a request, with no prompt logprobs.")
 
     def can_slice(self, api: Api, body: Body) -> bool:
         return False

@@ -1,0 +1,77 @@
+"""What is particular to vLLM's connectors, and data-parallel ranks on vLLM and SGLang."""
+
+import pytest
+
+from pdproxy.engines.vllm import Vllm
+from tests.handshakes.rigs import counts, request, rig_for, right_text
+from tests.sim.legs import CHAT, MESSAGES, RESPONSES
+from tests.support.rig import until
+
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 4}}
+
+
+async def test_mooncake_keeps_the_kv_when_the_first_token_ends_the_answer(tmp_path):
+    async with rig_for("vllm-mooncake", tmp_path, sim={"answer_tokens": 1}) as rig:
+        for path, mode in ((CHAT, "split"), (RESPONSES, "split"), (MESSAGES, "fallback")):
+            body = request(path)
+            assert (await rig.post(path, body)).text == right_text(rig, path, body)
+            assert (await rig.report()).mode == mode
+
+
+async def test_mooncake_follows_a_restarted_prefill_to_its_new_engine_id(tmp_path):
+    async with rig_for("vllm-mooncake", tmp_path) as rig:
+        await rig.prefill.restart()
+        (endpoint,) = [each for each in rig.pool.endpoints.values() if each.role == "prefill"]
+        await until(lambda: rig.prefill.dialect.engine_id in str(endpoint.facts.details))
+        await rig.post(CHAT, request(CHAT))
+        assert rig.decode.counters["transfers"] == 1
+
+
+async def test_a_mooncake_prefill_with_the_wrong_bootstrap_port_is_not_used(tmp_path):
+    rig = rig_for("vllm-mooncake", tmp_path)
+    async with rig.prefill, rig.decode:
+        rig.engines = []
+        rig.settings["prefill"] = [{"url": rig.prefill.url, "bootstrap_port": rig.decode.port}]
+        async with rig:
+            await until(lambda: "bootstrap_port" in (rig.state_of(rig.prefill)["problem"] or ""))
+            assert (await rig.post(CHAT, request(CHAT))).status == 200
+            assert not rig.prefill.requests
+
+
+@pytest.mark.parametrize("name", ["vllm-store", "vllm-push", "vllm-mooncake"])
+async def test_a_thinking_budget_does_not_fail_the_one_token_leg(name, tmp_path):
+    async with rig_for(name, tmp_path) as rig:
+        assert (await rig.post(MESSAGES, request(MESSAGES, **THINKING))).status == 200
+        assert rig.decode.requests[-1].body["thinking"] == THINKING["thinking"]
+        assert rig.decode.counters["transfers"] == 1
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-push", "vllm-mooncake", "sglang"])
+async def test_each_rank_is_an_endpoint_that_keeps_its_sessions_cache(name, tmp_path):
+    async with rig_for(name, tmp_path, sim={"ranks": 3}) as rig:
+        await until(lambda: sum(map(len, rig.pool.usable.values())) == 6)
+        used = set()
+        for rank in range(3):
+            wanted = {f"{rig.prefill.url}@{rank}", f"{rig.decode.url}@{(rank + 1) % 3}"}
+            rig.pool.set_drained(frozenset(rig.pool.endpoints.keys() - wanted))
+            body = request(CHAT)
+            cold, warm = [await rig.post(CHAT, body) for _ in range(2)]
+            assert cold.text == warm.text == right_text(rig, CHAT, body)
+            assert counts(CHAT, cold)[1] == 0 < counts(CHAT, warm)[1]
+            used.add(tuple(rank_named_by(engine.requests[-1]) for engine in rig.engines))
+        assert used == {(0, 1), (1, 2), (2, 0)}
+
+
+def rank_named_by(leg):
+    return int(leg.headers.get("x-data-parallel-rank", leg.body.get("routed_dp_rank")))
+
+
+def test_vllms_blocks_are_shared_out_among_its_ranks():
+    metrics = (
+        b'vllm:num_requests_running{engine="2",model_name="m"} 0.0\n'
+        b'vllm:num_requests_running{engine="3",model_name="m"} 0.0\n'
+        b'vllm:cache_config_info{block_size="16",cache_dtype="fp8",engine="2",num_gpu_blocks="100"} 1.0\n'
+    )
+    facts = Vllm().read_facts(metrics, prefill=True)
+    assert (facts.ranks, facts.capacity_tokens) == (2, 800)
+    assert facts.kv_layout == {"page_size": "16", "kv_dtype": "fp8"}
