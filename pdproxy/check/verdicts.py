@@ -26,27 +26,32 @@ _CACHE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-ca
 
 
 def on_failure(trial: Trial, pool: Pool) -> Finding | None:
-    subject, report = _subject(trial), trial.report
+    return _on_error(trial, pool) or _on_detour(trial, pool)
+
+
+def _on_error(trial: Trial, pool: Pool) -> Finding | None:
+    refusal, report, fix = trial.refusal, trial.report, _transfer_fix(trial, pool)
     if found := trial.engine_error():
         endpoint, exchange = found
         text = f"{endpoint.role_name} answered {exchange.status}: {_quoted(bytes(exchange.body), pool)}"
         if exchange.status in (401, 403):
-            return fail(subject, text, "Set engine_api_key to the key that the engines were started with.")
-        if exchange.status < 500 and not pool.handshake.uses_slots:
-            return fail(subject, text, "Check that --engine and the model's name suit these servers.")
-        return fail(subject, text, _transfer_fix(trial, pool))
-    if trial.refusal is not None and trial.refusal.reason == "timeout":
-        return fail(
-            subject,
-            f"no answer came in {report.ended_at - report.arrived_at:.0f} s.",
-            _transfer_fix(trial, pool),
-        )
-    if trial.refusal is not None or report.retries:
-        return fail(
-            subject,
-            f"the request failed ({', '.join(report.retries) or _cause(trial)}).",
-            _transfer_fix(trial, pool),
-        )
+            fix = "Set engine_api_key to the key that the engines were started with."
+        elif exchange.status < 500 and not pool.handshake.uses_slots:
+            fix = "Check that --engine and the model's name suit these servers."
+    elif report.retries:
+        text = f"the request failed ({report.retries[0]})."
+    elif refusal is None:
+        return None
+    elif refusal.reason == "timeout":
+        text = f"no answer came in {report.ended_at - report.arrived_at:.0f} s."
+    else:
+        text = f"the request failed ({refusal.__context__ or refusal.message})."
+    return fail(_subject(trial), text, fix)
+
+
+def _on_detour(trial: Trial, pool: Pool) -> Finding | None:
+    """It was answered, but not as it should have been."""
+    subject, report = _subject(trial), trial.report
     if "prompt_mismatch" in report.anomalies and trial.prefill is not None:
         counts = " and ".join(str(trial.own_usage(each).prompt) for each in (trial.prefill, trial.decode))
         fix = "Start both with the same model, tokenizer and chat template."
@@ -71,10 +76,8 @@ def on_transfer(trial: Trial, pool: Pool, loaded_tokens: int | None) -> Finding:
     own = trial.own_usage(trial.decode)
     moved = max(loaded_tokens or 0, own.cached or 0)
     if own.prompt and moved >= own.prompt / 2:
-        return ok(
-            subject,
-            f"KV moved: decode loaded {min(moved, own.prompt)} of {own.prompt} tokens, and {answered}.",
-        )
+        share = f"{min(moved, own.prompt)} of {own.prompt} tokens"
+        return ok(subject, f"KV moved: decode loaded {share}, and {answered}.")
     if loaded_tokens is not None or (pool.handshake.uses_slots and own.cached is not None):
         text = f"KV did not move: decode {answered}, but computed the prompt itself."
         fix = _transfer_fix(trial, pool)
@@ -101,11 +104,6 @@ def on_cache(repeat: Trial, pool: Pool) -> Finding:
 
 def _subject(trial: Trial) -> str:
     return f"pair {trial.prefill.name} -> {trial.decode.name}" if trial.prefill else trial.decode.name
-
-
-def _cause(trial: Trial) -> str:
-    assert trial.refusal is not None
-    return str(trial.refusal.__context__ or trial.refusal.message)
 
 
 def _transfer_fix(trial: Trial, pool: Pool) -> str:

@@ -72,7 +72,7 @@ class Prober:
     async def get_json(self, path: str) -> Any:
         """None if the engine has no such route, or does not answer."""
         with suppress(*_UNREADABLE):
-            status, raw = await self._get(path, self._settings.probe_timeout_s)
+            status, raw = await self.get(path, self._settings.probe_timeout_s)
             return loads(raw) if status == 200 else None
         return None
 
@@ -115,7 +115,7 @@ class Prober:
     async def _ask_health(self, timeout_s: float) -> tuple[Signal, str | None]:
         path = self._health_paths[0]
         try:
-            status, _ = await self._get(path, timeout_s)
+            status, _ = await self.get(path, timeout_s)
         except TimeoutError:
             return Signal.TIMED_OUT, f"{path} timed out"
         except aiohttp.ClientConnectorError as error:
@@ -129,7 +129,7 @@ class Prober:
 
     async def _answers(self) -> bool:
         with suppress(*_UNREADABLE):
-            await self._get("/v1/models", self._settings.probe_timeout_s / 2)
+            await self.get("/v1/models", self._settings.probe_timeout_s / 2)
             return True
         return False
 
@@ -137,14 +137,14 @@ class Prober:
         """Refresh its models and facts. Returns a complaint if it cannot be used."""
         server, timeout_s = self.server, self._settings.probe_timeout_s
         with suppress(*_UNREADABLE):
-            status, raw = await self._get("/v1/models", timeout_s)
+            status, raw = await self.get("/v1/models", timeout_s)
             if status in (401, 403):
                 return _complaint("/v1/models", status)
             server.models = {str(model["id"]): model for model in loads(raw)["data"]}
         facts, prefill = server.facts, server.role is Role.PREFILL
         if self._handshake.facts_path is not None:
             with suppress(*_UNREADABLE):
-                status, raw = await self._get(self._handshake.facts_path, timeout_s)
+                status, raw = await self.get(self._handshake.facts_path, timeout_s)
                 if status == 200:
                     facts = self._handshake.read_facts(raw, prefill=prefill)
         if prefill and (url := self._handshake.bootstrap_url(server.peer(None, facts))):
@@ -157,7 +157,7 @@ class Prober:
         server.facts = facts
         return None
 
-    async def _get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
+    async def get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
         return await self._fetch(self.server.url + path, self._access.headers, timeout_s)
 
     async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:

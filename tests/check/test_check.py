@@ -68,6 +68,14 @@ async def test_a_sound_pair_passes_and_nothing_is_left_on_it(pair, run, engine):
     assert prefill.pinned == 0
 
 
+@pytest.mark.parametrize(("engine", "fix"), [("llamacpp", "--slot-save-path"), ("vllm-store", "same store")])
+async def test_engines_that_need_a_shared_place(pair, run, tmp_path_factory, engine, fix):
+    one, other = ({"shared_dir": str(tmp_path_factory.mktemp("kv"))} for _ in range(2))
+    assert await run(*await pair(engine, one, one), engine=engine) == (0, [])
+    assert "KV moved" in run.output
+    only(await run(*await pair(engine, one, other), engine=engine), 1, fix)
+
+
 async def test_kv_is_seen_to_move_where_decode_reports_prefills_hits(pair, run):
     assert await run(*await pair(carries_cached=True)) == (0, [])
     assert "KV moved: decode loaded" in run.output
