@@ -1,7 +1,6 @@
 """The changes made to an engine's answer, whole or event by event."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 from pdproxy.apis.base import Api
@@ -13,24 +12,22 @@ SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
 """What reading an answer raises when it is not JSON, or not in its API's shape."""
 
 
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        yield
-    except SHAPE_ERRORS as error:
-        raise EngineError(f"the answer is malformed ({type(error).__name__})") from error
+def malformed(error: Exception) -> EngineError:
+    return EngineError(f"the answer is malformed ({type(error).__name__})")
 
 
 def read_answer(api: Api, raw: bytes) -> tuple[Any, Usage]:
     """An unstreamed answer and its usage. A batch on /generate answers with a list."""
-    with reading():
+    try:
         answer = loads(raw)
         usages = []
         for payload in answer if isinstance(answer, list) else [answer]:
             raise_if_error(payload)
             api.check_answer(payload)
             usages.append(api.read_usage(api.find_usage(payload) or {}))
-        return answer, usages[0] if len(usages) == 1 else total(usages)
+    except SHAPE_ERRORS as error:
+        raise malformed(error) from error
+    return answer, usages[0] if len(usages) == 1 else total(usages)
 
 
 def total(usages: Collection[Usage]) -> Usage:
@@ -45,7 +42,7 @@ class Editor:
 
     def __init__(self, api: Api, private: Collection[str]) -> None:
         self.api = api
-        self.private = private
+        self.private = frozenset(private)
         self.tally = Tally()
         self.prefill_answer: Any = None
         self.usage = Usage()
@@ -55,10 +52,10 @@ class Editor:
         """True if anything changed."""
         changed = False
         for holder in (payload, payload.get("response"), *(payload.get("choices") or ())):
-            if isinstance(holder, dict):
-                for field in holder.keys() & self.private:
+            if isinstance(holder, dict) and not self.private.isdisjoint(holder):
+                for field in self.private.intersection(holder):
                     del holder[field]
-                    changed = True
+                changed = True
         if self.prefill_answer is not None:
             changed |= self.api.graft(payload, self.prefill_answer)
         if (usage := self.api.find_usage(payload)) is None:
@@ -72,11 +69,13 @@ class Editor:
 
     def edit_whole(self, raw: bytes) -> bytes:
         answer, _ = read_answer(self.api, raw)
-        with reading():
+        try:
             if not isinstance(answer, list):
                 return dumps(answer) if self.edit(answer) else raw
             for index, payload in enumerate(answer):
                 self.edit({**payload, "index": index})  # The copy shares the objects that get edited.
+        except SHAPE_ERRORS as error:
+            raise malformed(error) from error
         edited = dumps(answer)
         _, self.usage = read_answer(self.api, edited)
         return edited

@@ -51,7 +51,7 @@ class Chat(ChoicesApi):
         yield from super().stamps(payload)
         for choice in payload.get("choices") or ():
             for call in (choice.get("delta") or {}).get("tool_calls") or ():
-                yield Stamp(("call", count(call, "index")), call, "id")
+                yield (("call", count(call, "index")), call, "id")
 
 
 def _call_pieces(calls: list[Json]) -> Iterator[Piece]:

@@ -46,7 +46,7 @@ class ChoicesApi(Api):
             _finish_reason(choice)
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
-        return Stamp("id", payload, "id"), Stamp("created", payload, "created")
+        return ("id", payload, "id"), ("created", payload, "created")
 
 
 def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:

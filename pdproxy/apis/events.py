@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 Json = dict[str, Any]
 
@@ -21,7 +23,7 @@ class Kind(Enum):
     END = auto()
 
 
-class Piece(NamedTuple):
+class Piece(Struct):
     """A part of the answer. The pieces of one channel add up to one text, however the events are cut."""
 
     channel: Hashable
@@ -31,17 +33,14 @@ class Piece(NamedTuple):
     key: str = ""
 
 
-class Event(NamedTuple):
+class Event(Struct):
     kind: Kind
     pieces: Sequence[Piece] = ()
 
 
-class Stamp(NamedTuple):
-    """A value that an engine makes up anew for each run, such as an id, and a client must see only one of."""
-
-    slot: Hashable
-    holder: Json
-    key: str
+Stamp = tuple[Hashable, Json, str]
+"""A value that an engine makes up anew for each run, such as an id, and a client must see only one of:
+a name for it, and its holder and key in the event."""
 
 
 class EngineError(Exception):

@@ -72,15 +72,15 @@ class Responses(Api):
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
         index = count(payload, "output_index")
-        yield Stamp(("id", index), payload, "item_id")
+        yield (("id", index), payload, "item_id")
         items = [(index, payload["item"])] if "item" in payload else []
         if response := payload.get("response"):
-            yield Stamp("id", response, "id")
-            yield Stamp("created", response, "created_at")
+            yield ("id", response, "id")
+            yield ("created", response, "created_at")
             items += enumerate(response.get("output") or ())
         for index, item in items:
-            yield Stamp(("id", index), item, "id")
-            yield Stamp(("call", index), item, "call_id")
+            yield (("id", index), item, "id")
+            yield (("call", index), item, "call_id")
 
     def mend(self, payload: Json, position: int, lead: str, request: Body) -> None:
         payload["sequence_number"] = position

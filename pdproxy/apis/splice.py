@@ -38,7 +38,8 @@ class Transcript:
             self.channels.setdefault(piece.channel, bytearray()).extend(dumps(piece.text)[1:-1])
 
     def size(self) -> int:
-        return sum(map(len, self.channels.values()))
+        """The bytes of output, which the opening events are not."""
+        return sum(map(len, self.channels.values())) - len(self.channels.get(OPENING, b""))
 
     def read(self) -> dict[Hashable, str]:
         return {channel: loads(b'"%b"' % bytes(text)) for channel, text in self.channels.items() if text}
@@ -130,7 +131,7 @@ def _cut(piece: Piece, length: int) -> Piece | None:
             piece.holder[piece.key] = rest
         else:
             del piece.holder[piece.key]
-    return piece._replace(text=rest) if rest else None
+    return Piece(piece.channel, rest, piece.holder, piece.key) if rest else None
 
 
 def _is_free_text(body: Body) -> bool:

@@ -8,6 +8,7 @@ MAX_EVENT_BYTES = 32 * 1024 * 1024
 DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
+_CR = ord("\r")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
@@ -20,6 +21,10 @@ class Splitter:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its blank line."""
         pending = self.pending
+        if not pending and _CR not in data:  # The usual case, without a copy or a regular expression.
+            *whole, rest = data.split(b"\n\n")
+            if not rest:
+                return [event + b"\n\n" for event in whole]
         searched = max(0, len(pending) - 2)
         pending += data
         events, start = [], 0
@@ -34,6 +39,8 @@ class Splitter:
 
 def parse(event: bytes) -> tuple[bytes, bytes | None]:
     """An event's other fields as lines, and its data; a comment has no data."""
+    if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and _CR not in event:
+        return b"", event[6:].strip() or None
     fields, data = b"", []
     for line in event.splitlines():
         if line.startswith(b"data:"):

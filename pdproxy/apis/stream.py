@@ -1,23 +1,22 @@
 """A client's event stream, fed by one engine attempt after another."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
 from pdproxy.apis import sse
-from pdproxy.apis.answer import Editor, reading
+from pdproxy.apis.answer import SHAPE_ERRORS, Editor, malformed
 from pdproxy.apis.events import TEXT, EngineError, Event, Json, Kind, raise_if_error
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
 
 _MAX_HELD_BYTES = 4 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
+_END = Event(Kind.END)
 _read_string = msgspec.json.Decoder(str).decode
 
 
-class _Template(NamedTuple):
+class _Template(msgspec.Struct, gc=False):
     """The bytes round the text of a plain text event, as the engine sends them and as the client gets them.
 
     An event that differs from a parsed one in that text alone needs no parsing.
@@ -29,12 +28,6 @@ class _Template(NamedTuple):
     edited_tail: bytes
 
 
-class _Held(NamedTuple):
-    raw: bytes
-    event: Event
-    payload: Json
-
-
 class Stream:
     """Tokens pass at once. Every other event is held until tokens or the end follow it.
 
@@ -42,7 +35,10 @@ class Stream:
     reason from an attempt that fails after it.
     """
 
-    def __init__(self, editor: Editor, emit: Callable[[bytes], None], *, hide_usage: bool = False) -> None:
+    def __init__(
+        self, editor: Editor, emit: Callable[[bytes, bool], None], *, hide_usage: bool = False
+    ) -> None:
+        """`emit` takes whole events, and whether they are the last."""
         self.editor = editor
         self.position = 0
         """Events sent to the client."""
@@ -52,20 +48,20 @@ class Stream:
         self._api = editor.api
         self._emit = emit
         self._hide_usage = hide_usage
-        self._sent_bytes = 0
+        self._sent_bytes = self._frames = 0
         self.begin()
 
     def begin(self, splice: Splice | None = None, *, prefill_pending: bool = False) -> None:
         """Start on an attempt, dropping what the last one left unsent."""
         self.prefill_pending = prefill_pending
         """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
-        self.backlog: deque[bytes] | None = None
+        self.backlog: list[bytes] | None = None
         """The events that wait for that."""
         self.progress = 0
         """This attempt's events, sent or not. Keep-alive comments don't count."""
         self._splice = splice
         self._splitter = sse.Splitter()
-        self._held: list[_Held] = []
+        self._held: list[tuple[bytes, Event, Json]] = []
         self._held_bytes = 0
         self._template: _Template | None = None
 
@@ -75,29 +71,29 @@ class Stream:
             self._sent_bytes = self.transcript.size()
             if self._sent_bytes > MAX_TRANSCRIPT_BYTES:
                 self.transcript = None
-        return max(self.position, self._sent_bytes // _BYTES_PER_TOKEN)
+        return max(1, self.position - self._frames, self._sent_bytes // _BYTES_PER_TOKEN)
 
     def feed(self, data: bytes) -> None:
         """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
         if not self._splitter.pending and (plain := self._plain(data)):
-            self._emit(plain)
+            self._emit(plain, False)
             return
-        events = self.backlog or deque()
-        events += self._splitter.feed(data)
-        self.backlog = None
+        events, self.backlog = [*(self.backlog or ()), *self._splitter.feed(data)], None
         out: list[bytes] = []
         try:
-            with reading():
-                while events and not self.ended:
-                    if plain := self._plain(events[0]):
-                        out.append(plain)
-                    elif not self._read(events[0], out):
-                        self._stop_at(events, out)
-                        break
-                    events.popleft()
+            for number, event in enumerate(events):
+                if self.ended:
+                    break
+                if plain := self._plain(event):
+                    out.append(plain)
+                elif not self._read(event, out):
+                    self._stop_at(events[number:], out)
+                    break
+        except SHAPE_ERRORS as error:
+            raise malformed(error) from error
         finally:
             if out:
-                self._emit(b"".join(out))
+                self._emit(b"".join(out), self.ended)
 
     def close(self) -> None:
         """The engine ended its response in good order. Without an end event, a finish reason will do."""
@@ -105,20 +101,19 @@ class Stream:
             self.feed(b"\n\n")
         if self.ended:
             return
-        if self._splitter.pending.strip() or not any(held.event.kind is Kind.FINISH for held in self._held):
+        if self._splitter.pending.strip() or not any(event.kind is Kind.FINISH for _, event, _ in self._held):
             raise EngineError("the stream ended before the answer did")
         out: list[bytes] = []
-        self._flush(out)
         self.ended = True
-        self._emit(b"".join(out))
+        self._flush(out)
+        self._emit(b"".join(out), True)
 
     def _plain(self, raw: bytes) -> bytes | None:
-        if self._template is None:
+        if (template := self._template) is None:
             return None
-        head, tail, edited_head, edited_tail = self._template
-        if not (raw.startswith(head) and raw.endswith(tail)):
+        if not (raw.startswith(template.head) and raw.endswith(template.tail)):
             return None
-        literal = raw[len(head) : -len(tail)]
+        literal = raw[len(template.head) : -len(template.tail)]
         if literal.strip() != literal:
             return None
         try:
@@ -129,19 +124,21 @@ class Stream:
         self.progress += 1
         if self.transcript is not None:
             self.transcript.text += literal[1:-1]
-        return raw if edited_head is None else edited_head + literal + edited_tail
+        return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
 
     def _read(self, raw: bytes, out: list[bytes]) -> bool:
         """False if the event has to wait for prefill's answer."""
         fields, data = sse.parse(raw)
         if data is None:
             return True
-        payload = {} if data == b"[DONE]" else loads(data)
-        raise_if_error(payload)
-        if payload.get("type") == "ping":
-            return True
-        event = Event(Kind.END) if data == b"[DONE]" else self._api.read_event(payload)
-        has_usage = self._api.find_usage(payload) is not None
+        if data == b"[DONE]":
+            payload, event, has_usage = {}, _END, False
+        else:
+            payload = loads(data)
+            raise_if_error(payload)
+            if payload.get("type") == "ping":
+                return True
+            event, has_usage = self._api.read_event(payload), self._api.find_usage(payload) is not None
         if has_usage and self.prefill_pending:
             return False
         self.progress += 1
@@ -158,16 +155,16 @@ class Stream:
                 return True
             event, changed = trimmed, bool(payload)
         edited = sse.frame(dumps(payload), fields) if changed else raw
-        self._held.append(_Held(edited, event, payload))
+        self._held.append((edited, event, payload))
         self._held_bytes += len(edited)
         if event.kind in (Kind.TOKENS, Kind.END) or self._held_bytes > _MAX_HELD_BYTES:
-            self._flush(out)
             self.ended = event.kind is Kind.END
+            self._flush(out)
             if event.kind is Kind.TOKENS and not has_usage:
                 self._template = _learn(raw, edited, event)
         return True
 
-    def _stop_at(self, events: deque[bytes], out: list[bytes]) -> None:
+    def _stop_at(self, events: list[bytes], out: list[bytes]) -> None:
         self.backlog = events
         self._template = None
         if self.position:
@@ -176,7 +173,8 @@ class Stream:
     def _flush(self, out: list[bytes]) -> None:
         for raw, event, payload in self._held:
             out.append(raw)
-            if self.transcript is not None:
+            self._frames += event.kind is not Kind.TOKENS
+            if self.transcript is not None and not self.ended:
                 self.transcript.add(event.pieces)
                 for slot, holder, key in self._api.stamps(payload):
                     if holder.get(key):

@@ -15,7 +15,7 @@ class Usage(NamedTuple):
     output: int | None = None
 
     def updated(self, later: "Usage") -> "Usage":
-        return Usage(*(old if new is None else new for old, new in zip(self, later, strict=True)))
+        return Usage(*[old if new is None else new for old, new in zip(self, later, strict=True)])
 
 
 def count(holder: Any, key: str) -> int | None:

@@ -39,7 +39,8 @@ class Sink(Protocol):
 
     def reply(self, status: int, body: bytes) -> None: ...
 
-    def write(self, events: bytes) -> None: ...
+    def write(self, events: bytes, last: bool = False) -> None:
+        """`last` also ends the stream."""
 
     def end(self) -> None: ...
 
@@ -56,7 +57,7 @@ class Collector:
     def reply(self, status: int, body: bytes) -> None:
         self.body = body
 
-    def write(self, events: bytes) -> None:
+    def write(self, events: bytes, last: bool = False) -> None:
         self._on_events(events)
 
     def end(self) -> None:

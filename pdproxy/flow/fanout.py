@@ -16,6 +16,10 @@ MAX_CHOICES = 128
 async def fan_out(call: Call, sink: Sink, serve: Callable[[Call, Sink], Coroutine[None, None, None]]) -> None:
     api, report = call.api, call.report
     samples = api.choices(call.body)
+    if samples == 1:
+        raise Refusal(
+            400, "unsupported", "This model's engines can neither split this request nor serve it whole."
+        )
     if samples > MAX_CHOICES:
         raise Refusal(400, "unsupported", f"`n` may be at most {MAX_CHOICES}.")
     merger = StreamMerger(api, samples)
@@ -47,8 +51,7 @@ async def fan_out(call: Call, sink: Sink, serve: Callable[[Call, Sink], Coroutin
         report.usage = merged_usage([child.report.usage for child in children])
         report.usage_is_estimate = any(child.report.usage_is_estimate for child in children)
     if report.stream:
-        sink.write(merger.close(report.usage))
-        sink.end()
+        sink.write(merger.close(report.usage), last=True)
     else:
         sink.reply(200, merge_answers(api, [collector.body for collector in collectors], report.usage))
 

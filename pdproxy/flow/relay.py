@@ -41,7 +41,6 @@ class Relay:
             self._on_progress(tokens)
             self._throttle()
         if stream.ended:
-            self._sink.end()
             if self._exchange is not None:
                 self._exchange.finish()
         elif stream.backlog:

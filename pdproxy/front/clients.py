@@ -158,8 +158,7 @@ def _refuse(refusal: Refusal, api: Api, report: Report, reply: Reply) -> None:
         return
     report.status, report.outcome = refusal.status, refusal.reason
     if reply.streaming:
-        reply.write(api.error_event(refusal, report.events_sent))
-        reply.end()
+        reply.write(api.error_event(refusal, report.events_sent), last=True)
         return
     if refusal.reason in ("slow_client", "invalid_http", "body_too_large", "memory_full"):
         reply.keep_alive = False

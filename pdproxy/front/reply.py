@@ -67,12 +67,15 @@ class Reply:
         self._send(self._head(status, length) + (b"" if self._head_only else body))
         self.done = True
 
-    def write(self, events: bytes) -> None:
+    def write(self, events: bytes, last: bool = False) -> None:
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
         if not self.streaming:
             self.streaming = True
             framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
             data = self._head(200, _STREAM_HEADERS + framing) + data
+        if last:
+            self.done = True
+            data += b"0\r\n\r\n" if self._chunked else b""
         self._writes += 1
         self._send(data)
 

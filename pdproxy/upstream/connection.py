@@ -30,14 +30,14 @@ class Connection(asyncio.Protocol):
         self._lingering: asyncio.TimerHandle | None = None
         self._reused_at: float | None = None
         self._head_bytes = 0
-        self._reusable = False
-        self._paused = False
+        self._chunks: list[bytes] = []
+        self._complete = self._reusable = self._paused = False
 
     def send(self, exchange: Exchange, head: bytes, body: bytes) -> None:
         self._exchange, exchange.carrier, exchange.sent = exchange, self, True
         self._reused_at = self._loop.time() if self.reads else None
         self._head_bytes = 0
-        self._reusable = False
+        self._complete = False
         self._transport.writelines((head, body))
 
     def is_open(self) -> bool:
@@ -45,12 +45,12 @@ class Connection(asyncio.Protocol):
 
     def abandon(self) -> None:
         self._exchange = None
-        self._reusable = False
         self._transport.abort()
 
     def linger(self) -> None:
-        self.set_paused(False)
-        self._lingering = self._loop.call_later(_LINGER_S, self.abandon)
+        if not self._complete:
+            self.set_paused(False)
+            self._lingering = self._loop.call_later(_LINGER_S, self.abandon)
 
     def set_paused(self, paused: bool) -> None:
         if paused != self._paused and self.is_open():
@@ -69,17 +69,22 @@ class Connection(asyncio.Protocol):
             self.abandon()
             return
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:
-            self._fail(cast(Exception, error.__context__))
+            try:
+                self._parser.feed_data(data)
+            finally:
+                if self._chunks:
+                    self._deliver(exchange)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(UpstreamError(Fault.MALFORMED, f"the response is not HTTP: {error}"))
-        if not exchange.status:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self._fail(UpstreamError(Fault.MALFORMED, "the response's headers have no end"))
-        elif self._reusable:
-            self._on_idle(self)
+        except Exception as error:  # It belongs to whoever reads the events, and `error` takes it there.
+            self._fail(error)
+        else:
+            if self._complete:
+                self._end(exchange)
+            elif not exchange.status:
+                self._head_bytes += len(data)
+                if self._head_bytes > _MAX_HEAD_BYTES:
+                    self._fail(UpstreamError(Fault.MALFORMED, "the response's headers have no end"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         exchange, self._exchange, self._parser = self._exchange, None, None
@@ -99,28 +104,36 @@ class Connection(asyncio.Protocol):
     # httptools' callbacks
 
     def on_message_begin(self) -> None:
-        if self._exchange is None:
-            self.abandon()  # A response that nobody asked for must never reach the next request.
+        if self._complete:  # A response that nobody asked for must never reach the next request.
+            self._reusable = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._exchange is not None and (name := name.lower()) in _KEPT_HEADERS:
+        if self._exchange is not None and not self._complete and (name := name.lower()) in _KEPT_HEADERS:
             self._exchange.headers[name] = value
 
     def on_headers_complete(self) -> None:
         exchange = self._exchange
-        if (
-            exchange is not None
-            and self._parser is not None
-            and (status := self._parser.get_status_code()) >= 200
-        ):
+        if exchange is None or self._parser is None or self._complete:
+            return
+        if (status := self._parser.get_status_code()) >= 200:
             exchange.status = status
             is_events = exchange.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
             exchange.streaming = is_events and status == 200 and exchange.on_events is not None
 
     def on_body(self, data: bytes) -> None:
-        exchange = self._exchange
-        if exchange is None:
-            return
+        if not self._complete:
+            self._chunks.append(data)
+
+    def on_message_complete(self) -> None:
+        if self._exchange is not None and self._exchange.status and self._parser and not self._complete:
+            self._complete, self._reusable = True, self._parser.should_keep_alive()
+
+    # After each read
+
+    def _deliver(self, exchange: Exchange) -> None:
+        """All of a read's chunks at once, so that they cost the client one write."""
+        data = b"".join(self._chunks)
+        self._chunks.clear()
         if not exchange.streaming:
             exchange.body += data
             if len(exchange.body) > MAX_ANSWER_BYTES:
@@ -128,25 +141,18 @@ class Connection(asyncio.Protocol):
         elif exchange.on_events is not None:
             exchange.on_events(data)
 
-    def on_message_complete(self) -> None:
-        exchange = self._exchange
-        if exchange is None or not exchange.status or self._parser is None:
-            return
+    def _end(self, exchange: Exchange) -> None:
         self._exchange = None
-        exchange.settle(None)
         if self._lingering is not None:
             self._lingering.cancel()
             self._lingering = None
         # An engine may answer before it has read the whole request; what is left would open the next one.
-        if (
-            self._parser.should_keep_alive()
-            and self.is_open()
-            and not self._transport.get_write_buffer_size()
-        ):
+        if self._reusable and self.is_open() and not self._transport.get_write_buffer_size():
             self.set_paused(False)
-            self._reusable = True
+            self._on_idle(self)
         else:
             self.abandon()
+        exchange.settle(None)
 
     def _fail(self, error: Exception) -> None:
         if self._exchange is not None:

@@ -1,6 +1,7 @@
 """What must hold for any bytes. Hypothesis checks it in the tests, and `make fuzz` with atheris."""
 
 import asyncio
+import contextlib
 import json
 
 from pdproxy.apis import APIS
@@ -49,7 +50,7 @@ def _use(body):
 def new_stream(api, **options):
     editor, out = Editor(api, ANSWER_FIELDS), []
     editor.tally.add_prefill(Usage(1000, 3, 1, 1))
-    return Stream(editor, out.append, **options), out
+    return Stream(editor, lambda events, last: out.append(events), **options), out
 
 
 def relayed(api, reads, **options):
@@ -78,10 +79,8 @@ def check_stream(api, wire, cut):
             stream.feed(wire)
     except (EngineError, Diverged):
         pass
-    try:
+    with contextlib.suppress(EngineError):
         stream.editor.edit_whole(wire)
-    except EngineError:
-        pass
     return whole
 
 

@@ -4,7 +4,6 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-
 from pdproxy.apis import APIS
 from pdproxy.apis.usage import Usage
 from pdsim.engine import expected_prompt_tokens, expected_text

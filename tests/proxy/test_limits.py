@@ -9,6 +9,8 @@ import pytest
 from tests.sim.legs import CHAT, MESSAGES, body_for
 from tests.support.rig import Rig
 
+POST = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+
 
 def padded(size):
     raw = json.dumps(body_for(MESSAGES)).encode()
@@ -61,9 +63,9 @@ async def test_too_many_fields_are_refused():
     [
         (b"", None),
         (b"POST /v1/completions HTTP/1.1\r\nHost:", None),
-        (b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{", 408),
+        (POST + b"Content-Length: 9\r\n\r\n{", 408),
         (
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Encoding: gzip\r\nContent-Length: 4\r\n\r\njunk",
+            POST + b"Content-Encoding: gzip\r\nContent-Length: 4\r\n\r\njunk",
             400,
         ),
         (b"GET /health HTTP/1.1\r\nHost: x\r\nBig: " + b"x" * 40_000 + b"\r\n\r\n", 400),
