@@ -12,6 +12,7 @@ from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.settings import FrontSettings
 from pdproxy.ledger.settings import RedisSettings
 from pdproxy.observe.settings import ObserveSettings
+from pdproxy.regions.settings import RegionSettings
 from pdproxy.tenants.settings import TenantSettings
 
 DEFAULT_POOL = "default"
@@ -20,7 +21,14 @@ _REDIS = RedisSettings.model_fields
 
 
 class Settings(
-    BaseSettings, ObserveSettings, BillingSettings, TenantSettings, FlowSettings, PoolSettings, FrontSettings
+    BaseSettings,
+    RegionSettings,
+    ObserveSettings,
+    BillingSettings,
+    TenantSettings,
+    FlowSettings,
+    PoolSettings,
+    FrontSettings,
 ):
     """A pool's settings at the top level describe the one pool, or are the defaults of those in `pools`."""
 

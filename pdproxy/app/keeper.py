@@ -34,7 +34,7 @@ class PoolKeeper:
         self._ledgers = ledgers
         self._count_event = count_event
         self._events: KvEvents | None = None
-        self._limits = FlowSettings()
+        self.limits = FlowSettings()
         """Shared by every flow, and changed in place."""
         self._retiring: set[asyncio.Task[None]] = set()
 
@@ -56,7 +56,7 @@ class PoolKeeper:
         wanted, before = settings.pool_settings(), self._pools.flows
         fresh = await self._prepare(wanted)
         for name in FlowSettings.model_fields:
-            setattr(self._limits, name, getattr(settings, name))
+            setattr(self.limits, name, getattr(settings, name))
         for name, flow in before.items():
             if name in fresh or name not in wanted:
                 flow.dispatcher.stop_following()
@@ -96,7 +96,7 @@ class PoolKeeper:
         return pool
 
     def _flow(self, pool: Pool) -> Flow:
-        flow = Flow(Dispatcher(pool, self._ledgers.open(pool.name), self._limits, self._events), self._limits)
+        flow = Flow(Dispatcher(pool, self._ledgers.open(pool.name), self.limits, self._events), self.limits)
         if pool.settings.allowed_prefills:
             self._pools.sidecars[flow] = Sidecar(pool)
         return flow

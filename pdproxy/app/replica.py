@@ -20,13 +20,15 @@ from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.admin import admin_app
-from pdproxy.front.clients import ClientRoutes
+from pdproxy.front.clients import ClientRoutes, Gate
 from pdproxy.front.listener import Listener
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.report import Report
 from pdproxy.observe.state import fleet_state
 from pdproxy.settings import Settings
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 log = structlog.get_logger()
 
@@ -52,6 +54,8 @@ class App:
         self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
         self.admin = admin_app(settings, self.keeper.edits, self.state)
         moving_in.add_routes(self.admin, self.keeper.edits, self.state)
+        self.routes: dict[str, Handler] = dict.fromkeys(moving_in.PROBES, self._answer_probe)
+        """Those of the client listener that are not the clients' own."""
         self.on_reload: list[Callable[[Settings], None]] = []
         self.live_settings = {*PoolSettings.model_fields, *FlowSettings.model_fields, "pools", "aliases"}
         """Those that a reload applies. The rest need a restart."""
@@ -66,6 +70,8 @@ class App:
             "ready": self.clients.ready,
             "open_requests": len(self.clients.drain.open),
             "buffered_bytes": self.clients.intake.buffered_bytes,
+            "region": self.settings.region,
+            "regions": self.pools.abroad.describe() if self.pools.abroad else [],
             "config": self.config_state,
             "version": __version__,
         }
@@ -86,7 +92,11 @@ class App:
             await self.open_pools(stack)
             await asyncio.gather(self.ledgers.start(), self.keeper.edits.start())
             await start_observing(self, stack)
-            gate = await start_accounting(self, stack)
+            gate: Gate = await start_accounting(self, stack)
+            if self.settings.regions:
+                from pdproxy.app.abroad import start_regions
+
+                gate = start_regions(self, gate, stack)
             self.clients = ClientRoutes(self.settings, gate, self.pools, self.observers)
             await self._open_admin(stack)
             await self._open_clients(stack)
@@ -122,9 +132,10 @@ class App:
         stack.push_async_callback(listener.close)
 
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        if path := moving_in.PROBES.get(request.path):
-            request = request.clone(rel_url=path)
-        return self.clients.handle(request)
+        return self.routes.get(request.path, self.clients.handle)(request)
+
+    def _answer_probe(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        return self.clients.handle(request.clone(rel_url=moving_in.PROBES[request.path]))
 
 
 def listen_error(host: str, port: int, flag: str, error: OSError) -> ConfigError:

@@ -21,6 +21,11 @@ class Abroad(Protocol):
     @property
     def looked(self) -> bool: ...
 
+    @property
+    def can_serve(self) -> bool: ...
+
+    def describe(self) -> list[dict[str, Any]]: ...
+
     def models(self) -> Models: ...
 
     def serve(self, call: Call, sink: Sink, model: str) -> Awaitable[None]: ...
@@ -46,7 +51,7 @@ class Pools:
         here = any(flow.pool.can_serve for flow in self.flows.values())
         if self.abroad is None:
             return self.started and here
-        return self.started and self.abroad.looked and (here or bool(self.abroad.models()))
+        return self.started and self.abroad.looked and (here or self.abroad.can_serve)
 
     def models(self) -> dict[str, dict[str, Any]]:
         """The entries of `/v1/models`, by name."""
@@ -75,7 +80,7 @@ class Pools:
     async def serve_here(self, flow: Flow, call: Call, sink: Sink, model: str) -> None:
         pool, report = flow.pool, call.report
         report.pool, report.model = pool.name, listed_name(model, pool.models) or ""
-        if lacking := pool.lacking.get(model):
+        if lacking := pool.lacking.get(report.model):
             call.avoid |= lacking
         self.open_requests[flow] = self.open_requests.get(flow, 0) + 1
         try:

@@ -1,0 +1,1 @@
+"""Other regions' pdproxy as places to serve a request: sessions go where their cache is."""

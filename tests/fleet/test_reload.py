@@ -1,0 +1,114 @@
+"""The config changes under open requests."""
+
+import asyncio
+import json
+import signal
+import sys
+
+import pytest
+import trustme
+
+from pdproxy.app import reloading
+from pdproxy.config import ConfigError, Source
+from tests.fleet.site import QUICK
+from tests.support.rig import until
+
+
+@pytest.mark.parametrize("more", [{}, {"ttft_target": 2}], ids=["same pool", "pool made anew"])
+async def test_a_stream_outlasts_the_removal_of_its_endpoints(site, more):
+    old, new = await site.pair(), await site.pair()
+    replica = await site.replica(prefill=[old[0].url], decode=[old[1].url])
+    finish = await replica.held_stream(old[1])
+    await replica.reload(prefill=[new[0].url], decode=[new[1].url], **more)
+    assert replica.app.clients.ready or not more
+    assert (await replica.chat()).decode == new[1].url
+    await finish()
+    await until(lambda: set(replica.endpoints) == {new[0].url, new[1].url})
+    await until(lambda: not any(old[1].url in task.get_name() for task in asyncio.all_tasks()))
+
+
+async def test_no_request_fails_while_the_fleet_keeps_changing(redis, site):
+    pairs = [await site.pair() for _ in range(3)]
+
+    def settings(turn):
+        chosen = [pairs[turn % 3], pairs[(turn + 1) % 3]]
+        roles = {"prefill": [pair[0].url for pair in chosen], "decode": [pair[1].url for pair in chosen]}
+        return {"pools": {f"p{turn // 6}": roles}, "ttft_target": 5 + turn // 4, "redis_url": redis.url}
+
+    async def user(name):
+        while not done:
+            assert not (await replica.chat(name, stream=True)).retries
+
+    replica, done = await site.replica(**settings(0)), False
+    async with asyncio.TaskGroup() as users:
+        for number in range(4):
+            users.create_task(user(f"user {number}"))
+        for turn in range(1, 10):
+            await replica.reload(**settings(turn))
+            goal = len(replica.reports) + 6
+            await until(lambda goal=goal: len(replica.reports) >= goal)
+        done = True
+    assert {report.pool for report in replica.reports} == {"p0", "p1"}
+    await until(lambda: not any(each["inflight_tokens"] for each in replica.endpoints.values()))
+
+
+async def test_a_pool_that_cannot_be_made_changes_nothing(site, tmp_path):
+    engine = await site.engine("whole")
+    replica = await site.replica(unsplit=[engine.url])
+    (tmp_path / "ca.pem").write_text("not a certificate")
+    pools = {
+        "a": {"unsplit": [engine.url]},
+        "b": {"unsplit": [engine.url], "engine_ca_file": tmp_path / "ca.pem"},
+    }
+    with pytest.raises(ConfigError, match="engine_ca_file"):
+        await replica.reload(pools=pools)
+    assert (await replica.chat()).pool == "default"
+
+
+async def test_the_file_is_watched_and_a_bad_one_leaves_the_old_settings(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(reloading, "LOOK_S", 0.01)
+    first, second = await site.engine("whole"), await site.engine("whole")
+    file = tmp_path / "pdproxy.yaml"
+    file.write_text(f"unsplit: [{first.url}]")
+    replica = await site.replica(unsplit=[first.url])
+    state = replica.app.config_state
+    async with reloading.Reloader(Source(QUICK, file), replica.app.settings).watching(replica.app):
+        for text, words in (
+            ("unsplit: [", "line 1"),
+            ("", "no prefill endpoint"),
+            ("unsplt: x", "`unsplit`"),
+        ):
+            file.write_text(text)
+            await until(lambda words=words: words in (state["problem"] or ""))
+            assert (await replica.chat()).decode == first.url
+        # As Kubernetes changes a ConfigMap.
+        (tmp_path / "next").write_text(f"unsplit: [{second.url}]\nredis_prefix: other")
+        (tmp_path / "link").symlink_to("next")
+        (tmp_path / "link").replace(file)
+        await replica.using(second)
+    assert state == {"reloads": 1, "problem": None, "needs_restart": ["redis_prefix"]}
+
+
+async def test_sighup_reloads_a_real_process(site, tmp_path):
+    engine = await site.engine("whole")
+    file = tmp_path / "pdproxy.yaml"
+    file.write_text(f"port: 0\nadmin_port: 0\nunsplit: [{engine.url}]\nengine_ca_file: ca.pem")
+    (ca_file := tmp_path / "ca.pem").write_bytes(trustme.CA().cert_pem.bytes())
+    command = sys.executable, "-m", "pdproxy", "serve", "--config", file
+    process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
+
+    async def logged(event):
+        while (line := json.loads(await process.stderr.readline()))["event"] != event:
+            pass
+        return line
+
+    try:
+        await logged("listening")
+        file.write_text(file.read_text() + "\nmax_wait_s: 9")
+        assert (await logged("config_reloaded"))["changed"] == ["max_wait_s"]
+        ca_file.unlink()  # The file itself does not change, so only the signal can reveal this.
+        process.send_signal(signal.SIGHUP)
+        assert "engine_ca_file" in (await logged("config_rejected"))["problem"]
+    finally:
+        process.terminate()
+        assert await process.wait() == 0
