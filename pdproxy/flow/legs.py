@@ -41,8 +41,14 @@ class Legs:
 
     def verdict(self, exchange: Exchange, endpoint: Endpoint) -> Exception | None:
         error = verdict(exchange, endpoint)
-        if isinstance(error, Refusal) and self._pool.handshake.is_own_fault(error.message):
+        if not isinstance(error, Refusal):
+            return error
+        handshake = self._pool.handshake
+        if handshake.is_own_fault(error.message):
             return Failure(Cause.ERROR, endpoint, error.status)
+        for field in handshake.private_fields:  # A validation error can quote the whole leg.
+            if field.encode() in exchange.body:
+                error = Refusal(error.status, error.reason, error.message.partition(field)[0])
         return error
 
     def fail(self, error: Exception) -> None:

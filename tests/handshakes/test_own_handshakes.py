@@ -89,6 +89,9 @@ async def test_declared_private_fields_pass_neither_way(tmp_path):
             answer = await rig.post(CHAT, request(CHAT, stream=stream, ticket="forged"))
             assert answer.status == 200 and b"system_fingerprint" not in answer.raw
         assert not [leg for engine in rig.engines for leg in engine.requests if "ticket" in leg.body]
+        rig.decode.inject("refuse", status=400, body={"error": {"message": "Bad: {'ticket': 'at 10.0.0.5'}"}})
+        answer = await rig.post(CHAT, request(CHAT))
+        assert answer.status == 400 and b"Bad" in answer.raw and b"10.0.0.5" not in answer.raw
 
 
 @pytest.mark.parametrize("serves_whole", [True, False])
