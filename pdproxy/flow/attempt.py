@@ -85,8 +85,9 @@ class Attempt(ABC):
         self._report.prefill_s += monotonic() - self._started_at
         tally = errand.editor.tally
         tally.add_prefill(usage)
-        if errand.dispatcher.events is not None and usage.prompt and usage.cached is not None:
-            cached, took_s = max(0, usage.cached - tally.sliced_computed), self._report.prefill_s
+        if errand.dispatcher.events is not None and usage.prompt:
+            # SGLang's Messages leaves out a count of 0.
+            cached, took_s = max(0, (usage.cached or 0) - tally.sliced_computed), self._report.prefill_s
             errand.dispatcher.events.prefilled(
                 prefill.name, errand.job.prompt.chain, usage.prompt, cached, took_s
             )
