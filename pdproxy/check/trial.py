@@ -42,7 +42,9 @@ class Trial:
         """What the endpoint itself reported, before the flow rewrote it."""
         for exchange in self.exchanges[endpoint]:
             with suppress(EngineError):
-                return read_answer(APIS[self.report.route], bytes(exchange.body))[1]
+                _, usage = read_answer(APIS[self.report.route], bytes(exchange.body))
+                if usage.prompt is not None:  # Not the call that moves a slot.
+                    return usage
         return Usage()
 
     def engine_error(self) -> tuple[Endpoint, Exchange] | None:

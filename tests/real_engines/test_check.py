@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -33,6 +34,12 @@ def careless():
         patch.setitem(LAUNCHES, "vllm-careless", careless_vllm)
         with servers.running("vllm-careless") as (server,):
             yield server
+
+
+def llamacpp_in(folder, ports):
+    launch = LAUNCHES["llamacpp-prefill"](ports)
+    launch.command[launch.command.index("--slot-save-path") + 1] = str(folder)
+    return launch
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +121,16 @@ def test_sglang_without_the_engine_flag(sglang):
     prefill, decode, _ = sglang
     status, said = check("--prefill", prefill.url, "--decode", decode.url)
     assert (status, said.count("Fix: Use --engine sglang.")) == (1, 2)
+
+
+def test_llamacpp_with_and_without_a_shared_folder(monkeypatch, tmp_path_factory):
+    shared, own = tmp_path_factory.mktemp("slots"), tmp_path_factory.mktemp("slots")
+    folders = {"check-prefill": shared, "check-decode": shared, "check-stray": own}
+    for name, folder in folders.items():
+        monkeypatch.setitem(LAUNCHES, name, partial(llamacpp_in, folder))
+    with servers.running(*folders) as (prefill, decode, stray):
+        flags = ("--prefill", prefill.url, "--decode", decode.url, "--decode", stray.url)
+        status, said = check("--engine", "llamacpp", *flags)
+    assert f"ok pair {prefill.url} -> {decode.url}: KV moved" in said
+    assert f"FAIL pair {prefill.url} -> {stray.url}" in said
+    assert (status, "Fix: Start both servers with --slot-save-path" in said) == (1, True)

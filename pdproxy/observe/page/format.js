@@ -66,17 +66,16 @@ function bar(...parts) {
 
 const gauge = (kind, ratio, text) => h("span.gauge", bar([ratio >= 0.9 ? "full" : kind, ratio]), text);
 
-/** A line from zero up. A gap in the values is a gap in the line. */
+/** A line from zero up. It passes over the steps that have no value. */
 function sparkline(values, label, { target, top } = {}) {
   const highest = Math.max(...values.map((value) => value ?? 0), top ?? 0) || 1;
   const y = (value) => (40 - (38 * value) / highest).toFixed(1);
   const x = (index) => (100 - (100 * (values.length - 1 - index)) / Math.max(11, values.length - 1)).toFixed(1);
-  const points = values.map((value, index) =>
-    value == null ? "" : `${values[index - 1] == null ? "M" : "L"}${x(index)} ${y(value)}h0`);
+  const points = values.flatMap((value, index) => (value == null ? [] : `${x(index)} ${y(value)}`));
   return h("svg", { viewBox: "0 0 100 40", preserveAspectRatio: "none", role: "img", "aria-label": label },
     h("path.axis", { d: "M0 40H100" }),
     target <= highest && h("path.target", { d: `M0 ${y(target)}H100` }),
-    h("path", { d: points.join("") }));
+    points.length > 0 && h("path", { d: `M${points.join("L")}h0` }));
 }
 
 /** Each column is a heading, a class, an explanation, and a function from a row to the cell's content. */

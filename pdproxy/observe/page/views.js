@@ -5,6 +5,7 @@ const PHASES = ["waiting", "prefill", "handover"];
 const MOST_ROWS = 12;
 const ROWS_OF_MANY = 6;
 const FIRST_REQUESTS = 20;
+const RATE_STEPS = 4;
 
 const matches = (view, ...texts) => texts.some((text) => text?.toLowerCase().includes(view.filter));
 const toggle = (view, key, label) => h("button", { "data-toggle": key, "aria-pressed": view.on.has(key) }, label);
@@ -30,7 +31,7 @@ function problems({ pools, ledger, config, regions }) {
   if (config.needs_restart.length) say("warn", `These changes need a restart: ${config.needs_restart.join(", ")}`);
   for (const each of regions) if (!each.healthy && each.problem) say("warn", `Region ${each.name} is out: ${each.problem}`);
   for (const pool of pools) {
-    if (!pool.can_serve) say("bad", `Pool ${pool.name} cannot serve: it lacks usable endpoints. "pdproxy check" says why.`);
+    if (!pool.can_serve) say("bad", `The pool "${pool.name}" cannot serve: it lacks usable endpoints. Run pdproxy check to see why.`);
     if (pool.discovery_problem) say("warn", `Discovery fails in pool ${pool.name}: ${pool.discovery_problem}`);
     const pairs = pool.avoided_pairs.map((pair) => pair.map(shortUrl).join(" → "));
     if (pairs.length) say("warn", `KV transfers fail on ${plural(pairs.length, "pair")} in pool ${pool.name}, now avoided: ${pairs.slice(0, 5).join(", ")}`);
@@ -42,14 +43,15 @@ function problems({ pools, ledger, config, regions }) {
 
 function tiles(state, { summary, history }) {
   const loosest = (key) => Math.max(0, ...state.pools.map((pool) => pool[key]));
+  const lately = (rates) => sum(rates.slice(-RATE_STEPS)) / Math.min(RATE_STEPS, rates.length);
   const span = age(history.step_s * history.requests_per_s.length);
   const scope = state.ledger.replicas > 1 ? " in this replica" : "";
   const failed = summary.failed > 0 && h("span.bad", ` · ${summary.failed} of the last ${summary.requests} failed`);
   const sessions = summary.requests ? `${percent(summary.with_session / summary.requests)} come with a session` : "No recent requests";
   return [
     h("div.tiles",
-      tile("Requests", count(history.requests_per_s.at(-1)), "a second",
-        [`${count(history.output_tokens_per_s.at(-1))} output tokens a second`, failed],
+      tile("Requests", count(lately(history.requests_per_s)), "a second",
+        [`${count(lately(history.output_tokens_per_s))} output tokens a second`, failed],
         sparkline(history.requests_per_s, "Requests a second")),
       latencyTile("Time to first token", summary.ttft_s, history.ttft_p90_s, loosest("ttft_target_s")),
       latencyTile("Time per token", summary.tpot_s, history.tpot_p90_s, loosest("tpot_target_s")),
@@ -173,7 +175,7 @@ function why(request) {
     ...request.anomalies.map(words),
   ];
   const listed = (items) => items.filter(Boolean).map((item) => ` · ${item}`).join("");
-  return [reason || h("span.dim", request.route), h("span.dim", listed(notes)), h("span.warn", listed(troubles))];
+  return [reason || h("span.dim", request.outcome === "ok" ? request.route : "Not placed"), h("span.dim", listed(notes)), h("span.warn", listed(troubles))];
 }
 
 function outcome({ status, outcome }) {
@@ -203,10 +205,10 @@ function requestsCard(activity, view) {
   const endpoint = (url) => (url ? name(shortUrl(url), url) : NONE);
   const columns = [
     ["Ago", "number.dim", "Since it ended", (each) => age(each.age_s)],
-    ["Status", "", "", outcome],
+    ["Status", "wraps", "", outcome],
     ["Request", "", "Its x-request-id", (each) => name(each.request_id.slice(0, 8), `${each.request_id} on ${each.route}`)],
     rows.some((each) => each.tenant) && ["Tenant", "", "", (each) => name(each.tenant || NONE)],
-    varies("model") && ["Model", "", "", (each) => name(each.model || NONE)],
+    varies("model") && ["Model", "", "", (each) => name(each.model.split("/").at(-1) || NONE, each.model)],
     ["Session", "", "A digest of the client's session id", (each) => (each.session ? name(each.session.slice(0, 8), each.session) : NONE)],
     ["Prefill", "", "", (each) => endpoint(each.prefill)],
     ["Decode", "", "", (each) => endpoint(each.decode)],
