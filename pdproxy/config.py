@@ -1,21 +1,19 @@
 """Reading the settings: flags beat variables, which beat the file. An error names its place and its fix."""
 
 import difflib
-import json
 import os
 import re
 import typing
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
+from pdproxy import yaml_text
 from pdproxy.settings import Settings
 
 PREFIX = "PDPROXY_"
@@ -41,7 +39,7 @@ class Source:
 
 
 def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
-    from_file = _as_written(Settings, _read_file(file), file.parent) if file else {}
+    from_file = _read_file(file) if file else {}
     from_environment = _as_written(Settings, _read_environment(), Path())
     try:
         return Settings(**from_file | from_environment | _as_written(Settings, dict(flags), Path()))
@@ -53,7 +51,7 @@ def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
         elif key in from_environment:
             place = f"{PREFIX}{str(key).upper()}: "
         else:
-            place = f"{file}: {'.'.join(map(str, (key, *rest)))}: " if key else ""
+            place = f"{file}: {'.'.join(map(_shown, (key, *rest)))}: " if key else ""
         raise ConfigError(place + _explain(problem)) from None
 
 
@@ -78,56 +76,41 @@ def _read_environment() -> dict[str, Any]:
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        raw = file.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
+        document = yaml_text.parse(yaml_text.decode(file.read_bytes()))
+        if not isinstance(document, dict | None):
+            raise ValueError("expected lines such as `engine: vllm` at the top level")
+        return dict(_as_written(Settings, _expanded(document or {}), file.parent))
     except OSError as error:
         raise ConfigError(f"{file}: cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    document = _parse(text, str(file))
-    if not isinstance(document, dict | None):
-        raise ConfigError(f"{file}: expected lines such as `engine: vllm` at the top level")
-    return {_setting_name(key): _expanded(value, file) for key, value in (document or {}).items()}
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML drops all but the last of a repeated key, and with it, say, half of the endpoints."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen and name != "<<":
-                raise yaml.MarkedYAMLError(
-                    problem=f"`{name}` is set twice; keep one", problem_mark=key.start_mark
-                )
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
-def _parse(text: str, place: str) -> Any:
+def _parse(text: str, variable: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
-        line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
-        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
-        raise ConfigError(f"{place}:{line} {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{place}: this is not YAML text") from None
+        return yaml_text.parse(text)
+    except ValueError as error:
+        raise ConfigError(f"{variable}: {error}") from None
 
 
-def _expanded(value: Any, file: Path) -> Any:
+def _expanded(value: Any) -> Any:
     """`${NAME}` stands for a variable, so that secrets can stay out of the file."""
 
     def look_up(reference: re.Match[str]) -> str:
         if reference[1] not in os.environ:
-            raise ConfigError(f"{file}: it refers to the variable {reference[1]}, which is not set")
+            raise ValueError(f"it refers to the variable {reference[1]}, which is not set")
         return os.environ[reference[1]]
 
     if isinstance(value, dict):
-        return {key: _expanded(item, file) for key, item in value.items()}
+        return {key: _expanded(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_expanded(item, file) for item in value]
-    return _REFERENCE.sub(look_up, value) if isinstance(value, str) else value
+        return [_expanded(item) for item in value]
+    return _REFERENCE.sub(look_up, value) if type(value) is str else value
+
+
+def _shown(step: int | str) -> str:
+    """Where a space is missing after the colon, a setting's name runs on into its value."""
+    return str(step).partition(":")[0]
 
 
 def _setting_name(key: object) -> str:
@@ -143,14 +126,14 @@ def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
         origin, arguments = typing.get_origin(part), typing.get_args(part)
         if origin is typing.Literal and isinstance(value, str):
             return next((each for each in arguments if _setting_name(each) == _setting_name(value)), value)
-        if origin is list and isinstance(value, list | dict):
+        if origin is list and isinstance(value, list | dict | yaml_text.Bare):
             items = value if isinstance(value, list) else [value]
             return [_as_written(arguments[0], item, folder) for item in items if item is not None]
         if origin is dict and isinstance(value, dict):
             return {str(key): _as_written(arguments[1], item, folder) for key, item in value.items()}
         if is_model(part) and isinstance(value, dict):
             kinds = {name: field.annotation for name, field in part.model_fields.items()}
-            named = {_setting_name(key): item for key, item in value.items()}
+            named = _by_setting_name(value)
             return {
                 key: _as_written(kinds.get(key), item, folder)
                 for key, item in named.items()
@@ -158,9 +141,18 @@ def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
             }
         if part is Path and isinstance(value, str) and value.strip():
             return folder / os.path.expanduser(value.strip())
-        if part in (str, SecretStr) and type(value) in (int, float, date):
-            return str(value)
-    return value
+        if part in (str, SecretStr, int) and isinstance(value, str):
+            return str(value).strip()
+    return yaml_text.typed(value)
+
+
+def _by_setting_name(mapping: dict[Any, Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if (name := _setting_name(key)) in named:
+            raise ValueError(f"`{name}` is set twice; keep one")
+        named[name] = value
+    return named
 
 
 def parts(annotation: Any) -> Iterator[Any]:
@@ -181,7 +173,10 @@ def _explain(problem: ErrorDetails) -> str:
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         return message[0].lower() + message[1:] if message[1:2].islower() else message
     known = _fields_at(problem["loc"][:-1])
-    close = difflib.get_close_matches(str(problem["loc"][-1]), known, 1)
+    name = _shown(problem["loc"][-1])
+    if name in Settings.model_fields and problem["loc"][0] == "pools" and len(problem["loc"]) == 3:
+        return "it belongs at the top level, outside `pools`"
+    close = difflib.get_close_matches(name, known, 1)
     return "no such setting. " + (
         f"Did you mean `{close[0]}`?" if close else f"Those here are: {', '.join(known)}."
     )

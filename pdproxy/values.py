@@ -29,7 +29,10 @@ def _fit_for_a_header(key: SecretStr) -> SecretStr:
 
 def canonical_url(text: str) -> str:
     text = text.strip()
-    url = URL(text if "://" in text else f"http://{text}")
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError:  # Its message can quote a password.
+        url = URL()
     if url.user or url.password:
         raise ValueError("keep credentials out of the URL; keys have settings of their own")
     plain = url.scheme in ("http", "https") and url.port and not url.query_string

@@ -36,6 +36,8 @@ class Reloader:
 
     async def _watch(self, app: App) -> None:
         """Contents are compared, not times, since a ConfigMap changes by a swap of links."""
+        if self._source.file and self._source.file.exists() and not self._source.file.is_file():
+            return  # A pipe can be read only once.
         loaded: bytes | None = None
         seen: bytes | None = None
         while True:

@@ -124,6 +124,7 @@ class Changes:
                 writes += (field, read, wanted)
         if writes:  # The new version makes everybody read again, and so retry a write that lost a race.
             await self._redis.eval(_WRITE, 1, self._key, secrets.token_hex(8), *writes)
+            self._unsent = True  # Until it is read back: a flush just now would look like no change.
 
     def _merge(self, stored: dict[bytes, bytes]) -> None:
         before = self._changes.copy()

@@ -1,9 +1,8 @@
-"""Discovery and the manifests against a real kube-apiserver, with no nodes. `make test-kubernetes` runs it."""
+"""Discovery and the manifests against a real kube-apiserver. `make test-kubernetes` runs it."""
 
 import asyncio
 import json
 import secrets
-import time
 from pathlib import Path
 
 import trustme
@@ -36,10 +35,11 @@ class Cluster:
     def api_server(self):
         folder = self.folder
         flags = f"""--etcd-servers {self.etcd} --bind-address 127.0.0.1 --secure-port {self.port}
-            --advertise-address 127.0.0.1 --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24
+            --advertise-address 127.0.0.1 --endpoint-reconciler-type none
+            --service-cluster-ip-range 10.0.0.0/24 --authorization-mode RBAC
             --tls-cert-file {folder}/server.crt --tls-private-key-file {folder}/server.key
-            --service-account-key-file {folder}/server.key --service-account-signing-key-file {folder}/server.key
-            --service-account-issuer {self.url} --token-auth-file {folder}/tokens.csv --authorization-mode RBAC
+            --service-account-key-file {folder}/server.key --service-account-issuer {self.url}
+            --service-account-signing-key-file {folder}/server.key --token-auth-file {folder}/tokens.csv
             --disable-admission-plugins ServiceAccount"""
         return running("kube-apiserver", *flags.split())
 
@@ -89,9 +89,7 @@ async def test_pods_are_followed_with_the_manifests_own_account(site, tmp_path, 
         assert (await replica.chat()).decode == decode.url
 
         await cluster.run_pod("late", late)
-        began = time.monotonic()
         await replica.using(prefill, decode, late)
-        print(f"A ready pod was usable after {time.monotonic() - began:.3f} s")
         await cluster.kubectl("label", "pod", "decode", "role=none", "--overwrite")
         await replica.using(prefill, late)
 

@@ -13,6 +13,7 @@ from pdproxy.regions.settings import RegionSettings
 from pdsim.engine import expected_text
 from tests.fleet.world import KEY, NAMES, World
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.support.redis import Relay
 from tests.support.rig import until
 
 LONG = "The lighthouse keeper kept a diary of storms. " * 40
@@ -184,6 +185,19 @@ async def test_a_hang_up_crosses_and_a_dying_region_breaks_the_stream_honestly(s
     assert b'"finish_reason":"length"' not in rest
     await until(lambda: len(world["us"].reports) == 2)
     assert [report.usage_is_estimate for report in world["us"].reports] == [True, True]
+
+
+async def test_a_request_moves_on_from_a_region_that_freezes_under_it(site):
+    world = await World.start(site)
+    session, (home, second, third) = await homed(world, "eu")
+    relay = await site.enter_async_context(Relay(world[home].app.port))
+    settings = world.settings(third) | {"port": 0, "probe_timeout_s": 0.5}
+    settings["regions"][home]["url"] = f"127.0.0.1:{relay.port}"
+    entry = await site.replica(**settings)
+    await until(lambda: all(region["healthy"] for region in entry.app.state()["regions"]))
+    relay.freeze()
+    report = await entry.chat(session, stream=True)
+    assert (report.to_region, report.retries) == (second, ["region_failed"])
 
 
 async def test_a_region_with_another_key_gets_no_prompt(site):
