@@ -4,7 +4,6 @@ import math
 from collections import OrderedDict
 from itertools import islice
 
-from pdproxy.routing.claims import Role
 from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.jobs import Job
 from pdproxy.routing.line import Line, Ticket
@@ -30,6 +29,7 @@ class Dispatcher:
         """In the order of joining. Each is in a lane, unpriced or stranded."""
         self.wake_at = math.inf
         self._target_s = settings.ttft_target
+        self._repriced_at = -math.inf
         self._unpriced: OrderedDict[Job, None] = OrderedDict()
         self._stranded: dict[Job, None] = {}
 
@@ -47,7 +47,7 @@ class Dispatcher:
             self.tenants.count(job, -1)
 
     def fleet_changed(self) -> None:
-        self.tenants.endpoints = len(self.fleet.by_role[Role.PREFILL] or self.fleet.endpoints) or 1
+        self.tenants.endpoints = len(self.fleet.computing) or 1
         for job, ticket in list(self.line.tickets.items()):
             if self.fleet.endpoints.get(ticket.endpoint.name) is not ticket.endpoint:
                 self.line.leave(job)
@@ -81,13 +81,20 @@ class Dispatcher:
             self._price(self._unpriced.popitem(last=False)[0], choices, now)
         if not self.waiting:
             return None
-        # Repricing lets jobs change lanes, so that no endpoint idles beside a queue that it could shorten.
-        interval_s = REPRICE * self._target_s
-        for ticket in list(islice((each for each in self.line.tickets.values() if not each.running), 2)):
-            self.wake_at = now + interval_s
-            if ticket.priced_at + interval_s <= now:
-                self._price(ticket.job, choices, now)
+        self._reprice_some(choices, now)
         return self._release(choices, now)
+
+    def _reprice_some(self, choices: dict[Job, Choice], now: float) -> None:
+        """Let jobs change lanes: briskly while an endpoint is idle, else slowly, as it seldom pays then."""
+        interval_s = REPRICE * self._target_s
+        if self.line.tickets:
+            self.wake_at = now + interval_s
+        if now < self._repriced_at + interval_s and all(each.load.work for each in self.fleet.computing):
+            return
+        for ticket in list(islice((each for each in self.line.tickets.values() if not each.running), 2)):
+            if ticket.priced_at + interval_s <= now:
+                self._repriced_at = now
+                self._price(ticket.job, choices, now)
 
     def _price(self, job: Job, choices: dict[Job, Choice], now: float, *, late: bool = False) -> None:
         """Put a job in the lane of the endpoint that is now its best."""

@@ -38,6 +38,11 @@ class Fleet:
         groups = {each.target.group for each in self.by_role[Role.DECODE]}
         self._pairable = [each for each in self.by_role[Role.PREFILL] if each.target.group in groups]
 
+    @property
+    def computing(self) -> list[Endpoint]:
+        """The endpoints that compute most prompts."""
+        return self.by_role[Role.PREFILL] or self.by_role[Role.DECODE]
+
     def prefills(self, job: Job) -> list[Endpoint]:
         """The prefill endpoints open to a job, leaving out those with only bad partners if others exist."""
         found = _open_to(job, self._pairable)

@@ -70,13 +70,16 @@ def closed_loop(
     """Users who start another conversation when one ends. `draw` gives ids from COMMON_IDS up for its own."""
 
     def user(number: int, start_s: float, seed: int) -> Iterator[Turn]:
-        rng = random.Random(f"{seed}/{number}")
+        rng, started = random.Random(f"{seed}/{number}"), False
         for count in itertools.count():
             shift = (number * 2**12 + count) * 2**33
             for think_s, request in draw(rng):
                 runs = tuple((first + shift * (first >= COMMON_IDS), size) for first, size in request.runs)
-                yield Turn(think_s + start_s, request._replace(runs=runs, session=f"{seed}-{number}-{count}"))
-                start_s = 0.0
+                yield Turn(
+                    think_s if started else start_s,
+                    request._replace(runs=runs, session=f"{seed}-{number}-{count}"),
+                )
+                started = True
 
     def users(load: float, seed: int) -> Iterator[Iterator[Turn]]:
         count = max(1, round(load))

@@ -71,8 +71,8 @@ def _open_loop(name: str, lengths: Callable[[random.Random], tuple[int, int]], u
 BUILT_IN = {
     workload.name: workload
     for workload in (
-        closed_loop("agents", _agent, usual_load=100),
-        closed_loop("chat", _chat, usual_load=1500, duration_s=360),
+        closed_loop("agents", _agent, usual_load=84),
+        closed_loop("chat", _chat, usual_load=800, duration_s=360),
         _open_loop(
             "summarising",
             lambda rng: (256 + _draw(rng, 9_000, 0.7, 100_000), _draw(rng, 250, 0.5, 2_000)),

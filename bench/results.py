@@ -1,0 +1,255 @@
+"""The simulations behind docs/results.md. Each section prints its table in Markdown."""
+
+import argparse
+import gc
+import heapq
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from unittest.mock import patch
+
+from pdproxy.routing import line, planner, pricing
+from pdsim.model.goodput import find_goodput
+from pdsim.model.report import plot
+from pdsim.model.rivals import RIVALS
+from pdsim.model.scenario import DECODE_H200, PREFILL_H200, Scenario
+from pdsim.model.simulation import LIMIT, PDPROXY, POLICIES, quantile, simulate
+from pdsim.model.study import Result, Study
+from pdsim.workloads import BUILT_IN, Turn, Workload, open_workload
+
+AGENTS, MOONCAKE = "coding-agents.jsonl", "mooncake-conversation.jsonl"
+REFERENCE = Scenario()
+SEEDS = (1, 2, 3)
+ABLATIONS = {
+    "no eviction charge": lambda: patch.object(pricing, "EVICTION_PRICE", 0),
+    "no late binding": lambda: patch.object(planner.Planner, "delay_s", lambda *_: 0),
+    "first come, first served": lambda: patch.object(line, "AGEING", 1e4),
+    "no price on a missed target": lambda: patch.multiple(pricing, MISS_PRICE=0, HARM=0),
+}
+
+
+class Runs:
+    """Simulations, each done once and kept in a file so that an interrupted session can go on."""
+
+    def __init__(self, traces: Path, store: Path, plots: Path | None) -> None:
+        self.store, self.plots = store, plots
+        self.workload = cache(lambda name: BUILT_IN.get(name) or open_workload(str(traces / name)))
+        self.known = dict(map(json.loads, store.read_text().splitlines())) if store.exists() else {}
+
+    def one(self, name, load, policy, scenario, seed, ablation=""):
+        key = repr((policy, name, float(load), seed, ablation, scenario))
+        if key not in self.known:
+            with ABLATIONS.get(ablation, lambda: patch.dict({}))():
+                outcome = simulate(self.workload(name), load, policy, scenario, seed)
+            ttfts = sorted(flight.ttft_s for flight in outcome.flights)
+            self.known[key] = outcome.summary(), [quantile(ttfts, at / 400) for at in range(1, 401)]
+            with self.store.open("a") as file:
+                print(json.dumps([key, self.known[key]]), file=file)
+        return self.known[key]
+
+    def mean(self, name, load, policy, scenario=REFERENCE, seeds=SEEDS, ablation=""):
+        runs = [self.one(name, load, policy, scenario, seed, ablation)[0] for seed in seeds]
+        return {figure: fmean(run[figure] for run in runs) for figure in runs[0]}
+
+    def search(self, name, start, policy, scenario=REFERENCE, seeds=SEEDS) -> Result:
+        result = Result(policy)
+
+        def attainment_at(load):
+            result.by_load[load] = self.mean(name, load, policy, scenario, seeds)
+            return result.by_load[load]["attainment"]
+
+        result.goodput = find_goodput(attainment_at, start, whole=self.workload(name).closed)
+        return result
+
+    def best_rivals(self, name, load, scenario=REFERENCE, seeds=SEEDS, count=2) -> list[Result]:
+        """The goodput of the rivals that do best at `load`, best first."""
+        ranked = sorted(
+            RIVALS, key=lambda rival: -self.mean(name, load, rival, scenario, seeds)["attainment"]
+        )
+        results = [self.search(name, load, rival, scenario, seeds) for rival in ranked[:count]]
+        return sorted(results, key=lambda result: -result.goodput)
+
+
+def row(*cells) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def latency_row(label, figures, *more) -> None:
+    shares = (f"{figures[name]:.1%}" for name in ("attainment", "cache_hits"))
+    row(label, *shares, *(f"{figures[f'ttft_{at}_s']:.1f}" for at in ("p90", "p99", "max")), *more)
+
+
+def compare(runs: Runs, name: str, load: float, start: float) -> list[Result]:
+    searched = [
+        runs.search(name, start, PDPROXY),
+        *runs.best_rivals(name, load),
+        runs.search(name, start, LIMIT),
+    ]
+    results = {policy: Result(policy) for policy in POLICIES} | {result.policy: result for result in searched}
+    for policy, result in results.items():
+        result.by_load[load] = runs.mean(name, load, policy)
+        result.ttfts_s = sorted(t for seed in SEEDS for t in runs.one(name, load, policy, REFERENCE, seed)[1])
+        latency_row(policy, result.by_load[load], f"{result.goodput:.3g}" if result.goodput else "")
+    return list(results.values())
+
+
+def agents(runs: Runs) -> None:
+    results = compare(runs, AGENTS, 64, 72)
+    if runs.plots:
+        plot(Study(runs.workload(AGENTS), REFERENCE, SEEDS), 64, results, runs.plots)
+
+
+def mooncake(runs: Runs) -> None:
+    compare(runs, MOONCAKE, 2.2, 2.53)
+
+
+def conditions(runs: Runs) -> None:
+    """Less to go on, at a load near pdproxy's goodput."""
+    for label, change in {
+        "reference": {},
+        "no session headers": {"sessions": False},
+        "4 replicas": {"replicas": 4},
+        "no capacity reported, 20 times faster": {"reports_capacity": False, "speed": 20},
+        "no capacity and no cached tokens": {"reports_capacity": False, "reports_cached": False},
+    }.items():
+        latency_row(label, runs.mean(AGENTS, 72, PDPROXY, replace(REFERENCE, **change)))
+
+
+def ablations(runs: Runs) -> None:
+    unsliced = replace(REFERENCE, routing={"slicing": False})
+    interleaved = replace(unsliced, batch_tokens=8192, long_prefill_tokens=2048)
+    latency_row("everything", runs.mean(AGENTS, 72, PDPROXY, seeds=[1]))
+    latency_row("no slicing", runs.mean(AGENTS, 72, PDPROXY, unsliced, [1]))
+    for ablation in ABLATIONS:
+        latency_row(ablation, runs.mean(AGENTS, 72, PDPROXY, seeds=[1], ablation=ablation))
+    for policy in (PDPROXY, "smg"):
+        latency_row(f"{policy}, engines interleave", runs.mean(AGENTS, 72, policy, interleaved, [1]))
+    for policy in (PDPROXY, "smg", "least-tokens"):
+        stored = replace(REFERENCE, store_tokens=50_000_000)
+        latency_row(f"{policy}, shared store", runs.mean(AGENTS, 72, policy, stored, [1]))
+
+
+def auto(runs: Runs) -> None:
+    scenario = replace(REFERENCE, disaggregate="auto")
+    for result in (
+        runs.search(AGENTS, 88, PDPROXY, scenario, [1]),
+        *runs.best_rivals(AGENTS, 64, scenario, [1]),
+    ):
+        figures = runs.mean(AGENTS, 64, result.policy, scenario, [1])
+        more = f"{figures['tpot_p90_s'] * 1000:.0f} ms", f"{figures['local']:.0%}", f"{result.goodput:.3g}"
+        latency_row(result.policy, figures, *more)
+
+
+def built_in(runs: Runs, sizes=((1, 1), (4, 2))) -> None:
+    """Goodput with batching engines. Larger fleets run for less time, as they see more requests."""
+    for prefills, decodes in sizes:
+        for name in ("summarising", "writing", "chat", "agents"):
+            workload, size = BUILT_IN[name], prefills + decodes
+            scenario = Scenario(
+                (PREFILL_H200,) * prefills,
+                (DECODE_H200,) * decodes,
+                batch_tokens=8192,
+                duration_s=workload.usual_duration_s / (1 if size < 32 else 2),
+            )
+            start = workload.usual_load * (decodes / 4 if name == "writing" else prefills / 8)
+            ours = runs.search(name, start, PDPROXY, scenario, [1]).goodput
+            rival = runs.best_rivals(
+                name, round(ours) if workload.closed else round(ours, 2), scenario, [1], 1
+            )[0]
+            row(name, f"{prefills}+{decodes}", f"{ours:.3g}", f"{rival.goodput:.3g} ({rival.policy})",
+                f"{ours / rival.goodput:.2f}")  # fmt: skip
+
+
+def built_in_large(runs: Runs) -> None:
+    built_in(runs, ((43, 21),))
+
+
+def overload(runs: Runs) -> None:
+    """Requests served in target each second, near capacity and at three times that."""
+    for name, near, duration_s in (("uniform", 2.4, 600), ("summarising", 1.5, 600), ("writing", 1.7, 900)):
+        scenario = Scenario((PREFILL_H200,) * 2, (DECODE_H200,), batch_tokens=8192, duration_s=duration_s)
+        for policy in (PDPROXY, "least-tokens"):
+            loads = (0.9 * near, near, 1.1 * near, 3 * near)
+            good = [runs.mean(name, load, policy, scenario, [1])["good_per_s"] for load in loads]
+            row(name, policy, f"{max(good[:-1]):.2f}", f"{good[-1]:.2f}")
+
+
+def tenants(runs: Runs) -> None:
+    """One tenant's p90 TTFT, alone and beside another that sends twice what the fleet can take."""
+    scenario = Scenario(batch_tokens=8192, duration_s=900)
+    for name, load in (("agents", 24), ("chat", 100), ("summarising", 1.5)):
+        calm = BUILT_IN[name]
+        alone, flooded = (
+            simulate(workload, load, PDPROXY, scenario, 1).of_tenant("").summary()["ttft_p90_s"]
+            for workload in (calm, with_flood(calm))
+        )
+        row(name, load, f"{alone:.2f}", f"{flooded:.2f}", f"{flooded / alone - 1:+.0%}")
+
+
+def with_flood(calm: Workload) -> Workload:
+    def flood() -> Iterator[Turn]:
+        for user in BUILT_IN["summarising"].users(3.5, 99):
+            at_s, request = next(user)
+            blocks = 4 * request.input_tokens // 64
+            runs = ((2**62 + request.runs[-1][0], blocks),)
+            yield Turn(at_s, request._replace(input_tokens=64 * blocks, runs=runs, tenant="flood"))
+
+    def users(load: float, seed: int) -> Iterator[Iterator[Turn]]:
+        firsts = ((next(user), user) for user in calm.users(load, seed))
+        merged = heapq.merge(firsts, ((turn, iter(())) for turn in flood()), key=lambda pair: pair[0].think_s)
+        return (itertools.chain([first], rest) for first, rest in merged)
+
+    return replace(calm, users=users)
+
+
+def cloudflare(runs: Runs) -> None:
+    """Token-aware balancing on the same 12 engines, split or not; then with and without affinity."""
+    split = replace(REFERENCE, batch_tokens=8192, duration_s=2250)
+    unsplit = replace(split, prefills=(), decodes=(DECODE_H200,) * 12)
+    for name, load in ((AGENTS, 64), (MOONCAKE, 2.2)):
+        for label, scenario in (("unsplit", unsplit), ("split", split)):
+            figures = runs.mean(name, load, "least-tokens", scenario, [1])
+            row(name, label, f"{figures['tpot_p90_s'] * 1000:.0f} ms", f"{figures['cache_hits']:.0%}")
+    figures = runs.mean(AGENTS, 64, PDPROXY, replace(split, routing={"prefill_policy": "least_tokens"}), [1])
+    row(
+        AGENTS,
+        "split, with affinity",
+        f"{figures['tpot_p90_s'] * 1000:.0f} ms",
+        f"{figures['cache_hits']:.0%}",
+    )
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        agents,
+        mooncake,
+        conditions,
+        ablations,
+        auto,
+        built_in,
+        built_in_large,
+        overload,
+        tenants,
+        cloudflare,
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help=f"the folder that holds {AGENTS} and {MOONCAKE}")
+    parser.add_argument(
+        "runs", type=Path, help="a file that keeps finished runs; delete it when routing changes"
+    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--plots", type=Path)
+    args = parser.parse_args()
+    gc.set_threshold(100_000)
+    all_runs = Runs(args.traces, args.runs, args.plots)
+    for chosen in args.only:
+        print(f"\n## {chosen}")
+        SECTIONS[chosen](all_runs)
