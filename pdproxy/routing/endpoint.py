@@ -55,6 +55,8 @@ class Endpoint:
         self.cache = mirror.index.cache(target.name)
         self.tokens_per_s = tokens_per_s
         self.speed = Speed()
+        self.latency_s = 0.0
+        """The part of a response time that is not computing, and that requests can spend side by side."""
         self.capacity = Capacity()
         self.tpot_s = 0.0
         """Its recent time per output token; 0 until seen."""
@@ -88,7 +90,7 @@ class Endpoint:
         """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen."""
         if not self._seen_work or self.target.role is Role.DECODE:
             return 0.0
-        return max(0.0, now - self._due_at)
+        return max(0.0, now - self._due_at - 2 * self.latency_s)
 
     def learn_tpot(self, tpot_s: float) -> None:
         requests = self.load.requests

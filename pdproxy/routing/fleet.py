@@ -11,6 +11,7 @@ from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.settings import RoutingSettings
 
 _TOKENS_PER_TARGET = 50_000  # until a speed is known, assume that this many tokens take the TTFT target
+_SHORT_TOKENS = 4096  # the response time of so little work tells an endpoint's latency
 _TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
 
 
@@ -73,9 +74,14 @@ class Fleet:
     def learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, seconds: float) -> None:
         if work <= 0 or seconds <= 0 or endpoint.target.tokens_per_s:
             return
+        if (tokens := work + placement.ahead_tokens) < _SHORT_TOKENS:
+            endpoint.latency_s += 0.1 * (
+                max(0.0, seconds - tokens / endpoint.tokens_per_s) - endpoint.latency_s
+            )
+        seconds = max(seconds - endpoint.latency_s, seconds / 4)
         # The work ahead is only an estimate, so a sample counts by the share that was its own.
-        weight = (work / (work + placement.ahead_tokens)) ** 2 * min(1.0, work / 8192)
-        endpoint.speed.learn(weight * (work + placement.ahead_tokens), weight * seconds)
+        weight = (work / tokens) ** 2 * min(1.0, work / 8192)
+        endpoint.speed.learn(weight * tokens, weight * seconds)
         endpoint.tokens_per_s = endpoint.speed.tokens_per_s(self._usual_speed)
         self._usual_speed += 0.05 * weight * (endpoint.tokens_per_s - self._usual_speed)
 

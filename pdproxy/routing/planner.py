@@ -79,7 +79,7 @@ class Planner:
         room_s = max(LEAD * target_s, WINDOW * target_s - work / endpoint.tokens_per_s)
         if endpoint.overdue_s(now) > STUCK * target_s:
             return target_s
-        return backlog_s - room_s
+        return backlog_s - room_s - 2 * max(0.0, endpoint.latency_s - LEAD * target_s)
 
     def plan(self, job: Job, choice: Choice, now: float) -> Plan | None:
         """None if no decode endpoint has KV for the job yet."""
@@ -106,7 +106,7 @@ class Planner:
         target = endpoint.target
         if not (self.settings.slicing and job.sliceable and target.serves_whole and target.caches):
             return None
-        step = max(1024, round(SLICE * target_s * endpoint.tokens_per_s))
+        step = max(1024, round(max(SLICE * target_s, 4 * endpoint.latency_s) * endpoint.tokens_per_s))
         enough = 1.5 * step if job.warmed else max(2 * step, SLICE_FROM * target_s * endpoint.tokens_per_s)
         if job.prompt.tokens - quote.cached < enough or not endpoint.keeps_slices:
             return None

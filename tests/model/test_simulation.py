@@ -85,6 +85,15 @@ def test_overload_keeps_goodput_even_with_equal_requests():
     )
 
 
+def test_long_response_times_do_not_idle_the_engines():
+    scenario = replace(SMALL, tokenize_tokens_per_s=20_000, duration_s=600)
+    ours, rival = (
+        simulate(BUILT_IN["agents"], 24, name, scenario, 1).summary() for name in ("pdproxy", "smg")
+    )
+    assert ours["refused"] == 0
+    assert ours["requests"] > 0.95 * rival["requests"]
+
+
 def test_faster_hardware_gets_more_of_the_work():
     scenario = replace(SMALL, prefills=(PREFILL_H200, Hardware(2_500, 686_000)), duration_s=400)
     ours, even = (
