@@ -8,7 +8,7 @@ tenants:
   acme:
     keys: ["${ACME_KEY}"]  # Or sha256:HEX, which keeps the key itself off this machine.
     share: 3  # Three times the work of `trial` while both flood the line.
-    cache_salt: acme  # It shares no cached prompt with anybody.
+    cache_salt: true  # It shares no cached prompt with anybody.
   trial:
     keys: ["${TRIAL_KEY}"]
     models: ["*-mini"]

@@ -23,13 +23,13 @@ PerMillion = Annotated[
 
 
 class Price(BaseModel):
-    """For a million tokens."""
-
     model_config = ConfigDict(extra="forbid")
 
-    input: PerMillion
-    cached_input: PerMillion | None = Field(None, description="The same as `input` when not set.")
-    output: PerMillion
+    input: PerMillion = Field(description="For a million prompt tokens that were not cached.")
+    cached_input: PerMillion | None = Field(
+        None, description="For a million cached ones; `input` if not set."
+    )
+    output: PerMillion = Field(description="For a million output tokens.")
 
 
 class BillingSettings(BaseModel):

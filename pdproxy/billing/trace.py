@@ -3,7 +3,7 @@
 import secrets
 import time
 from hashlib import blake2b, sha256
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from pydantic import SecretStr
@@ -19,10 +19,10 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**25)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 
-class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Entry(msgspec.Struct, kw_only=True):
     """One request. A stored format: fields may be added, and any other change needs a new version."""
 
-    pdproxy_trace: Literal[1]
+    pdproxy_trace: Annotated[int, msgspec.Meta(ge=1, le=1)]
     arrived_at: _Seconds
     """Since 1970."""
     model: str = ""

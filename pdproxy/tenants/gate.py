@@ -116,5 +116,6 @@ def _check_model(tenant: Tenant, call: Call) -> None:
 
 def _salt(tenant: Tenant | None, call: Call) -> str:
     """Every request gets one, so that no client can choose another tenant's. Its own is mixed in."""
-    ours = tenant.cache_salt.get_secret_value() if tenant and tenant.cache_salt else ""
-    return hashlib.sha256(b"%b\n%b" % (ours.encode(), call.body.raw("cache_salt") or b"")).hexdigest()[:32]
+    salt = tenant.cache_salt if tenant else False
+    parts = (salt, call.report.tenant if salt is True else None, call.body.raw("cache_salt"))
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

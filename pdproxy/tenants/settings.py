@@ -8,6 +8,7 @@ from pdproxy.tenants.keys import stored_digest
 from pdproxy.values import Key, Listed
 
 _MAX_NAME_LENGTH = 128
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Tenant(BaseModel):
@@ -19,7 +20,17 @@ class Tenant(BaseModel):
     share: float = Field(1.0, ge=0.001, le=1000, description="Its weight among tenants of its priority.")
     requests_per_minute: int | None = Field(None, gt=0, description="Over all replicas.")
     tokens_per_minute: int | None = Field(None, gt=0, description="Prompt and output, over all replicas.")
-    cache_salt: Key | None = Field(None, description="Only tenants with the same salt share cached prompts.")
+    cache_salt: bool | str = Field(
+        False, description="True for a cache of its own, or a text to share one by."
+    )
+
+    @field_validator("cache_salt", mode="before")
+    @classmethod
+    def _yes_is_no_salt_to_share(cls, value: object) -> bool | str:
+        text = str(value).strip()
+        if not text:
+            raise ValueError("it is empty; write true, false, or a text")
+        return _TRUTHS.get(text.lower(), text)
 
 
 class TenantSettings(BaseModel):

@@ -64,7 +64,8 @@ def test_only_profiles_of_one_model_and_kv_format_pair():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_profile_as_people_write_it(tmp_path, encoding):
-    text = "# Café\r\nGPUs: 8\r\nprefill-tokens-per-s: 10,160\r\nkv_tokens:\t1.37e6\r\nstep_s: 2e-2\r\n"
+    text = "# Café\r\nversion: '1'\r\nGPUs:\xa08\r\nprefill-tokens-per-s: 10,160\r\n"
+    text += "kv_tokens:\t1.37e6\r\nstep_s: 2e-2\r\n"
     text += "speculative_tokens: 2\r\nspeculative_acceptance: 50%\r\nmodel: 5.2\r\nsource:\r\n"
     (file := tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
     profile = read_profile(file)
@@ -112,7 +113,7 @@ def test_the_split_follows_the_traffic(tmp_path, plan, lengths, splits):
 def test_each_role_gets_the_profile_that_suits_it(tmp_path, plan):
     reader = write(tmp_path / "reader", SMALL.replace("2000\n", "8000\n").replace("0.02", "0.04"))
     writer = write(tmp_path / "writer", SMALL.replace("0.01", "0.002"))
-    trace, plot = steady(tmp_path / "t", 6000, 60, gap_s=3), tmp_path / "plan.svg"
+    trace, plot = steady(tmp_path / "t", 3000, 30, gap_s=1), tmp_path / "plan.svg"
     status, out, _ = plan(trace, "--gpus", 2, "--profile", reader, writer, "--plot", plot)
     assert status == 0
     assert "Best: 1 prefill (reader) and 1 decode (writer)" in out and "can grow by" in out

@@ -83,7 +83,7 @@ def test_the_busiest_stretch_has_the_peak_after_its_warm_up():
 
 
 def test_a_torn_line_is_passed_over_and_a_later_version_is_not(tmp_path):
-    line = b'{"pdproxy_trace":1,"arrived_at":5,"input_tokens":9,"added_later":true}\r\n'
+    line = b'{"pdproxy_trace":1,"arrived_at":5,"input_tokens":9.0,"added_later":true}\r\n'
     (file := tmp_path / "trace.gz").write_bytes(gzip.compress(line + line[:30] + b"\n" + line + line[:9]))
     assert len(played(open_workload(str(file)))) == 2
     file.write_bytes(line + line.replace(b":1,", b":2,"))

@@ -79,6 +79,14 @@ async def test_a_salt_keeps_a_cache_to_its_tenant(path):
         assert not await hits("a", cache_salt="one of its own users")
 
 
+async def test_true_is_a_salt_of_its_own():
+    salts = {"a": True, "b": "True", "c": "team", "d": "team", "e": "no", "f": False}
+    async with Rig(tenants=tenants(**{name: {"cache_salt": salt} for name, salt in salts.items()})) as rig:
+        for name in salts:
+            await rig.post(CHAT, body_for(CHAT, LONG), bearing(name))
+    assert [report.tenant for report in rig.reports if report.usage.cached] == ["d", "f"]
+
+
 async def test_the_request_rate_refuses_with_a_time_to_wait():
     async with Rig(tenants=tenants(none={"requests_per_minute": 3}, b={"requests_per_minute": 3})) as rig:
         client = rig.openai()

@@ -127,11 +127,10 @@ def _recording(args: argparse.Namespace) -> list[Entry]:
 
 
 def _stretch(args: argparse.Namespace, entries: list[Entry]) -> list[Entry]:
-    stretch = busiest(entries, 60 * (args.minutes or 30))
+    minutes = args.minutes or 30
+    stretch = busiest(entries, 60 * minutes)
     if len(stretch) < len(entries):
-        _say(
-            f"Playing the busiest {args.minutes or 30:g} minutes: {len(stretch):,} of {len(entries):,} requests"
-        )
+        _say(f"Playing the busiest {minutes:g} minutes: {len(stretch):,} of {len(entries):,} requests")
     return stretch
 
 

@@ -21,7 +21,7 @@ _USUAL_STEP_GROWTH = 0.0075
 
 _Span = tuple[str, float, float]
 """An endpoint, and from when to when a request kept it busy."""
-_Points = list[tuple[float, float]]
+_Points = Sequence[tuple[float, float]]
 
 
 def fit_profile(entries: Sequence[Entry], name: str, gpus: int, kv_tokens: int | None) -> Profile:

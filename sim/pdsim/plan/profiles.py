@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -22,7 +22,7 @@ def _as_number(value: Any) -> Any:
     """Takes 1,370,000 and 1.37e6, which YAML leaves as text."""
     if not isinstance(value, str):
         return value
-    grouped = re.fullmatch(r"[1-9]\d{0,2}([, \xa0\u202f]\d{3})+(\.\d+)?", value)
+    grouped = re.fullmatch(r"[1-9]\d{0,2}([, \u202f]\d{3})+(\.\d+)?", value)
     try:
         return float(re.sub(r"[,\s]", "", value) if grouped else value)
     except ValueError:
@@ -44,7 +44,7 @@ class Profile(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, coerce_numbers_to_str=True)
 
-    version: Literal[1] = 1
+    version: int = Field(1, ge=1, le=1)
     name: str
     model: str = ""
     kv_dtype: str = ""
@@ -108,11 +108,11 @@ def _read_fields(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
     try:
-        text = text.replace("\t", "  ")
+        text = text.replace("\t", "  ").replace("\xa0", " ")
         node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise PlanError(f"{path}: this is not YAML: {error}") from None
-    if not isinstance(document, dict):
+    if node is None or not isinstance(document, dict):
         raise PlanError(f"{path}: expected lines such as `kv_tokens: 686000`")
     names = [_field_name(key.value) for key, _ in node.value]
     if twice := next((name for name in names if names.count(name) > 1), None):
