@@ -42,7 +42,8 @@ class Reloader:
         seen: bytes | None = None
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), LOOK_S if self._source.file else None)
+                async with asyncio.timeout(LOOK_S if self._source.file else None):
+                    await self._asked.wait()
             before, seen = seen, await asyncio.to_thread(self._contents)
             # Half a file can be valid, so one that is still changing is left alone.
             if self._asked.is_set() or before == seen != loaded:

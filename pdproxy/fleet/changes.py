@@ -16,6 +16,7 @@ from redis.exceptions import RedisClusterException, RedisError
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.fleet.repeat import repeat
 from pdproxy.ledger.store import Ledgers
 
 POLL_S = 0.25
@@ -63,7 +64,7 @@ class Changes:
     async def start(self) -> None:
         if self._redis is not None:
             await self.sync()
-            self._task = asyncio.create_task(self._poll(), name="fleet changes")
+            self._task = asyncio.create_task(repeat(self.sync, POLL_S), name="fleet changes")
 
     async def close(self) -> None:
         if self._task is not None:
@@ -102,11 +103,6 @@ class Changes:
             self._unsent = True
             return False
         return True
-
-    async def _poll(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_S)
-            await self.sync()
 
     async def _trade(self) -> None:
         if not self._unsent and await self._redis.hget(self._key, _VERSION) == self._version:

@@ -17,6 +17,7 @@ from pdproxy.apis.usage import Usage
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pairing import rank_by_hash
+from pdproxy.fleet.repeat import repeat
 from pdproxy.flow.call import Call, Sink
 from pdproxy.flow.pools import Pools, listed_name
 from pdproxy.flow.settings import FlowSettings
@@ -52,9 +53,7 @@ class Regions:
             async with asyncio.TaskGroup() as group:
                 for name, neighbour in self.neighbours.items():
                     group.create_task(neighbour.watch(session, self.visits), name=f"region {name}")
-                while True:
-                    await self.visits.share()
-                    await asyncio.sleep(self._interval_s / 4)
+                await repeat(self.visits.share, self._interval_s / 4)
         finally:
             for neighbour in self.neighbours.values():
                 neighbour.origin.close_idle()

@@ -1,6 +1,7 @@
 """Engines and replicas that a test starts as it goes, for fleets that change."""
 
 import asyncio
+import secrets
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -75,7 +76,7 @@ class Replica:
 
     async def chat(self, session=None, headers=None, **fields):
         """The report of a request whose answer was right."""
-        name = f"request-{id(fields)}-{len(self.reports)}"
+        name = secrets.token_hex(8)
         headers = {"x-request-id": name, **({"x-session-id": session} if session else {}), **(headers or {})}
         answer = await self.post(headers, **fields)
         assert answer.status == 200, answer.raw

@@ -1,7 +1,12 @@
 """Changes through the admin API, on one replica and on several."""
 
+import asyncio
+
 import pytest
 
+from pdproxy.fleet import changes
+from pdproxy.ledger.settings import RedisSettings
+from pdproxy.ledger.store import Ledgers
 from tests.support.rig import until
 
 
@@ -129,3 +134,16 @@ async def test_other_routers_routes_work(site):
         assert (await replica.admin("DELETE", f"/workers/{name}")).status == 202
     await until(lambda: not replica.endpoints)
     assert (await replica.call("GET", "/workers")).status == 404
+
+
+async def test_closing_is_never_lost_inside_a_redis_call(redis, monkeypatch):
+    monkeypatch.setattr(changes, "POLL_S", 0)
+    ledgers = Ledgers(RedisSettings(url=redis.url))
+    for steps in range(20):
+        polling = changes.Changes(ledgers, lambda: None)
+        await polling.start()
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        await asyncio.wait_for(polling.close(), 15)
+        assert "fleet changes" not in {task.get_name() for task in asyncio.all_tasks()}
+    await ledgers.close()
