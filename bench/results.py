@@ -33,7 +33,7 @@ ABLATIONS = {
 
 
 class Runs:
-    """Simulations, each done once and kept in a file so that an interrupted session can go on."""
+    """Simulations, each done once and kept in a file so that an interrupted run can go on."""
 
     def __init__(self, traces: Path, store: Path, plots: Path | None) -> None:
         self.store, self.plots = store, plots
@@ -66,10 +66,8 @@ class Runs:
         return result
 
     def best_rivals(self, name, load, scenario=REFERENCE, seeds=SEEDS, count=2) -> list[Result]:
-        """The goodput of the rivals that do best at `load`, best first."""
-        ranked = sorted(
-            RIVALS, key=lambda rival: -self.mean(name, load, rival, scenario, seeds)["attainment"]
-        )
+        """The goodput of the rivals that do best at `load` with one seed, best first."""
+        ranked = sorted(RIVALS, key=lambda rival: -self.mean(name, load, rival, scenario, [1])["attainment"])
         results = [self.search(name, load, rival, scenario, seeds) for rival in ranked[:count]]
         return sorted(results, key=lambda result: -result.goodput)
 
@@ -83,40 +81,35 @@ def latency_row(label, figures, *more) -> None:
     row(label, *shares, *(f"{figures[f'ttft_{at}_s']:.1f}" for at in ("p90", "p99", "max")), *more)
 
 
-def compare(runs: Runs, name: str, load: float, start: float) -> list[Result]:
-    searched = [
-        runs.search(name, start, PDPROXY),
-        *runs.best_rivals(name, load),
-        runs.search(name, start, LIMIT),
-    ]
-    results = {policy: Result(policy) for policy in POLICIES} | {result.policy: result for result in searched}
-    for policy, result in results.items():
-        result.by_load[load] = runs.mean(name, load, policy)
-        result.ttfts_s = sorted(t for seed in SEEDS for t in runs.one(name, load, policy, REFERENCE, seed)[1])
-        latency_row(policy, result.by_load[load], f"{result.goodput:.3g}" if result.goodput else "")
-    return list(results.values())
-
-
 def agents(runs: Runs) -> None:
-    results = compare(runs, AGENTS, 64, 72)
+    searched = [
+        runs.search(AGENTS, 72, PDPROXY),
+        *runs.best_rivals(AGENTS, 64, count=3),
+        runs.search(AGENTS, 72, LIMIT),
+    ]
+    results = {policy: Result(policy) for policy in POLICIES} | {each.policy: each for each in searched}
+    for policy, result in results.items():
+        result.by_load[64] = runs.mean(AGENTS, 64, policy)
+        result.ttfts_s = sorted(t for seed in SEEDS for t in runs.one(AGENTS, 64, policy, REFERENCE, seed)[1])
+        latency_row(policy, result.by_load[64], f"{result.goodput:.3g}" if result.goodput else "")
     if runs.plots:
-        plot(Study(runs.workload(AGENTS), REFERENCE, SEEDS), 64, results, runs.plots)
+        plot(Study(runs.workload(AGENTS), REFERENCE, SEEDS), 64, list(results.values()), runs.plots)
 
 
 def mooncake(runs: Runs) -> None:
-    compare(runs, MOONCAKE, 2.2, 2.53)
+    for result in (*runs.best_rivals(MOONCAKE, 2.2), runs.search(MOONCAKE, 2.53, PDPROXY)):
+        figures = runs.mean(MOONCAKE, 2.2, result.policy, seeds=[1])
+        latency_row(result.policy, figures, f"{result.goodput:.3g}")
 
 
 def conditions(runs: Runs) -> None:
-    """Less to go on, at a load near pdproxy's goodput."""
+    """At a load within 5% of pdproxy's goodput."""
     for label, change in {
-        "reference": {},
         "no session headers": {"sessions": False},
         "4 replicas": {"replicas": 4},
         "no capacity reported, 20 times faster": {"reports_capacity": False, "speed": 20},
-        "no capacity and no cached tokens": {"reports_capacity": False, "reports_cached": False},
     }.items():
-        latency_row(label, runs.mean(AGENTS, 72, PDPROXY, replace(REFERENCE, **change)))
+        latency_row(label, runs.mean(AGENTS, 75, PDPROXY, replace(REFERENCE, **change)))
 
 
 def ablations(runs: Runs) -> None:
@@ -124,6 +117,8 @@ def ablations(runs: Runs) -> None:
     interleaved = replace(unsliced, batch_tokens=8192, long_prefill_tokens=2048)
     latency_row("everything", runs.mean(AGENTS, 72, PDPROXY, seeds=[1]))
     latency_row("no slicing", runs.mean(AGENTS, 72, PDPROXY, unsliced, [1]))
+    blind = replace(REFERENCE, reports_capacity=False, reports_cached=False)
+    latency_row("engines report nothing", runs.mean(AGENTS, 72, PDPROXY, blind, [1]))
     for ablation in ABLATIONS:
         latency_row(ablation, runs.mean(AGENTS, 72, PDPROXY, seeds=[1], ablation=ablation))
     for policy in (PDPROXY, "smg"):
