@@ -117,6 +117,7 @@ async def measure(router: str, seed: int, args: argparse.Namespace) -> dict:
 
     # Seen from the engines, warm-up included: a check on what the router told its client.
     counters = ("computed_tokens", "transfers", "stale_reads", "expired")
+    result["engine_requests"] = total("requests")
     decode_computed = sum(e.counters["computed_tokens"] for e in engines if e.role == "decode")
     return (
         result

@@ -12,6 +12,7 @@ from tests.real_engines.servers import wait_until
 from tests.real_engines.splits import FOUR_APIS
 
 QUESTION = [user(f"{STORY} Think about it carefully, and then tell me what my dog is called.")]
+FOLLOW_UP = user(f"Once more: {STORY} What does he steal?")  # a store hands over only full blocks
 TWO_PROMPTS = [f"My dog is called {name}. Again: my dog is called" for name in ("Rex", "Max")]
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -42,7 +43,7 @@ def test_a_cold_and_a_warm_turn_match_one_server_and_report_the_prefills_hit(sta
 
     cold = turn(QUESTION)
     assert cold.cached_tokens == 0
-    warm = turn([*QUESTION, assistant(cold.text), user("What does he steal?")])
+    warm = turn([*QUESTION, assistant(cold.text), FOLLOW_UP])
     assert warm.cached_tokens == cold.prompt_tokens - cold.prompt_tokens % stack.split.block_tokens > 0
 
 
