@@ -77,12 +77,14 @@ class RunningTotals:
 
     async def _run(self) -> None:
         rewrite_at, closing = monotonic() + REWRITE_EVERY_S, False
+        outages = self._ledgers.counters.errors
         while not closing:
             with suppress(TimeoutError):
                 async with asyncio.timeout(FLUSH_EVERY_S):
                     closing = await self._closing.wait()
-            if monotonic() > rewrite_at or self.failing:
-                rewrite_at = monotonic() + REWRITE_EVERY_S
+            # An outage between two flushes fails neither of them, but the ledger notices it.
+            if monotonic() > rewrite_at or self.failing or outages != self._ledgers.counters.errors:
+                rewrite_at, outages = monotonic() + REWRITE_EVERY_S, self._ledgers.counters.errors
                 self._forget_old_days()
                 self._unsent = set(self._own)
             if self._unsent and self._ledgers.client is not None:

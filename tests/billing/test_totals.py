@@ -135,6 +135,7 @@ async def test_a_write_whose_answer_was_lost_counts_once():
         async with Relay(redis.port) as relay, replica(relay.url) as rig:
             await ask(rig)
             await until(lambda: stored_requests(redis) == 1)
+            await totals(rig)  # That write's answer has now passed the relay.
             relay.hold_replies()
             await ask(rig)
             await until(lambda: stored_requests(redis) == 2)
