@@ -43,7 +43,7 @@ def smg(policy_flags: str):
         flags += f" --load-monitor-interval {_scaled(10, speed)} --worker-warmup-secs {_scaled(60, speed)}"
         flags += f" --eviction-interval-secs {_scaled(60, speed)}"
         flags += f" --max-tree-size {PREFILLS * PREFILL_CACHE_CHARACTERS}"
-        return [_installed("smg"), *flags.split(), *_common(admin_port)]
+        return [installed("smg"), *flags.split(), *_common(admin_port)]
 
     return command
 
@@ -52,7 +52,7 @@ def vllm_router(policy_flags: str):
     def command(speed: float, admin_port: int) -> list[str]:
         flags = f"--vllm-pd-disaggregation {policy_flags} --eviction-interval-secs {_scaled(120, speed)}"
         flags += f" --max-tree-size {PREFILL_CACHE_CHARACTERS}"
-        return [_installed("vllm-router"), *flags.split(), *_common(admin_port)]
+        return [installed("vllm-router"), *flags.split(), *_common(admin_port)]
 
     return command
 
@@ -77,7 +77,7 @@ def _common(admin_port: int) -> list[str]:
     return [*metrics, "--worker-startup-check-interval", "1"]
 
 
-def _installed(program: str) -> str:
+def installed(program: str) -> str:
     if not (VENV / "ready").exists():
         print(f"Installing {' and '.join(PACKAGES)} in {VENV}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)

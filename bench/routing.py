@@ -10,7 +10,7 @@ from pdproxy.routing.claims import CachedPrompt, Role
 from pdproxy.routing.index import PrefixIndex
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Router, Target
+from pdproxy.routing.router import Job, Router, Spec
 from pdproxy.routing.settings import RoutingSettings
 
 CAPACITY_TOKENS = 686_000
@@ -22,8 +22,8 @@ def decisions(prefills: int, decodes: int, size_bytes: int, sessions: bool) -> l
     now, estimator = 0.0, Estimator()
     router = Router(RoutingSettings(disaggregate="always"), Ledger(Mirror(), lambda: now))
     counts = ((Role.PREFILL, prefills), (Role.DECODE, decodes))
-    fleet = [Target(f"{role}{at}", role, 1, CAPACITY_TOKENS, 10_000) for role, n in counts for at in range(n)]
-    router.set_targets(fleet, now)
+    fleet = [Spec(f"{role}{at}", role, 1, CAPACITY_TOKENS, 10_000) for role, n in counts for at in range(n)]
+    router.set_endpoints(fleet, now)
     system, samples = rng.randbytes(size_bytes // 10), []
     chats = [system + rng.randbytes(size_bytes - len(system)) for _ in range(7 * prefills)]
     for turn in range(3 * len(chats) + 300):

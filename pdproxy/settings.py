@@ -6,7 +6,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from pdproxy.billing.settings import BillingSettings
-from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.fleet.kv_events.settings import KvEventsSettings
 from pdproxy.fleet.settings import ROLES, PoolSettings
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.settings import FrontSettings

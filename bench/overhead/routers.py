@@ -13,7 +13,7 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.rivals import _installed as installed
+from bench.rivals import installed
 from pdsim.launch import free_ports
 from tests.support.redis import RedisServer
 

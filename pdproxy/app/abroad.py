@@ -19,7 +19,7 @@ def start_regions(app: "App", gate: Gate, stack: AsyncExitStack) -> Border:
     settings = app.settings
     visits = Visits(settings.region or "", settings.region_warm_s, app.ledgers)
     try:
-        regions = app.pools.abroad = Regions(settings, app.keeper.limits, app.pools, visits)
+        regions = app.pools.abroad = Regions(settings, settings, app.keeper.limits, app.pools, visits)
     except OSError:
         raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
     watch = asyncio.create_task(regions.watch(app.keeper.session), name="regions")

@@ -22,7 +22,7 @@ from pdproxy.billing.route import get_usage
 from pdproxy.billing.running import RunningTotals
 from pdproxy.billing.trace import Recorder
 from pdproxy.config import ConfigError
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 from pdproxy.settings import Settings
 from pdproxy.tenants.gate import Gate
 from pdproxy.tenants.shared import SharedRates

@@ -21,7 +21,7 @@ from pdproxy.settings import Settings
 from pdproxy.upstream.origin import IDLE_S
 
 if TYPE_CHECKING:
-    from pdproxy.fleet.kv_events import KvEvents
+    from pdproxy.fleet.kv_events.follower import KvEvents
 
 _FIRST_PROBES_S = 10.0
 _LOOK_S = 0.05
@@ -44,7 +44,7 @@ class PoolKeeper:
             aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         )
         if settings.kv_events.enabled:
-            from pdproxy.fleet.kv_events import KvEvents
+            from pdproxy.fleet.kv_events.follower import KvEvents
 
             self._events = KvEvents(settings.kv_events, self._count_event)
             stack.push_async_callback(self._events.close)

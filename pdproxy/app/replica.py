@@ -18,13 +18,13 @@ from pdproxy.app.observing import start_observing
 from pdproxy.config import ConfigError
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
+from pdproxy.flow.report import Report
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.admin import admin_app
 from pdproxy.front.clients import ClientRoutes, Gate
 from pdproxy.front.listener import Listener
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe.metrics import Metrics
-from pdproxy.observe.report import Report
 from pdproxy.observe.state import fleet_state
 from pdproxy.settings import Settings
 

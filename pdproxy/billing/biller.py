@@ -10,7 +10,7 @@ from pdproxy.billing import money
 from pdproxy.billing.journal import Journal
 from pdproxy.billing.records import Charge, Record, Tariff
 from pdproxy.billing.settings import Price
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 ANY_MODEL = "*"
 

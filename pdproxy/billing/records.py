@@ -6,7 +6,7 @@ import msgspec
 
 from pdproxy.billing import money
 from pdproxy.billing.settings import Price
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 
 class Record(msgspec.Struct, kw_only=True):

@@ -8,7 +8,7 @@ from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.rawjson import dumps
 from pdproxy.billing.running import RunningTotals, today
 from pdproxy.billing.totals import table, to_csv
-from pdproxy.tenants.shared import REDIS_ERRORS
+from pdproxy.ledger.client import REDIS_ERRORS
 
 _PARAMETERS = ("from", "to", "tenant", "by", "format")
 

@@ -14,8 +14,8 @@ import structlog
 
 from pdproxy.billing.records import Record
 from pdproxy.billing.totals import Heading, Sums, heading_of
+from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
-from pdproxy.tenants.shared import REDIS_ERRORS
 
 FLUSH_EVERY_S = 1.0
 REWRITE_EVERY_S = 60.0

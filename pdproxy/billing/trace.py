@@ -9,7 +9,7 @@ import msgspec
 from pydantic import SecretStr
 
 from pdproxy.billing.journal import Journal
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
 
 _RANDOM_SALT = secrets.token_bytes(32)

@@ -10,7 +10,7 @@ from pdproxy.app import App
 from pdproxy.check import makeup, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
-from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.fleet.kv_events.settings import KvEventsSettings
 from pdproxy.flow.life import Flow
 from pdproxy.observe import logs
 from pdproxy.routing.claims import Role

@@ -17,7 +17,7 @@ async def examine(app: App) -> list[Finding]:
     settings = app.settings
     visits = Visits(settings.region or "", settings.region_warm_s, app.ledgers)
     try:
-        regions = Regions(settings, app.keeper.limits, app.pools, visits)
+        regions = Regions(settings, settings, app.keeper.limits, app.pools, visits)
     except OSError:
         raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
     async with asyncio.TaskGroup() as group:

@@ -20,7 +20,7 @@ _LOOK_S = 0.02
 def examine(settings: Settings) -> Iterator[Finding]:
     for name, wanted, module, extra in (
         ("otel_url", settings.otel_url, "pdproxy.observe.tracing", "otel"),
-        ("kv_events", settings.kv_events.enabled, "pdproxy.fleet.kv_events", "events"),
+        ("kv_events", settings.kv_events.enabled, "pdproxy.fleet.kv_events.follower", "events"),
     ):
         if wanted and not _importable(module):
             yield fail(name, f"it needs the `{extra}` extra.", f"pip install 'pdproxy[{extra}]'")

@@ -17,7 +17,7 @@ from pdproxy.apis.usage import Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.call import Call, Collector
 from pdproxy.flow.life import Flow
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 from pdproxy.upstream.exchange import Exchange
 from pdproxy.upstream.origin import Origin
 

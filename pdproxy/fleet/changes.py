@@ -11,17 +11,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from redis.exceptions import RedisClusterException, RedisError
-
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.fleet.repeat import repeat
+from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 
 POLL_S = 0.25
 MAX_CHANGES = 50_000
-REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 _SYNC_TIMEOUT_S = 0.8
 _REMOVAL_KEPT_MS = 7 * 24 * 3600 * 1000
 _VERSION = "version"

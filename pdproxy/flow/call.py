@@ -6,7 +6,7 @@ from typing import Protocol
 
 from pdproxy.apis import Api
 from pdproxy.apis.body import Body
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 
 @dataclass(slots=True)

@@ -16,10 +16,10 @@ from pdproxy.flow.slots import Slots
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Role
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Placement, Router, Target
+from pdproxy.routing.router import Job, Placement, Router, Spec
 
 if TYPE_CHECKING:  # It needs the optional pyzmq.
-    from pdproxy.fleet.kv_events import KvEvents
+    from pdproxy.fleet.kv_events.follower import KvEvents
 
 _CHOICES_BEFORE_INSISTING = 8
 
@@ -46,18 +46,18 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
         self._queued_bytes = 0
-        self._targets: list[Target] = []
+        self._specs: list[Spec] = []
         self._staffed: set[tuple[str, Role]] = set()
         self._short_since = monotonic()
         """When a pairing last lost its last usable endpoint of a role."""
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
-        pool.on_change = self._retarget
+        pool.on_change = self._update_router
         pool.on_restart = self.router.restarted
         pool.on_left.append(self._forget)
         pool.is_booked = lambda name: any(each.endpoint == name for each in ledger.bookings.values())
         ledger.on_room = self._pump
-        self._retarget()
+        self._update_router()
 
     @property
     def overloaded(self) -> bool:
@@ -199,13 +199,13 @@ class Dispatcher:
         for each in self.pool.usable[Role.PREFILL]:
             events.follow(each.name, each.server.url, each.rank or 0, index, self.pool.prober(each).get_json)
 
-    def _retarget(self) -> None:
+    def _update_router(self) -> None:
         pool, now = self.pool, monotonic()
         self.router.avoid_pairs = pool.avoided_pairs(now)
         if self.events is not None:
             self._follow(self.events)
-        targets = [
-            Target(
+        specs = [
+            Spec(
                 endpoint.name,
                 endpoint.role,
                 endpoint.health.weight(now),
@@ -218,11 +218,11 @@ class Dispatcher:
             for usable in pool.usable.values()
             for endpoint in usable
         ]
-        if targets == self._targets:
+        if specs == self._specs:
             return
-        self._targets = targets
-        self.router.set_targets(targets, now)
-        staffed = {(target.group, target.role) for target in targets}
+        self._specs = specs
+        self.router.set_endpoints(specs, now)
+        staffed = {(spec.group, spec.role) for spec in specs}
         if staffed != self._staffed:
             if self._staffed - staffed:
                 self._short_since = now

@@ -20,9 +20,9 @@ from pdproxy.flow.fanout import fan_out
 from pdproxy.flow.forward import forward
 from pdproxy.flow.orders import attempt_at
 from pdproxy.flow.recovery import Recovery, RetryBudget
+from pdproxy.flow.report import Report
 from pdproxy.flow.resume import plan_resume
 from pdproxy.flow.settings import FlowSettings
-from pdproxy.observe.report import Report
 from pdproxy.routing.router import Job
 
 

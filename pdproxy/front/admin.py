@@ -11,8 +11,8 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.fleet.edits import Edits
+from pdproxy.front.keys import Keyring
 from pdproxy.front.settings import FrontSettings, is_loopback
-from pdproxy.tenants.keys import Keyring
 
 _OPEN_PATHS = ("/", "/metrics", "/liveness", "/readiness")
 

@@ -16,12 +16,12 @@ from pdproxy.engines.private import without_private_fields
 from pdproxy.flow import forward
 from pdproxy.flow.call import Call
 from pdproxy.flow.pools import Pools
+from pdproxy.flow.report import Report
 from pdproxy.front import headers
 from pdproxy.front.drain import Drain, shutting_down
 from pdproxy.front.intake import Intake
 from pdproxy.front.reply import Reply
 from pdproxy.front.settings import FrontSettings
-from pdproxy.observe.report import Report
 
 _MODELS = "/v1/models"
 _CLIENT_CLOSED = 499

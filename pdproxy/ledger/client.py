@@ -6,10 +6,12 @@ from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import RedisClusterException, RedisError
 
 from pdproxy.ledger.url import Login, RedisUrl
 
 Client = Redis | RedisCluster
+REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
 TIMEOUT_S = 1.0
 CONNECT_TIMEOUT_S = 3.0

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 STEP_S = 5.0
 _STEPS = 120

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import orjson
 import structlog
 
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 _MAX_WAITING_LINES = 50_000
 _FLUSH_EVERY_S = 0.05

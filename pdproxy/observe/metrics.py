@@ -6,11 +6,11 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pdproxy.flow.report import Report
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
 from pdproxy.observe.gauges import gauges
 from pdproxy.observe.instruments import Counter, Histogram, Labels
-from pdproxy.observe.report import Report
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1)

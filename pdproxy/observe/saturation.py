@@ -33,7 +33,7 @@ def _backlog_s(endpoints: Sequence[Endpoint], waiting_work: Mapping[str, int], n
 
 def _kv_share(endpoints: Sequence[Endpoint], waiting_tokens: int) -> float | None:
     """An endpoint that does not say its capacity is taken to be like the others."""
-    sizes = [each.target.capacity_tokens for each in endpoints if each.target.capacity_tokens]
+    sizes = [each.spec.capacity_tokens for each in endpoints if each.spec.capacity_tokens]
     if not sizes:
         return None
     capacity = sum(sizes) / len(sizes) * len(endpoints)

@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from pdproxy import __version__
 from pdproxy.flow.call import Call
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
 
 _FLUSH_TIMEOUT_S = 2.0
 

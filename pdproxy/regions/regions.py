@@ -18,32 +18,40 @@ from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pairing import rank_by_hash
 from pdproxy.fleet.repeat import repeat
+from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.call import Call, Sink
 from pdproxy.flow.pools import Pools, listed_name
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.regions.hop import REGION_BUSY, REGION_FAILED, Hop, no_room
 from pdproxy.regions.neighbour import Neighbour
 from pdproxy.regions.passport import Notary, Passport
+from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.visits import Visits
-from pdproxy.settings import Settings
 
 _SPILLING_STATUSES = (429, 503)
 _SPILLING_REASONS = (REGION_BUSY, "model_not_found")
 
 
 class Regions:
-    def __init__(self, settings: Settings, limits: FlowSettings, pools: Pools, visits: Visits) -> None:
+    def __init__(
+        self,
+        settings: RegionSettings,
+        probing: PoolSettings,
+        limits: FlowSettings,
+        pools: Pools,
+        visits: Visits,
+    ) -> None:
         """Raises an OSError if `region_ca_file` holds no certificate."""
         self.notary = Notary(settings)
         self.visits = visits
         self._here = self.notary.region
         self._weights = {name: region.weight for name, region in settings.regions.items()}
-        self._interval_s = settings.probe_interval_s
+        self._interval_s = probing.probe_interval_s
         self._limits = limits
         self._pools = pools
         tls = ssl.create_default_context(cafile=settings.region_ca_file) if settings.region_ca_file else None
         self.neighbours = {
-            name: Neighbour(name, region.url, self.notary, settings, tls)
+            name: Neighbour(name, region.url, self.notary, probing, tls)
             for name, region in settings.regions.items()
             if name != self._here
         }

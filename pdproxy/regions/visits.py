@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from pdproxy.fleet.changes import REDIS_ERRORS
+from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 
 MAX_SESSIONS = 100_000

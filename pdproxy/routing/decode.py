@@ -19,18 +19,18 @@ def rank_decodes(
     mean_requests = sum([each.load.requests for each in endpoints]) / count + 1
 
     def holds_well(endpoint: Endpoint) -> bool:
-        load, size = endpoint.load, endpoint.target.capacity_tokens
+        load, size = endpoint.load, endpoint.spec.capacity_tokens
         calm = endpoint.tpot_s < AT_EASE * tpot_target_s and load.requests <= 1.25 * mean_requests + 4
-        return endpoint.target.caches and calm and (not size or load.tokens < AT_EASE * size)
+        return endpoint.spec.caches and calm and (not size or load.tokens < AT_EASE * size)
 
     if pinned := [each for each in endpoints if each.name == pin and holds_well(each)]:
         return pinned
     mean_tokens = sum([each.load.tokens for each in endpoints]) / count + prompt.tokens
-    sizes = [each.target.capacity_tokens for each in endpoints if each.target.capacity_tokens]
+    sizes = [each.spec.capacity_tokens for each in endpoints if each.spec.capacity_tokens]
     mean_size = sum(sizes) / len(sizes) if sizes else 1.0
 
     def burden(endpoint: Endpoint) -> tuple[float, int]:
-        load, size = endpoint.load, endpoint.target.capacity_tokens or mean_size
+        load, size = endpoint.load, endpoint.spec.capacity_tokens or mean_size
         kv_share = (load.tokens + prompt.tokens) / mean_tokens * mean_size / size
         slowness = max(AT_EASE, endpoint.tpot_s / tpot_target_s)
         return (

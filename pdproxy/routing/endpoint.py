@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from pdproxy.routing.claims import Role
-from pdproxy.routing.jobs import Target
+from pdproxy.routing.jobs import Spec
 from pdproxy.routing.mirror import Mirror
 
 _SPEED_MEMORY_TOKENS = 200_000
@@ -47,12 +47,12 @@ class Capacity:
 
 
 class Endpoint:
-    def __init__(self, target: Target, mirror: Mirror, tokens_per_s: float) -> None:
-        self.target = target
+    def __init__(self, spec: Spec, mirror: Mirror, tokens_per_s: float) -> None:
+        self.spec = spec
         self.weight = 1.0
-        self.name = target.name
-        self.load = mirror.loads[target.name]
-        self.cache = mirror.index.cache(target.name)
+        self.name = spec.name
+        self.load = mirror.loads[spec.name]
+        self.cache = mirror.index.cache(spec.name)
         self.tokens_per_s = tokens_per_s
         self.speed = Speed()
         self.latency_s = 0.0
@@ -77,7 +77,7 @@ class Endpoint:
         elif work < seen:
             all_left = self._due_at = now + work / self.tokens_per_s
             # A whole request that isn't streamed stays booked as work long after its prompt is done.
-            self._free_at = all_left if self.target.role is Role.PREFILL else min(all_left, self._free_at)
+            self._free_at = all_left if self.spec.role is Role.PREFILL else min(all_left, self._free_at)
         self._seen_work = work
 
     def backlog_s(self, now: float) -> float:
@@ -88,7 +88,7 @@ class Endpoint:
 
     def overdue_s(self, now: float) -> float:
         """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen."""
-        if not self._seen_work or self.target.role is Role.DECODE:
+        if not self._seen_work or self.spec.role is Role.DECODE:
             return 0.0
         return max(0.0, now - self._due_at - 2 * self.latency_s)
 
@@ -107,5 +107,5 @@ class Endpoint:
 
     def fits(self, tokens: int) -> bool:
         """Whether it has KV for this much more. What can never fit is the engine's to refuse."""
-        capacity = self.target.capacity_tokens
+        capacity = self.spec.capacity_tokens
         return not capacity or tokens > capacity or self.load.tokens + tokens <= capacity

@@ -6,7 +6,7 @@ from statistics import median
 
 from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.jobs import Job, Placement, Target
+from pdproxy.routing.jobs import Job, Placement, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.settings import RoutingSettings
 
@@ -24,20 +24,20 @@ class Fleet:
         self._pairable: list[Endpoint] = []
         self._usual_speed = _TOKENS_PER_TARGET / settings.ttft_target
 
-    def set_targets(self, targets: Sequence[Target]) -> None:
+    def set_endpoints(self, specs: Sequence[Spec]) -> None:
         known, self.endpoints = self.endpoints, {}
         if measured := [endpoint.tokens_per_s for endpoint in known.values()]:
             self._usual_speed = median(measured)
-        for target in targets:
-            endpoint = known.get(target.name) or Endpoint(target, self.mirror, self._usual_speed)
-            endpoint.target, endpoint.weight = target, max(0.01, target.weight)
-            endpoint.tokens_per_s = target.tokens_per_s or endpoint.tokens_per_s
-            self.endpoints[target.name] = endpoint
+        for spec in specs:
+            endpoint = known.get(spec.name) or Endpoint(spec, self.mirror, self._usual_speed)
+            endpoint.spec, endpoint.weight = spec, max(0.01, spec.weight)
+            endpoint.tokens_per_s = spec.tokens_per_s or endpoint.tokens_per_s
+            self.endpoints[spec.name] = endpoint
         for role in Role:
-            self.by_role[role] = [each for each in self.endpoints.values() if each.target.role is role]
+            self.by_role[role] = [each for each in self.endpoints.values() if each.spec.role is role]
             self._size_caches(role)
-        groups = {each.target.group for each in self.by_role[Role.DECODE]}
-        self._pairable = [each for each in self.by_role[Role.PREFILL] if each.target.group in groups]
+        groups = {each.spec.group for each in self.by_role[Role.DECODE]}
+        self._pairable = [each for each in self.by_role[Role.PREFILL] if each.spec.group in groups]
 
     @property
     def computing(self) -> list[Endpoint]:
@@ -53,14 +53,14 @@ class Fleet:
 
     def wholes(self, job: Job) -> list[Endpoint]:
         """The decode endpoints that can serve a job alone."""
-        return _open_to(job, [each for each in self.by_role[Role.DECODE] if each.target.serves_whole])
+        return _open_to(job, [each for each in self.by_role[Role.DECODE] if each.spec.serves_whole])
 
     def partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
         """The decode endpoints that can take a job over from `prefill`."""
         return self._good_partners(job, prefill) or _open_to(job, self._group_of(prefill))
 
     def _group_of(self, prefill: Endpoint) -> list[Endpoint]:
-        return [each for each in self.by_role[Role.DECODE] if each.target.group == prefill.target.group]
+        return [each for each in self.by_role[Role.DECODE] if each.spec.group == prefill.spec.group]
 
     def _good_partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
         group = self._group_of(prefill)
@@ -72,7 +72,7 @@ class Fleet:
         ]
 
     def learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, seconds: float) -> None:
-        if work <= 0 or seconds <= 0 or endpoint.target.tokens_per_s:
+        if work <= 0 or seconds <= 0 or endpoint.spec.tokens_per_s:
             return
         if (tokens := work + placement.ahead_tokens) < _SHORT_TOKENS:
             endpoint.latency_s += 0.1 * (
@@ -88,7 +88,7 @@ class Fleet:
     def learn_capacity(self, endpoint: Endpoint, job: Job, cached_share: float, sent_share: float) -> None:
         """Compare a reported hit with where the prompt stood in the endpoint's eviction order."""
         index, prompt = self.mirror.index, job.prompt
-        if endpoint.target.capacity_tokens or not (last := index.last_use(endpoint.name, prompt.chain)):
+        if endpoint.spec.capacity_tokens or not (last := index.last_use(endpoint.name, prompt.chain)):
             return
         span, blocks = last
         known = min(prompt.tokens_in(blocks), round(sent_share * prompt.tokens))
@@ -103,11 +103,11 @@ class Fleet:
         else:
             endpoint.capacity.hit(depth)
         if endpoint.capacity.tokens != before:
-            self._size_caches(endpoint.target.role)
+            self._size_caches(endpoint.spec.role)
 
     def _size_caches(self, role: Role) -> None:
         """An endpoint whose capacity is not known yet is taken to be like the others."""
-        sizes = {each: each.target.capacity_tokens or each.capacity.tokens for each in self.by_role[role]}
+        sizes = {each: each.spec.capacity_tokens or each.capacity.tokens for each in self.by_role[role]}
         usual = median([size for size in sizes.values() if size] or [math.inf])
         for endpoint, size in sizes.items():
             endpoint.cache.resize(size or usual)
@@ -115,7 +115,7 @@ class Fleet:
 
 def _open_to(job: Job, endpoints: list[Endpoint]) -> list[Endpoint]:
     if job.group is not None:
-        endpoints = [each for each in endpoints if each.target.group == job.group]
+        endpoints = [each for each in endpoints if each.spec.group == job.group]
     if job.avoid:
         return [each for each in endpoints if each.name not in job.avoid] or endpoints
     return endpoints

@@ -23,7 +23,7 @@ class Reason(StrEnum):
 
 
 @dataclass(slots=True, frozen=True)
-class Target:
+class Spec:
     """An endpoint that is usable now."""
 
     name: str

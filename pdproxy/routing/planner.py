@@ -85,7 +85,7 @@ class Planner:
         """None if no decode endpoint has KV for the job yet."""
         best = choice.quotes[0]
         endpoint = best.endpoint
-        role = endpoint.target.role
+        role = endpoint.spec.role
         if role is Role.DECODE:
             if not self._has_seat(job, endpoint):
                 return None
@@ -103,8 +103,8 @@ class Planner:
 
     def _slice_tokens(self, job: Job, quote: Quote, now: float) -> int | None:
         endpoint, target_s = quote.endpoint, self.settings.ttft_target
-        target = endpoint.target
-        if not (self.settings.slicing and job.sliceable and target.serves_whole and target.caches):
+        spec = endpoint.spec
+        if not (self.settings.slicing and job.sliceable and spec.serves_whole and spec.caches):
             return None
         step = max(1024, round(max(SLICE * target_s, 4 * endpoint.latency_s) * endpoint.tokens_per_s))
         enough = 1.5 * step if job.warmed else max(2 * step, SLICE_FROM * target_s * endpoint.tokens_per_s)
@@ -138,11 +138,11 @@ class Planner:
             candidates.append(
                 Candidate(endpoint.name, job.prompt.tokens, quote.work, self._ceiling(quote, margin_s, now))
             )
-        role = first.target.role
+        role = first.spec.role
         return Claim(role, "work", candidates, job.session, self._pin(role, job))
 
     def _can_stand_in(self, job: Job, endpoint: Endpoint, first: Endpoint) -> bool:
-        same_group = endpoint.target.group == first.target.group
+        same_group = endpoint.spec.group == first.spec.group
         return (
             same_group
             and not self.fleet.avoid_pairs
@@ -174,7 +174,7 @@ class Planner:
         if not ranked:
             return None
         candidates = _by_tokens(ranked, job.prompt.tokens, 0, capped=aware)
-        if aware and ranked[0].target.caches:
+        if aware and ranked[0].spec.caches:
             return Claim(Role.DECODE, "tokens", candidates, job.session, pin)
         return Claim(Role.DECODE, "tokens", candidates)
 
@@ -182,7 +182,7 @@ class Planner:
         """Place a job at once by a simple prefill policy. None if no endpoint is open to it."""
         if not (endpoints := self._open_to(job)):
             return None
-        role, ask = endpoints[0].target.role, self.pricing.ask(job)
+        role, ask = endpoints[0].spec.role, self.pricing.ask(job)
         ranked, reason = self._prefill.rank(job, endpoints)
         session, pin = (job.session, self._pin(role, job)) if self._prefill.pins else (None, None)
         if (pinned := self.fleet.endpoints.get(pin or "")) and pinned in ranked:
@@ -206,7 +206,7 @@ def _by_tokens(
     level = ranked[1].load.tokens * 1.05 if len(ranked) > 1 else math.inf
     for endpoint in ranked[:MAX_CANDIDATES]:
         ceiling = level
-        if capped and (capacity := endpoint.target.capacity_tokens):
+        if capped and (capacity := endpoint.spec.capacity_tokens):
             ceiling = min(ceiling, capacity - tokens)
         if endpoint is ranked[0]:
             ceiling = max(ceiling, endpoint.load.tokens)

@@ -78,7 +78,7 @@ class Pricing:
 
     def choose(self, job: Job, endpoints: list[Endpoint], now: float) -> Choice:
         ask = self.ask(job)
-        pin = None if job.session is None else self.mirror.pins.get(endpoints[0].target.role, job.session)
+        pin = None if job.session is None else self.mirror.pins.get(endpoints[0].spec.role, job.session)
         home = self.fleet.endpoints.get(job.warmed[0] if job.warmed else pin or "")
         quotes = [self.quote(ask, home, now)] if home and home in endpoints else []
         if quotes and (job.warmed or self.is_safe(job, quotes[0], now)):
@@ -106,7 +106,7 @@ class Pricing:
         if job.warmed and job.warmed[0] == name:
             cached = max(cached, job.warmed[1])
         work, elsewhere = max(1, job.prompt.tokens - cached), max(0, ask.longest_hit - cached)
-        local_by_auto = job.split and endpoint.target.role is Role.DECODE
+        local_by_auto = job.split and endpoint.spec.role is Role.DECODE
         stored = self.settings.shared_store and not local_by_auto
         if stored:
             cached, work = cached + elsewhere, max(1, work - round(elsewhere * (1 - STORE_LOAD_COST)))
@@ -122,11 +122,11 @@ class Pricing:
         ttft_s = wait_s + work / speed
 
         cost = WORK_PRICE * charged
-        if endpoint.target.caches and not stored:
+        if endpoint.spec.caches and not stored:
             own = max(1, work - elsewhere)
             cost += FILL_PRICE * own * _fill(endpoint.cache) / (ask.mean_fill or 1.0)
             cost += EVICTION_PRICE * self._evicted(endpoint, coming, charged, now)
-        if endpoint.target.role is Role.DECODE:
+        if endpoint.spec.role is Role.DECODE:
             cost += STALL_PRICE * endpoint.load.requests * work
         cost_s = WAIT_PRICE * wait_s + cost / speed
         if not local_by_auto:

@@ -4,16 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from pdproxy.routing.binding import Binder
 from pdproxy.routing.claims import Booking, CachedPrompt, Claim, Waiting
-from pdproxy.routing.dispatch import Dispatcher
 from pdproxy.routing.fleet import Fleet
-from pdproxy.routing.jobs import Job, Placement, Reason, Target
+from pdproxy.routing.jobs import Job, Placement, Reason, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.planner import Plan
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
 from pdproxy.routing.settings import RoutingSettings
 
-__all__ = ["Job", "Ledger", "Placement", "Reason", "Router", "Target"]
+__all__ = ["Job", "Ledger", "Placement", "Reason", "Router", "Spec"]
 
 
 class Ledger(Protocol):
@@ -34,8 +34,8 @@ class Router:
         self.settings = settings
         self.ledger = ledger
         self.fleet = Fleet(settings, ledger.mirror)
-        self._dispatcher = Dispatcher(settings, self.fleet)
-        self._line = self._dispatcher.line
+        self._binder = Binder(settings, self.fleet)
+        self._line = self._binder.line
         self._announced: dict[str, tuple[int, int]] = {}
 
     @property
@@ -49,19 +49,19 @@ class Router:
 
     @property
     def queued_requests(self) -> int:
-        return len(self._dispatcher.waiting)
+        return len(self._binder.waiting)
 
     def waiting(self, now: float) -> dict[str, Waiting]:
         """What waits in this replica, by the endpoint that it waits for."""
         return self._line.summary(now)
 
     def longest_wait_s(self, now: float) -> float:
-        return self._dispatcher.longest_wait_s(now)
+        return self._binder.longest_wait_s(now)
 
-    def set_targets(self, targets: Sequence[Target], now: float) -> None:
+    def set_endpoints(self, specs: Sequence[Spec], now: float) -> None:
         """Name the endpoints that are usable from now on."""
-        self.fleet.set_targets(targets)
-        self._dispatcher.fleet_changed()
+        self.fleet.set_endpoints(specs)
+        self._binder.fleet_changed()
 
     def restarted(self, endpoint: str) -> None:
         self.ledger.forget(endpoint)
@@ -70,17 +70,17 @@ class Router:
         """Queue a job. One that was here before keeps its age."""
         if job.arrived_at is None:
             job.arrived_at = now
-            self._dispatcher.planner.note_arrival(now)
-        self._dispatcher.add(job)
+            self._binder.planner.note_arrival(now)
+        self._binder.add(job)
 
     def withdraw(self, job: Job) -> None:
-        self._dispatcher.remove(job)
+        self._binder.remove(job)
 
     def wake_at(self) -> float | None:
-        return self._dispatcher.wake_at if self._dispatcher.wake_at < math.inf else None
+        return self._binder.wake_at if self._binder.wake_at < math.inf else None
 
     def next_placement(self, now: float) -> Placement | None:
-        if plan := self._dispatcher.next_plan(now):
+        if plan := self._binder.next_plan(now):
             return self._book(plan, now)
         sizes = {name: (lane.requests, lane.work) for name, lane in self._line.lanes.items()}
         if sizes != self._announced:
@@ -94,7 +94,7 @@ class Router:
         bookings = self.ledger.hold(plan.claims)
         endpoint.observe(now)
         endpoint.room_since = None
-        self._dispatcher.tenants.served(job, bookings[0].work / endpoint.tokens_per_s, now)
+        self._binder.tenants.served(job, bookings[0].work / endpoint.tokens_per_s, now)
         if plan.slice_tokens is not None:
             self._line.join(job, endpoint, job.prompt.tokens - plan.slice_tokens, now, running=True)
         return Placement(job, plan.claims, bookings, plan.reason, now, plan.cached, plan.slice_tokens, ahead)
@@ -163,7 +163,7 @@ class Router:
         placement.done = True
         for booking in placement.bookings:
             self.ledger.release(booking)
-        if placement.slice_tokens is not None and placement.job not in self._dispatcher.waiting:
+        if placement.slice_tokens is not None and placement.job not in self._binder.waiting:
             self._line.leave(placement.job)
 
     def _learn(self, placement: Placement, prompt: int | None, cached: int | None, seconds: float) -> None:
@@ -187,7 +187,7 @@ class Router:
 
     def _remember(self, name: str, chain: bytes, tokens: int) -> None:
         endpoint = self.fleet.endpoints.get(name)
-        if chain and endpoint and endpoint.target.caches:
+        if chain and endpoint and endpoint.spec.caches:
             last = self.ledger.mirror.index.last_use(name, chain)
             end = last[1] * FINGERPRINT_BYTES if last else 0
             self.ledger.remember(

@@ -12,9 +12,9 @@ from pdproxy.apis.body import REMOVE
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.prompt import read_prompt
 from pdproxy.flow.call import Call
-from pdproxy.observe.report import Report
+from pdproxy.flow.report import Report
+from pdproxy.front.keys import Keyring
 from pdproxy.routing.prompts import Estimator
-from pdproxy.tenants.keys import Keyring
 from pdproxy.tenants.rates import Bucket, Rates
 from pdproxy.tenants.settings import Tenant, TenantSettings
 

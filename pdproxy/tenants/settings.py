@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from pdproxy.tenants.keys import stored_digest
+from pdproxy.front.keys import stored_digest
 from pdproxy.values import Key, Listed
 
 _MAX_NAME_LENGTH = 128

@@ -7,12 +7,10 @@ from time import monotonic
 
 import orjson
 import structlog
-from redis.exceptions import RedisClusterException, RedisError
 
+from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.rates import Rates
-
-REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
 _GAP_S = 0.02
 """Between exchanges, so that a busy replica sends its spending in batches."""

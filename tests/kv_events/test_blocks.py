@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from pdproxy.fleet.kv_events_blocks import MAX_PIECES, Blocks, Loss, Prefill
-from pdproxy.fleet.kv_events_wire import Stored, decode_batch
+from pdproxy.fleet.kv_events.blocks import MAX_PIECES, Blocks, Loss, Prefill
+from pdproxy.fleet.kv_events.wire import Stored, decode_batch
 from pdproxy.routing.prompts import OFFSETS
 from tests.kv_events.rig import BLOCK, batch, captured, chain, removed, stored
 

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 import zmq.asyncio
 
-from pdproxy.fleet import kv_events, kv_events_feed
-from pdproxy.fleet.kv_events import KvEvents
-from pdproxy.fleet.kv_events_settings import KvEventsSettings
+from pdproxy.fleet.kv_events import feed, follower
+from pdproxy.fleet.kv_events.follower import KvEvents
+from pdproxy.fleet.kv_events.settings import KvEventsSettings
 from pdproxy.routing.claims import CachedPrompt
 from pdproxy.routing.index import PrefixIndex
 from tests.kv_events.rig import BLOCK, Publisher, chain, removed, stored, until
@@ -67,8 +67,8 @@ class Rig:
 
 @pytest.fixture
 async def rig(monkeypatch):
-    monkeypatch.setattr(kv_events, "SETTLE_S", 0)
-    monkeypatch.setattr(kv_events, "RECHECK_S", 0.02)
+    monkeypatch.setattr(follower, "SETTLE_S", 0)
+    monkeypatch.setattr(follower, "RECHECK_S", 0.02)
     rig = Rig()
     yield rig
     await rig.events.close()
@@ -121,7 +121,7 @@ async def test_a_gap_that_cannot_be_filled_resets_the_endpoint(rig, trouble, mon
     if trouble == "buffer overrun":
         del engine.buffer[0], engine.buffer[1]
     if trouble == "replay never answers":
-        monkeypatch.setattr(kv_events_feed, "REPLAY_TIMEOUT_S", 0.05)
+        monkeypatch.setattr(feed, "REPLAY_TIMEOUT_S", 0.05)
         engine.replaying.cancel()
     await engine.send(stored([60]))
     await rig.seen("batch", 2)

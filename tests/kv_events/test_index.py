@@ -2,8 +2,8 @@
 
 import pytest
 
-from pdproxy.fleet.kv_events_blocks import Loss
-from pdproxy.fleet.kv_events_index import IndexEditor
+from pdproxy.fleet.kv_events.blocks import Loss
+from pdproxy.fleet.kv_events.index import IndexEditor
 from pdproxy.routing.claims import CachedPrompt
 from pdproxy.routing.index import PrefixIndex
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 from pydantic import ValidationError
 
-from pdproxy.fleet.kv_events_settings import KvEventsSettings
-from pdproxy.fleet.kv_events_sources import Source, discover
+from pdproxy.fleet.kv_events.settings import KvEventsSettings
+from pdproxy.fleet.kv_events.sources import Source, discover
 
 
 def vllm(**config):
@@ -72,7 +72,7 @@ def test_a_bad_address_is_refused_with_the_right_form(address):
 def test_without_pyzmq_only_enabling_fails_and_names_the_extra():
     program = (
         "import sys; sys.modules['zmq'] = None\n"
-        "from pdproxy.fleet.kv_events_settings import KvEventsSettings as Settings\n"
+        "from pdproxy.fleet.kv_events.settings import KvEventsSettings as Settings\n"
         "print(Settings().enabled); Settings(enabled=True)"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pdproxy.fleet.kv_events_wire import Cleared, Removed, Stored, decode_batch
+from pdproxy.fleet.kv_events.wire import Cleared, Removed, Stored, decode_batch
 from tests.kv_events.rig import batch, captured, removed, stored
 
 SHAPES = {"BlockStored": Stored, "BlockRemoved": Removed, "AllBlocksCleared": Cleared}

@@ -5,8 +5,8 @@ import json
 import os
 import threading
 
+from pdproxy.flow.report import Report
 from pdproxy.observe import logs
-from pdproxy.observe.report import Report
 from tests.support.rig import Rig, until
 
 

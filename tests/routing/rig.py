@@ -6,7 +6,7 @@ from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Load, Role
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Router, Target
+from pdproxy.routing.router import Job, Router, Spec
 from pdproxy.routing.settings import RoutingSettings
 
 SPEED = 10_000
@@ -16,10 +16,10 @@ def text(seed, tokens):
     return random.Random(seed).randbytes(4 * tokens)
 
 
-def targets(prefills=2, decodes=2, **both):
+def specs(prefills=2, decodes=2, **both):
     both.setdefault("tokens_per_s", SPEED)
-    return [Target(f"p{at}", Role.PREFILL, **both) for at in range(1, prefills + 1)] + [
-        Target(f"d{at}", Role.DECODE, **both) for at in range(1, decodes + 1)
+    return [Spec(f"p{at}", Role.PREFILL, **both) for at in range(1, prefills + 1)] + [
+        Spec(f"d{at}", Role.DECODE, **both) for at in range(1, decodes + 1)
     ]
 
 
@@ -29,7 +29,7 @@ class Rig:
         self.mirror = mirror or Mirror()
         self.ledger = Ledger(self.mirror, lambda: self.now)
         self.router = Router(RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger)
-        self.router.set_targets(targets() if fleet is None else fleet, self.now)
+        self.router.set_endpoints(specs() if fleet is None else fleet, self.now)
 
     def submit(self, prompt, **fields):
         job = Job(Estimator().read("m", b"", prompt), **fields)

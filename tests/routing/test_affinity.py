@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from pdproxy.routing.mirror import Mirror
-from tests.routing.rig import Rig, targets, text
+from tests.routing.rig import Rig, specs, text
 
 SYSTEM = text("system", 2000)
 
@@ -13,7 +13,7 @@ SYSTEM = text("system", 2000)
 @pytest.mark.parametrize("sessions", [False, True])
 @pytest.mark.parametrize("overlapping", [False, True])
 def test_chats_that_share_a_system_prompt_return_and_spread(sessions, overlapping):
-    rig, homes, returns = Rig(targets(4)), {}, 0
+    rig, homes, returns = Rig(specs(4)), {}, 0
     for turn in range(5):
         for first in range(0, 40, 4 if overlapping else 1):
             jobs = {}
@@ -29,7 +29,7 @@ def test_chats_that_share_a_system_prompt_return_and_spread(sessions, overlappin
 
 
 def test_load_is_judged_at_the_preferred_endpoint():
-    rig = Rig(targets(3))
+    rig = Rig(specs(3))
     on_p1, on_p2 = text(1, 3000), text(2, 3000)
     rig.serve(on_p1, avoid=rig.on("p1"))
     rig.serve(on_p2, avoid=rig.on("p2"))
@@ -48,7 +48,7 @@ def test_load_is_judged_at_the_preferred_endpoint():
 def test_the_index_and_the_pins_stay_bounded_and_keep_what_is_hot():
     mirror = Mirror(max_pins=100)
     mirror.index.max_bytes = 100_000
-    rig, hot = Rig(targets(8), mirror), text("hot", 4000)
+    rig, hot = Rig(specs(8), mirror), text("hot", 4000)
     home = rig.serve(hot).prefill
     for at in range(1000):
         rig.serve(text(at, 300), session=str(at))
@@ -80,7 +80,7 @@ def test_a_session_stays_until_its_target_is_at_risk_or_its_endpoint_is_gone(pol
     assert rig.serve(text(5, 500), session="s").prefill == "p2"
     rig.finish(big)
     assert rig.serve(text(6, 500), session="s").prefill == "p2"
-    rig.router.set_targets(targets(1), rig.now)
+    rig.router.set_endpoints(specs(1), rig.now)
     assert rig.serve(text(7, 500), session="s").prefill == "p1"
 
 

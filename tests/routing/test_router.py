@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pdproxy.routing.claims import Waiting
-from tests.routing.rig import Rig, targets, text
+from tests.routing.rig import Rig, specs, text
 
 
 def drain(rig):
@@ -18,7 +18,7 @@ def drain(rig):
 
 
 def test_short_work_passes_long_work_and_priority_passes_both():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     running = rig.place(text(0, 30_000))
     long, short = rig.submit(text(1, 30_000)), rig.submit(text(2, 20_000))
     urgent = rig.submit(text(3, 40_000), priority=1)
@@ -28,7 +28,7 @@ def test_short_work_passes_long_work_and_priority_passes_both():
 
 
 def test_long_work_ages_past_a_stream_of_shorter_work():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     long = rig.submit(text("long", 25_000))
     for at in range(20):
         rig.submit(text(at, 15_000))
@@ -38,7 +38,7 @@ def test_long_work_ages_past_a_stream_of_shorter_work():
 
 
 def test_the_next_job_leaves_just_before_the_endpoint_would_idle():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     rig.place(text(0, 30_000))
     waiting = rig.submit(text(1, 30_000))
     while not (placements := rig.placed()):
@@ -48,7 +48,7 @@ def test_the_next_job_leaves_just_before_the_endpoint_would_idle():
 
 
 def test_a_better_job_in_another_replica_goes_first_but_cannot_block():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     rig.mirror.waiting_elsewhere["p1"] = Waiting(1, 100, -1.0)
     rig.submit(text(1, 20_000))
     assert rig.placed() == []
@@ -61,9 +61,9 @@ def test_jobs_wait_for_endpoints_and_move_to_new_ones():
     for at in range(2):
         rig.submit(text(at, 40_000))
     assert rig.placed() == []
-    rig.router.set_targets(targets(1), rig.now)
+    rig.router.set_endpoints(specs(1), rig.now)
     assert [each.prefill for each in rig.placed()] == ["p1"]
-    rig.router.set_targets(targets(2), rig.now)
+    rig.router.set_endpoints(specs(2), rig.now)
     rig.now = rig.router.wake_at()
     assert [each.prefill for each in rig.placed()] == ["p2"]
 
@@ -87,14 +87,14 @@ def test_a_long_cold_prompt_is_sliced_only_on_a_busy_pool():
 
 
 def test_slicing_stops_when_a_step_is_not_kept():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     rig.serve(text(1, 100))
     assert len(slices(rig, rig.submit(text(2, 100_000), sliceable=True), cached=0)) == 2
     assert slices(rig, rig.submit(text(3, 100_000), sliceable=True), cached=0) == []
 
 
 def test_short_work_passes_between_slices_and_longer_work_does_not():
-    rig = Rig(targets(1))
+    rig = Rig(specs(1))
     rig.serve(text(0, 100))
     rig.place(text(1, 60_000), sliceable=True)
     rig.submit(text(2, 90_000), sliceable=True)
@@ -104,7 +104,7 @@ def test_short_work_passes_between_slices_and_longer_work_does_not():
 
 
 def test_a_request_waits_for_decode_kv_before_its_prefill():
-    rig = Rig(targets(2, 1, capacity_tokens=10_000))
+    rig = Rig(specs(2, 1, capacity_tokens=10_000))
     first = rig.place(text(1, 4000))
     rig.prefill(first)
     rig.router.decoded(first, 3000, rig.now)
@@ -117,7 +117,7 @@ def test_a_request_waits_for_decode_kv_before_its_prefill():
 
 @pytest.mark.parametrize("policy", ["kv_aware", "round_robin", "least_tokens", "session_hash"])
 def test_groups_and_bad_pairs_are_respected(policy):
-    fleet = [replace(each, group="a" if each.name in ("p1", "d1") else "b") for each in targets(2, 3)]
+    fleet = [replace(each, group="a" if each.name in ("p1", "d1") else "b") for each in specs(2, 3)]
     rig = Rig(fleet, prefill_policy=policy, decode_policy=policy)
     rig.router.avoid_pairs = {("p2", "d2")}
     placed = [rig.place(text(at, 100), session=str(at)) for at in range(30)]
@@ -126,16 +126,16 @@ def test_groups_and_bad_pairs_are_respected(policy):
 
 
 def test_session_hash_moves_only_the_sessions_of_an_endpoint_that_left():
-    rig = Rig(targets(4), prefill_policy="session_hash")
+    rig = Rig(specs(4), prefill_policy="session_hash")
     before = [rig.serve(b"x", session=str(at)).prefill for at in range(100)]
-    rig.router.set_targets(targets(3), rig.now)
+    rig.router.set_endpoints(specs(3), rig.now)
     after = [rig.serve(b"x", session=str(at)).prefill for at in range(100)]
     assert {old for old, new in zip(before, after, strict=True) if old != new} == {"p4"}
 
 
 @pytest.mark.parametrize("policy", ["kv_aware", "round_robin", "least_tokens"])
 def test_a_slow_starting_endpoint_takes_less(policy):
-    rig = Rig([replace(t, weight=0.3) if t.name == "p2" else t for t in targets()], prefill_policy=policy)
+    rig = Rig([replace(t, weight=0.3) if t.name == "p2" else t for t in specs()], prefill_policy=policy)
     counts = Counter(rig.place(text(at, 100)).prefill for at in range(60))
     assert 0 < counts["p2"] < counts["p1"] / 2
 
@@ -158,7 +158,7 @@ def test_auto_keeps_a_short_append_on_decode_while_its_streams_are_in_target():
 
 
 def test_a_burst_of_tiny_prompts_spreads_evenly():
-    rig, counts = Rig(targets(4)), Counter()
+    rig, counts = Rig(specs(4)), Counter()
     for at in range(40):
         rig.now += 0.02
         counts[rig.place(text(at, 50)).prefill] += 1
@@ -166,7 +166,7 @@ def test_a_burst_of_tiny_prompts_spreads_evenly():
 
 
 def test_unsplit_engines_get_affinity_and_late_binding():
-    rig, history = Rig(targets(0, 2)), text(1, 5000)
+    rig, history = Rig(specs(0, 2)), text(1, 5000)
     home = rig.serve(history, split=False).decode
     assert rig.serve(history + text(2, 100), split=False).decode == home
     for at in range(3):
@@ -175,7 +175,7 @@ def test_unsplit_engines_get_affinity_and_late_binding():
 
 
 def test_speed_and_capacity_are_learned():
-    rig = Rig(targets(1, tokens_per_s=None), ttft_target=50)
+    rig = Rig(specs(1, tokens_per_s=None), ttft_target=50)
     for seed in [*range(12), 0, 1, 2]:
         rig.finish(rig.place(text(seed, 10_000)), cached=0)
     endpoint = rig.router.fleet.endpoints["p1"]
@@ -185,7 +185,7 @@ def test_speed_and_capacity_are_learned():
 
 
 def test_a_flooding_tenant_goes_last_and_leaves_an_endpoint_free():
-    rig = Rig(targets(4))
+    rig = Rig(specs(4))
     rig.serve(text("calm", 1000), tenant="calm")
     for at in range(40):
         rig.submit(text(at, 20_000), tenant="flood")
@@ -194,7 +194,7 @@ def test_a_flooding_tenant_goes_last_and_leaves_an_endpoint_free():
 
 
 def test_floods_share_the_line_by_weight():
-    rig = Rig(targets(1), ttft_target=100)
+    rig = Rig(specs(1), ttft_target=100)
     rig.router.fleet.endpoints["p1"].tokens_per_s = 100
     for at in range(60):
         rig.submit(text(at, 5000), tenant="ab"[at % 2], share=1 + at % 2)
@@ -205,7 +205,7 @@ def test_floods_share_the_line_by_weight():
 def test_any_order_of_events_serves_everything_and_leaks_nothing(seed):
     rng = random.Random(seed)
     policy = ["kv_aware", "kv_aware", "least_tokens"][seed % 3]
-    fleet = targets(3, 2, capacity_tokens=200_000, tokens_per_s=None)
+    fleet = specs(3, 2, capacity_tokens=200_000, tokens_per_s=None)
     rig = Rig(fleet, prefill_policy=policy, disaggregate=["always", "auto"][seed % 2])
     running, texts = [], [text(at, 70_000) for at in range(4)]
     for _ in range(300):
@@ -218,7 +218,7 @@ def test_any_order_of_events_serves_everything_and_leaks_nothing(seed):
             if rng.random() < 0.1:
                 router.withdraw(job)
         elif draw < 0.35:
-            router.set_targets(rng.sample(fleet, rng.randint(0, 5)), rig.now)
+            router.set_endpoints(rng.sample(fleet, rng.randint(0, 5)), rig.now)
         elif draw < 0.37:
             router.restarted(rng.choice(fleet).name)
         elif running and draw < 0.45:
@@ -233,7 +233,7 @@ def test_any_order_of_events_serves_everything_and_leaks_nothing(seed):
             router.finished(placement, rig.now, prompt_tokens=900, cached_tokens=0)
             router.finished(placement, rig.now)
         running += rig.placed()
-    rig.router.set_targets(fleet, rig.now)
+    rig.router.set_endpoints(fleet, rig.now)
     while running := running or rig.placed():
         rig.router.finished(running.pop(), rig.now)
     assert rig.is_idle()

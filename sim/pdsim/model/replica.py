@@ -6,7 +6,7 @@ from functools import partial
 
 from pdproxy.routing.claims import Role
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Placement, Router, Target
+from pdproxy.routing.router import Job, Placement, Router, Spec
 from pdproxy.routing.settings import RoutingSettings
 from pdsim.model.engine import Engine, Stream
 from pdsim.model.flight import PAGE_TOKENS, Flight
@@ -46,8 +46,8 @@ class Replica:
             "shared_store": scenario.store_tokens > 0,
         }
         self.router = Router(RoutingSettings.model_validate(settings | scenario.routing), self._ledger)
-        targets = [
-            Target(
+        specs = [
+            Spec(
                 engine.name,
                 role,
                 capacity_tokens=engine.hardware.kv_tokens if scenario.reports_capacity else None,
@@ -55,7 +55,7 @@ class Replica:
             for role, engines in ((Role.PREFILL, prefills), (Role.DECODE, decodes))
             for engine in engines
         ]
-        self.router.set_targets(targets, 0.0)
+        self.router.set_endpoints(specs, 0.0)
 
     def _now(self) -> float:
         return self._clock.now / self._scenario.speed

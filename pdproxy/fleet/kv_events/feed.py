@@ -6,7 +6,7 @@ from enum import StrEnum
 import zmq
 import zmq.asyncio
 
-from pdproxy.fleet.kv_events_sources import Source
+from pdproxy.fleet.kv_events.sources import Source
 
 REPLAY_TIMEOUT_S = 2.0
 MAX_REPLAY_BYTES = 64 << 20

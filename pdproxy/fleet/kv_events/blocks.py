@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from pdproxy.fleet.kv_events_wire import BlockHash, Removed, Stored
+from pdproxy.fleet.kv_events.wire import BlockHash, Removed, Stored
 from pdproxy.routing.prompts import FINGERPRINT_BYTES, OFFSETS
 
 WATCH_EVERY_TOKENS = 512

@@ -11,12 +11,12 @@ from functools import partial
 import structlog
 import zmq.asyncio
 
-from pdproxy.fleet.kv_events_blocks import Blocks, Loss, Prefill
-from pdproxy.fleet.kv_events_feed import Break, Feed
-from pdproxy.fleet.kv_events_index import IndexEditor
-from pdproxy.fleet.kv_events_settings import KvEventsSettings
-from pdproxy.fleet.kv_events_sources import GetJson, Source, discover
-from pdproxy.fleet.kv_events_wire import Removed, Stored, decode_batch
+from pdproxy.fleet.kv_events.blocks import Blocks, Loss, Prefill
+from pdproxy.fleet.kv_events.feed import Break, Feed
+from pdproxy.fleet.kv_events.index import IndexEditor
+from pdproxy.fleet.kv_events.settings import KvEventsSettings
+from pdproxy.fleet.kv_events.sources import GetJson, Source, discover
+from pdproxy.fleet.kv_events.wire import Removed, Stored, decode_batch
 from pdproxy.routing.index import PrefixIndex
 
 SETTLE_S = 0.25

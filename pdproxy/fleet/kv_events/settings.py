@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from pdproxy.fleet.kv_events_sources import Source
+from pdproxy.fleet.kv_events.sources import Source
 
 
 class KvEventsSettings(BaseModel):

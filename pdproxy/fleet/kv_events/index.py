@@ -8,7 +8,7 @@ part of the chain that no newer prompt has used.
 import math
 from bisect import bisect_left
 
-from pdproxy.fleet.kv_events_blocks import Loss
+from pdproxy.fleet.kv_events.blocks import Loss
 from pdproxy.routing.index import PrefixIndex, Span
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
 

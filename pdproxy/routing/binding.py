@@ -19,7 +19,7 @@ OVERLOAD = 4.0  # the wait that marks sustained overload
 HOPELESS = 0.8  # the predicted TTFT from which a job then counts as late
 
 
-class Dispatcher:
+class Binder:
     def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
         self.fleet = fleet
         self.tenants = Tenants(settings.ttft_target)

@@ -1,0 +1,1 @@
+"""KV events from the engines. Only `settings` can be imported without pyzmq."""
