@@ -79,7 +79,7 @@ async def request(ledger, fleet, prefill_s, decode_s, chain_bytes=CHAIN_BYTES):
     (prefill, decode), waited_s = await place(ledger, fleet)
     await asyncio.sleep(prefill_s)
     ledger.release(prefill)
-    ledger.remember(CachedPrompt(prefill.endpoint, os.urandom(chain_bytes), 1000, b""))
+    ledger.remember(CachedPrompt(prefill.endpoint, os.urandom(chain_bytes), 1000))
     await asyncio.sleep(decode_s)
     ledger.release(decode)
     return waited_s
@@ -207,9 +207,7 @@ async def replay(server):
                 ledger = old.open("pool")
                 for number in range(count):
                     for _ in range(each):
-                        ledger.remember(
-                            CachedPrompt(f"http://p{number}", os.urandom(chain_bytes), tokens, b"")
-                        )
+                        ledger.remember(CachedPrompt(f"http://p{number}", os.urandom(chain_bytes), tokens))
                     ledger.mirror.index.forget(f"http://p{number}")
                     await place(ledger, endpoints(2))
             megabytes = (server.client.info("memory")["used_memory"] - empty) / 1e6

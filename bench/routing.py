@@ -52,7 +52,7 @@ def index_megabytes(prompt_tokens: int, prompts: int, capacity_tokens: float) ->
     for at in range(64):
         index.cache(str(at)).resize(capacity_tokens)
     for at in range(prompts):
-        index.add(CachedPrompt(str(at % 64), rng.randbytes(8 * blocks), prompt_tokens, b""), at)
+        index.add(CachedPrompt(str(at % 64), rng.randbytes(8 * blocks), prompt_tokens), at)
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return size / 1e6

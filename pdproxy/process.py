@@ -1,7 +1,6 @@
 """The proxy as a process: its workers, its signals and its limits."""
 
 import asyncio
-import gc
 import resource
 import signal
 from contextlib import suppress
@@ -15,6 +14,7 @@ import uvloop
 
 from pdproxy.app.reloading import Reloader
 from pdproxy.app.replica import App, Worker, listen_error
+from pdproxy.collector import collect_garbage
 from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
 from pdproxy.settings import Settings
@@ -81,7 +81,8 @@ async def _until_signalled(settings: Settings, reloader: Reloader, worker: Worke
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
     async with App(settings, worker) as app, reloader.watching(app):
-        gc.freeze()  # What start-up made lives on, and need not be scanned again.
+        collector = asyncio.create_task(collect_garbage(app.clients.drain.open.__len__), name="collector")
         await stop.wait()
         log.info("draining", open_requests=len(app.clients.drain.open))
         await app.clients.drain.run(settings.drain_timeout_s, hurry)
+        collector.cancel()

@@ -6,7 +6,7 @@ from typing import Any
 from pdproxy.apis.base import Api
 from pdproxy.apis.events import EngineError, Json, raise_if_error
 from pdproxy.apis.rawjson import dumps, loads
-from pdproxy.apis.usage import Tally, Usage
+from pdproxy.apis.usage import UNKNOWN, Tally, Usage
 
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
 """What reading an answer raises when it is not JSON, or not in its API's shape."""
@@ -45,20 +45,20 @@ class Editor:
         self.private = frozenset(private)
         self.tally = Tally()
         self.prefill_answer: Any = None
-        self.usage = Usage()
+        self.usage = UNKNOWN
         """What the client was told, or would have been."""
 
-    def edit(self, payload: Json) -> bool:
-        """True if anything changed."""
+    def edit(self, payload: Json, usage: Json | None) -> bool:
+        """`usage` is where the payload has it. True if anything changed."""
         changed = False
         for holder in (payload, payload.get("response"), *(payload.get("choices") or ())):
-            if isinstance(holder, dict) and not self.private.isdisjoint(holder):
+            if holder and isinstance(holder, dict) and not self.private.isdisjoint(holder):
                 for field in self.private.intersection(holder):
                     del holder[field]
                 changed = True
         if self.prefill_answer is not None:
             changed |= self.api.graft(payload, self.prefill_answer)
-        if (usage := self.api.find_usage(payload)) is None:
+        if usage is None:
             return changed
         reported = self.api.read_usage(usage)
         settled = reported if isinstance(self.prefill_answer, list) else self.tally.settle(reported)
@@ -71,9 +71,10 @@ class Editor:
         answer, _ = read_answer(self.api, raw)
         try:
             if not isinstance(answer, list):
-                return dumps(answer) if self.edit(answer) else raw
+                return dumps(answer) if self.edit(answer, self.api.find_usage(answer)) else raw
             for index, payload in enumerate(answer):
-                self.edit({**payload, "index": index})  # The copy shares the objects that get edited.
+                # The copy shares the objects that get edited.
+                self.edit({**payload, "index": index}, self.api.find_usage(payload))
         except SHAPE_ERRORS as error:
             raise malformed(error) from error
         edited = dumps(answer)

@@ -116,8 +116,14 @@ class Api(ABC):
         details = usage.get(self.details_key)
         details = details if isinstance(details, dict) else {}
         put(details, {"cached_tokens": counts.cached, self.written_key: counts.written})
-        put(usage, {self.prompt_key: counts.prompt, self.output_key: counts.output})
-        put(usage, {self.details_key: details or None})
+        put(
+            usage,
+            {
+                self.prompt_key: counts.prompt,
+                self.output_key: counts.output,
+                self.details_key: details or None,
+            },
+        )
         if counts.prompt is not None and counts.output is not None:
             usage["total_tokens"] = counts.prompt + counts.output
 
@@ -134,7 +140,9 @@ class Api(ABC):
 
 def put(holder: Json, values: Json) -> None:
     """Set the values that are known."""
-    holder.update((key, value) for key, value in values.items() if value is not None)
+    for key, value in values.items():
+        if value is not None:
+            holder[key] = value
 
 
 def appended(array: bytes | None, item: Json) -> bytes | None:

@@ -1,6 +1,6 @@
 """A request body whose large values are never decoded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Final
 
 from pdproxy.apis.errors import Refusal
@@ -14,6 +14,14 @@ Edits = Mapping[str, Any]
 
 _MAX_DECODED_BYTES = 64 * 1024
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
+_USUAL_KEYS = {
+    key: b",%b:" % dumps(key)
+    for key in (
+        *("model", "messages", "prompt", "input", "system", "tools", "tool_choice", "user", "temperature"),
+        *("stream", "stream_options", "max_tokens", "max_completion_tokens", "kv_transfer_params"),
+    )
+}
+"""Encoded once, with the punctuation round them."""
 
 
 class Body:
@@ -52,6 +60,8 @@ class Body:
 
     def flag(self, key: str) -> bool:
         """The engines also take 1 and "true" for true."""
+        if key not in self.fields:
+            return False
         value = self.get(key)
         return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
 
@@ -80,14 +90,15 @@ class Body:
                 fields[key] = value if isinstance(value, bytes) else dumps(value)
         return Body(fields)
 
-    def without(self, keys: Iterable[str]) -> "Body":
-        present = self.fields.keys() & keys
-        return self.edited(dict.fromkeys(present, REMOVE)) if present else self
+    def without(self, keys: Collection[str]) -> "Body":
+        if self.fields.keys().isdisjoint(keys):
+            return self
+        return self.edited(dict.fromkeys(keys, REMOVE))
 
     def encode(self) -> bytes:
         parts: list[bytes] = []
         for key, raw in self.fields.items():
-            parts += (b",", dumps(key), b":", raw)
-        parts[:1] = (b"{",)
+            parts += (_USUAL_KEYS.get(key) or b",%b:" % dumps(key), raw)
+        parts[:1] = (b"{" + parts[0][1:] if parts else b"{",)
         parts.append(b"}")
         return b"".join(parts)

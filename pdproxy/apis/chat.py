@@ -48,10 +48,11 @@ class Chat(ChoicesApi):
         return pieces
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
-        yield from super().stamps(payload)
+        stamps = [*super().stamps(payload)]
         for choice in payload.get("choices") or ():
             for call in (choice.get("delta") or {}).get("tool_calls") or ():
-                yield (("call", count(call, "index")), call, "id")
+                stamps.append((("call", count(call, "index")), call, "id"))
+        return stamps
 
 
 def _call_pieces(calls: list[Json]) -> Iterator[Piece]:

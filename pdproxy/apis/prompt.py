@@ -31,7 +31,7 @@ class PromptText(NamedTuple):
 def read_prompt(api: Api, body: Body) -> PromptText:
     parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
     text, media = _without_media(b"".join(parts))
-    salt = b"".join(body.raw(field) or b"," for field in ("cache_salt", "extra_key", "lora_path"))
+    salt = b"".join([body.raw(field) or b"," for field in ("cache_salt", "extra_key", "lora_path")])
     return PromptText(_without_markers(text), media, api.token_ids(body), salt)
 
 

@@ -1,5 +1,6 @@
 """Joining a second attempt's stream to what a client already has, so that it sees one answer."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from pdproxy.apis.base import Api
@@ -26,16 +27,15 @@ class Diverged(Exception):
 class Transcript:
     """All that a client has been sent, by channel, as the inside of a JSON string."""
 
-    __slots__ = ("channels", "stamps", "text")
+    __slots__ = ("channels", "stamps")
 
     def __init__(self) -> None:
-        self.text = bytearray()
-        self.channels: dict[Hashable, bytearray] = {TEXT: self.text}
+        self.channels: defaultdict[Hashable, bytearray] = defaultdict(bytearray)
         self.stamps: dict[Hashable, object] = {}
 
     def add(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
-            self.channels.setdefault(piece.channel, bytearray()).extend(dumps(piece.text)[1:-1])
+            self.channels[piece.channel] += dumps(piece.text)[1:-1]
 
     def size(self) -> int:
         """The bytes of output, which the opening events are not."""

@@ -6,26 +6,31 @@ import msgspec
 
 from pdproxy.apis import sse
 from pdproxy.apis.answer import SHAPE_ERRORS, Editor, malformed
-from pdproxy.apis.events import TEXT, EngineError, Event, Json, Kind, raise_if_error
+from pdproxy.apis.events import EngineError, Event, Json, Kind, raise_if_error
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
 
 _MAX_HELD_BYTES = 4 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
 _END = Event(Kind.END)
+_SENT_AT_ONCE = (Kind.TOKENS, Kind.END)
 _read_string = msgspec.json.Decoder(str).decode
 
 
 class _Template(msgspec.Struct, gc=False):
-    """The bytes round the text of a plain text event, as the engine sends them and as the client gets them.
+    """The bytes round an event's one piece of text, as the engine sends them and as the client gets them.
 
     An event that differs from a parsed one in that text alone needs no parsing.
     """
 
     head: bytes
     tail: bytes
+    """Both include the text's quotes."""
+    literal: slice
     edited_head: bytes | None
     edited_tail: bytes
+    channel: bytearray | None
+    """Where the transcript keeps that text."""
 
 
 class Stream:
@@ -70,12 +75,12 @@ class Stream:
         if self.transcript is not None:
             self._sent_bytes = self.transcript.size()
             if self._sent_bytes > MAX_TRANSCRIPT_BYTES:
-                self.transcript = None
+                self.transcript = self._template = None
         return max(1, self.position - self._frames, self._sent_bytes // _BYTES_PER_TOKEN)
 
     def feed(self, data: bytes) -> None:
         """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
-        if not self._splitter.pending and (plain := self._plain(data)):
+        if self._template and not self._splitter.pending and (plain := self._plain(data, self._template)):
             self._emit(plain, False)
             return
         events, self.backlog = [*(self.backlog or ()), *self._splitter.feed(data)], None
@@ -84,7 +89,7 @@ class Stream:
             for number, event in enumerate(events):
                 if self.ended:
                     break
-                if plain := self._plain(event):
+                if self._template and (plain := self._plain(event, self._template)):
                     out.append(plain)
                 elif not self._read(event, out):
                     self._stop_at(events[number:], out)
@@ -108,22 +113,18 @@ class Stream:
         self._flush(out)
         self._emit(b"".join(out), True)
 
-    def _plain(self, raw: bytes) -> bytes | None:
-        if (template := self._template) is None:
-            return None
+    def _plain(self, raw: bytes, template: _Template) -> bytes | None:
         if not (raw.startswith(template.head) and raw.endswith(template.tail)):
             return None
-        literal = raw[len(template.head) : -len(template.tail)]
-        if literal.strip() != literal:
-            return None
+        literal = raw[template.literal]
         try:
             _read_string(literal)
         except ValueError:  # More differs than the text.
             return None
         self.position += 1
         self.progress += 1
-        if self.transcript is not None:
-            self.transcript.text += literal[1:-1]
+        if template.channel is not None:
+            template.channel += literal[1:-1]
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
 
     def _read(self, raw: bytes, out: list[bytes]) -> bool:
@@ -132,19 +133,19 @@ class Stream:
         if data is None:
             return True
         if data == b"[DONE]":
-            payload, event, has_usage = {}, _END, False
+            payload, event, usage = {}, _END, None
         else:
             payload = loads(data)
             raise_if_error(payload)
             if payload.get("type") == "ping":
                 return True
-            event, has_usage = self._api.read_event(payload), self._api.find_usage(payload) is not None
-        if has_usage and self.prefill_pending:
+            event, usage = self._api.read_event(payload), self._api.find_usage(payload)
+        if usage is not None and self.prefill_pending:
             return False
         self.progress += 1
         self._template = None
-        changed = bool(payload) and self.editor.edit(payload)
-        if has_usage and self._hide_usage:
+        changed = bool(payload) and self.editor.edit(payload, usage)
+        if usage is not None and self._hide_usage:
             if event.kind is Kind.FRAME and not event.pieces:
                 return True
             del payload["usage"]
@@ -157,11 +158,11 @@ class Stream:
         edited = sse.frame(dumps(payload), fields) if changed else raw
         self._held.append((edited, event, payload))
         self._held_bytes += len(edited)
-        if event.kind in (Kind.TOKENS, Kind.END) or self._held_bytes > _MAX_HELD_BYTES:
+        if event.kind in _SENT_AT_ONCE or self._held_bytes > _MAX_HELD_BYTES:
             self.ended = event.kind is Kind.END
             self._flush(out)
-            if event.kind is Kind.TOKENS and not has_usage:
-                self._template = _learn(raw, edited, event)
+            if event.kind is Kind.TOKENS and usage is None:
+                self._template = _learn(raw, edited, event, self.transcript)
         return True
 
     def _stop_at(self, events: list[bytes], out: list[bytes]) -> None:
@@ -184,14 +185,18 @@ class Stream:
         self._held_bytes = 0
 
 
-def _learn(raw: bytes, edited: bytes, event: Event) -> _Template | None:
-    if len(event.pieces) != 1 or event.pieces[0].channel != TEXT:
+def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | None) -> _Template | None:
+    if len(event.pieces) != 1 or (piece := event.pieces[0]).holder is None:
         return None
-    literal = dumps(event.pieces[0].text)
+    literal = dumps(piece.text)
     parts, edited_parts = raw.split(literal), edited.split(literal)
     # Where the literal stands twice, or is not in a value's place, the text's position is in doubt.
-    key = b'"%b":' % event.pieces[0].key.encode()
+    key = b'"%b":' % piece.key.encode()
     if len(parts) != 2 or len(edited_parts) != 2 or not parts[0].rstrip().endswith(key):
         return None
-    edited_head = None if edited is raw else edited_parts[0]
-    return _Template(parts[0], parts[1], edited_head, edited_parts[1])
+    (head, tail), (edited_head, edited_tail) = parts, edited_parts
+    channel = transcript.channels[piece.channel] if transcript else None
+    where = slice(len(head), -len(tail))
+    return _Template(
+        head + b'"', b'"' + tail, where, None if edited is raw else edited_head, edited_tail, channel
+    )

@@ -1,7 +1,8 @@
 """Token counts, and the sums that turn several engine calls into one honest usage."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 
 class Usage(NamedTuple):
@@ -15,7 +16,12 @@ class Usage(NamedTuple):
     output: int | None = None
 
     def updated(self, later: "Usage") -> "Usage":
+        if self is UNKNOWN:
+            return later
         return Usage(*[old if new is None else new for old, new in zip(self, later, strict=True)])
+
+
+UNKNOWN = Usage()
 
 
 def count(holder: Any, key: str) -> int | None:
@@ -24,8 +30,7 @@ def count(holder: Any, key: str) -> int | None:
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct):
     """What a request's earlier engine calls mean for the usage that decode reports."""
 
     prefill: Usage | None = None
@@ -54,7 +59,7 @@ class Tally:
         prompt = max(0, reported.prompt - self.resumed_output)
         source = self.prefill or reported
         if self.prefill_lost and source is reported and (reported.cached or 0) >= prompt:
-            source = Usage()  # A real hit is never the whole prompt.
+            source = UNKNOWN  # A real hit is never the whole prompt.
         cached = written = None
         if source.cached is not None or reported.cached is not None:
             cached = max(0, min((source.cached or 0) - self.sliced_computed, prompt))

@@ -22,8 +22,10 @@ class Pairing:
     decodes: set[str] = field(default_factory=set)
 
     def serves(self, split: bool, avoid: Collection[str] = ()) -> bool:
-        needed = (self.prefills, self.decodes) if split else (self.decodes,)
-        return all(names.difference(avoid) if avoid else names for names in needed)
+        prefills, decodes = self.prefills, self.decodes
+        if avoid:
+            prefills, decodes = prefills.difference(avoid), decodes.difference(avoid)
+        return bool(decodes and (prefills or not split))
 
 
 def pair(usable: Iterable[Endpoint], *, converts_kv: bool) -> list[Pairing]:

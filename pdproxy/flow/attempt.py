@@ -1,6 +1,6 @@
 """One placement carried out: the steps that every order of legs is made of, and the end that all share."""
 
-import secrets
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import monotonic
@@ -9,10 +9,10 @@ from typing import Any
 from pdproxy.apis.answer import read_answer
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.engines.base import Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.deadlines import Deadline
+from pdproxy.flow.deadlines import Deadline, nothing
 from pdproxy.flow.errand import Errand
 from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.legs import Legs
@@ -30,13 +30,13 @@ class Attempt(ABC):
         self.errand = errand
         self.placement = placement
         self.pool = pool = errand.dispatcher.pool
-        self.prefill = pool.endpoints[placement.prefill] if placement.prefill else None
-        self.decode = pool.endpoints[placement.decode] if placement.decode else None
+        self.prefill = pool.endpoints[name] if (name := placement.prefill) else None
+        self.decode = pool.endpoints[name] if (name := placement.decode) else None
         self.flowing = False
         """Decode has produced a token, so the transfer is behind us."""
         self._handshake = pool.handshake
         self._report = errand.call.report
-        self._request = Request(errand.call.api, errand.body, secrets.token_hex(16))
+        self._request = Request(errand.call.api, errand.body, os.urandom(16).hex())
         self._legs = Legs(pool, errand.call.headers, fresh=bool(self._report.retries))
         self._started_at = monotonic()
         self._deadline = Deadline(self._time_allowed_s(), self._on_timeout)
@@ -112,7 +112,7 @@ class Attempt(ABC):
         """With `on_stopped`, prefill has yet to answer. It is called when the stream has to wait for that."""
         errand = self.errand
         errand.stream.begin(errand.splice, prefill_pending=on_stopped is not None)
-        self._relay = Relay(errand.stream, errand.sink, self._on_progress, on_stopped or _nothing)
+        self._relay = Relay(errand.stream, errand.sink, self._on_progress, on_stopped or nothing)
         exchange = self._legs.send(decode, leg, self._relay.feed)
         self._relay.attach(exchange)
         return exchange
@@ -138,7 +138,7 @@ class Attempt(ABC):
             if not errand.stream.ended:
                 self._deadline.watch(errand.stream, errand.sink, errand.settings.silence_timeout_s)
             if self.prefill is None:
-                errand.dispatcher.prefilled(self.placement, Usage())
+                errand.dispatcher.prefilled(self.placement, UNKNOWN)
             elif not self._handshake.concurrent:
                 self._legs.let_go(self.prefill)
         errand.dispatcher.decoded(self.placement, output_tokens)
@@ -168,7 +168,3 @@ class Attempt(ABC):
             self._legs.fail(Failure(Cause.TIMEOUT, awaited))
         else:
             self._legs.fail(Refusal(504, "timeout", "The engine did not answer in time."))
-
-
-def _nothing() -> None:
-    pass

@@ -1,16 +1,16 @@
 """What the front hands to the flow: a request, and the place where its answer goes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 from pdproxy.flow.report import Report
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     api: Api
     body: Body
     """Already without private fields."""

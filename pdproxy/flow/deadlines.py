@@ -33,3 +33,8 @@ class Deadline:
 
     def cancel(self) -> None:
         self._timer.cancel()
+        self._expire = nothing  # Its owner holds the prompt, which a cycle would keep in memory.
+
+
+def nothing() -> None:
+    pass

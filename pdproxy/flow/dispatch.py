@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from pdproxy.apis.errors import busy
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool
@@ -24,8 +25,7 @@ if TYPE_CHECKING:  # It needs the optional pyzmq.
 _CHOICES_BEFORE_INSISTING = 8
 
 
-@dataclass(slots=True)
-class _Waiter:
+class _Waiter(Struct):
     placement: Placement | None = None
     woken: asyncio.Future[None] | None = None
 
@@ -91,7 +91,7 @@ class Dispatcher:
         self.router.decoded(placement, output_tokens, monotonic())
 
     def finish(self, placement: Placement, usage: Usage | None = None) -> None:
-        prompt, cached, _, output = usage or Usage()
+        prompt, cached, _, output = usage or UNKNOWN
         self.router.finished(
             placement, monotonic(), prompt_tokens=prompt, cached_tokens=cached, output_tokens=output
         )
@@ -173,6 +173,8 @@ class Dispatcher:
             timer.cancel()
 
     def _pump(self) -> None:
+        if self.router.idle:
+            return
         now = monotonic()
         while placement := self.router.next_placement(now):
             waiter = self._waiters[placement.job]

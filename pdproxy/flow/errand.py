@@ -1,6 +1,6 @@
 """What stays the same over all the attempts at one request."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body
@@ -12,8 +12,7 @@ from pdproxy.flow.settings import FlowSettings
 from pdproxy.routing.router import Job
 
 
-@dataclass(slots=True)
-class Errand:
+class Errand(Struct):
     call: Call
     sink: Sink
     dispatcher: Dispatcher

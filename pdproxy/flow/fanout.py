@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.merge import StreamMerger, merge_answers, merged_usage

@@ -37,7 +37,10 @@ class Legs:
         """Wait for a leg. Raises its Failure or Refusal, or whatever ended the attempt meanwhile."""
         await exchange.wait()
         if error := self._error or self.verdict(exchange, endpoint):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # Its traceback holds this frame, and a cycle would keep the prompt in memory.
 
     def verdict(self, exchange: Exchange, endpoint: Endpoint) -> Exception | None:
         error = verdict(exchange, endpoint)
@@ -70,9 +73,10 @@ class Legs:
         endpoint.on_silence.discard(self._on_silence)
 
     def close(self) -> None:
-        self._error = None  # Its traceback would tie the request's frames into a cycle.
+        self._error = None  # A traceback would tie the request's frames into a cycle.
         for exchange in self._exchanges:
             exchange.abort()
+            exchange.error = None
         for endpoint in self._watched:
             self.let_go(endpoint)
 

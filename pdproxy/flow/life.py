@@ -1,7 +1,8 @@
 """A generation request from its arrival to its last byte: place it, attempt it, and try again if need be."""
 
-from dataclasses import replace
 from time import monotonic
+
+from msgspec.structs import replace
 
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body

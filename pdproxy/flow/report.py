@@ -1,13 +1,12 @@
 """What happened to one request. The flow fills it in; logs and metrics are made from it alone."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.routing.prompts import Prompt
 
 
-@dataclass(slots=True)
-class Report:
+class Report(Struct):
     id: str
     route: str
     arrived_at: float
@@ -33,11 +32,11 @@ class Report:
     mode: str = ""
     """`split`, or why not: `auto` (routing's choice), `whole` (the request's need), `fallback`."""
     slices: int = 0
-    retries: list[str] = field(default_factory=list)
+    retries: list[str] = []
     """The cause of each."""
-    resumes: list[str] = field(default_factory=list)
+    resumes: list[str] = []
     """The method of each."""
-    anomalies: list[str] = field(default_factory=list)
+    anomalies: list[str] = []
 
     waited_s: float = 0.0
     prefill_s: float = 0.0
@@ -49,7 +48,7 @@ class Report:
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of it. No text."""
     expected_cached_tokens: int = 0
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = UNKNOWN
     usage_is_estimate: bool = False
 
     events_sent: int = 0

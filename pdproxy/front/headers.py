@@ -1,6 +1,6 @@
 """What pdproxy reads from a client's headers: its session, its request id, its origin."""
 
-import secrets
+import os
 from collections.abc import Mapping
 
 import xxhash
@@ -19,7 +19,7 @@ def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
 
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get("x-request-id", "")
-    return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else secrets.token_hex(16)
+    return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else os.urandom(16).hex()
 
 
 def session(headers: Mapping[str, str], body: Body, tenant: str, model: str) -> str | None:

@@ -3,17 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
+
 from pdproxy.ledger.wire import Call, Kind, Line, Prompt, WireClaim
-from pdproxy.routing.claims import Booking, CachedPrompt, Claim, Waiting
+from pdproxy.routing.claims import Booking, Claim, Waiting
 
 MAX_PROMPTS = 1024
 
 
-@dataclass(slots=True)
-class Order:
+class Order(Struct):
     """One request's claims, on their way to a verdict."""
 
     claims: Sequence[Claim]
@@ -34,7 +34,7 @@ class Outbox:
         self._waiting_sent: Mapping[str, Waiting] = {}
         self._deltas: dict[str, tuple[int, int, int]] = {}
         self._forgotten: set[str] = set()
-        self._prompts: deque[CachedPrompt] = deque(maxlen=MAX_PROMPTS)
+        self._prompts: deque[Prompt] = deque(maxlen=MAX_PROMPTS)
 
     def add_load(self, endpoint: str, requests: int, tokens: int, work: int) -> None:
         if earlier := self._deltas.pop(endpoint, None):
@@ -42,7 +42,7 @@ class Outbox:
         if requests or tokens or work:
             self._deltas[endpoint] = requests, tokens, work
 
-    def add_prompt(self, prompt: CachedPrompt) -> None:
+    def add_prompt(self, prompt: Prompt) -> None:
         self._prompts.append(prompt)
 
     def forget(self, endpoint: str) -> None:
@@ -71,7 +71,7 @@ class Outbox:
             [([_wire_claim(claim) for claim in order.claims], order.insist) for order in orders],
             self._take_line(),
             list(self._forgotten),
-            [Prompt.of(prompt) for prompt in self._prompts],
+            list(self._prompts),
         )
         self._deltas.clear()
         self._forgotten.clear()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.outbox import Order, Outbox
 from pdproxy.ledger.peers import Peers
-from pdproxy.ledger.wire import Call, Event, Kind, Snapshot, Verdict
+from pdproxy.ledger.wire import Call, Event, Kind, Prompt, Snapshot, Verdict
 from pdproxy.routing.claims import Booking, CachedPrompt, Candidate, Claim, Role, Waiting
 from pdproxy.routing.mirror import Mirror
 
@@ -104,9 +104,9 @@ class SharedLedger(Ledger):
         super().release(booking)
 
     def remember(self, prompt: CachedPrompt) -> None:
-        super().remember(prompt)
+        known_blocks = self.mirror.index.add(prompt, self.clock())
         if prompt.chain:
-            self._outbox.add_prompt(prompt)
+            self._outbox.add_prompt(Prompt.of(prompt, known_blocks))
             self._flush(urgent=True)
 
     def forget(self, endpoint: str) -> None:

@@ -59,16 +59,18 @@ class Prompt(Struct, array_like=True):
     chain: str
     tokens: int
     extends: str
+    """The last fingerprint of the longest prefix that the endpoint was known to hold, or empty."""
     tip: str
     """The last fingerprint, under which Redis keeps the prompt."""
 
     @classmethod
-    def of(cls, prompt: CachedPrompt) -> Self:
+    def of(cls, prompt: CachedPrompt, known_blocks: int) -> Self:
         chain = b2a_base64(prompt.chain, newline=False).decode()
-        return cls(prompt.endpoint, chain, prompt.tokens, prompt.extends.hex(), prompt.chain[-8:].hex())
+        known = prompt.chain[: 8 * known_blocks]
+        return cls(prompt.endpoint, chain, prompt.tokens, known[-8:].hex(), prompt.chain[-8:].hex())
 
     def cached(self) -> CachedPrompt:
-        return CachedPrompt(self.endpoint, a2b_base64(self.chain), self.tokens, bytes.fromhex(self.extends))
+        return CachedPrompt(self.endpoint, a2b_base64(self.chain), self.tokens)
 
 
 class Call(Struct, array_like=True):

@@ -75,6 +75,8 @@ class Binder:
         return None
 
     def _plan_by_price(self, now: float) -> Plan | None:
+        if len(self.waiting) == len(self._unpriced) == 1 and (plan := self._pass_empty_line(now)):
+            return plan
         choices: dict[Job, Choice] = {}
         while self._unpriced:
             choices.clear()  # each job that joins a lane changes the prices
@@ -83,6 +85,17 @@ class Binder:
             return None
         self._reprice_some(choices, now)
         return self._release(choices, now)
+
+    def _pass_empty_line(self, now: float) -> Plan | None:
+        """The usual case: nobody else waits anywhere, so a job whose endpoint has room needs no ticket."""
+        if self.line.tickets or self.fleet.mirror.waiting_elsewhere or self.planner.overloaded:
+            return None
+        (job,) = self.waiting
+        if choice := self.planner.choose(job, now):
+            best = choice.quotes[0]
+            if self.planner.delay_s(best.endpoint, best.work, now) <= 0:
+                return self.planner.plan(job, choice, now)
+        return None
 
     def _reprice_some(self, choices: dict[Job, Choice], now: float) -> None:
         """Let jobs change lanes: briskly while an endpoint is idle, else slowly, as it seldom pays then."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 Gauge = Literal["requests", "tokens", "work"]
 """A field of `Load`."""
 
@@ -45,8 +47,7 @@ class Claim(NamedTuple):
     """The pin that the policy saw. Any other pin in the ledger got there first, and wins."""
 
 
-@dataclass(slots=True, eq=False)
-class Booking:
+class Booking(Struct, eq=False):
     """A request's claim on one endpoint. Only the ledger changes it."""
 
     id: int
@@ -71,5 +72,3 @@ class CachedPrompt(NamedTuple):
     chain: bytes
     """The prompt's chained fingerprints, 8 bytes for each block."""
     tokens: int
-    extends: bytes
-    """The last fingerprint of the longest prefix that the endpoint was known to hold, or empty."""

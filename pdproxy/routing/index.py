@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from pdproxy.routing.claims import CachedPrompt
 from pdproxy.routing.prompts import FINGERPRINT_BYTES as WIDTH
@@ -11,20 +12,18 @@ from pdproxy.routing.prompts import OFFSETS
 _SPAN_BYTES = 1000  # measured cost of a span with its nodes, without their fingerprints
 
 
-@dataclass(slots=True, eq=False)
-class _Node:
+class _Node(Struct, eq=False):
     """A run of blocks that every holder of one of them holds in full."""
 
     parent: "_Node | None"
     chain: bytes
     end: int
     """The number of blocks from the root to the end of this run."""
-    holders: "dict[str, Span]" = field(default_factory=dict)
-    children: "dict[bytes, _Node]" = field(default_factory=dict)
+    holders: "dict[str, Span]" = {}
+    children: "dict[bytes, _Node]" = {}
 
 
-@dataclass(slots=True, eq=False)
-class Span:
+class Span(Struct, eq=False):
     """The tail of a cached prompt that no later prompt on its endpoint has used. It ages as one."""
 
     tip: _Node
@@ -149,11 +148,11 @@ class PrefixIndex:
                 return span, blocks
         return None
 
-    def add(self, prompt: CachedPrompt, now: float) -> None:
-        """Note that the endpoint has just used the whole prompt. Adding it again only makes it fresh."""
+    def add(self, prompt: CachedPrompt, now: float) -> int:
+        """The endpoint has just used the whole prompt. Returns how many of its blocks were known there."""
         blocks = len(prompt.chain) // WIDTH
         if not 0 < blocks < len(OFFSETS) or prompt.tokens <= 0:
-            return
+            return 0
         endpoint, cache = prompt.endpoint, self.cache(prompt.endpoint)
         before = cache.size_bytes
         path = self._grow(prompt.chain[: blocks * WIDTH])
@@ -179,6 +178,7 @@ class PrefixIndex:
             self._drop_oldest(endpoint)
         while self.size_bytes > self.max_bytes:
             self._drop_oldest(max(self._caches, key=lambda name: self._caches[name].size_bytes))
+        return max(taken.values(), default=0)
 
     def forget(self, endpoint: str) -> None:
         cache = self._caches.get(endpoint)

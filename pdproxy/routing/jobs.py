@@ -1,8 +1,10 @@
 """What the router is given, and what it gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from pdproxy.routing.claims import Booking, Claim, Role
 from pdproxy.routing.prompts import Prompt
@@ -41,8 +43,7 @@ class Spec:
     """Legs pair only within a group."""
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     """A request that needs endpoints."""
 
     prompt: Prompt
@@ -60,16 +61,15 @@ class Job:
     share: float = 1.0
     """Its tenant's weight, when several flood the line."""
 
-    arrived_at: float | None = field(default=None, init=False)
-    warmed: tuple[str, int] | None = field(default=None, init=False)
+    arrived_at: float | None = None
+    warmed: tuple[str, int] | None = None
     """The endpoint and the length of its last slice."""
 
     def waited_s(self, now: float) -> float:
         return 0.0 if self.arrived_at is None else now - self.arrived_at
 
 
-@dataclass(slots=True, eq=False)
-class Placement:
+class Placement(Struct, eq=False):
     """A job's booked endpoints: both legs, a slice (prefill alone), or the whole request (decode alone)."""
 
     job: Job
@@ -83,10 +83,10 @@ class Placement:
 
     ahead_tokens: float = 0.0
     """The work that was left on the endpoint when this was placed."""
-    prefilled_at: float | None = field(default=None, init=False)
-    decoded_at: float | None = field(default=None, init=False)
-    output_tokens: int = field(default=0, init=False)
-    done: bool = field(default=False, init=False)
+    prefilled_at: float | None = None
+    decoded_at: float | None = None
+    output_tokens: int = 0
+    done: bool = False
 
     @property
     def prefill(self) -> str | None:

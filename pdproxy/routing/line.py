@@ -3,8 +3,9 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from operator import attrgetter
+
+from msgspec import Struct
 
 from pdproxy.routing.claims import Waiting
 from pdproxy.routing.endpoint import Endpoint
@@ -15,8 +16,7 @@ AGEING = 0.1
 """Each second of waiting counts as this many seconds less work."""
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     job: Job
     endpoint: Endpoint
     work: int
@@ -32,11 +32,10 @@ class Ticket:
 _order = attrgetter("order")
 
 
-@dataclass(slots=True)
-class Lane:
+class Lane(Struct):
     """One endpoint's tickets, sorted for each tenant. Its sums leave out the late ones."""
 
-    tenants: dict[str, list[Ticket]] = field(default_factory=dict)
+    tenants: dict[str, list[Ticket]] = {}
     requests: int = 0
     work: int = 0
 

@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pdproxy.routing.claims import Candidate, Claim, Role
 from pdproxy.routing.decode import rank_decodes
@@ -24,10 +25,10 @@ SLICE_FROM = 0.9  # shorter work could meet the target, which the gaps between s
 BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
 BUSY = 0.05  # other requests expected during a prefill, from which it is sliced
 MAX_CANDIDATES = 4
+_SHORTEST_SLICE = 1024
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     job: Job
     endpoint: Endpoint
     """The one that computes the prompt."""
@@ -106,7 +107,11 @@ class Planner:
         spec = endpoint.spec
         if not (self.settings.slicing and job.sliceable and spec.serves_whole and spec.caches):
             return None
-        step = max(1024, round(max(SLICE * target_s, 4 * endpoint.latency_s) * endpoint.tokens_per_s))
+        if job.prompt.tokens - quote.cached < _SHORTEST_SLICE:
+            return None
+        step = max(
+            _SHORTEST_SLICE, round(max(SLICE * target_s, 4 * endpoint.latency_s) * endpoint.tokens_per_s)
+        )
         enough = 1.5 * step if job.warmed else max(2 * step, SLICE_FROM * target_s * endpoint.tokens_per_s)
         if job.prompt.tokens - quote.cached < enough or not endpoint.keeps_slices:
             return None

@@ -1,8 +1,9 @@
 """What it costs, in seconds, to compute a prompt on each endpoint: waiting, work and cache space."""
 
 import math
-from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct
 
 from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
@@ -34,8 +35,7 @@ STALL_TOKENS = 40  # a prefill on a decode endpoint may take as long as this man
 _MAX_VICTIMS = 6
 
 
-@dataclass(slots=True)
-class Quote:
+class Quote(Struct):
     endpoint: Endpoint
     cached: int
     work: int
@@ -43,8 +43,7 @@ class Quote:
     cost_s: float
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct):
     quotes: list[Quote]
     """Best first."""
     reason: Reason
@@ -52,8 +51,7 @@ class Choice:
     """Cached blocks by endpoint."""
 
 
-@dataclass(slots=True)
-class Ask:
+class Ask(Struct):
     """A job, and what the index knows of its prompt."""
 
     job: Job

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
+from msgspec import Struct
 from xxhash import xxh3_64
 
 FINGERPRINT_BYTES = 8
@@ -30,8 +31,7 @@ Replicas compare chains, so these offsets and the hash are a stored format.
 _BLOCKS = [slice(start, end) for start, end in pairwise(OFFSETS)]
 
 
-@dataclass(slots=True, frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     tokens: int
     chain: bytes = b""
     """A fingerprint for each whole block, of everything up to that block's end."""

@@ -10,7 +10,6 @@ from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.jobs import Job, Placement, Reason, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.planner import Plan
-from pdproxy.routing.prompts import FINGERPRINT_BYTES
 from pdproxy.routing.settings import RoutingSettings
 
 __all__ = ["Job", "Ledger", "Placement", "Reason", "Router", "Spec"]
@@ -50,6 +49,11 @@ class Router:
     @property
     def queued_requests(self) -> int:
         return len(self._binder.waiting)
+
+    @property
+    def idle(self) -> bool:
+        """Nothing waits, and the other replicas know it, so `next_placement` has nothing to do."""
+        return not (self._binder.waiting or self._line.lanes or self._announced)
 
     def waiting(self, now: float) -> dict[str, Waiting]:
         """What waits in this replica, by the endpoint that it waits for."""
@@ -188,8 +192,4 @@ class Router:
     def _remember(self, name: str, chain: bytes, tokens: int) -> None:
         endpoint = self.fleet.endpoints.get(name)
         if chain and endpoint and endpoint.spec.caches:
-            last = self.ledger.mirror.index.last_use(name, chain)
-            end = last[1] * FINGERPRINT_BYTES if last else 0
-            self.ledger.remember(
-                CachedPrompt(name, chain, tokens, chain[max(0, end - FINGERPRINT_BYTES) : end])
-            )
+            self.ledger.remember(CachedPrompt(name, chain, tokens))

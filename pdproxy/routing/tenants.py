@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pdproxy.routing.jobs import Job
 
@@ -12,8 +13,7 @@ _HEADROOM = 5.0  # endpoints kept for each that is busy, since caches and short 
 _MAX_TENANTS = 1024
 
 
-@dataclass(slots=True)
-class _Tenant:
+class _Tenant(Struct):
     share: float
     served_at: float
     served_s: float = 0.0

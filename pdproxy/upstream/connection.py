@@ -25,12 +25,13 @@ class Connection(asyncio.Protocol):
         self._on_idle = on_idle
         self._on_closed = on_closed
         self._loop = asyncio.get_running_loop()
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # httptools calls this for every token.
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._exchange: Exchange | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._reused_at: float | None = None
-        self._head_bytes = 0
-        self._chunks: list[bytes] = []
+        self._head_bytes = self._own_chunks = 0
         self._complete = self._reusable = self._paused = False
 
     def send(self, exchange: Exchange, head: bytes, body: bytes) -> None:
@@ -120,19 +121,16 @@ class Connection(asyncio.Protocol):
             is_events = exchange.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
             exchange.streaming = is_events and status == 200 and exchange.on_events is not None
 
-    def on_body(self, data: bytes) -> None:
-        if not self._complete:
-            self._chunks.append(data)
-
     def on_message_complete(self) -> None:
         if self._exchange is not None and self._exchange.status and self._parser and not self._complete:
             self._complete, self._reusable = True, self._parser.should_keep_alive()
+            self._own_chunks = len(self._chunks)
 
     # After each read
 
     def _deliver(self, exchange: Exchange) -> None:
         """All of a read's chunks at once, so that they cost the client one write."""
-        data = b"".join(self._chunks)
+        data = b"".join(self._chunks[: self._own_chunks] if self._complete else self._chunks)
         self._chunks.clear()
         if not exchange.streaming:
             exchange.body += data

@@ -37,7 +37,7 @@ def check_body(raw):
 
 def _use(body):
     transcript = Transcript()
-    transcript.text += b"so far"
+    transcript.channels["text"] += b"so far"
     for api in APIS.values():
         read_prompt(api, strip_billing_line(api, without_private_fields(body)))
         api.limit(api.with_limit(body, 1))

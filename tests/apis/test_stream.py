@@ -82,15 +82,31 @@ def test_a_replay_from_any_point_gives_the_undisturbed_stream(path, data):
     assert stream.ended
 
 
+DELTAS = {
+    "text": lambda text: {"content": text},
+    "reasoning": lambda text: {"reasoning": text},
+    (0, "arguments"): lambda text: {"tool_calls": [{"index": 0, "function": {"arguments": text}}]},
+    (1, "arguments"): lambda text: {"tool_calls": [{"index": 1, "function": {"arguments": text}}]},
+}
+
+
 @seeded
-@given(st.lists(st.text('a":\\\n é', max_size=4), min_size=1), st.booleans())
-def test_events_that_skip_the_parser_are_recorded_as_those_that_do_not(texts, crlf):
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(DELTAS)), st.lists(st.text('a":\\\n é', max_size=4))), min_size=1
+    ),
+    st.booleans(),
+)
+def test_events_that_skip_the_parser_are_recorded_as_those_that_do_not(runs, crlf):
     stream, out = new_stream(APIS[CHAT])
-    events = [chunk(text, kv_transfer_params=None) for text in texts]
-    for event in events:
+    pieces = [(channel, text) for channel, texts in runs for text in texts]
+    for channel, text in pieces:
+        event = chunk(delta=DELTAS[channel](text), kv_transfer_params=None)
         stream.feed(event.replace(b"\n\n", b"\r\n\r\n") if crlf else event)
-    assert stream.transcript.read().get("text", "") == "".join(texts)
-    assert b"".join(out) == b"".join(chunk(text) for text in texts)
+    for channel in DELTAS:
+        sent = "".join(text for its, text in pieces if its == channel)
+        assert stream.transcript.read().get(channel, "") == sent
+    assert b"".join(out) == b"".join(chunk(delta=DELTAS[channel](text)) for channel, text in pieces)
 
 
 def resumed(first, second, plan, **options):

@@ -26,8 +26,8 @@ class Rig:
         self.publishers = []
         self.config = None
         self.index = PrefixIndex()
-        self.index.add(CachedPrompt("p2", X[: len(X) // 2], 2 * BLOCK, b""), now=0)
-        self.index.add(CachedPrompt("p1", X, 4 * BLOCK, b""), now=0)
+        self.index.add(CachedPrompt("p2", X[: len(X) // 2], 2 * BLOCK), now=0)
+        self.index.add(CachedPrompt("p1", X, 4 * BLOCK), now=0)
         self.counts = Counter()
         self.events = KvEvents(KvEventsSettings(enabled=True), lambda _, kind: self.counts.update([kind]))
 

@@ -28,7 +28,7 @@ def test_only_what_was_lost_leaves_the_index(prompts, losses, held):
     index = PrefixIndex()
     for now, prompt in enumerate(prompts):
         for endpoint in ("p1", "p2"):
-            index.add(CachedPrompt(endpoint, spelled(prompt), 100 * len(prompt), b""), now)
+            index.add(CachedPrompt(endpoint, spelled(prompt), 100 * len(prompt)), now)
     editor = IndexEditor(index, "p1")
     for prompt, kept in losses:
         editor.apply(Loss(spelled(prompt), kept))

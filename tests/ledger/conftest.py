@@ -41,7 +41,7 @@ def indexed(monkeypatch):
 
     def record_add(index, prompt, now):
         calls[index].append((prompt, now))
-        add(index, prompt, now)
+        return add(index, prompt, now)
 
     def record_forget(index, endpoint):
         calls[index] = [call for call in calls[index] if call[0].endpoint != endpoint]

@@ -107,12 +107,10 @@ async def place(ledger, choose, attempts=3):
     raise AssertionError("a confirm that insisted was refused")
 
 
-def prompt(endpoint, blocks, extends=0):
-    """A prompt whose fingerprints are the given numbers, and which extends its first `extends` blocks."""
+def prompt(endpoint, blocks):
+    """A prompt whose fingerprints are the given numbers."""
     prints = [block.to_bytes(8, "little") for block in blocks]
-    return CachedPrompt(
-        endpoint, b"".join(prints), 256 * len(prints), prints[extends - 1] if extends else b""
-    )
+    return CachedPrompt(endpoint, b"".join(prints), 256 * len(prints))
 
 
 async def until(condition, timeout_s=15):

@@ -31,7 +31,7 @@ async def test_a_new_replica_gets_the_prompts_oldest_first_with_their_ages(repli
 
 
 async def test_a_prompt_replaces_the_one_it_extends_but_not_one_it_branches_from(replicas, indexed):
-    second, branch = prompt(A, [1, 2, 3], extends=2), prompt(A, [1, 8], extends=1)
+    second, branch = prompt(A, [1, 2, 3]), prompt(A, [1, 8])
     elsewhere = prompt(B, [1, 2])
     await remember(await replicas.start(), prompt(A, [1, 2]), elsewhere, second, branch, second)
     assert set(indexed(await replicas.start())) == {second, branch, elsewhere}

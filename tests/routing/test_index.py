@@ -14,7 +14,7 @@ def chain_of(path):
 
 def add(index, endpoint, prompt, now=0.0):
     read = Estimator().read("m", b"", prompt)
-    index.add(CachedPrompt(endpoint, read.chain, read.tokens, b""), now)
+    index.add(CachedPrompt(endpoint, read.chain, read.tokens), now)
     return read
 
 
@@ -26,7 +26,7 @@ def test_the_tree_agrees_with_plain_sets_of_prefixes(seed):
         name, draw = rng.choice("abc"), rng.random()
         path = tuple(int(rng.random() < 0.3) for _ in range(rng.randint(1, 8)))
         if draw < 0.7:
-            index.add(CachedPrompt(name, chain_of(path), OFFSETS[len(path)], b""), now)
+            index.add(CachedPrompt(name, chain_of(path), OFFSETS[len(path)]), now)
             held[name] |= {path[: at + 1] for at in range(len(path))}
         elif draw < 0.97:
             index.evict(name, chain_of(path))

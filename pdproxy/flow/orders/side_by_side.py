@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempt import Attempt
 from pdproxy.flow.failure import Cause, Failure, classified
@@ -54,7 +54,7 @@ class SideBySide(Attempt):
         except (Failure, Refusal) as error:
             if self.flowing:
                 self.errand.stream.transcript = None  # The text so far may rest on bad KV.
-            self._legs.fail(error)
+            self._legs.fail(error.with_traceback(None))
             return
         try:
             if self._relay is not None:
@@ -67,7 +67,7 @@ class SideBySide(Attempt):
             # The KV arrived and only the answer is lost, so decode's text is good.
             self._report.anomalies.append("prefill_answer_lost")
             self.errand.editor.tally.prefill_lost = True
-            self.errand.dispatcher.prefilled(self.placement, Usage())
+            self.errand.dispatcher.prefilled(self.placement, UNKNOWN)
         elif error := self._legs.verdict(self._first, prefill):
             raise error
         else:

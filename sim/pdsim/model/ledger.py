@@ -16,7 +16,7 @@ class Truth:
         self.loads: defaultdict[str, Load] = defaultdict(Load)
         self.replicas: list[LaggingLedger] = []
 
-    def tell_others(self, sender: "LaggingLedger", news: Callable[["LaggingLedger"], None]) -> None:
+    def tell_others(self, sender: "LaggingLedger", news: Callable[["LaggingLedger"], object]) -> None:
         def deliver() -> None:
             for replica in self.replicas:
                 if replica is not sender:
