@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
-from pdproxy.routing import line, planner, pricing
+from pdproxy.routing import homes, line, planner, pricing
 from pdsim.model.goodput import find_goodput
 from pdsim.model.report import plot
 from pdsim.model.rivals import RIVALS
@@ -24,11 +24,13 @@ from pdsim.workloads import BUILT_IN, Turn, Workload, open_workload
 AGENTS, MOONCAKE = "coding-agents.jsonl", "mooncake-conversation.jsonl"
 REFERENCE = Scenario()
 SEEDS = (1, 2, 3)
+NO_HOMES = "no homes on decode"
 ABLATIONS = {
     "no eviction charge": lambda: patch.object(pricing, "EVICTION_PRICE", 0),
     "no late binding": lambda: patch.object(planner.Planner, "delay_s", lambda *_: 0),
     "first come, first served": lambda: patch.object(line, "AGEING", 1e4),
     "no price on a missed target": lambda: patch.multiple(pricing, MISS_PRICE=0, HARM=0),
+    NO_HOMES: lambda: patch.object(homes, "LONGEST_GAPS", 0),
 }
 
 
@@ -97,7 +99,7 @@ def agents(runs: Runs) -> None:
 
 
 def mooncake(runs: Runs) -> None:
-    for result in (*runs.best_rivals(MOONCAKE, 2.2), runs.search(MOONCAKE, 2.53, PDPROXY)):
+    for result in (*runs.best_rivals(MOONCAKE, 2.2), runs.search(MOONCAKE, 2.6, PDPROXY)):
         figures = runs.mean(MOONCAKE, 2.2, result.policy, seeds=[1])
         latency_row(result.policy, figures, f"{result.goodput:.3g}")
 
@@ -114,35 +116,44 @@ def conditions(runs: Runs) -> None:
 
 def ablations(runs: Runs) -> None:
     unsliced = replace(REFERENCE, routing={"slicing": False})
-    interleaved = replace(unsliced, batch_tokens=8192, long_prefill_tokens=2048)
-    latency_row("everything", runs.mean(AGENTS, 72, PDPROXY, seeds=[1]))
-    latency_row("no slicing", runs.mean(AGENTS, 72, PDPROXY, unsliced, [1]))
-    blind = replace(REFERENCE, reports_capacity=False, reports_cached=False)
-    latency_row("engines report nothing", runs.mean(AGENTS, 72, PDPROXY, blind, [1]))
-    for ablation in ABLATIONS:
-        latency_row(ablation, runs.mean(AGENTS, 72, PDPROXY, seeds=[1], ablation=ablation))
-    for policy in (PDPROXY, "smg"):
-        latency_row(f"{policy}, engines interleave", runs.mean(AGENTS, 72, policy, interleaved, [1]))
-    for policy in (PDPROXY, "smg", "least-tokens"):
-        stored = replace(REFERENCE, store_tokens=50_000_000)
-        latency_row(f"{policy}, shared store", runs.mean(AGENTS, 72, policy, stored, [1]))
+    cases = {"everything": (REFERENCE, ""), "no slicing": (unsliced, "")}
+    cases |= {ablation: (REFERENCE, ablation) for ablation in ABLATIONS if ablation != NO_HOMES}
+    for label, (scenario, ablation) in cases.items():
+        figures = (
+            runs.mean(name, load, PDPROXY, scenario, [1], ablation)
+            for name, load in ((AGENTS, 72), (MOONCAKE, 2.7))
+        )
+        row(label, *(f"{each['attainment']:.1%}" for each in figures))
+
+
+def engines(runs: Runs) -> None:
+    for label, change in {
+        "they interleave": {"batch_tokens": 8192, "long_prefill_tokens": 2048},
+        "they share a store": {"store_tokens": 50_000_000},
+        "they report nothing": {"reports_capacity": False, "reports_cached": False},
+    }.items():
+        scenario = replace(REFERENCE, **change)
+        attained = {
+            each: runs.mean(AGENTS, 72, each, scenario, [1])["attainment"] for each in (PDPROXY, *RIVALS)
+        }
+        row(label, *(f"{policy} {share:.1%}" for policy, share in attained.items()))
 
 
 def auto(runs: Runs) -> None:
     scenario = replace(REFERENCE, disaggregate="auto")
-    for result in (
-        runs.search(AGENTS, 88, PDPROXY, scenario, [1]),
-        *runs.best_rivals(AGENTS, 64, scenario, [1]),
-    ):
-        figures = runs.mean(AGENTS, 64, result.policy, scenario, [1])
+    for result in (runs.search(AGENTS, 100, PDPROXY, scenario), *runs.best_rivals(AGENTS, 72, scenario)):
+        figures = runs.mean(AGENTS, 64, result.policy, scenario)
         more = f"{figures['tpot_p90_s'] * 1000:.0f} ms", f"{figures['local']:.0%}", f"{result.goodput:.3g}"
         latency_row(result.policy, figures, *more)
+    for ablation in ("", NO_HOMES):
+        latency_row(f"at 100, {ablation}", runs.mean(AGENTS, 100, PDPROXY, scenario, ablation=ablation))
+    latency_row("Mooncake at 2.7", runs.mean(MOONCAKE, 2.7, PDPROXY, scenario, [1]))
 
 
 def built_in(runs: Runs, sizes=((1, 1), (4, 2))) -> None:
     """Goodput with batching engines. Larger fleets run for less time, as they see more requests."""
     for prefills, decodes in sizes:
-        for name in ("summarising", "writing", "chat", "agents"):
+        for name in BUILT_IN:
             workload, size = BUILT_IN[name], prefills + decodes
             scenario = Scenario(
                 (PREFILL_H200,) * prefills,
@@ -151,12 +162,14 @@ def built_in(runs: Runs, sizes=((1, 1), (4, 2))) -> None:
                 duration_s=workload.usual_duration_s / (1 if size < 32 else 2),
             )
             start = workload.usual_load * (decodes / 4 if name == "writing" else prefills / 8)
-            ours = runs.search(name, start, PDPROXY, scenario, [1]).goodput
-            rival = runs.best_rivals(
-                name, round(ours) if workload.closed else round(ours, 2), scenario, [1], 1
-            )[0]
+            found = runs.search(name, start, PDPROXY, scenario, [1])
+            ours = found.goodput
+            nearest = found.by_load[min(found.by_load, key=lambda load: abs(load - ours))]
+            # Rivals are ranked where they still differ, not at a load under which all have collapsed.
+            load = round(min(ours, 1.1 * start)) if workload.closed else round(ours, 2)
+            rival = runs.best_rivals(name, load, scenario, [1], 2 if size < 32 else 1)[0]
             row(name, f"{prefills}+{decodes}", f"{ours:.3g}", f"{rival.goodput:.3g} ({rival.policy})",
-                f"{ours / rival.goodput:.2f}")  # fmt: skip
+                f"{ours / rival.goodput:.2f}", f"{nearest['refused']:.1%}")  # fmt: skip
 
 
 def built_in_large(runs: Runs) -> None:
@@ -165,7 +178,7 @@ def built_in_large(runs: Runs) -> None:
 
 def overload(runs: Runs) -> None:
     """Requests served in target each second, near capacity and at three times that."""
-    for name, near, duration_s in (("uniform", 2.4, 600), ("summarising", 1.5, 600), ("writing", 1.7, 900)):
+    for name, near, duration_s in (("uniform", 2.4, 600), ("summarising", 1.5, 600), ("writing", 1.6, 3000)):
         scenario = Scenario((PREFILL_H200,) * 2, (DECODE_H200,), batch_tokens=8192, duration_s=duration_s)
         for policy in (PDPROXY, "least-tokens"):
             loads = (0.9 * near, near, 1.1 * near, 3 * near)
@@ -174,24 +187,29 @@ def overload(runs: Runs) -> None:
 
 
 def tenants(runs: Runs) -> None:
-    """One tenant's p90 TTFT, alone and beside another that sends twice what the fleet can take."""
-    scenario = Scenario(batch_tokens=8192, duration_s=900)
+    """One tenant's p90 TTFT, alone and beside another that starts to flood as counting does."""
+    scenario = Scenario(batch_tokens=8192, duration_s=2250)
     for name, load in (("agents", 24), ("chat", 100), ("summarising", 1.5)):
         calm = BUILT_IN[name]
         alone, flooded = (
-            simulate(workload, load, PDPROXY, scenario, 1).of_tenant("").summary()["ttft_p90_s"]
-            for workload in (calm, with_flood(calm))
+            fmean(
+                simulate(workload, load, PDPROXY, scenario, seed).of_tenant("").summary()["ttft_p90_s"]
+                for seed in SEEDS
+            )
+            for workload in (calm, with_flood(calm, 450))
         )
         row(name, load, f"{alone:.2f}", f"{flooded:.2f}", f"{flooded / alone - 1:+.0%}")
 
 
-def with_flood(calm: Workload) -> Workload:
+def with_flood(calm: Workload, from_s: float) -> Workload:
+    """The flood is of cold prompts, twice as many as the fleet can take."""
+
     def flood() -> Iterator[Turn]:
         for user in BUILT_IN["summarising"].users(3.5, 99):
             at_s, request = next(user)
             blocks = 4 * request.input_tokens // 64
             runs = ((2**62 + request.runs[-1][0], blocks),)
-            yield Turn(at_s, request._replace(input_tokens=64 * blocks, runs=runs, tenant="flood"))
+            yield Turn(from_s + at_s, request._replace(input_tokens=64 * blocks, runs=runs, tenant="flood"))
 
     def users(load: float, seed: int) -> Iterator[Iterator[Turn]]:
         firsts = ((next(user), user) for user in calm.users(load, seed))
@@ -225,6 +243,7 @@ SECTIONS = {
         mooncake,
         conditions,
         ablations,
+        engines,
         auto,
         built_in,
         built_in_large,

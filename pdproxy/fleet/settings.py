@@ -155,9 +155,11 @@ class PoolSettings(KubernetesSettings, RoutingSettings, FleetSettings):
         return roles | {"prefill"} if self.allowed_prefills else roles
 
     def resolved(self) -> Self:
-        """Unsplit endpoints need no handshake, whatever their engine is."""
-        unsplit = self.unsplit or self.unsplit_selector
-        return self.model_copy(update={"engine": UNSPLIT, "handshake": {}}) if unsplit else self
+        if self.unsplit or self.unsplit_selector:  # They need no handshake, whatever their engine is.
+            return self.model_copy(update={"engine": UNSPLIT, "handshake": {}})
+        if self.allowed_prefills:  # The scheduler in front decides what is split.
+            return self.model_copy(update={"disaggregate": "always"})
+        return self
 
     def check(self, prefix: str) -> None:
         """Raise a ValueError unless it can serve. `prefix` is what stands before its settings' names."""

@@ -61,6 +61,8 @@ class Endpoint:
         self.tpot_s = 0.0
         """Its recent time per output token; 0 until seen."""
         self.keeps_slices = True
+        self.passage = False
+        """It decodes the conversations that live on prefill; see `homes`."""
         self.room_since: float | None = None
         self._tpot_requests = 0.0
         self._best_tpot_s = math.inf

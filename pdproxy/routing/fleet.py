@@ -13,6 +13,7 @@ from pdproxy.routing.settings import RoutingSettings
 _TOKENS_PER_TARGET = 50_000  # until a speed is known, assume that this many tokens take the TTFT target
 _SHORT_TOKENS = 4096  # the response time of so little work tells an endpoint's latency
 _TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
+_DECODES_PER_PASSAGE = 4
 
 
 class Fleet:
@@ -37,6 +38,10 @@ class Fleet:
             self.by_role[role] = [each for each in self.endpoints.values() if each.spec.role is role]
             self._size_caches(role)
         groups = {each.spec.group for each in self.by_role[Role.DECODE]}
+        for group in groups:
+            decodes = [each for each in self.by_role[Role.DECODE] if each.spec.group == group]
+            for at, endpoint in enumerate(sorted(decodes, key=lambda each: each.name)):
+                endpoint.passage = at % _DECODES_PER_PASSAGE == 0
         self._pairable = [each for each in self.by_role[Role.PREFILL] if each.spec.group in groups]
 
     @property

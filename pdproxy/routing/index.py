@@ -93,6 +93,10 @@ class Cache:
             blocks -= 1
         return blocks
 
+    def lifetime_s(self, now: float) -> float:
+        """How long an unused prompt lasts here, judging by the next to go."""
+        return math.inf if self.tokens < self.capacity_tokens else now - next(iter(self.held)).used_at
+
     def tokens_newer_than(self, span: Span) -> int:
         newer = 0
         for spans in (self.held, self.evicted):
@@ -135,6 +139,11 @@ class PrefixIndex:
                 if left > found.get(endpoint, 0):
                     found[endpoint] = left
         return found
+
+    def known_blocks(self, chain: bytes) -> int:
+        """The longest prefix of `chain` that some endpoint holds or has lately evicted."""
+        path = self._path(chain)
+        return path[-1][1] if path else 0
 
     def forks(self, chain: bytes) -> int:
         """In how many ways known prompts go on from where `chain` leaves them."""

@@ -10,6 +10,7 @@ from pdproxy.routing.claims import Candidate, Claim, Role
 from pdproxy.routing.decode import rank_decodes
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.homes import open_decodes
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.line import Line
 from pdproxy.routing.pricing import STUCK, Choice, Pricing, Quote
@@ -56,8 +57,17 @@ class Planner:
 
     def choose(self, job: Job, now: float) -> Choice | None:
         endpoints = self._open_to(job)
-        if kept := self._tenants.kept_from(job, len(endpoints), now):
-            endpoints = sorted(endpoints, key=lambda each: each.name)[kept:]  # the same on every replica
+        if kept := self._tenants.kept_from_floods(len(endpoints), now):
+            endpoints = sorted(endpoints, key=lambda each: each.name)  # the same on every replica
+            if self._tenants.floods(job):
+                return self._choose_among(job, endpoints[kept:], now)
+            # A session leaves the flood's endpoints as soon as it can do so within its target.
+            sheltered = None if job.warmed else self._choose_among(job, endpoints[:kept], now)
+            if sheltered and self.pricing.is_safe(job, sheltered.quotes[0], now):
+                return sheltered
+        return self._choose_among(job, endpoints, now)
+
+    def _choose_among(self, job: Job, endpoints: list[Endpoint], now: float) -> Choice | None:
         if not job.split:
             endpoints = [each for each in endpoints if self._has_seat(job, each)] or endpoints
         return self.pricing.choose(job, endpoints, now) if endpoints else None
@@ -97,7 +107,7 @@ class Planner:
                 role, "work", [Candidate(endpoint.name, end, step, self._ceiling(best, math.inf, now))]
             )
             return Plan(job, endpoint, [claim], choice.reason, best.cached, end)
-        decode = self._decode_claim(job, endpoint, choice.hits)
+        decode = self._decode_claim(job, endpoint, choice.hits, now)
         if decode is None:
             return None
         return Plan(job, endpoint, [self._claim(job, choice.quotes, now), decode], choice.reason, best.cached)
@@ -167,11 +177,14 @@ class Planner:
     def _pin(self, role: Role, job: Job) -> str | None:
         return None if job.session is None else self.pins.get(role, job.session)
 
-    def _decode_claim(self, job: Job, prefill: Endpoint, hits: dict[str, int]) -> Claim | None:
+    def _decode_claim(self, job: Job, prefill: Endpoint, hits: dict[str, int], now: float) -> Claim | None:
         partners, pin = self.fleet.partners(job, prefill), self._pin(Role.DECODE, job)
         if aware := self.settings.decode_policy == "kv_aware":
             seated = [each for each in partners if self._has_seat(job, each)]
-            ranked = rank_decodes(job, seated, hits, pin, self.settings.tpot_target)
+            target_s, gap_s = self.settings.tpot_target, self.fleet.mirror.index.reuse_gap_s
+            if self.settings.disaggregate == "auto" and self.binds_late and gap_s:
+                seated = open_decodes(job, prefill, seated, hits, target_s, gap_s, now)
+            ranked = rank_decodes(job, seated, hits, pin, target_s)
             if not ranked and not self.binds_late:
                 ranked = [min(partners, key=lambda each: each.load.tokens)]
         else:
@@ -198,7 +211,7 @@ class Planner:
         ranked = [each for each in ranked if each is first or self._can_stand_in(job, each, first)]
         quote = self.pricing.quote(ask, first, now)
         claims = [Claim(role, "tokens", _by_tokens(ranked, job.prompt.tokens, quote.work), session, pin)]
-        if job.split and (decode := self._decode_claim(job, first, ask.hits)):
+        if job.split and (decode := self._decode_claim(job, first, ask.hits, now)):
             claims.append(decode)
         return Plan(job, first, claims, reason, quote.cached)
 

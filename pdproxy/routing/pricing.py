@@ -6,8 +6,10 @@ from operator import attrgetter
 from msgspec import Struct
 
 from pdproxy.routing.claims import Role
+from pdproxy.routing.decode import AT_EASE
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.homes import stays_on_prefill
 from pdproxy.routing.index import Cache
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.line import Line
@@ -71,8 +73,11 @@ class Pricing:
         self.line = line
 
     def ask(self, job: Job) -> Ask:
-        hits = self.mirror.index.match(job.prompt.chain)
-        return Ask(job, hits, job.prompt.tokens_in(max(hits.values(), default=0)))
+        index, chain = self.mirror.index, job.prompt.chain
+        hits = index.match(chain)
+        # A store still has what the endpoints have evicted.
+        blocks = index.known_blocks(chain) if self.settings.shared_store else max(hits.values(), default=0)
+        return Ask(job, hits, job.prompt.tokens_in(blocks))
 
     def choose(self, job: Job, endpoints: list[Endpoint], now: float) -> Choice:
         ask = self.ask(job)
@@ -88,11 +93,17 @@ class Pricing:
             quotes = sorted((self.quote(ask, each, now) for each in endpoints), key=attrgetter("cost_s"))
             reason = _reason(quotes, pin if home else None)
         if job.split and self.settings.disaggregate == "auto" and not job.warmed:
-            handover_s = HANDOVER_COST * job.prompt.tokens / quotes[0].endpoint.tokens_per_s
             local = self._local(ask, now)
-            if local and local.cost_s < quotes[0].cost_s + WORK_PRICE * handover_s:
+            if local and self._beats_split(job, local, quotes[0], now):
                 return Choice([local], Reason.LOCAL, ask.hits)
         return Choice(quotes, reason, ask.hits)
+
+    def _beats_split(self, job: Job, local: Quote, split: Quote, now: float) -> bool:
+        gap_s = self.mirror.index.reuse_gap_s or 0.0
+        if self.is_safe(job, split, now) and stays_on_prefill(split.endpoint, local.endpoint, gap_s, now):
+            return False
+        handover_s = HANDOVER_COST * job.prompt.tokens / split.endpoint.tokens_per_s
+        return local.cost_s < split.cost_s + WORK_PRICE * handover_s
 
     def is_safe(self, job: Job, pinned: Quote, now: float) -> bool:
         """Whether a session can stay where it is without putting its target at risk."""
@@ -159,14 +170,16 @@ class Pricing:
         return worth + end - low
 
     def _local(self, ask: Ask, now: float) -> Quote | None:
-        """The best decode endpoint that can compute the prompt and keep its streams in target."""
+        """The best decode endpoint that has most of the prompt and can compute the rest without harm."""
         target_s, tokens = self.settings.tpot_target, ask.job.prompt.tokens
         quotes = [
             self.quote(ask, each, now)
             for each in self.fleet.wholes(ask.job)
-            if each.name in ask.hits and each.tpot_s < 0.8 * target_s and each.fits(tokens)
+            if each.name in ask.hits and each.tpot_s < AT_EASE * target_s and each.fits(tokens)
         ]
-        short = [quote for quote in quotes if quote.ttft_s <= STALL_TOKENS * target_s]
+        short = [
+            quote for quote in quotes if quote.ttft_s <= STALL_TOKENS * target_s and quote.cached > quote.work
+        ]
         return min(short, key=attrgetter("cost_s"), default=None)
 
 

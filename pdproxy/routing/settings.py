@@ -17,7 +17,7 @@ class RoutingSettings(BaseModel):
     )
     decode_policy: Policy = Field(default="kv_aware", description="How the decode endpoint is chosen.")
     disaggregate: Literal["always", "auto"] = Field(
-        default="always",
+        default="auto",
         description="`always`: every request that can takes both legs. `auto`: the decode endpoint "
         "computes the prompt itself when that is cheaper and its time per token stays in target.",
     )

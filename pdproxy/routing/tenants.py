@@ -9,7 +9,7 @@ from pdproxy.routing.jobs import Job
 
 _MEMORY_TARGETS = 24  # demand and service are averaged over this many TTFT targets
 _FLOOD_REQUESTS = 4  # waiting, for each endpoint
-_HEADROOM = 5.0  # endpoints kept for each that is busy, since caches and short queues need idle time
+_HEADROOM = 25.0  # endpoints kept for each that is busy, since caches and short queues need idle time
 _MAX_TENANTS = 1024
 
 
@@ -53,12 +53,15 @@ class Tenants:
             return 0.0
         return 1 + self._served_s(self._recent.get(job.tenant), now) / job.share
 
-    def kept_from(self, job: Job, endpoints: int, now: float) -> int:
-        """How many endpoints a flooding tenant leaves to the others: what they need, up to their share.
+    def floods(self, job: Job) -> bool:
+        return job.tenant in self._flooding
+
+    def kept_from_floods(self, endpoints: int, now: float) -> int:
+        """How many endpoints the flooding tenants leave to the others: what they need, up to their share.
 
         Going first in the line is not enough for them, because a flood also empties the caches.
         """
-        if job.tenant not in self._flooding:
+        if not self._flooding:
             return 0
         flood_share = calm_share = busy = 0.0
         for name, tenant in self._recent.items():
@@ -67,5 +70,5 @@ class Tenants:
             elif now - tenant.served_at < self._memory_s:
                 calm_share += tenant.share
                 busy += self._served_s(tenant, now) / self._memory_s
-        fair = endpoints * calm_share / (calm_share + (flood_share or job.share))
+        fair = endpoints * calm_share / (calm_share + (flood_share or 1.0))
         return min(math.ceil(min(fair, _HEADROOM * busy)), endpoints - 1)

@@ -20,7 +20,7 @@ async def test_the_header_beats_the_session_and_the_cache(site, dialect):
     prefills = [await site.engine("prefill", dialect) for _ in range(2)]
     decode = await site.engine("decode", dialect)
     replica = await site.replica(
-        engine=dialect, decode=[decode.url], allowed_prefills=[*map(address, prefills)]
+        engine=dialect, decode=[decode.url], allowed_prefills=[*map(address, prefills)], disaggregate="auto"
     )
     for prefill in prefills * 2:
         report = await replica.chat("one session", naming(prefill), text="Same again. " * 100)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from pdproxy.routing import homes
 from pdsim.cli import main
 from pdsim.model.goodput import find_goodput
 from pdsim.model.scenario import DECODE_H200, PREFILL_H200, Hardware, Scenario
@@ -74,6 +75,16 @@ def test_pdproxy_beats_the_strongest_rival_on_agents(change):
     ours = simulate(BUILT_IN["agents"], 40, "pdproxy", replace(SMALL, **change), 1).summary()
     rival = simulate(BUILT_IN["agents"], 40, "smg", SMALL, 1).summary()
     assert ours["attainment"] > rival["attainment"]
+
+
+def test_auto_adds_the_decode_caches_to_the_prefill_caches(monkeypatch):
+    def hits(disaggregate):
+        scenario = replace(SMALL, prefills=(PREFILL_H200,) * 5, disaggregate=disaggregate, duration_s=1200)
+        return simulate(BUILT_IN["agents"], 80, "pdproxy", scenario, 1).summary()["cache_hits"]
+
+    with_homes = hits("auto")
+    monkeypatch.setattr(homes, "LONGEST_GAPS", 0)
+    assert with_homes > max(hits("auto"), hits("always")) + 0.01
 
 
 def test_overload_keeps_goodput_even_with_equal_requests():

@@ -193,6 +193,25 @@ def test_a_flooding_tenant_goes_last_and_leaves_an_endpoint_free():
     assert rig.place(text("again", 30_000), tenant="calm").prefill == "p1"
 
 
+def test_a_session_leaves_a_floods_endpoint_unless_that_would_miss_its_target():
+    rig = Rig(specs(2))
+    for session, tokens in (("short", 5000), ("long", 100_000)):
+        rig.serve(text(session, tokens), tenant="calm", session=session, avoid=rig.on("p2"))
+    for at in range(20):
+        rig.submit(text(at, 500), tenant="flood")
+    turns = [rig.submit(text("short", 5100), tenant="calm", session="short")]
+    turns.append(rig.submit(text("long", 100_100), tenant="calm", session="long"))
+    placed = {each.job: each.prefill for each in rig.placed()}
+    assert [placed[turn] for turn in turns] == ["p1", "p2"]
+
+
+def test_a_store_still_has_what_every_endpoint_has_evicted():
+    rig = Rig(specs(1, capacity_tokens=30_000), shared_store=True)
+    for seed in range(3):
+        rig.serve(text(seed, 20_000))
+    assert rig.place(text(0, 21_000)).expected_cached > 18_000
+
+
 def test_floods_share_the_line_by_weight():
     rig = Rig(specs(1), ttft_target=100)
     rig.router.fleet.endpoints["p1"].tokens_per_s = 100

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, nargs="+", action="extend", metavar="FILE", help="what an endpoint may run")
     add("--ttft-target", type=_positive, default=usual.ttft_target_s, metavar="SECONDS", help="default 5")
     add("--tpot-target", type=_positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
-    add("--disaggregate", choices=("always", "auto"), default="always", help="as for `pdproxy serve`")
+    add("--disaggregate", choices=("always", "auto"), default="auto", help="as for `pdproxy serve`")
     add("--load", type=_positive, help="today's load in the workload's unit; 1 for a trace with timestamps")
     add("--model", help="which model's requests to take from a recording")
     add("--minutes", type=_positive, help="how much traffic to play; of a recording, its busiest 30")
