@@ -11,9 +11,9 @@ from bench.overhead import race, scale
 PARTS = {
     "race": race.race,
     "memory": lambda args: scale.memory(),
-    "delays": lambda args: scale.delays(3 * args.seconds),
+    "delays": lambda args: scale.delays(6 * args.seconds),
     "sizes": lambda args: scale.sizes(),
-    "growth": lambda args: scale.growth(args.seconds),
+    "growth": lambda args: scale.growth(3 * args.seconds),
     "start-up": lambda args: scale.start_up(),
 }
 ROUTERS = [*race.OURS, *race.RIVALS, "nginx"]
@@ -21,8 +21,8 @@ ROUTERS = [*race.OURS, *race.RIVALS, "nginx"]
 parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
-parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--seconds", type=float, default=2, help="the length of one measurement")
+parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--seconds", type=float, default=1, help="the length of one measurement")
 arguments = parser.parse_args()
 most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -19,7 +19,7 @@ async def keep_asking(port, talks, seconds, pause_s=0.0):
     """One connection's requests, one after another. Returns each one's time to its first token."""
     connection, until, times = await Connection.open(port), time.monotonic() + seconds, []
     while time.monotonic() < until:
-        times.append(await asyncio.wait_for(connection.ask(next(talks).request()), 60))
+        times.append(await asyncio.wait_for(connection.ask(next(talks).request()), 10))
         if pause_s:
             await asyncio.sleep(pause_s)
     connection.hang_up()
@@ -49,7 +49,7 @@ async def open_streams(port, talks, count, pause_ms):
         for _ in range(how_many):
             connections.append(connection := await Connection.open(port))
             connection.ask(next(talks).request(1_000_000, pause_ms))
-            await asyncio.wait_for(connection.flowing, 60)
+            await asyncio.wait_for(connection.flowing, 10)
 
     try:
         await asyncio.gather(*(open_some(count // 4) for _ in range(4)))

@@ -31,8 +31,18 @@ async def race(args):
         for _ in range(args.rounds):
             for title, measure in measures.items():
                 for router in routers:
-                    results[title, router.name].append(await measure(router, args.seconds))
+                    results[title, router.name].append(await _measured(measure, router, args.seconds))
     _print(measures, args.routers, results)
+
+
+async def _measured(measure, router, seconds):
+    try:
+        return await measure(router, seconds)
+    except TimeoutError:
+        if router.name in OURS:
+            raise
+        print(f"{router.name} left a request unanswered, so its turn is run again.")
+        return await measure(router, seconds)
 
 
 def _print(titles, names, results):
@@ -48,7 +58,10 @@ def _print(titles, names, results):
             _figure(own[name]) + (f" + {_figure(redis[name])} in Redis" if redis[name] else "")
             for name in names
         ]
-        cells += [f"{own[name] / min(own[rival] for rival in RIVALS if rival in own):.2f}" for name in ours]
+        for name in ours:  # Round by round, because the machine's speed drifts.
+            better = results[title, min(set(RIVALS) & set(names), key=own.get)]
+            ratios = sorted(a[0] / b[0] for a, b in zip(results[title, name], better, strict=True))
+            cells.append(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
         print(f"| {title} |", " | ".join(cells), "|")
 
 

@@ -12,6 +12,9 @@ REMOVE: Final = object()
 Edits = Mapping[str, Any]
 """New values by field. Bytes stand for JSON that is already encoded."""
 
+HUGE_BYTES = 4 * 1024 * 1024
+"""Each pass over a larger body takes milliseconds, so it is made in a thread, and tokens flow in between."""
+
 _MAX_DECODED_BYTES = 64 * 1024
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 _USUAL_KEYS = {
@@ -38,6 +41,10 @@ class Body:
             return cls(split_object(raw))
         except ValueError as error:
             raise Refusal(400, "invalid_json", f"The body must be a JSON object: {error}.") from None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.fields.values()))
 
     def raw(self, key: str) -> bytes | None:
         """A field's JSON; None when it is absent or null."""
@@ -96,9 +103,13 @@ class Body:
         return self.edited(dict.fromkeys(keys, REMOVE))
 
     def encode(self) -> bytes:
+        return b"".join(self.parts())
+
+    def parts(self) -> list[bytes]:
+        """Its JSON in pieces, among which the large values are not copied."""
         parts: list[bytes] = []
         for key, raw in self.fields.items():
             parts += (_USUAL_KEYS.get(key) or b",%b:" % dumps(key), raw)
         parts[:1] = (b"{" + parts[0][1:] if parts else b"{",)
         parts.append(b"}")
-        return b"".join(parts)
+        return parts

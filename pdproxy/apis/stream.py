@@ -26,7 +26,6 @@ class _Template(msgspec.Struct, gc=False):
     head: bytes
     tail: bytes
     """Both include the text's quotes."""
-    literal: slice
     edited_head: bytes | None
     edited_tail: bytes
     channel: bytearray | None
@@ -39,6 +38,12 @@ class Stream:
     So a client sees nothing of an attempt that fails before its first token, and never a finish
     reason from an attempt that fails after it.
     """
+
+    __slots__ = (
+        *("_api", "_emit", "_frames", "_held", "_held_bytes", "_hide_usage", "_sent_bytes", "_splice"),
+        *("_splitter", "_template", "backlog", "editor", "ended", "position", "prefill_pending", "stirred"),
+        "transcript",
+    )
 
     def __init__(
         self, editor: Editor, emit: Callable[[bytes, bool], None], *, hide_usage: bool = False
@@ -62,8 +67,8 @@ class Stream:
         """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
         self.backlog: list[bytes] | None = None
         """The events that wait for that."""
-        self.progress = 0
-        """This attempt's events, sent or not. Keep-alive comments don't count."""
+        self.stirred = True
+        """Set by every event, sent or not, but not by keep-alive comments. Whoever watches clears it."""
         self._splice = splice
         self._splitter = sse.Splitter()
         self._held: list[tuple[bytes, Event, Json]] = []
@@ -80,7 +85,7 @@ class Stream:
 
     def feed(self, data: bytes) -> None:
         """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
-        if self._template and not self._splitter.pending and (plain := self._plain(data, self._template)):
+        if self._template and (plain := self._plain(data, self._template)):
             self._emit(plain, False)
             return
         events, self.backlog = [*(self.backlog or ()), *self._splitter.feed(data)], None
@@ -97,6 +102,8 @@ class Stream:
         except SHAPE_ERRORS as error:
             raise malformed(error) from error
         finally:
+            if self._splitter.pending:  # The next read starts inside an event.
+                self._template = None
             if out:
                 self._emit(b"".join(out), self.ended)
 
@@ -114,15 +121,16 @@ class Stream:
         self._emit(b"".join(out), True)
 
     def _plain(self, raw: bytes, template: _Template) -> bytes | None:
-        if not (raw.startswith(template.head) and raw.endswith(template.tail)):
+        head, tail = template.head, template.tail
+        if not (raw.startswith(head) and raw.endswith(tail)):
             return None
-        literal = raw[template.literal]
+        literal = raw[len(head) - 1 : len(raw) + 1 - len(tail)]
         try:
             _read_string(literal)
         except ValueError:  # More differs than the text.
             return None
         self.position += 1
-        self.progress += 1
+        self.stirred = True
         if template.channel is not None:
             template.channel += literal[1:-1]
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
@@ -142,7 +150,7 @@ class Stream:
             event, usage = self._api.read_event(payload), self._api.find_usage(payload)
         if usage is not None and self.prefill_pending:
             return False
-        self.progress += 1
+        self.stirred = True
         self._template = None
         changed = bool(payload) and self.editor.edit(payload, usage)
         if usage is not None and self._hide_usage:
@@ -196,7 +204,4 @@ def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | Non
         return None
     (head, tail), (edited_head, edited_tail) = parts, edited_parts
     channel = transcript.channels[piece.channel] if transcript else None
-    where = slice(len(head), -len(tail))
-    return _Template(
-        head + b'"', b'"' + tail, where, None if edited is raw else edited_head, edited_tail, channel
-    )
+    return _Template(head + b'"', b'"' + tail, None if edited is raw else edited_head, edited_tail, channel)

@@ -18,17 +18,16 @@ class Deadline:
         self._expire = expire
         self._timer = asyncio.get_running_loop().call_later(wait_s, expire)
 
-    def watch(
-        self, stream: Stream, sink: Sink, silence_s: float, seen: int = -1, quiet_looks: int = 0
-    ) -> None:
+    def watch(self, stream: Stream, sink: Sink, silence_s: float, quiet_looks: int = 0) -> None:
         self._timer.cancel()
         # While the client is slow we do not read, and the engine is not to blame.
-        quiet_looks = quiet_looks + 1 if stream.progress == seen and not sink.congested else 0
+        quiet_looks = 0 if stream.stirred or sink.congested else quiet_looks + 1
+        stream.stirred = False
         if quiet_looks >= _LOOKS_PER_SILENCE:
             self._expire()
             return
         self._timer = asyncio.get_running_loop().call_later(
-            silence_s / _LOOKS_PER_SILENCE, self.watch, stream, sink, silence_s, stream.progress, quiet_looks
+            silence_s / _LOOKS_PER_SILENCE, self.watch, stream, sink, silence_s, quiet_looks
         )
 
     def cancel(self) -> None:

@@ -27,7 +27,7 @@ class Legs:
     ) -> Exchange:
         self.check()
         headers = {**self._headers, **leg.headers}
-        exchange = endpoint.origin.post(leg.path, headers, leg.body.encode(), on_events, fresh=self._fresh)
+        exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=self._fresh)
         self._exchanges.append(exchange)
         self._watched.append(endpoint)
         endpoint.on_silence.add(self._on_silence)

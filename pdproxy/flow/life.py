@@ -1,11 +1,12 @@
 """A generation request from its arrival to its last byte: place it, attempt it, and try again if need be."""
 
+import asyncio
 from time import monotonic
 
 from msgspec.structs import replace
 
 from pdproxy.apis.answer import Editor
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.prompt import read_prompt, strip_billing_line
 from pdproxy.apis.stream import Stream
@@ -24,6 +25,7 @@ from pdproxy.flow.recovery import Recovery, RetryBudget
 from pdproxy.flow.report import Report
 from pdproxy.flow.resume import plan_resume
 from pdproxy.flow.settings import FlowSettings
+from pdproxy.routing.prompts import Prompt
 from pdproxy.routing.router import Job
 
 
@@ -52,7 +54,9 @@ class Flow:
         if not (split or handshake.serves_whole):
             return await fan_out(call, sink, self.generate)
         self._budget.earn()
-        errand, recovery = self._errand(call, sink, split), Recovery(self._budget)
+        huge = call.body.size_bytes > HUGE_BYTES
+        prompt = await asyncio.to_thread(self._prompt, call) if huge else self._prompt(call)
+        errand, recovery = self._errand(call, sink, prompt, split), Recovery(self._budget)
         try:
             await self._see_through(errand, split, recovery)
         except Refusal:
@@ -61,12 +65,14 @@ class Flow:
         finally:
             self._account(errand)
 
-    def _errand(self, call: Call, sink: Sink, split: bool) -> Errand:
-        api, report = call.api, call.report
-        text, media, token_ids, salt = read_prompt(api, call.body)
+    def _prompt(self, call: Call) -> Prompt:
+        text, media, token_ids, salt = read_prompt(call.api, call.body)
         model = call.body.text("model") or ""
-        prompt = self.dispatcher.estimator.read(model, salt, text, media=media, token_ids=token_ids)
-        sliceable = split and not media and self.pool.handshake.can_slice(api, call.body)
+        return self.dispatcher.estimator.read(model, salt, text, media=media, token_ids=token_ids)
+
+    def _errand(self, call: Call, sink: Sink, prompt: Prompt, split: bool) -> Errand:
+        api, report = call.api, call.report
+        sliceable = split and not prompt.media and self.pool.handshake.can_slice(api, call.body)
         limit = api.limit(call.body)
         max_output = limit if limit is not None and 0 < limit < 2**31 else None
         job = Job(
@@ -137,9 +143,8 @@ class Flow:
         call, report = parent.call, parent.call.report
         own_report = Report(report.id, report.route, monotonic(), report.tenant, session=report.session)
         split = self.pool.handshake.can_split(call.api, body)
-        errand = self._errand(
-            replace(call, body=one_token(call.api, body), report=own_report), Collector(), split
-        )
+        call = replace(call, body=one_token(call.api, body), report=own_report)
+        errand = self._errand(call, Collector(), self._prompt(call), split)
         errand.job.avoid, errand.job.sliceable = parent.job.avoid, False
         errand.job.arrived_at = parent.job.arrived_at  # It keeps the stream's place in the line.
         await self._see_through(errand, split, recovery)

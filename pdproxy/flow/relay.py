@@ -6,7 +6,7 @@ from pdproxy.apis.stream import Stream
 from pdproxy.flow.call import Sink
 from pdproxy.upstream.exchange import Exchange
 
-_TOKENS_BETWEEN_REPORTS = 32
+_TOKENS_BETWEEN_REPORTS = 128
 
 
 class Relay:

@@ -9,7 +9,7 @@ import structlog
 from aiohttp import web
 
 from pdproxy.apis import APIS, Api
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps
 from pdproxy.engines.private import without_private_fields
@@ -125,7 +125,7 @@ class ClientRoutes:
         raw = await self.intake.read(request)
         size = len(raw)
         try:
-            body = Body.parse(raw)
+            body = await asyncio.to_thread(Body.parse, raw) if size > HUGE_BYTES else Body.parse(raw)
             del raw  # A stream would hold the prompt twice for as long as it lasts.
             if report.route in APIS:
                 api.check(body)

@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from pdproxy.apis.body import HUGE_BYTES
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.front.settings import FrontSettings
 
@@ -34,7 +35,7 @@ class Intake:
                     raise self._too_large()
                 if self.buffered_bytes > self._settings.max_buffered_bytes:
                     raise busy(503, "memory_full", "The proxy holds too many requests. Try again shortly.")
-            return b"".join(chunks)
+            return await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
         except BaseException as error:
             self.release(size)
             if isinstance(error, web.RequestPayloadError | HttpProcessingError):

@@ -41,7 +41,7 @@ class Reply:
     """The flow's Sink."""
 
     __slots__ = (
-        *("_chunked", "_connection", "_head_only", "_timer", "_transport", "_writes"),
+        *("_chunked", "_connection", "_head_only", "_timer", "_transport", "_wrote"),
         *("congested", "done", "headers", "keep_alive", "on_congestion", "streaming"),
     )
 
@@ -59,7 +59,7 @@ class Reply:
         self._chunked = request.version.minor > 0
         self._head_only = request.method == "HEAD"
         self._timer: asyncio.TimerHandle | None = None
-        self._writes = 0
+        self._wrote = True
 
     def reply(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         self.headers.update(headers or {})
@@ -68,6 +68,7 @@ class Reply:
         self.done = True
 
     def write(self, events: bytes, last: bool = False) -> None:
+        """This runs for every token."""
         data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
         if not self.streaming:
             self.streaming = True
@@ -76,7 +77,7 @@ class Reply:
         if last:
             self.done = True
             data += b"0\r\n\r\n" if self._chunked else b""
-        self._writes += 1
+        self._wrote = True
         self._send(data)
 
     def end(self) -> None:
@@ -84,15 +85,14 @@ class Reply:
             self._send(b"0\r\n\r\n")
         self.done = True
 
-    def keep_stream_alive(self, quiet_s: float, seen: int = -1) -> None:
+    def keep_stream_alive(self, quiet_s: float) -> None:
         """Send a comment whenever nothing was written for `quiet_s`. The first one sends the headers."""
         if self.done:
             return
-        if seen == self._writes and not self.congested:
+        if not (self._wrote or self.congested):
             self.write(sse.KEEP_ALIVE)
-        self._timer = asyncio.get_running_loop().call_later(
-            quiet_s, self.keep_stream_alive, quiet_s, self._writes
-        )
+        self._wrote = False
+        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_stream_alive, quiet_s)
 
     def close(self) -> web.StreamResponse:
         if self._timer is not None:

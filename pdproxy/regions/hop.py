@@ -70,7 +70,7 @@ class Hop:
         headers = call.headers | neighbour.notary.headers(passport) | {"X-Request-Id": call.report.id}
         on_events = relay.feed if self._generates else None
         exchange = neighbour.origin.post(
-            call.report.route, headers, self._body.encode(), on_events, fresh=fresh
+            call.report.route, headers, self._body.parts(), on_events, fresh=fresh
         )
         relay.attach(exchange)
         deadline = Deadline(self._settings.request_timeout_s, exchange.abort)

@@ -4,7 +4,7 @@ aiohttp's client costs about twice the CPU for a request, and for each streamed 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import httptools
@@ -18,6 +18,20 @@ _KEPT_HEADERS = frozenset({b"content-type", b"content-length", b"transfer-encodi
 
 
 class Connection(asyncio.Protocol):
+    __slots__ = (
+        *(
+            "_chunks",
+            "_complete",
+            "_exchange",
+            "_head_bytes",
+            "_lingering",
+            "_loop",
+            "_on_closed",
+            "_on_idle",
+        ),
+        *("_own_chunks", "_parser", "_paused", "_reusable", "_reused_at", "_transport", "on_body", "reads"),
+    )
+
     def __init__(
         self, on_idle: Callable[["Connection"], None], on_closed: Callable[["Connection"], None]
     ) -> None:
@@ -34,12 +48,12 @@ class Connection(asyncio.Protocol):
         self._head_bytes = self._own_chunks = 0
         self._complete = self._reusable = self._paused = False
 
-    def send(self, exchange: Exchange, head: bytes, body: bytes) -> None:
+    def send(self, exchange: Exchange, request: Sequence[bytes]) -> None:
         self._exchange, exchange.carrier, exchange.sent = exchange, self, True
         self._reused_at = self._loop.time() if self.reads else None
         self._head_bytes = 0
         self._complete = False
-        self._transport.writelines((head, body))
+        self._transport.writelines(request)
 
     def is_open(self) -> bool:
         return not self._transport.is_closing()

@@ -36,6 +36,11 @@ class Exchange:
     body is collected. Closing the connection is how an engine is told to abort.
     """
 
+    __slots__ = (
+        *("_waiter", "body", "carrier", "connecting", "done", "error", "headers", "on_done", "on_events"),
+        *("sent", "status", "streaming"),
+    )
+
     def __init__(self, on_events: Callable[[bytes], None] | None) -> None:
         self.on_events = on_events
         self.on_done: Callable[[], None] | None = None

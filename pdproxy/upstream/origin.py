@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from yarl import URL
 
@@ -11,6 +11,7 @@ from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
 IDLE_S = 3.0
 """The engines close a connection that has been idle for 5 s."""
+_JOINED_BYTES = 32 * 1024  # Up to here, a copy is cheaper than writing in pieces.
 
 
 class Origin:
@@ -32,21 +33,23 @@ class Origin:
         self,
         path: str,
         headers: Mapping[str, str],
-        body: bytes,
+        body: Sequence[bytes],
         on_events: Callable[[bytes], None] | None = None,
         *,
         fresh: bool = False,
     ) -> Exchange:
         """Start a JSON request, on a new connection if `fresh`. The caller must `abort` it in the end."""
+        size = sum(map(len, body))
         head = (
             f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{_lines(headers)}"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {size}\r\n\r\n"
         ).encode(errors="surrogateescape")
+        request = [head, *body] if size > _JOINED_BYTES else [b"".join((head, *body))]
         exchange = Exchange(on_events)
         if not fresh and (connection := self._take()):
-            connection.send(exchange, head, body)
+            connection.send(exchange, request)
         else:
-            exchange.connecting = asyncio.create_task(self._connect(exchange, head, body), name="connect")
+            exchange.connecting = asyncio.create_task(self._connect(exchange, request), name="connect")
         return exchange
 
     def reads(self) -> int:
@@ -66,7 +69,7 @@ class Origin:
             connection.abandon()
         return None
 
-    async def _connect(self, exchange: Exchange, head: bytes, body: bytes) -> None:
+    async def _connect(self, exchange: Exchange, request: Sequence[bytes]) -> None:
         try:
             async with asyncio.timeout(self._connect_timeout_s):
                 _, connection = await self._loop.create_connection(
@@ -78,7 +81,7 @@ class Origin:
         exchange.connecting = None
         if connection.is_open():
             self._open.add(connection)
-            connection.send(exchange, head, body)
+            connection.send(exchange, request)
         else:
             exchange.settle(UpstreamError(Fault.UNREACHABLE, "the connection closed before the request"))
 

@@ -108,7 +108,7 @@ def check_response(reads):
     idle, events, transport = [], [], _Transport()
     connection, exchange = Connection(idle.append, lambda _: None), Exchange(events.append)
     connection.connection_made(transport)
-    connection.send(exchange, b"", b"")
+    connection.send(exchange, [])
     for data in reads:
         if data and not transport.closed:
             connection.data_received(data)

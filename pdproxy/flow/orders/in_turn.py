@@ -136,5 +136,5 @@ class InTurn(Attempt):
             release = self._handshake.release_leg(leg) if partners else None
             self._report.anomalies.append("kv_released" if release else "kv_stranded")
             if release:
-                exchange = decode.origin.post(release.path, release.headers, release.body.encode())
+                exchange = decode.origin.post(release.path, release.headers, release.body.parts())
                 asyncio.get_running_loop().call_later(_RELEASE_TIMEOUT_S, exchange.abort)
