@@ -21,7 +21,10 @@ from tests.replicas.processes import Fleet, eventually, logged
 from tests.support.redis import RedisServer
 
 REPLICAS, CLIENTS = 3, 48
-FLAGS = ("--probe-interval-s", "0.2", "--probe-timeout-s", "0.7", "--silence-timeout-s", "5")
+FLAGS = (
+    *("--probe-interval-s", "0.2", "--probe-timeout-s", "0.7"),
+    *("--first-token-timeout-s", "10", "--silence-timeout-s", "5"),
+)
 FAULTS = (
     *("kill_engine", "freeze_engine", "break_streams", "kill_redis"),
     *("drain_replica", "freeze_redis", "kill_engine", "kill_replica"),
@@ -117,7 +120,9 @@ class Chaos(Fleet):
         lines = (
             line for replica in self.replicas + self.retired for line in logged(replica.process, "request")
         )
-        return [line for line in lines if line["outcome"] not in ("ok", "client_closed", "stream_broken")]
+        expected = ("ok", "client_closed", "stream_broken")
+        hung_ms = (traffic.HANG_S - 1) * 1000
+        return [line for line in lines if line["outcome"] not in expected or line["duration_ms"] > hung_ms]
 
     # The faults
 
@@ -137,7 +142,9 @@ class Chaos(Fleet):
     async def break_streams(self):
         for _ in range(12):
             kind = self.rng.choice(["reset", "eof", "error", "abort", "stall"])
-            self.rng.choice(self.decodes).inject(kind, after_tokens=self.rng.randint(0, 7), path=traffic.CHAT)
+            # On a live engine, a stalled unstreamed request looks like a long one, and has an hour.
+            where = {"after_tokens": self.rng.randint(0, 7), "streams_only": kind == "stall"}
+            self.rng.choice(self.decodes).inject(kind, path=traffic.CHAT, **where)
             self.rng.choice(self.prefills).inject(self.rng.choice(["drop", "reset", "error"]))
             await asyncio.sleep(0.15)
 
@@ -171,8 +178,7 @@ class Chaos(Fleet):
             await self.replace_replica(signal.SIGTERM, replica)
         for engine in self.engines:
             await self.set_draining(engine, True)
-            await engine.idle()
-            await engine.until(lambda engine=engine: not engine.pinned)
+            await engine.until(lambda engine=engine: not engine.open_requests)
             await engine.kill()
             await engine.restart()
             await self.set_draining(engine, False)

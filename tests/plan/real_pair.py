@@ -32,7 +32,9 @@ def words(most):
 @asynccontextmanager
 async def recording(prefill, decode, model, file):
     file.unlink(missing_ok=True)
-    settings = Settings(prefill=[prefill], decode=[decode], port=0, admin_port=0, record=file)
+    settings = Settings(
+        prefill=[prefill], decode=[decode], port=0, admin_port=0, record=file, disaggregate="always"
+    )
     async with App(settings) as app, aiohttp.ClientSession(f"http://127.0.0.1:{app.port}") as http:
 
         async def ask(prompt, after_s=0.0):
@@ -72,7 +74,7 @@ async def main(prefill, decode, model, folder):
     async with recording(prefill, decode, model, second) as ask:
         await at_random(ask, read_profile(profile).prefill_tokens_per_s)
     print("\nOn traffic that the fit has not seen:")
-    return cli.main(["plan", str(second), "--check", "--profile", str(profile)])
+    return cli.main(["plan", str(second), "--check", "--profile", str(profile), "--disaggregate", "always"])
 
 
 if __name__ == "__main__":

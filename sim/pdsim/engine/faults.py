@@ -28,6 +28,7 @@ class Fault:
     after_tokens: int | None = None
     # None means every generation route.
     path: str | None = None
+    streams_only: bool = False
     status: int = 500
     body: Any = None
     content_type: str = "text/event-stream"
@@ -62,8 +63,10 @@ class Script:
     def clear(self) -> None:
         self._waiting.clear()
 
-    def take(self, path: str, generates: bool) -> Fault | None:
+    def take(self, path: str, generates: bool, streams: bool = False) -> Fault | None:
         for position, (fault, times) in enumerate(self._waiting):
+            if fault.streams_only and not streams:
+                continue
             if fault.path == path or (fault.path is None and generates):
                 if times == 1:
                     del self._waiting[position]

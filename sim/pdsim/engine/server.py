@@ -230,7 +230,8 @@ class SimEngine:
         return not key or request.headers.get("authorization") == f"Bearer {key}"
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        fault = self._script.take(request.path, generates=True)
+        streams = isinstance(request[BODY], dict) and bool(request[BODY].get("stream"))
+        fault = self._script.take(request.path, generates=True, streams=streams)
         if fault and fault.kind == "drop":
             await strike(fault, request)
         call = calls.parse(APIS[request.path], request[BODY], request.headers, self.dialect.template)
