@@ -5,6 +5,7 @@ import gc
 import heapq
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -57,14 +58,14 @@ class Runs:
         runs = [self.one(name, load, policy, scenario, seed, ablation)[0] for seed in seeds]
         return {figure: fmean(run[figure] for run in runs) for figure in runs[0]}
 
-    def search(self, name, start, policy, scenario=REFERENCE, seeds=SEEDS) -> Result:
+    def search(self, name, start, policy, scenario=REFERENCE, seeds=SEEDS, enough=math.inf) -> Result:
         result = Result(policy)
 
         def attainment_at(load):
             result.by_load[load] = self.mean(name, load, policy, scenario, seeds)
             return result.by_load[load]["attainment"]
 
-        result.goodput = find_goodput(attainment_at, start, whole=self.workload(name).closed)
+        result.goodput = find_goodput(attainment_at, start, whole=self.workload(name).closed, enough=enough)
         return result
 
     def best_rivals(self, name, load, scenario=REFERENCE, seeds=SEEDS, count=2) -> list[Result]:
@@ -162,14 +163,16 @@ def built_in(runs: Runs, sizes=((1, 1), (4, 2))) -> None:
                 duration_s=workload.usual_duration_s / (1 if size < 32 else 2),
             )
             start = workload.usual_load * (decodes / 4 if name == "writing" else prefills / 8)
-            found = runs.search(name, start, PDPROXY, scenario, [1])
+            found = runs.search(name, start, PDPROXY, scenario, [1], math.inf if size < 32 else 2 * start)
             ours = found.goodput
-            nearest = found.by_load[min(found.by_load, key=lambda load: abs(load - ours))]
+            unrefused = max(
+                load for load, run in found.by_load.items() if load <= ours and run["refused"] < 0.01
+            )
             # Rivals are ranked where they still differ, not at a load under which all have collapsed.
-            load = round(min(ours, 1.1 * start)) if workload.closed else round(ours, 2)
+            load = round(0.75 * ours) if workload.closed else round(ours, 2)
             rival = runs.best_rivals(name, load, scenario, [1], 2 if size < 32 else 1)[0]
-            row(name, f"{prefills}+{decodes}", f"{ours:.3g}", f"{rival.goodput:.3g} ({rival.policy})",
-                f"{ours / rival.goodput:.2f}", f"{nearest['refused']:.1%}")  # fmt: skip
+            row(name, f"{prefills}+{decodes}", f"{ours:.4g}", f"{rival.goodput:.4g} ({rival.policy})",
+                f"{ours / rival.goodput:.2f}", f"{unrefused:.4g} with under 1% refused")  # fmt: skip
 
 
 def built_in_large(runs: Runs) -> None:

@@ -10,10 +10,13 @@ _FINEST = 1.04
 _MAX_RUNS = 16
 
 
-def find_goodput(attainment_at: Callable[[float], float], start: float, *, whole: bool) -> float:
+def find_goodput(
+    attainment_at: Callable[[float], float], start: float, *, whole: bool, enough: float = math.inf
+) -> float:
     """Step away from `start` until the line is crossed, narrow the gap, and interpolate.
 
-    `whole` keeps loads to whole numbers. The result is 0 if no load that was tried attains.
+    `whole` keeps loads to whole numbers. A load of `enough` or more that attains ends the search.
+    The result is 0 if no load that was tried attains.
     """
     tried: dict[float, float] = {}
     load, step = start, _STEP
@@ -28,6 +31,8 @@ def find_goodput(attainment_at: Callable[[float], float], start: float, *, whole
             if high / low <= _FINEST or (high / low <= 1.2 and tried[low] - tried[high] < 0.06):
                 break
             load = math.sqrt(low * high)
+        elif load >= enough and tried[load] >= ATTAINMENT:
+            break
         else:
             least = 1 if whole else 0
             load = (
