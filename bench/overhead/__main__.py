@@ -6,7 +6,7 @@ import resource
 
 import uvloop
 
-from bench.overhead import race, scale
+from bench.overhead import overload, race, scale
 
 PARTS = {
     "race": race.race,
@@ -14,6 +14,7 @@ PARTS = {
     "delays": lambda args: scale.delays(6 * args.seconds),
     "sizes": lambda args: scale.sizes(),
     "growth": lambda args: scale.growth(3 * args.seconds),
+    "overload": lambda args: overload.overload(),
     "start-up": lambda args: scale.start_up(),
 }
 ROUTERS = [*race.OURS, *race.RIVALS, "nginx"]
