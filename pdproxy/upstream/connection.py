@@ -19,17 +19,9 @@ _KEPT_HEADERS = frozenset({b"content-type", b"content-length", b"transfer-encodi
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        *(
-            "_chunks",
-            "_complete",
-            "_exchange",
-            "_head_bytes",
-            "_lingering",
-            "_loop",
-            "_on_closed",
-            "_on_idle",
-        ),
-        *("_own_chunks", "_parser", "_paused", "_reusable", "_reused_at", "_transport", "on_body", "reads"),
+        *("_chunks", "_complete", "_exchange", "_head_bytes", "_lingering", "_loop", "_on_closed"),
+        *("_on_idle", "_own_chunks", "_parser", "_paused", "_reusable", "_reused_at", "_transport"),
+        *("on_body", "reads"),
     )
 
     def __init__(

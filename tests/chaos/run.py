@@ -140,7 +140,8 @@ class Chaos(Fleet):
         engine.thaw()
 
     async def break_streams(self):
-        for _ in range(12):
+        # In step with the traffic, or faults pile up and one request meets more than it has attempts.
+        for _ in range(CLIENTS // 4):
             kind = self.rng.choice(["reset", "eof", "error", "abort", "stall"])
             # On a live engine, a stalled unstreamed request looks like a long one, and has an hour.
             where = {"after_tokens": self.rng.randint(0, 7), "streams_only": kind == "stall"}

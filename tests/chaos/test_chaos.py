@@ -10,7 +10,7 @@ async def test_no_fault_gives_a_wrong_answer_a_hang_a_failure_or_a_leak(monkeypa
     async with run.Chaos("vllm", seed=1) as chaos:
         await chaos.open()
         await chaos.play(300, tuple(dict.fromkeys(run.FAULTS)))
-        assert [chaos.verdicts[verdict] for verdict in run.MUST_BE_ZERO] == [0] * 4, chaos.failures()
+        assert [chaos.verdicts[verdict] for verdict in run.MUST_BE_ZERO] == [0] * 4, str(chaos.failures())
         assert chaos.verdicts["ok"] > 200
 
 
