@@ -13,7 +13,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.call import Call, Collector
 from pdproxy.flow.life import Flow
@@ -45,7 +45,7 @@ class Trial:
                 _, usage = read_answer(APIS[self.report.route], bytes(exchange.body))
                 if usage.prompt is not None:  # Not the call that moves a slot.
                     return usage
-        return Usage()
+        return UNKNOWN
 
     def engine_error(self) -> tuple[Endpoint, Exchange] | None:
         legs = ((endpoint, each) for endpoint, exchanges in self.exchanges.items() for each in exchanges)

@@ -7,7 +7,9 @@ from msgspec import Struct
 
 from pdproxy.apis import Api
 from pdproxy.apis.body import Body
+from pdproxy.apis.prompt import read_prompt
 from pdproxy.flow.report import Report
+from pdproxy.routing.prompts import Estimator, Prompt
 
 
 class Call(Struct):
@@ -27,6 +29,10 @@ class Call(Struct):
     """Endpoints that it takes only if nothing else is left."""
     needs_usage: bool = False
     """Get a stream's exact usage even if the client did not ask for it."""
+
+    def prompt(self, estimator: Estimator) -> Prompt:
+        text, media, token_ids, salt = read_prompt(self.api, self.body)
+        return estimator.read(self.body.text("model") or "", salt, text, media=media, token_ids=token_ids)
 
 
 class Sink(Protocol):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.merge import StreamMerger, merge_answers, merged_usage
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN
 from pdproxy.flow.call import Call, Collector, Sink
 
 MAX_CHOICES = 128
@@ -65,4 +65,4 @@ def _child(call: Call, sample: int) -> Call:
         key: seed + sample for key in ("seed", "sampling_seed") if (seed := sampling.integer(key)) is not None
     }
     body = call.api.with_sampling(call.body, {"n": 1, **seeds})
-    return replace(call, body=body, report=replace(call.report, usage=Usage()))
+    return replace(call, body=body, report=replace(call.report, usage=UNKNOWN))

@@ -4,7 +4,7 @@ import asyncio
 
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.usage import Usage, count
+from pdproxy.apis.usage import UNKNOWN, Usage, count
 from pdproxy.engines.base import Leg
 from pdproxy.flow.call import Call, Sink
 from pdproxy.flow.dispatch import Dispatcher
@@ -57,4 +57,4 @@ def _embedded(answer: bytes) -> Usage:
     try:
         return Usage(prompt=count(Body.parse(answer).get("usage"), "prompt_tokens"), output=0)
     except Refusal:
-        return Usage()
+        return UNKNOWN

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.prompt import read_prompt, strip_billing_line
+from pdproxy.apis.prompt import strip_billing_line
 from pdproxy.apis.stream import Stream
 from pdproxy.apis.usage import Usage
 from pdproxy.engines.base import one_token
@@ -54,8 +54,8 @@ class Flow:
         if not (split or handshake.serves_whole):
             return await fan_out(call, sink, self.generate)
         self._budget.earn()
-        huge = call.body.size_bytes > HUGE_BYTES
-        prompt = await asyncio.to_thread(self._prompt, call) if huge else self._prompt(call)
+        huge, estimator = call.body.size_bytes > HUGE_BYTES, self.dispatcher.estimator
+        prompt = await asyncio.to_thread(call.prompt, estimator) if huge else call.prompt(estimator)
         errand, recovery = self._errand(call, sink, prompt, split), Recovery(self._budget)
         try:
             await self._see_through(errand, split, recovery)
@@ -64,11 +64,6 @@ class Flow:
             raise
         finally:
             self._account(errand)
-
-    def _prompt(self, call: Call) -> Prompt:
-        text, media, token_ids, salt = read_prompt(call.api, call.body)
-        model = call.body.text("model") or ""
-        return self.dispatcher.estimator.read(model, salt, text, media=media, token_ids=token_ids)
 
     def _errand(self, call: Call, sink: Sink, prompt: Prompt, split: bool) -> Errand:
         api, report = call.api, call.report
@@ -144,7 +139,7 @@ class Flow:
         own_report = Report(report.id, report.route, monotonic(), report.tenant, session=report.session)
         split = self.pool.handshake.can_split(call.api, body)
         call = replace(call, body=one_token(call.api, body), report=own_report)
-        errand = self._errand(call, Collector(), self._prompt(call), split)
+        errand = self._errand(call, Collector(), call.prompt(self.dispatcher.estimator), split)
         errand.job.avoid, errand.job.sliceable = parent.job.avoid, False
         errand.job.arrived_at = parent.job.arrived_at  # It keeps the stream's place in the line.
         await self._see_through(errand, split, recovery)

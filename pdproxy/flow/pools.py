@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.prompt import read_prompt
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.pairing import rank_by_hash
 from pdproxy.flow.call import Call, Sink
@@ -98,7 +97,7 @@ class Pools:
     def flow_for(self, call: Call, model: str) -> Flow | None:
         flows = [flow for flow in self.flows.values() if listed_name(model, flow.pool.models)]
         if flows:
-            return flows[0] if len(flows) == 1 else _best_fit(flows, call, model)
+            return flows[0] if len(flows) == 1 else _best_fit(flows, call)
         if len(self.flows) == 1:
             (flow,) = self.flows.values()
             if not (model and flow.pool.settings.models):
@@ -119,18 +118,17 @@ def listed_name(model: str, models: Models) -> str | None:
     return adapter if base in models and adapter in models else None
 
 
-def _best_fit(flows: list[Flow], call: Call, model: str) -> Flow:
+def _best_fit(flows: list[Flow], call: Call) -> Flow:
     """Of those that can serve: one whose shape fits, else one with no shape, else any."""
     flows = [flow for flow in flows if flow.pool.can_serve] or flows
-    fitting = [flow for flow in flows if _fits(flow, call, model)]
+    fitting = [flow for flow in flows if _fits(flow, call)]
     shapeless = [flow for flow in flows if flow.pool.settings.shape is None]
     best = {flow.pool.name: flow for flow in fitting or shapeless or flows}
     return best[rank_by_hash(dict.fromkeys(best, 1.0), call.report.session)[0]]
 
 
-def _fits(flow: Flow, call: Call, model: str) -> bool:
+def _fits(flow: Flow, call: Call) -> bool:
     if (shape := flow.pool.settings.shape) is None or call.report.route not in APIS:
         return False
-    text, media, token_ids, _ = read_prompt(call.api, call.body)
-    prompt = flow.dispatcher.estimator.read(model, b"", text, media=media, token_ids=token_ids)
+    prompt = call.prompt(flow.dispatcher.estimator)
     return shape.fits(prompt.tokens, call.api.limit(call.body) or math.inf)

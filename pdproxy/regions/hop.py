@@ -8,10 +8,9 @@ from pdproxy.apis.answer import SHAPE_ERRORS, Editor, read_answer
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.prompt import read_prompt
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.stream import Stream
-from pdproxy.apis.usage import Usage, count
+from pdproxy.apis.usage import UNKNOWN, Usage, count
 from pdproxy.flow.call import Call, Sink
 from pdproxy.flow.deadlines import Deadline
 from pdproxy.flow.failure import broken_stream
@@ -115,13 +114,12 @@ class Hop:
         with suppress(Refusal):
             if (tokens := count(Body.parse(answer).get("usage"), "prompt_tokens")) is not None:
                 return Usage(prompt=tokens, output=0)
-        return Usage()
+        return UNKNOWN
 
     def _account_for_stream(self) -> None:
         call, stream, usage = self._call, self._stream, self._stream.editor.usage
         if usage.output is None or not stream.ended:
-            text, media, token_ids, _ = read_prompt(call.api, call.body)
-            prompt = usage.prompt or Estimator().read("", b"", text, media=media, token_ids=token_ids).tokens
+            prompt = usage.prompt or call.prompt(Estimator()).tokens
             usage = usage._replace(prompt=prompt, output=max(usage.output or 0, stream.output_estimate()))
             call.report.usage_is_estimate = True
         call.report.usage, call.report.events_sent = usage, stream.position

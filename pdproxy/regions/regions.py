@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.usage import Usage
+from pdproxy.apis.usage import UNKNOWN
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pairing import rank_by_hash
@@ -170,4 +170,4 @@ def _start_over(call: Call, refusal: Refusal) -> None:
     report.retries.append(REGION_BUSY if refusal.reason in (REGION_BUSY, "line_full") else REGION_FAILED)
     report.pool = report.to_region = report.mode = report.placement = ""
     report.prefill = report.decode = None
-    report.usage = Usage()
+    report.usage = UNKNOWN

@@ -10,7 +10,6 @@ from typing import Any
 from pdproxy.apis import APIS
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.prompt import read_prompt
 from pdproxy.flow.call import Call
 from pdproxy.flow.report import Report
 from pdproxy.front.keys import Keyring
@@ -83,15 +82,10 @@ class Gate:
         if requests:
             self.rates.spend(requests, 1, now)
         if tokens:
-            estimate = self._estimate(call) if call.report.route in APIS else 0
+            estimate = call.prompt(self._estimator).tokens if call.report.route in APIS else 0
             self.rates.spend(tokens, estimate, now)
             self._advances[id(call.report)] = tokens, estimate
             call.needs_usage = True
-
-    def _estimate(self, call: Call) -> int:
-        text, media, token_ids, _ = read_prompt(call.api, call.body)
-        model = call.body.text("model") or ""
-        return self._estimator.read(model, b"", text, media=media, token_ids=token_ids).tokens
 
 
 def _over_rate(wait_s: float, bucket: Bucket) -> Refusal:
