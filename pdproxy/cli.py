@@ -5,8 +5,8 @@ import difflib
 import sys
 from collections.abc import Sequence
 
-from pdproxy import __version__, flags, moving_in
-from pdproxy.config import ConfigError, Source
+from pdproxy import __version__
+from pdproxy.config import ConfigError, Source, compat, flags
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from pdproxy.check import run
 
             return run(settings)
-        from pdproxy.process import serve
+        from pdproxy.process.serve import serve
 
         return serve(settings, source)
     except ConfigError as error:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def read_command(words: list[str]) -> tuple[str, Source]:
-    arguments, unknown = _parser().parse_known_args(moving_in.translate(words))
+    arguments, unknown = _parser().parse_known_args(compat.translate(words))
     if unknown:
         raise ConfigError(_explain(unknown[0]))
     return arguments.command, flags.read_flags(arguments)
@@ -72,7 +72,7 @@ def _explain(word: str) -> str:
         return "a value has no flag before it. `pdproxy serve --help` lists the flags."
     flag = word.partition("=")[0]
     name = flag[2:].lower().replace("-", "_")
-    if advice := moving_in.advice(flag):
+    if advice := compat.advice(flag):
         return f"{flag}: {advice}"
     for close in difflib.get_close_matches(name, Settings.model_fields, 1):
         if flags.has_flag(Settings.model_fields[close]) or close in ROLES:

@@ -11,11 +11,11 @@ import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from pdproxy import __version__, moving_in
+from pdproxy import __version__
 from pdproxy.app.accounting import start_accounting
 from pdproxy.app.keeper import PoolKeeper
 from pdproxy.app.observing import start_observing
-from pdproxy.config import ConfigError
+from pdproxy.config import ConfigError, compat
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.report import Report
@@ -53,8 +53,8 @@ class App:
         self.registry = CollectorRegistry()
         self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
         self.admin = admin_app(settings, self.keeper.edits, self.state)
-        moving_in.add_routes(self.admin, self.keeper.edits, self.state)
-        self.routes: dict[str, Handler] = dict.fromkeys(moving_in.PROBES, self._answer_probe)
+        compat.add_routes(self.admin, self.keeper.edits, self.state)
+        self.routes: dict[str, Handler] = dict.fromkeys(compat.PROBES, self._answer_probe)
         """Those of the client listener that are not the clients' own."""
         self.on_reload: list[Callable[[Settings], None]] = []
         self.live_settings = {*PoolSettings.model_fields, *FlowSettings.model_fields, "pools", "aliases"}
@@ -135,7 +135,7 @@ class App:
         return self.routes.get(request.path, self.clients.handle)(request)
 
     def _answer_probe(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        return self.clients.handle(request.clone(rel_url=moving_in.PROBES[request.path]))
+        return self.clients.handle(request.clone(rel_url=compat.PROBES[request.path]))
 
 
 def listen_error(host: str, port: int, flag: str, error: OSError) -> ConfigError:

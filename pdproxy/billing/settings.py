@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pdproxy.billing.money import PRICE_PLACES
-from pdproxy.values import Key
+from pdproxy.common.values import Key
 
 
 def _as_decimal(value: Any) -> Decimal:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, JsonValue, StringConstraints, field_
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import REMOVE, Body
+from pdproxy.common.values import Listed
 from pdproxy.engines.base import (
     OPENAI_AND_ANTHROPIC,
     Handshake,
@@ -19,7 +20,6 @@ from pdproxy.engines.base import (
     unstreamed,
 )
 from pdproxy.engines.placeholders import ANSWER, Missing, Values, fill, names_in
-from pdproxy.values import Listed
 
 _SET_BY_PDPROXY = {
     "host",

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
+from pdproxy.common.values import canonical_url
 from pdproxy.fleet.changes import Changes
 from pdproxy.fleet.endpoint import Endpoint, Offer
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.settings import DNS, ROLES, UNSPLIT, EndpointSettings
 from pdproxy.ledger.store import Ledgers
-from pdproxy.values import canonical_url
 
 log = structlog.get_logger()
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, field_validator, model_validator
 
+from pdproxy.common.values import Key, Listed, Port, Url, canonical_url
 from pdproxy.engines.settings import EngineSettings, make_handshake
 from pdproxy.fleet.allow_list import Allowed
 from pdproxy.routing.claims import Role
 from pdproxy.routing.settings import RoutingSettings
-from pdproxy.values import Key, Listed, Port, Url, canonical_url
 
 UNSPLIT = "unsplit"
 ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, UNSPLIT: Role.DECODE}

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, FilePath, model_validator
 
-from pdproxy.values import Key, Listed
+from pdproxy.common.values import Key, Listed
 
 
 class FrontSettings(BaseModel):

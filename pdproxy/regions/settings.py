@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, model_validator
 
-from pdproxy.values import Key, Listed, Url
+from pdproxy.common.values import Key, Listed, Url
 
 _SHORTEST_KEY = 16
 

@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from pdproxy.common.values import Key, Listed
 from pdproxy.front.keys import stored_digest
-from pdproxy.values import Key, Listed
 
 _MAX_NAME_LENGTH = 128
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pdproxy import config, flags
+from pdproxy.config import flags, sources
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
 
@@ -50,8 +50,8 @@ def _nested(model, prefix, found):
 
 
 def _models(annotation):
-    for part in config.parts(annotation):
-        if config.is_model(part):
+    for part in sources.parts(annotation):
+        if sources.is_model(part):
             yield part, ""
         elif (origin := typing.get_origin(part)) in (list, dict):
             for inner, suffix in _models(typing.get_args(part)[-1]):

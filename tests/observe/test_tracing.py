@@ -99,7 +99,7 @@ async def test_a_missing_extra_is_named(collector, monkeypatch):
 
 
 def test_start_up_imports_nothing_optional():
-    code = "import sys, pdproxy.cli, pdproxy.process; print(*sys.modules)"
+    code = "import sys, pdproxy.cli, pdproxy.process.serve; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "pdproxy.app.observing" in modules
     optional = ("opentelemetry.exporter", "pdproxy.observe.tracing", "pdproxy.check")

@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 
-from pdproxy import collector
 from pdproxy.flow.call import Call
+from pdproxy.process import garbage
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
 
@@ -49,11 +49,11 @@ async def test_old_cycles_are_collected_once_open_requests_do_not_explain_the_me
     class Node:
         pass
 
-    monkeypatch.setattr(collector, "_YOUNG_EVERY_S", 0)
-    monkeypatch.setattr(collector, "_YOUNG_PER_LOOK", 1)
+    monkeypatch.setattr(garbage, "_YOUNG_EVERY_S", 0)
+    monkeypatch.setattr(garbage, "_YOUNG_PER_LOOK", 1)
     blocks, open_requests = 1000, 100
-    monkeypatch.setattr(collector.sys, "getallocatedblocks", lambda: blocks)
-    collecting = asyncio.create_task(collector.collect_garbage(lambda: open_requests))
+    monkeypatch.setattr(garbage.sys, "getallocatedblocks", lambda: blocks)
+    collecting = asyncio.create_task(garbage.collect_garbage(lambda: open_requests))
     await asyncio.sleep(0.01)
     node = Node()
     node.cycle, alive, blocks = node, weakref.ref(node), 50_000

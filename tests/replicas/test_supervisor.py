@@ -9,12 +9,12 @@ import sys
 
 import pytest
 
-from pdproxy.workers import claim_port
+from pdproxy.process.workers import claim_port
 from tests.support.redis import HOST, wait_for
 
 PROGRAM = """
 import os, signal, socket, sys
-from pdproxy.workers import claim_port, supervise
+from pdproxy.process.workers import claim_port, supervise
 
 def serve_one(index):
     if index == 1 and len(sys.argv) > 1:

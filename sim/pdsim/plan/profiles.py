@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from pdproxy.values import Listed
+from pdproxy.common.values import Listed
 from pdsim.model.scenario import Hardware
 
 

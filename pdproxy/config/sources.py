@@ -13,7 +13,7 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from pdproxy import yaml_text
+from pdproxy.config import yaml_text
 from pdproxy.settings import Settings
 
 PREFIX = "PDPROXY_"

@@ -1,4 +1,4 @@
-"""The proxy as a process: its workers, its signals and its limits."""
+"""Starting and stopping the proxy: signals, limits, and one process or several workers."""
 
 import asyncio
 import resource
@@ -14,11 +14,11 @@ import uvloop
 
 from pdproxy.app.reloading import Reloader
 from pdproxy.app.replica import App, Worker, listen_error
-from pdproxy.collector import collect_garbage
 from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
+from pdproxy.process.garbage import collect_garbage
+from pdproxy.process.workers import claim_port, supervise
 from pdproxy.settings import Settings
-from pdproxy.workers import claim_port, supervise
 
 _SAME_SIGNAL_S = 0.5
 """A worker can get one signal twice: from the terminal, and from its supervisor."""

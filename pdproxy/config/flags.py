@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from pdproxy import config
+from pdproxy.config import sources
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
 
@@ -36,18 +36,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             _add_flag(parser, name, field)
 
 
-def read_flags(arguments: argparse.Namespace) -> config.Source:
+def read_flags(arguments: argparse.Namespace) -> sources.Source:
     flags = {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
     if "prefill" in flags:
         flags["prefill"] = [" ".join(words) for words in flags["prefill"]]
-    file = arguments.config or os.environ.get(config.CONFIG_VARIABLE)
-    return config.Source(flags, Path(file).expanduser() if file else None)
+    file = arguments.config or os.environ.get(sources.CONFIG_VARIABLE)
+    return sources.Source(flags, Path(file).expanduser() if file else None)
 
 
 def has_flag(field: FieldInfo) -> bool:
     """Nested settings have none."""
-    parts = config.parts(field.annotation)
-    return not any(typing.get_origin(part) is dict or config.is_model(part) for part in parts)
+    parts = sources.parts(field.annotation)
+    return not any(typing.get_origin(part) is dict or sources.is_model(part) for part in parts)
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:

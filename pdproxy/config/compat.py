@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.config import ConfigError
+from pdproxy.config.sources import ConfigError
 from pdproxy.fleet.edits import Edits
 from pdproxy.front.admin import json_response, read_object
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pdproxy import moving_in
 from pdproxy.cli import main
-from pdproxy.config import ConfigError
+from pdproxy.config import ConfigError, compat
 
 PAIR = "--prefill http://p:1 8998 --prefill http://q:1 none --decode http://d:1 "
 SELECTORS = "--prefill-selector app=x role=p --decode-selector app=x role=d "
@@ -69,7 +68,7 @@ def test_every_flag_of_theirs_works_or_has_advice_that_names_real_flags(capsys):
         main(["serve", "--help"])
     ours = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     for flag in their_flags():
-        translated = moving_in.translate(["--prefill-selector", "a=b", flag, "nixl"])
+        translated = compat.translate(["--prefill-selector", "a=b", flag, "nixl"])
         if not {word for word in translated if word.startswith("--")} <= ours:
-            assert (advice := moving_in.advice(flag)), flag
+            assert (advice := compat.advice(flag)), flag
             assert set(re.findall(r"--[a-z-]+", advice)) <= ours, flag
