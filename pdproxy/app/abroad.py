@@ -1,9 +1,9 @@
 """Wires up the other regions."""
 
-import asyncio
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.front.clients import Gate
 from pdproxy.regions.border import Border
@@ -22,9 +22,9 @@ def start_regions(app: "App", gate: Gate, stack: AsyncExitStack) -> Border:
         regions = app.pools.abroad = Regions(settings, settings, app.keeper.limits, app.pools, visits)
     except OSError:
         raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
-    watch = asyncio.create_task(regions.watch(app.keeper.session), name="regions")
-    stack.push_async_callback(asyncio.wait, [watch])
-    stack.callback(watch.cancel)
+    tasks = Tasks()
+    tasks.keep_running(lambda: regions.watch(app.keeper.session), "regions")
+    stack.push_async_callback(tasks.close)
     border = Border(gate, regions, app.pools)
     app.routes[STATUS_PATH] = border.tell_status
     return border

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.fleet.edits import Edits
 from pdproxy.fleet.pool import Pool
@@ -36,7 +37,7 @@ class PoolKeeper:
         self._events: KvEvents | None = None
         self.limits = FlowSettings()
         """Shared by every flow, and changed in place."""
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._retiring = Tasks()
 
     async def open(self, settings: Settings, stack: AsyncExitStack) -> None:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S)
@@ -60,9 +61,7 @@ class PoolKeeper:
         for name, flow in before.items():
             if name in fresh or name not in wanted:
                 flow.dispatcher.stop_following()
-                task = asyncio.create_task(self._retire(flow), name=f"retire {name}")
-                self._retiring.add(task)
-                task.add_done_callback(self._retiring.discard)
+                self._retiring.spawn(self._retire(flow), f"retire {name}")
         flows = {name: self._flow(fresh[name]) if name in fresh else before[name] for name in wanted}
         self._pools.flows, self._pools.aliases = flows, settings.aliases
         self.edits.pools = {name: flow.pool for name, flow in flows.items()}
@@ -114,9 +113,7 @@ class PoolKeeper:
     async def _close(self) -> None:
         await self.edits.close()
         await asyncio.gather(*map(_close, self._pools.flows.values()))
-        for task in self._retiring:
-            task.cancel()
-        await asyncio.gather(*self._retiring, return_exceptions=True)
+        await self._retiring.close()
 
 
 async def _close(flow: Flow) -> None:

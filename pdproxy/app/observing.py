@@ -1,6 +1,5 @@
 """Wires up what an operator sees: the request log, the metrics, the status page and the spans."""
 
-import asyncio
 from contextlib import AsyncExitStack
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
 from pdproxy.apis.rawjson import dumps
+from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.observe import page
 from pdproxy.observe.activity import Activity
@@ -49,9 +49,9 @@ async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
 def _serve_page(app: "App", stack: AsyncExitStack) -> None:
     activity = Activity()
     app.observers.append(activity.observe)
-    history = asyncio.create_task(activity.run(), name="activity")
-    stack.push_async_callback(asyncio.wait, [history])
-    stack.callback(history.cancel)
+    tasks = Tasks()
+    tasks.keep_running(activity.run, "activity")
+    stack.push_async_callback(tasks.close)
 
     async def get_page(request: web.Request) -> web.Response:
         body, headers = page.document()

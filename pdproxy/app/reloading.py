@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 import structlog
 
 from pdproxy.app.replica import App
+from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
 from pdproxy.settings import Settings
 
@@ -27,12 +28,12 @@ class Reloader:
 
     @asynccontextmanager
     async def watching(self, app: App) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._watch(app), name="reload")
+        tasks = Tasks()
+        tasks.keep_running(lambda: self._watch(app), "reload")
         try:
             yield
         finally:
-            task.cancel()
-            await asyncio.wait([task])
+            await tasks.close()
 
     async def _watch(self, app: App) -> None:
         """Contents are compared, not times, since a ConfigMap changes by a swap of links."""

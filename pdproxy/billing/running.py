@@ -14,6 +14,7 @@ import structlog
 
 from pdproxy.billing.records import Record
 from pdproxy.billing.totals import Heading, Sums, heading_of
+from pdproxy.common.tasks import Tasks
 from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 
@@ -51,7 +52,7 @@ class RunningTotals:
         self._own: defaultdict[Heading, Sums] = defaultdict(Sums)
         self._unsent: set[Heading] = set()
         self._closing = asyncio.Event()
-        self._task = asyncio.create_task(self._run(), name="usage totals")
+        self._task = Tasks().keep_running(self._run, "usage totals")
 
     def count(self, record: Record) -> None:
         heading = heading_of(record)

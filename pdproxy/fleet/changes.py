@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.repeat import repeat
 from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
@@ -57,17 +58,15 @@ class Changes:
         self._version: bytes | None = None
         self._unsent = False
         self._turn = asyncio.Lock()
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
 
     async def start(self) -> None:
         if self._redis is not None:
             await self.sync()
-            self._task = asyncio.create_task(repeat(self.sync, POLL_S), name="fleet changes")
+            self._tasks.keep_running(lambda: repeat(self.sync, POLL_S), "fleet changes")
 
     async def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await self._tasks.close()
 
     def items(self, kind: str) -> Iterator[tuple[list[str], Any]]:
         """The subjects of one kind that have a value, each with it."""

@@ -1,12 +1,12 @@
 """The tasks that find one pool's endpoints in DNS and Kubernetes."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 
 import aiohttp
 import structlog
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.dns import watch_dns
 from pdproxy.fleet.endpoint import Offer
 from pdproxy.fleet.kubernetes import Cluster, PodWatch
@@ -26,17 +26,19 @@ class Discovery:
         """Raises a ValueError if the settings cannot work here."""
         self._pool = pool
         self._offer = offer
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks()
         self._problems: dict[str, str | None] = {}
         """By giver, once it has reported."""
         if selectors := settings.selectors():
             cluster = Cluster(settings, session)
             for role in selectors:
                 giver = f"pods {role}"
-                self._start(giver, PodWatch(cluster, settings, role, partial(self._report, giver)).run())
+                self._start(giver, PodWatch(cluster, settings, role, partial(self._report, giver)).run)
         for role, endpoint in settings.listed():
             if endpoint.url.startswith(DNS):
-                self._start(endpoint.url, watch_dns(role, endpoint, partial(self._report, endpoint.url)))
+                self._start(
+                    endpoint.url, partial(watch_dns, role, endpoint, partial(self._report, endpoint.url))
+                )
 
     @property
     def looked(self) -> bool:
@@ -48,12 +50,10 @@ class Discovery:
         return next(filter(None, self._problems.values()), None)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
 
-    def _start(self, giver: str, watch: Coroutine[None, None, None]) -> None:
-        self._tasks.append(asyncio.create_task(watch, name=f"discover {giver}"))
+    def _start(self, giver: str, watch: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._tasks.keep_running(watch, f"discover {giver}")
 
     def _report(self, giver: str, offers: list[Offer] | None, problem: str | None) -> None:
         if problem and problem != self._problems.get(giver):

@@ -12,6 +12,7 @@ import aiohttp
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
+from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Handshake
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
@@ -52,7 +53,8 @@ class Prober:
         self._health_paths = list(handshake.health_paths)
         self._was_refused = False
         self._check: asyncio.Task[bool] | None = None
-        self._task = asyncio.create_task(self._run(), name=f"probe {server.url}")
+        self._tasks = Tasks()
+        self._task = self._tasks.keep_running(self._run, f"probe {server.url}")
 
     def stop(self) -> list[asyncio.Task[bool] | asyncio.Task[None]]:
         """Cancel its tasks, and return them."""
@@ -64,7 +66,7 @@ class Prober:
     async def is_dead(self) -> bool:
         """A quick verdict after a request has failed. Requests that fail together share one."""
         if self._check is None or self._check.done():
-            self._check = asyncio.create_task(self._find_dead(), name=f"check {self.server.url}")
+            self._check = self._tasks.spawn(self._find_dead(), f"check {self.server.url}")
         check = self._check
         await asyncio.wait([check])
         return not check.cancelled() and check.result()

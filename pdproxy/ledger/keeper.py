@@ -9,6 +9,7 @@ import time
 
 import structlog
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.ledger.link import Link, LinkError
 from pdproxy.ledger.membership import Membership
 from pdproxy.ledger.replay import replay
@@ -43,7 +44,7 @@ class Keeper:
         self._joined = False
         self._replayed_ms = 0
         self._left_at = time.monotonic()
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
 
     @property
     def state(self) -> str:
@@ -52,12 +53,11 @@ class Keeper:
         return "connected" if self._joined else "connecting"
 
     def start(self) -> None:
-        self._task = self._task or asyncio.create_task(self._run(), name=f"ledger:{self._pool}")
+        if not self._tasks:
+            self._tasks.keep_running(self._run, f"ledger:{self._pool}")
 
     async def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await self._tasks.close()
 
     async def _run(self) -> None:
         retry_s = 0.0
@@ -99,21 +99,17 @@ class Keeper:
 
     async def _take_part(self, membership: Membership) -> None:
         self._joined, self.problem = True, None
-        replaying = asyncio.create_task(self._replay(membership), name=f"replay:{self._pool}")
-        chores = [replaying]
+        chores = Tasks()
+        replaying = chores.spawn(self._replay(membership), f"replay:{self._pool}")
         if self._servers.url.topology == "sentinel":
-            chores.append(
-                asyncio.create_task(self._follow_master(membership.link), name=f"sentinel:{self._pool}")
-            )
+            chores.keep_running(lambda: self._follow_master(membership.link), f"sentinel:{self._pool}")
         try:
             await self._beat(membership)
         finally:
             self._joined, self._left_at = False, time.monotonic()
-            if replaying.done() and not replaying.exception():
+            if replaying.done() and not replaying.exception() and replaying.result():
                 self._replayed_ms = membership.now_ms  # Events have brought every prompt since.
-            for chore in chores:
-                chore.cancel()
-            await asyncio.gather(*chores, return_exceptions=True)
+            await chores.close()
 
     async def _beat(self, membership: Membership) -> None:
         ended, was_slow = membership.link.ended, False
@@ -126,12 +122,16 @@ class Keeper:
             membership.beat(self._limits.missed_beats)
         raise LinkError(ended.result())
 
-    async def _replay(self, membership: Membership) -> None:
+    async def _replay(self, membership: Membership) -> bool:
+        """Read the cached prompts that were stored while away. False if the connection ended first."""
         try:
             await replay(membership.link, self._base, self.ledger, self._replayed_ms, membership.now_ms)
+        except LinkError:
+            return False
         except ValueError as error:
             log.warning("cached prompts in Redis are unreadable", pool=self._pool, problem=str(error))
         self.synced.set()
+        return True
 
     async def _follow_master(self, link: Link) -> None:
         """After a failover the old master goes on taking writes until Sentinel gets round to it."""

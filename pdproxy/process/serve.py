@@ -14,6 +14,7 @@ import uvloop
 
 from pdproxy.app.reloading import Reloader
 from pdproxy.app.replica import App, Worker, listen_error
+from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
 from pdproxy.process.garbage import collect_garbage
@@ -81,8 +82,9 @@ async def _until_signalled(settings: Settings, reloader: Reloader, worker: Worke
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
     async with App(settings, worker) as app, reloader.watching(app):
-        collector = asyncio.create_task(collect_garbage(app.clients.drain.open.__len__), name="collector")
+        tasks = Tasks()
+        tasks.keep_running(partial(collect_garbage, app.clients.drain.open.__len__), "garbage collection")
         await stop.wait()
         log.info("draining", open_requests=len(app.clients.drain.open))
         await app.clients.drain.run(settings.drain_timeout_s, hurry)
-        collector.cancel()
+        await tasks.close()

@@ -8,6 +8,7 @@ from time import monotonic
 import orjson
 import structlog
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.rates import Rates
@@ -54,7 +55,7 @@ class SharedRates:
         self._spent = asyncio.Event()
         self._closing = False
         rates.on_spend = self._note
-        self._task = asyncio.create_task(self._run(), name="rates")
+        self._task = Tasks().keep_running(self._run, "rates")
 
     async def close(self) -> None:
         self._closing = True

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from yarl import URL
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.upstream.connection import Connection
 from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
@@ -27,6 +28,7 @@ class Origin:
         self._loop = asyncio.get_running_loop()
         self._open: set[Connection] = set()
         self._idle: dict[Connection, float] = {}
+        self._tasks = Tasks()
         self._closed_reads = 0
 
     def post(
@@ -49,7 +51,7 @@ class Origin:
         if not fresh and (connection := self._take()):
             connection.send(exchange, request)
         else:
-            exchange.connecting = asyncio.create_task(self._connect(exchange, request), name="connect")
+            exchange.connecting = self._tasks.spawn(self._connect(exchange, request), "connect")
         return exchange
 
     def reads(self) -> int:

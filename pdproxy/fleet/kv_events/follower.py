@@ -11,6 +11,7 @@ from functools import partial
 import structlog
 import zmq.asyncio
 
+from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.kv_events.blocks import Blocks, Loss, Prefill
 from pdproxy.fleet.kv_events.feed import Break, Feed
 from pdproxy.fleet.kv_events.index import IndexEditor
@@ -37,7 +38,7 @@ class KvEvents:
         self._count = count
         self._context = zmq.asyncio.Context()
         self._followers: dict[str, _Follower] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     def follow(self, endpoint: str, url: str, rank: int, index: PrefixIndex, get_json: GetJson) -> None:
         """Start to follow an endpoint, unless it is followed already."""
@@ -48,8 +49,7 @@ class KvEvents:
         if endpoint not in self._followers:
             follower = _Follower(endpoint, IndexEditor(index, endpoint), self._count, self._context, locate)
             self._followers[endpoint] = follower
-            self._tasks.add(follower.task)
-            follower.task.add_done_callback(self._tasks.discard)
+            follower.task = self._tasks.keep_running(follower.run, f"kv-events:{endpoint}")
 
     def unfollow(self, endpoint: str) -> None:
         if follower := self._followers.pop(endpoint, None):
@@ -65,13 +65,14 @@ class KvEvents:
             asyncio.get_running_loop().call_later(SETTLE_S, follower.claim, prefill)
 
     async def close(self) -> None:
-        for endpoint in list(self._followers):
-            self.unfollow(endpoint)
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._followers.clear()
+        await self._tasks.close()
         self._context.destroy()
 
 
 class _Follower:
+    task: asyncio.Task[None]
+
     def __init__(
         self,
         endpoint: str,
@@ -87,7 +88,6 @@ class _Follower:
         self._locate = locate
         self._blocks = Blocks(MAX_WATCHED_BLOCKS)
         self.feed: Feed | None = None
-        self.task = asyncio.create_task(self._run(), name=f"kv-events:{endpoint}")
 
     def claim(self, prefill: Prefill) -> None:
         if self.feed:
@@ -95,7 +95,7 @@ class _Follower:
             self._count("prefill_unmatched" if lost is None else "prefill_matched")
             self._evict(lost or [])
 
-    async def _run(self) -> None:
+    async def run(self) -> None:
         try:
             while True:
                 try:
