@@ -50,6 +50,7 @@ class Choice:
     written_tokens: int = 0
     output_tokens: int = 0
     text: str = ""
+    reasoning: str = ""
     finish: str | None = None
 
 

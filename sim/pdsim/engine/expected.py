@@ -5,6 +5,7 @@ from typing import Any
 from pdsim.engine import calls, model
 from pdsim.engine.dialects import DIALECTS
 from pdsim.engine.prompts import Json
+from pdsim.engine.reasoning import Parser
 from pdsim.engine.settings import Settings
 
 
@@ -13,8 +14,10 @@ def expected_text(path: str, body: Json, index: int = 0, dialect: str = "vllm", 
     call = calls.parse(calls.APIS[path], body, {}, DIALECTS[dialect].template)
     choice = call.choices[index]
     choice.kv = model.read(choice.prompt)
-    tokens, _ = call.ending(choice, Settings(**settings))
-    return model.write(choice.kv, tokens)[0]
+    engine = Settings(**settings)
+    tokens, _ = call.ending(choice, engine)
+    markers = model.markers(engine.reasoning_tokens, engine.special_token_at)
+    return Parser(call.api, body, choice.prompt, engine).feed(model.write(choice.kv, tokens, markers)[0]).text
 
 
 def expected_prompt_tokens(path: str, body: Json, dialect: str = "vllm") -> int:

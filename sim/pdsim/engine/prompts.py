@@ -23,6 +23,8 @@ class Template:
     truncates: bool = True
     continues_responses: bool = True
     strips_billing_line: bool = True
+    final_message: str = "open"
+    """See the setting of that name."""
 
 
 def render(api: str, body: Json, template: Template) -> list[bytes]:
@@ -38,7 +40,7 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
             "incomplete",
             "in_progress",
         )
-        return [_conversation(body, body.get("instructions"), messages, continues)]
+        return [_conversation(body, body.get("instructions"), messages, template if continues else None)]
     if not isinstance(body["messages"], list) or not body["messages"]:
         raise ValueError("messages must be a list that is not empty")
     if api == "messages":
@@ -48,7 +50,8 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
         return [_conversation(body, system, body["messages"])]
     if body.get("continue_final_message") and body.get("add_generation_prompt", True):
         raise ValueError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
-    return [_conversation(body, None, body["messages"], bool(body.get("continue_final_message")))]
+    continues = body.get("continue_final_message")
+    return [_conversation(body, None, body["messages"], template if continues else None)]
 
 
 def _plain(prompt: Any) -> list[bytes]:
@@ -61,7 +64,8 @@ def _plain(prompt: Any) -> list[bytes]:
     return [rendered for one in prompt for rendered in _plain(one)]
 
 
-def _conversation(body: Json, system: Any, messages: list[Json], continues: bool = False) -> bytes:
+def _conversation(body: Json, system: Any, messages: list[Json], continues: Template | None = None) -> bytes:
+    """`continues` is the template that leaves the last message open, if the request asks for that."""
     parts = []
     if body.get("tools"):
         tools = [
@@ -71,12 +75,23 @@ def _conversation(body: Json, system: Any, messages: list[Json], continues: bool
     if system:
         parts += ["<|system|>\n", *_content(system), _END]
     for message in messages:
-        parts += [f"<|{message.get('role') or message['type']}|>\n", *_message(message), _END]
+        parts += [f"<|{message.get('role') or message['type']}|>\n", "".join(_message(message)), _END]
     if continues:
-        parts.pop()
+        parts[-2:] = [_final_message(parts[-2], continues.final_message)]
     elif body.get("add_generation_prompt", True):
         parts.append("<|assistant|>\n")
     return _encode("".join(parts))
+
+
+def _final_message(text: str, style: str) -> str:
+    match style:
+        case "trimmed":
+            return text.strip()
+        case "closed":
+            return text + _END
+        case "rewritten" if model.THINK_END not in text:
+            return model.THINK_START + model.THINK_END + text.replace(model.THINK_START, "")
+    return text
 
 
 def _message(message: Json) -> Iterator[str]:

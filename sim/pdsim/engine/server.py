@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from aiohttp import web
@@ -234,7 +234,8 @@ class SimEngine:
         fault = self._script.take(request.path, generates=True, streams=streams)
         if fault and fault.kind == "drop":
             await strike(fault, request)
-        call = calls.parse(APIS[request.path], request[BODY], request.headers, self.dialect.template)
+        template = replace(self.dialect.template, final_message=self.settings.final_message)
+        call = calls.parse(APIS[request.path], request[BODY], request.headers, template)
         call.id = self.dialect.name_call(call)
         return await Generation(self, request, call, fault).serve()
 

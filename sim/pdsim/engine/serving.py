@@ -8,6 +8,7 @@ from aiohttp import web
 from pdsim.engine import listener, model
 from pdsim.engine.calls import Call, Choice, EngineError
 from pdsim.engine.faults import Fault
+from pdsim.engine.reasoning import Parser
 from pdsim.engine.writers import json_response
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Generation:
         self.fault = fault
         self.writer = self.dialect.writers[call.api](call, engine.settings)
         self.stream: web.StreamResponse | None = None
+        self._markers = model.markers(engine.settings.reasoning_tokens, engine.settings.special_token_at)
+        self._parsers = [Parser(call.api, call.body, each.prompt, engine.settings) for each in call.choices]
 
     async def serve(self) -> web.StreamResponse:
         try:
@@ -129,16 +132,23 @@ class Generation:
 
     def _advance(self, choice: Choice, done: int, tokens: int, finish: str) -> bytes:
         new_tokens = min(done, tokens) - choice.output_tokens
-        text, choice.kv = model.write(choice.kv, new_tokens)
+        generated, choice.kv = model.write(choice.kv, new_tokens, self._markers)
+        reasoning, text = self._parsers[choice.index].feed(generated)
         self.engine.counters["output_tokens"] += new_tokens
-        if self.call.tool and not choice.output_tokens:
+        if self.call.tool and not choice.text and (text or done >= tokens):
             text = '{"text": "' + text
         choice.output_tokens += new_tokens
         if done >= tokens:
             choice.finish = finish
             text += '"}' if self.call.tool else ""
         choice.text += text
-        return self.writer.delta(choice, text) if self.call.stream else b""
+        choice.reasoning += reasoning
+        if not self.call.stream:
+            return b""
+        events = self.writer.thought(choice, reasoning) if reasoning else b""
+        # A parser sends nothing for tokens that it takes out. A dropped special token leaves an empty event.
+        taken_out = generated and not (text or choice.finish or model.SPECIAL in generated)
+        return events if taken_out else events + self.writer.delta(choice, text)
 
     def _stop_at_fault(self, done: int) -> int:
         assert self.fault and self.fault.after_tokens

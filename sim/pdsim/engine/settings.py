@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ROLES = ("prefill", "decode", "whole")
+_CHOICES = {
+    "reasoning_parser": ("none", "shown", "hidden"),
+    "final_message": ("open", "trimmed", "closed", "rewritten"),
+}
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -17,6 +21,14 @@ class Settings:
     api_key: str = _setting("", "the bearer key that requests must carry")
     max_model_len: int = _setting(300_000, "the longest prompt, in tokens")
     answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
+    reasoning_tokens: int = _setting(0, "the words in a think block that starts every answer")
+    special_token_at: int = _setting(0, "which token of every answer is a special one that clients never see")
+    reasoning_parser: str = _setting("none", "none; shown, to send reasoning apart from the text; or hidden")
+    final_message: str = _setting(
+        "open",
+        "how the template renders an assistant message that is to be continued: open; trimmed; closed, as "
+        "DeepSeek's renderer does; or rewritten, with an ended think block before it, as Qwen3's does",
+    )
 
     speed: float = _setting(math.inf, "how many times faster than real time to run; inf never waits")
     prefill_tokens_per_s: float = _setting(0.0, "prefill rate; 0 means 10,160, or 8,660 on a decode engine")
@@ -47,6 +59,9 @@ class Settings:
         for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", *sizes):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above 0")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}")
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not value >= 0:
                 raise ValueError(f"{name} must not be negative")

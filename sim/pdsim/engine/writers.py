@@ -1,6 +1,7 @@
 """Each API's answer and event stream in its common form. Dialects subclass these to add their own fields."""
 
 import json
+import secrets
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -67,6 +68,10 @@ class Writer(ABC):
         """The unstreamed answer."""
 
     def opening(self) -> bytes:
+        return b""
+
+    def thought(self, choice: Choice, reasoning: str) -> bytes:
+        """The events for new reasoning, all of which comes before the text."""
         return b""
 
     @abstractmethod
@@ -139,9 +144,12 @@ class Completions(Writer):
 
 class Chat(Completions):
     kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+    reasoning_key = "reasoning_content"
 
     def choice(self, choice: Choice) -> Json:
         said: Json = {"role": "assistant", "content": choice.text, **self.extra("message")}
+        if choice.reasoning:
+            said[self.reasoning_key] = choice.reasoning
         if self.call.tool:
             said |= {"content": None, "tool_calls": [self.tool_call(choice, choice.text)]}
         return self.around(choice, "message", said, self.finish(choice))
@@ -153,6 +161,9 @@ class Chat(Completions):
 
     def delta(self, choice: Choice, text: str) -> bytes:
         return self.piece(choice, self.change(choice, text), self.finish(choice))
+
+    def thought(self, choice: Choice, reasoning: str) -> bytes:
+        return self.piece(choice, {self.reasoning_key: reasoning}, None)
 
     def piece(self, choice: Choice, change: Json, finish: str | None) -> bytes:
         entry = self.around(choice, "delta", self.extra("delta") | change, finish) | self.extra(
@@ -182,28 +193,58 @@ class Chat(Completions):
 
 
 class Messages(Writer):
+    _started = _in_text = False
+
+    @property
+    def index(self) -> int:
+        """Of the block that holds the text or the tool call."""
+        return 1 if self.first.reasoning else 0
+
     def whole(self) -> Json:
-        ending = {"content": [self.block(self.first.text)], "stop_reason": self.stop_reason()}
+        thinking = [self.thinking(self.first.reasoning) | self.signature()] if self.first.reasoning else []
+        ending = {"content": [*thinking, self.block(self.first.text)], "stop_reason": self.stop_reason()}
         return self.head() | ending | {"usage": self.usage()} | self.call.handoff
 
     def start(self, usage: Json) -> bytes:
         message: Json = self.head() | {"content": [], "usage": usage} | self.extra("message")
         return named_event("message_start", message=message)
 
+    def _start_once(self) -> bytes:
+        started, self._started = self._started, True
+        return b"" if started else self.start(self.opening_usage() | {"output_tokens": 0})
+
+    def thinking(self, reasoning: str) -> Json:
+        return {"type": "thinking", "thinking": reasoning}
+
+    def signature(self) -> Json:
+        """Like vLLM's, it is random, so it differs between two runs of one request."""
+        return {"signature": secrets.token_hex(16)}
+
+    def thought(self, choice: Choice, reasoning: str) -> bytes:
+        events = self._start_once()
+        if reasoning == choice.reasoning:
+            events += named_event("content_block_start", content_block=self.thinking(""), index=0)
+        delta = {"type": "thinking_delta", "thinking": reasoning}
+        return events + named_event("content_block_delta", delta=delta, index=0)
+
     def delta(self, choice: Choice, text: str) -> bytes:
-        events = b""
-        if text == choice.text:
-            events = self.start(self.opening_usage() | {"output_tokens": 0})
-            events += named_event("content_block_start", content_block=self.block(""), index=0)
+        events = self._start_once()
+        if not self._in_text:
+            self._in_text = True
+            if choice.reasoning:
+                signed = {"type": "signature_delta"} | self.signature()
+                events += named_event("content_block_delta", delta=signed, index=0)
+                events += named_event("content_block_stop", index=0)
+            events += named_event("content_block_start", content_block=self.block(""), index=self.index)
         if not text:
             return events
         kind, key = ("input_json_delta", "partial_json") if self.call.tool else ("text_delta", "text")
-        return events + named_event("content_block_delta", delta={"type": kind, key: text}, index=0)
+        return events + named_event("content_block_delta", delta={"type": kind, key: text}, index=self.index)
 
     def closing(self) -> bytes:
         ending = {"stop_reason": self.stop_reason()} | self.extra("ending")
         return (
-            named_event("content_block_stop", index=0)
+            named_event("content_block_stop", index=self.index)
             + named_event("message_delta", delta=ending, usage=self.closing_usage())
             + named_event("message_stop")
         )
@@ -242,13 +283,19 @@ class Messages(Writer):
 
 class Responses(Writer):
     _sequence = -1
+    _in_text = False
+
+    @property
+    def index(self) -> int:
+        """Of the item that holds the text or the tool call."""
+        return 1 if self.first.reasoning else 0
 
     def whole(self) -> Json:
         cut = self.first.finish == "length"
         return self.head() | {
             "status": "incomplete" if cut else "cancelled" if self.first.finish == "abort" else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self.item(self.first.text, "completed")],
+            "output": [*[self.reasoning_item()] * self.index, self.item(self.first.text, "completed")],
             "usage": self.usage(),
             **({} if self.call.stream else self.call.handoff),
         }
@@ -257,10 +304,26 @@ class Responses(Writer):
         head = self.head()
         return self.event("created", response=head) + self.event("in_progress", response=head)
 
+    def reasoning_item(self) -> Json:
+        content = [{"type": "reasoning_text", "text": self.first.reasoning}]
+        return {"id": f"rs_{self.call.id[-16:]}", "type": "reasoning", "summary": [], "content": content}
+
+    def thought(self, choice: Choice, reasoning: str) -> bytes:
+        events, item = b"", self.reasoning_item() | {"content": None}
+        if reasoning == choice.reasoning:
+            events = self.event("output_item.added", item=item, output_index=0)
+        place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+        return events + self.event("reasoning_text.delta", delta=reasoning, **place)
+
     def delta(self, choice: Choice, text: str) -> bytes:
         events = b""
-        if text == choice.text:
-            events = self.event("output_item.added", item=self.item("", "in_progress"), output_index=0)
+        if not self._in_text:
+            self._in_text = True
+            if choice.reasoning:
+                events += self.event("output_item.done", item=self.reasoning_item(), output_index=0)
+            events += self.event(
+                "output_item.added", item=self.item("", "in_progress"), output_index=self.index
+            )
             if not self.call.tool:
                 events += self.event(
                     "content_part.added", part=self.part("") | {"logprobs": []}, **self.place()
@@ -278,7 +341,7 @@ class Responses(Writer):
         else:
             events = self.event("output_text.done", text=text, logprobs=[], **self.place())
             events += self.event("content_part.done", part=self.part(text), **self.place())
-        events += self.event("output_item.done", item=self.item(text, "completed"), output_index=0)
+        events += self.event("output_item.done", item=self.item(text, "completed"), output_index=self.index)
         return events + self.event(self.last_event(), response=self.whole())
 
     def last_event(self) -> str:
@@ -307,7 +370,7 @@ class Responses(Writer):
         }
 
     def place(self) -> Json:
-        return {"item_id": f"msg_{self.call.id[-16:]}", "output_index": 0, "content_index": 0}
+        return {"item_id": f"msg_{self.call.id[-16:]}", "output_index": self.index, "content_index": 0}
 
     def part(self, text: str) -> Json:
         return {"annotations": [], "text": text, "type": "output_text", "logprobs": None}

@@ -24,6 +24,13 @@ class Completions(writers.Completions):
         "chunk": nulls("usage"),
     }
 
+    def whole(self) -> Json:
+        answer = super().whole()
+        if self.call.flag("return_token_ids"):
+            for entry, choice in zip(answer["choices"], self.call.choices, strict=True):
+                entry["prompt_token_ids"] = model.to_ids(choice.prompt)
+        return answer
+
     def usage(self, streamed: bool) -> Json:
         cached = sum(choice.cached_tokens for choice in self.call.choices[:: self.call.samples])
         return self.counts() | {

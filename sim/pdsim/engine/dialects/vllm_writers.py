@@ -59,6 +59,7 @@ class Completions(writers.Completions):
 
 
 class Chat(writers.Chat):
+    reasoning_key = "reasoning"
     extras: ClassVar = {
         "answer": _ANSWER | nulls("prompt_text"),
         "choice": _CHOICE,
@@ -111,6 +112,13 @@ class Responses(writers.Responses):
             "tool_output_tokens_per_turn": [],
         },
     }
+
+    def whole(self) -> Json:
+        if not self.call.flag("enable_response_messages"):
+            return super().whole()
+        prompt = self.first.prompt
+        raw = {"message": prompt.decode(errors="replace"), "tokens": model.to_ids(prompt)}
+        return super().whole() | {"input_messages": [raw | {"type": "raw_message_tokens"}]}
 
     def error(self, body: Json) -> bytes:
         return b""  # vLLM has no error event here: the stream just ends
