@@ -90,6 +90,10 @@ class Estimator:
         chain = fingerprints(b"%d:%d:%b%b" % (len(name), len(salt), name, salt), text)
         return Prompt(max(1, tokens), chain, len(text), model, media, exact=token_ids > 0)
 
+    def estimate(self, model: str, size_bytes: int) -> int:
+        """The tokens in this many bytes of the model's text."""
+        return max(1, round(self._models.get(model, _UNCALIBRATED).text_tokens(size_bytes)))
+
     def learn(self, prompt: Prompt, real_tokens: int) -> None:
         if prompt.exact or real_tokens <= 0 or not prompt.size_bytes:
             return
