@@ -1,8 +1,8 @@
 """What a replica learns about one endpoint: its speed, its backlog and the size of its cache."""
 
 import math
-from collections import deque
 
+from pdproxy.routing.capacity import Capacity
 from pdproxy.routing.claims import Role
 from pdproxy.routing.jobs import Spec
 from pdproxy.routing.mirror import Mirror
@@ -25,25 +25,6 @@ class Speed:
 
     def tokens_per_s(self, prior: float) -> float:
         return (self._tokens + _SPEED_PRIOR_TOKENS) / (self._seconds + _SPEED_PRIOR_TOKENS / prior)
-
-
-class Capacity:
-    """A cache's size, from how deep in its eviction order prompts were found or missed."""
-
-    def __init__(self) -> None:
-        self._at_most: deque[int] = deque(maxlen=8)
-
-    def hit(self, depth_tokens: int) -> None:
-        for bound in [bound for bound in self._at_most if bound < 0.9 * depth_tokens]:
-            self._at_most.remove(bound)
-
-    def miss(self, depth_tokens: int) -> None:
-        self._at_most.append(depth_tokens)
-
-    @property
-    def tokens(self) -> int | None:
-        # The lowest bound is left out: a prompt can also miss because a template rewrote its history.
-        return sorted(self._at_most)[1] if len(self._at_most) > 1 else None
 
 
 class Endpoint:

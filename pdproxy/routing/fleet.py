@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
+from pdproxy.routing.capacity import Capacity
 from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Placement, Spec
@@ -23,6 +24,7 @@ class Fleet:
         self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         self.avoid_pairs: set[tuple[str, str]] = set()
         self._pairable: list[Endpoint] = []
+        self._usual_capacity = Capacity()
         self._usual_speed = _TOKENS_PER_TARGET / settings.ttft_target
 
     def set_endpoints(self, specs: Sequence[Spec]) -> None:
@@ -36,7 +38,8 @@ class Fleet:
             self.endpoints[spec.name] = endpoint
         for role in Role:
             self.by_role[role] = [each for each in self.endpoints.values() if each.spec.role is role]
-            self._size_caches(role)
+        for endpoint in self.endpoints.values():
+            self._size_cache(endpoint)
         groups = {each.spec.group for each in self.by_role[Role.DECODE]}
         for group in groups:
             decodes = [each for each in self.by_role[Role.DECODE] if each.spec.group == group]
@@ -93,7 +96,7 @@ class Fleet:
     def learn_capacity(self, endpoint: Endpoint, job: Job, cached_share: float, sent_share: float) -> None:
         """Compare a reported hit with where the prompt stood in the endpoint's eviction order."""
         index, prompt = self.mirror.index, job.prompt
-        if endpoint.spec.capacity_tokens or not (last := index.last_use(endpoint.name, prompt.chain)):
+        if not (last := index.last_use(endpoint.name, prompt.chain)):
             return
         span, blocks = last
         known = min(prompt.tokens_in(blocks), round(sent_share * prompt.tokens))
@@ -101,21 +104,24 @@ class Fleet:
         own = min(known, span.tokens)
         if own < _TELLING_TOKENS:
             return
-        before = endpoint.capacity.tokens
         depth = index.cache(endpoint.name).tokens_newer_than(span) + max(0, own - max(0, known - cached))
-        if known - cached > max(_TELLING_TOKENS, 0.2 * own):
-            endpoint.capacity.miss(max(depth, _TELLING_TOKENS))
-        else:
-            endpoint.capacity.hit(depth)
-        if endpoint.capacity.tokens != before:
-            self._size_caches(endpoint.spec.role)
+        reported, usual = endpoint.spec.capacity_tokens or 0, self._usual_capacity.at_most
+        for capacity in (endpoint.capacity, self._usual_capacity):
+            if known - cached <= max(_TELLING_TOKENS, 0.2 * own):
+                capacity.hit(depth)
+            elif depth >= reported / 2:  # a shallower prompt was not lost for lack of room
+                capacity.miss(max(depth, _TELLING_TOKENS))
+        for each in self.computing if self._usual_capacity.at_most != usual else [endpoint]:
+            self._size_cache(each)
 
-    def _size_caches(self, role: Role) -> None:
-        """An endpoint whose capacity is not known yet is taken to be like the others."""
-        sizes = {each: each.spec.capacity_tokens or each.capacity.tokens for each in self.by_role[role]}
-        usual = median([size for size in sizes.values() if size] or [math.inf])
-        for endpoint, size in sizes.items():
-            endpoint.cache.resize(size or usual)
+    def _size_cache(self, endpoint: Endpoint) -> None:
+        """A cache that has shown no limit yet is taken to be like the others."""
+        reported, own = endpoint.spec.capacity_tokens, endpoint.capacity
+        if endpoint.spec.role is Role.DECODE and self.by_role[Role.PREFILL]:
+            endpoint.cache.resize(reported or math.inf)  # after a transfer, its hits say nothing
+        else:
+            seen = max(own.at_least, min(own.at_most, self._usual_capacity.at_most))
+            endpoint.cache.resize(max(reported or 0, seen))
 
 
 def _open_to(job: Job, endpoints: list[Endpoint]) -> list[Endpoint]:

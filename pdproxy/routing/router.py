@@ -184,7 +184,7 @@ class Router:
         work = booking.work
         if prompt and cached is not None and not self.settings.shared_store:
             work = prompt - cached
-            if placement.prefill is not None and not job.warmed:
+            if endpoint.spec.role is self.fleet.computing[0].spec.role and not job.warmed:
                 share = (placement.slice_tokens or job.prompt.tokens) / job.prompt.tokens
                 self.fleet.learn_capacity(endpoint, job, share * cached / prompt, share)
         self.fleet.learn_speed(endpoint, placement, work, seconds)

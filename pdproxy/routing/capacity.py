@@ -1,0 +1,40 @@
+"""How much a prefix cache holds, judged by the hits that its engine reports.
+
+An engine that offloads KV holds several times the capacity that it reports. Believing the report would
+move warm sessions away and cause the very misses that it predicts. So the report is only a lower bound,
+and a cache is taken to keep everything until prompts are seen to be missing from it.
+
+The evidence is a prompt's *depth*: how many tokens the cache has used since it last used that prompt.
+A hit shows that the capacity is at least that depth, and a miss that it is at most that depth.
+"""
+
+import math
+
+_MISSES_KEPT = 8
+_SLACK = 0.9  # depths are estimates, so two of them contradict each other only beyond this ratio
+
+
+class Capacity:
+    """The evidence about one cache, or about several of one kind. Depths may be in any one unit."""
+
+    def __init__(self) -> None:
+        self.at_least = 0.0
+        """The deepest hit. Misses that contradict it wear it down, in case the cache has shrunk."""
+        self.at_most = math.inf
+        self._misses: list[float] = []
+
+    def hit(self, depth: float) -> None:
+        self.at_least = max(self.at_least, depth)
+        if self._misses and self._misses[0] < _SLACK * depth:
+            self._keep([miss for miss in self._misses if miss >= _SLACK * depth])
+
+    def miss(self, depth: float) -> None:
+        if depth < _SLACK * self.at_least:
+            self.at_least *= _SLACK
+        else:
+            self._keep(sorted([*self._misses, depth]))
+
+    def _keep(self, misses: list[float]) -> None:
+        self._misses = misses[:_MISSES_KEPT]
+        # One miss proves little: a chat template may have rewritten the prompt's history.
+        self.at_most = max(misses[1], _SLACK * self.at_least) if len(misses) > 1 else math.inf
