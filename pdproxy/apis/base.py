@@ -6,7 +6,7 @@ from typing import Any
 
 from pdproxy.apis import sse
 from pdproxy.apis.body import Body
-from pdproxy.apis.errors import Refusal
+from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
 from pdproxy.apis.events import Event, Json, Stamp
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import Usage, count
@@ -127,11 +127,33 @@ class Api(ABC):
         if counts.prompt is not None and counts.output is not None:
             usage["total_tokens"] = counts.prompt + counts.output
 
+    # The list of models
+
+    def describe_models(self, models: dict[str, Json], one: str = "") -> Json:
+        """The answer to `/v1/models`, or to `/v1/models/ONE`. `models` has the engines' entries by name."""
+        return dict(models[one]) if one else {"object": "list", "data": list(models.values())}
+
     # Errors
 
+    def refusal_body(self, refusal: Refusal) -> bytes:
+        """The body of an error response. An engine's own body passes unchanged, unless it reports a
+        context overflow: clients shorten their conversation only when they recognise that error."""
+        if refusal.engine_body and refusal.overflow is None:
+            return refusal.engine_body
+        return self.error_body(refusal)
+
     def error_body(self, refusal: Refusal) -> bytes:
-        error = {"message": refusal.message, "type": error_type(refusal.status)}
-        return dumps({"error": {**error, "param": None, "code": refusal.reason}})
+        return dumps({"error": self.error_object(refusal)})
+
+    def error_object(self, refusal: Refusal) -> Json:
+        message, param, code = refusal.message, refusal.param, refusal.reason
+        if (overflow := refusal.overflow) is not None:
+            param, code = self.prompt_fields[-1], CONTEXT_LENGTH_EXCEEDED
+            # Inside a stream, OpenCode recognises an overflow by these words alone.
+            if "maximum context length is" not in message:
+                limit = f"{overflow.limit} tokens" if overflow.limit else "exceeded (context_length_exceeded)"
+                message = f"This model's maximum context length is {limit}. {message}"
+        return {"message": message, "type": error_type(refusal.status), "param": param, "code": code}
 
     def error_event(self, refusal: Refusal, position: int) -> bytes:
         """The last event of a stream that failed, in the form that makes the API's own SDK raise."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from pdproxy.apis.errors import read_overflow
+
 Json = dict[str, Any]
 
 TEXT = "text"
@@ -59,7 +61,9 @@ def raise_if_error(payload: Json) -> None:
     if not error and "error" not in (payload.get("object"), payload.get("type")):
         return
     details = error if isinstance(error, dict) else payload
-    status = details.get("code")
-    if type(status) is not int or not 400 <= status < 600:
+    status, message = details.get("code"), str(details.get("message", error))
+    if read_overflow(message):
+        status = 400  # Whatever the engine calls it, sending the same prompt again cannot help.
+    elif type(status) is not int or not 400 <= status < 600:
         status = 400 if details.get("type") == "invalid_request_error" else 500
-    raise EngineError(str(details.get("message", error)), status, payload)
+    raise EngineError(message, status, payload)

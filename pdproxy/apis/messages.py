@@ -1,9 +1,11 @@
 """Anthropic's Messages."""
 
+from datetime import UTC, datetime
+
 from pdproxy.apis import sse
 from pdproxy.apis.base import Api, appended, error_type, put
 from pdproxy.apis.body import Body
-from pdproxy.apis.errors import Refusal
+from pdproxy.apis.errors import Overflow, Refusal
 from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece
 from pdproxy.apis.rawjson import dumps, split_array
 from pdproxy.apis.usage import Usage, count
@@ -69,10 +71,49 @@ class Messages(Api):
             usage["input_tokens"] = counts.prompt - (counts.cached or 0) - (counts.written or 0)
         put(usage, {_READ: counts.cached, _WRITTEN: counts.written, "output_tokens": counts.output})
 
+    def describe_models(self, models: dict[str, Json], one: str = "") -> Json:
+        if one:
+            return _model_info(one, models[one])
+        return {
+            "object": "list",
+            "data": [_model_info(name, entry) for name, entry in models.items()],
+            "has_more": False,
+            "first_id": next(iter(models), None),
+            "last_id": next(reversed(models), None),
+        }
+
     def error_body(self, refusal: Refusal) -> bytes:
         usual = error_type(refusal.status) if refusal.status < 500 else "api_error"
-        error = {"type": _ERROR_TYPES.get(refusal.status, usual), "message": refusal.message}
+        overflow = refusal.overflow
+        message = refusal.message if overflow is None else _overflow_message(overflow)
+        error = {"type": _ERROR_TYPES.get(refusal.status, usual), "message": message}
         return dumps({"type": "error", "error": error})
 
     def error_event(self, refusal: Refusal, position: int) -> bytes:
         return sse.frame(self.error_body(refusal), b"event: error\n")
+
+
+def _overflow_message(overflow: Overflow) -> str:
+    """Anthropic's own wording. Claude Code reads the figures in it to decide how much to drop."""
+    tokens, limit, output = overflow
+    if tokens is None or limit is None:
+        return "prompt is too long" + (f": the maximum is {limit} tokens" if limit else "")
+    if output is not None and tokens < limit:
+        return (
+            f"input length and `max_tokens` exceed context limit: {tokens} + {output} > {limit}, "
+            "decrease input length or `max_tokens` and try again"
+        )
+    return f"prompt is too long: {tokens} tokens > {min(limit, tokens - 1)} maximum"
+
+
+def _model_info(name: str, entry: Json) -> Json:
+    """An engine's entry for a model, with the fields of Anthropic's API added."""
+    created = min(count(entry, "created") or 0, 2**32)
+    return entry | {
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": count(entry, "max_model_len"),
+        "max_tokens": count(entry, "max_model_len"),
+    }

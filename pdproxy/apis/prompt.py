@@ -1,6 +1,11 @@
-"""A request's prompt as routing wants it: raw bytes, less what never becomes text in an engine's cache."""
+"""The bytes of a request's prompt, from which routing estimates its length and finds its cached prefix.
+
+Parts that an engine does not tokenize as text are taken out: cache markers, Claude Code's billing line,
+and inline media. Replicas compare fingerprints of the result, so these rules are a stored format.
+"""
 
 import re
+from itertools import islice
 from typing import NamedTuple
 
 import xxhash
@@ -18,12 +23,17 @@ _BILLING_WITHIN_BYTES = 512
 _MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
 _MEDIA_STRIDE_BYTES = 2048
 _MAX_MARKERS = 1000
+_OPENAI_LINK = re.compile(
+    rb'"(?:image|video|audio|file)_url"\s*:\s*(?:\{[^{}]{0,100}?"url"\s*:\s*)?"\w{2,8}:'
+)
+_ANTHROPIC_LINK = re.compile(rb'"source"\s*:\s*\{[^{}]{0,100}?"(?:url|data)"\s*:\s*"')
+_LINK_WINDOW_BYTES = 32 * 1024
 
 
 class PromptText(NamedTuple):
     text: bytes
     media: int
-    """Inline images, audio and files. Each stands in `text` as a short digest."""
+    """The number of images, sounds, videos and files. A large inline one is a short digest in `text`."""
     token_ids: int
     salt: bytes
 
@@ -31,15 +41,30 @@ class PromptText(NamedTuple):
 def read_prompt(api: Api, body: Body) -> PromptText:
     parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
     text, media = _without_media(b"".join(parts))
+    if api.turns_field is not None:
+        media += _count_links(api, text)
     salt = b"".join([body.raw(field) or b"," for field in ("cache_salt", "extra_key", "lora_path")])
     return PromptText(_without_markers(text), media, api.token_ids(body), salt)
 
 
 def strip_billing_line(api: Api, body: Body) -> Body:
-    """Claude Code opens its system prompt with a line that changes every turn, and so defeats any cache."""
+    """Remove the first line of Claude Code's system prompt, which changes every turn and defeats caching."""
     return body.edited(
         {key: _without_billing_line(raw) for key in api.prompt_fields if (raw := body.raw(key))}
     )
+
+
+def _count_links(api: Api, text: bytes) -> int:
+    """The media that `text` names by URL, or holds inline in too few bytes for `_without_media` to notice.
+
+    Searching all of a 400 kB prompt costs as much as parsing it. So the middle of a long prompt is
+    searched only if its first or last 32 kB, where the new turns are, holds such a field.
+    """
+    hint, link = (b'"source"', _ANTHROPIC_LINK) if api.name == "messages" else (b'_url"', _OPENAI_LINK)
+    tail = max(_LINK_WINDOW_BYTES - len(hint), len(text) - _LINK_WINDOW_BYTES)
+    if text.find(hint, 0, _LINK_WINDOW_BYTES) < 0 and text.find(hint, tail) < 0:
+        return 0
+    return sum(1 for _ in islice(link.finditer(text), _MAX_MARKERS))
 
 
 def _without_billing_line(raw: bytes) -> bytes:

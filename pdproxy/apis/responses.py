@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pdproxy.apis import sse
 from pdproxy.apis.base import Api, appended, error_type
 from pdproxy.apis.body import Body
-from pdproxy.apis.errors import Refusal
+from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, read_overflow
 from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece, Stamp
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import count
@@ -68,6 +68,9 @@ class Responses(Api):
 
     def check_answer(self, payload: Json) -> None:
         if payload.get("status") in ("failed", "cancelled"):
+            error = payload.get("error")
+            if isinstance(error, dict) and read_overflow(message := str(error.get("message"))):
+                raise EngineError(message, 400, {"error": error})
             raise EngineError(f"the response {payload['status']}: {payload.get('error')}")
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
@@ -99,8 +102,26 @@ class Responses(Api):
         return super().find_usage(payload.get("response") or payload)
 
     def error_event(self, refusal: Refusal, position: int) -> bytes:
-        # The API defines the flat fields; the SDK raises only on `error`.
-        details = {"code": error_type(refusal.status), "message": refusal.message, "param": None}
-        error = {**details, "type": error_type(refusal.status)}
-        event = {"type": "error", **details, "sequence_number": position, "error": error}
-        return sse.frame(dumps(event), b"event: error\n")
+        """Two events: the OpenAI SDK raises only on `error`, and Codex reads only `response.failed`."""
+        kind = error_type(refusal.status)
+        error = self.error_object(refusal) | ({} if refusal.overflow else {"code": kind})
+        first: Json = {**error, "type": "error", "sequence_number": position, "error": error}
+        response = {"object": "response", "status": "failed", "output": [], "error": _failure(refusal, error)}
+        # Programs that look for `error` in a stream's last event find it here too.
+        second: Json = {"type": "response.failed", "sequence_number": position + 1, "response": response}
+        events = (first, second | {"error": error})
+        return b"".join(sse.frame(dumps(event), b"event: %b\n" % event["type"].encode()) for event in events)
+
+
+def _failure(refusal: Refusal, error: Json) -> Json:
+    """The `error` of a failed response. Its code tells Codex to compact, to wait, to retry or to stop."""
+    message = error["message"]
+    if refusal.overflow:
+        return {"code": CONTEXT_LENGTH_EXCEEDED, "message": message}
+    if refusal.is_overload and (wait_s := refusal.headers.get("Retry-After")):
+        # A stream has no Retry-After header, and Codex takes the wait from these words.
+        return {"code": "rate_limit_exceeded", "message": f"{message} Please try again in {wait_s}s."}
+    retryable = refusal.is_overload or (
+        refusal.status >= 500 and refusal.headers.get("X-Should-Retry") != "false"
+    )
+    return {"code": "server_error" if retryable else "invalid_prompt", "message": message}

@@ -7,7 +7,7 @@ import pytest
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
 from pdproxy.apis.prompt import read_prompt
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 
@@ -65,3 +65,33 @@ def test_token_ids_are_counted_and_salts_differ():
     assert (
         read(COMPLETIONS, {"prompt": "a", "cache_salt": "x"}).salt != read(COMPLETIONS, {"prompt": "a"}).salt
     )
+
+
+URL = "https://example.com/cat.png"
+
+
+@pytest.mark.parametrize("words", [0, 50_000])
+@pytest.mark.parametrize(
+    ("path", "part"),
+    [
+        (CHAT, {"type": "image_url", "image_url": {"url": URL}}),
+        (CHAT, {"type": "image_url", "image_url": {"detail": "low", "url": "data:image/png;base64,AAAA"}}),
+        (CHAT, {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 9000}}),
+        (CHAT, {"type": "video_url", "video_url": {"url": URL}}),
+        (RESPONSES, {"type": "input_image", "image_url": URL}),
+        (MESSAGES, {"type": "image", "source": {"type": "url", "url": URL}}),
+        (MESSAGES, {"type": "image", "source": {"type": "base64", "media_type": "a/b", "data": "A" * 9000}}),
+    ],
+)
+def test_each_image_counts_once_whether_it_is_linked_or_inline(path, part, words):
+    turns = [{"role": "user", "content": [{"type": "text", "text": "word " * words}, *[part] * 20]}]
+    assert read(path, {APIS[path].turns_field: turns}).media == 20
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_urls_in_text_and_in_tools_are_not_media(path):
+    quoted = json.dumps({"image_url": {"url": URL}, "source": {"url": URL}})
+    call = {"type": "tool_use", "input": {"url": URL, "repo_url": URL}}
+    tools = [{"parameters": {"properties": {"image_url": {"type": "string"}, "source": {"type": "string"}}}}]
+    turns = [{"role": "user", "content": [{"type": "text", "text": quoted}, call]}]
+    assert read(path, {APIS[path].turns_field: turns, "tools": tools}).media == 0
