@@ -1,12 +1,14 @@
 """JSON logs on standard error, written so that a slow reader never stalls a request."""
 
 import logging
+import select
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import orjson
@@ -27,7 +29,9 @@ log = structlog.get_logger()
 class LineWriter:
     """Writes lines in batches from a thread of its own, and counts those that it cannot write."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, *, shared: bool = False) -> None:
+        """With `shared`, other processes write to the same file, and must not cut into a line."""
+        self._batch_bytes = select.PIPE_BUF if shared else sys.maxsize  # A pipe keeps this much together.
         self._no_room = self._unwritten = 0  # A count for each thread.
         self._file = file
         self._lines: deque[bytes] = deque()
@@ -53,8 +57,14 @@ class LineWriter:
 
     def _run(self) -> None:
         while not self._closing or self._lines:
-            if self._lines:
-                self._flush(b"\n".join([self._lines.popleft() for _ in range(len(self._lines))]) + b"\n")
+            batch = bytearray()
+            for _ in range(len(self._lines)):
+                line = self._lines.popleft()
+                if batch and len(batch) + len(line) >= self._batch_bytes:
+                    self._flush(bytes(batch))
+                    batch.clear()
+                batch += line + b"\n"
+            self._flush(bytes(batch))
             time.sleep(_FLUSH_EVERY_S)
 
     def _flush(self, lines: bytes) -> None:
@@ -80,9 +90,9 @@ class _Bridge(logging.Handler):
         log.warning("library", source=record.name, message=record.getMessage(), exc_info=record.exc_info)
 
 
-def configure(level: str) -> LineWriter:
+def configure(level: str, *, shared: bool = False) -> LineWriter:
     global _writer, _logs_requests
-    _writer = LineWriter(open(sys.stderr.fileno(), "wb", buffering=0, closefd=False))  # noqa: SIM115
+    _writer = LineWriter(open(sys.stderr.fileno(), "wb", buffering=0, closefd=False), shared=shared)  # noqa: SIM115
     _logs_requests = level in ("debug", "info")
     _configure(level, _writer, cache=True)
     return _writer
@@ -92,9 +102,11 @@ def dropped_lines() -> int:
     return _writer.dropped if _writer else 0
 
 
-def configure_unbuffered(level: str) -> None:
-    """For a process that forks, and so must have no thread."""
-    _configure(level, structlog.BytesLogger(sys.stderr.buffer), cache=False)
+def configure_unbuffered(level: str, write: Callable[[bytes], None] | None = None) -> None:
+    """Log without a thread, as a process that forks must. `write` takes each line in place of stderr."""
+    write = write or structlog.BytesLogger(sys.stderr.buffer).msg
+    output = SimpleNamespace(debug=write, info=write, warning=write, error=write, critical=write)
+    _configure(level, output, cache=False)
 
 
 def _configure(level: str, output: object, *, cache: bool) -> None:

@@ -18,6 +18,7 @@ from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
 from pdproxy.process.garbage import collect_garbage
+from pdproxy.process.stderr import write_or_drop
 from pdproxy.process.workers import claim_port, supervise
 from pdproxy.settings import Settings
 
@@ -32,13 +33,13 @@ def serve(settings: Settings, source: Source) -> int:
     with suppress(ValueError, OSError):  # Each stream takes two or three descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    reloader = Reloader(source, settings)
     if settings.workers == 1:
-        _run(settings, Reloader(source, settings), None)
+        _run(settings, reloader, None)
         return 0
     ports = {"port": _claim(settings.host, settings.port, "--port")}
     ports["admin_port"] = _claim(settings.admin_host, settings.admin_port, "--admin-port")
-    logs.configure_unbuffered(settings.log_level)
-    reloader = Reloader(source, settings)
+    logs.configure_unbuffered(settings.log_level, write_or_drop)
     with TemporaryDirectory(prefix="pdproxy-") as folder:
         serve_one = partial(_run_worker, settings.model_copy(update=ports), reloader, Path(folder))
         return supervise(settings.workers, serve_one)
@@ -59,7 +60,7 @@ def _run_worker(settings: Settings, reloader: Reloader, folder: Path, index: int
 
 
 def _run(settings: Settings, reloader: Reloader, worker: Worker | None) -> None:
-    writer = logs.configure(settings.log_level)
+    writer = logs.configure(settings.log_level, shared=worker is not None)
     try:
         uvloop.run(_until_signalled(settings, reloader, worker))
     finally:

@@ -15,8 +15,10 @@ from multiprocessing.process import BaseProcess
 
 import structlog
 
+from pdproxy.process.stderr import write_or_drop
+
 STARTUP_S = 10.0
-"""A worker that fails by itself this soon after the start would only fail again."""
+"""A worker that fails this soon after the start is not restarted, because it would only fail again."""
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 10.0
 POLL_S = 0.1
@@ -53,7 +55,7 @@ def supervise(count: int, serve_one: Callable[[int], None]) -> int:
 class _Worker:
     index: int
     process: BaseProcess | None = None
-    last_words: Connection | None = None
+    exit_message: Connection | None = None
     start_at: float = 0.0
     backoff_s: float = 0.0
 
@@ -75,7 +77,7 @@ class _Supervisor:
                 if worker.process is None and worker.start_at <= time.monotonic():
                     self._start(worker)
                 elif worker.process is not None and worker.process.exitcode is not None:
-                    self._bury(worker, worker.process.exitcode)
+                    self._handle_exit(worker, worker.process.exitcode)
             wait([worker.process.sentinel for worker in self._workers if worker.process], POLL_S)
         return self._status
 
@@ -91,7 +93,7 @@ class _Supervisor:
         try:
             if not self._stopping:
                 forking = multiprocessing.get_context("fork")
-                worker.last_words, outlet = forking.Pipe(duplex=False)
+                worker.exit_message, outlet = forking.Pipe(duplex=False)
                 worker.process = forking.Process(target=self._work, args=(worker.index, outlet))
                 worker.process.start()
                 worker.start_at = time.monotonic()
@@ -100,13 +102,13 @@ class _Supervisor:
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
-    def _bury(self, worker: _Worker, status: int) -> None:
-        message, now = _read_last_words(worker.last_words), time.monotonic()
+    def _handle_exit(self, worker: _Worker, status: int) -> None:
+        message, now = _read_exit_message(worker.exit_message), time.monotonic()
         worker.process = None
         if self._stopping:
             self._status = self._status or max(status, 0)
         elif status > 0 and not worker.backoff_s and now - self._began < STARTUP_S:
-            print(message or f"worker {worker.index} could not start", file=sys.stderr)
+            write_or_drop((message or f"worker {worker.index} could not start").encode(errors="replace"))
             self._status = status
             self._forward(signal.SIGTERM)
         else:
@@ -122,8 +124,8 @@ class _Supervisor:
                 restart_in_s=worker.backoff_s,
             )
 
-    def _work(self, index: int, last_words: Connection) -> None:
-        """The life of a child."""
+    def _work(self, index: int, exit_message: Connection) -> None:
+        """Runs in the forked worker. The reason for a failure goes to the supervisor through the pipe."""
         os.close(self._lifeline[1])
         threading.Thread(target=_die_with_parent, args=(self._lifeline[0],), daemon=True).start()
         for number in _SIGNALS:
@@ -134,10 +136,10 @@ class _Supervisor:
         except SystemExit as stop:
             if not isinstance(stop.code, str):
                 raise
-            last_words.send(stop.code[:MAX_MESSAGE_CHARS])
+            exit_message.send(stop.code[:MAX_MESSAGE_CHARS])
             sys.exit(1)
         except Exception:
-            last_words.send(traceback.format_exc()[-MAX_MESSAGE_CHARS:])
+            exit_message.send(traceback.format_exc()[-MAX_MESSAGE_CHARS:])
             sys.exit(1)
 
 
@@ -146,7 +148,7 @@ def _die_with_parent(lifeline: int) -> None:
     os._exit(1)
 
 
-def _read_last_words(pipe: Connection | None) -> str:
+def _read_exit_message(pipe: Connection | None) -> str:
     if pipe is None:
         return ""
     with pipe:

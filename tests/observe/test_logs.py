@@ -3,7 +3,9 @@
 import io
 import json
 import os
+import select
 import threading
+from types import SimpleNamespace
 
 from pdproxy.flow.report import Report
 from pdproxy.observe import logs
@@ -45,6 +47,18 @@ def test_lines_for_a_reader_that_has_gone_are_counted():
             writer.write(b"line")
         writer.close()
     assert writer.dropped == 3
+
+
+def test_workers_write_whole_lines_in_pieces_that_a_pipe_keeps_together():
+    writes = []
+    writer = logs.LineWriter(
+        SimpleNamespace(write=lambda data: writes.append(bytes(data)) or len(data)), shared=True
+    )
+    for _ in range(100):
+        writer.write(b"x" * 300)
+    writer.close()
+    assert b"".join(writes) == (b"x" * 300 + b"\n") * 100
+    assert all(len(each) <= select.PIPE_BUF and each.endswith(b"\n") for each in writes)
 
 
 def test_a_request_is_one_line_of_json_whatever_its_id(monkeypatch):

@@ -1,16 +1,21 @@
 """Workers share a port, come back when they die, and end with their parent."""
 
+import asyncio
 import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import aiohttp
 import pytest
 
 from pdproxy.process.workers import claim_port
-from tests.support.redis import HOST, wait_for
+from pdsim.engine import SimEngine
+from tests.replicas.processes import Client, eventually
+from tests.support.redis import HOST, RedisServer, free_port, wait_for
 
 PROGRAM = """
 import os, signal, socket, sys
@@ -67,6 +72,39 @@ def test_a_killed_worker_is_replaced_and_sigterm_drains_them_all():
         process.terminate()
         output, _ = process.communicate(timeout=20)
         assert (process.returncode, output.count("drained"), output.count("worker ended")) == (0, 2, 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
+@pytest.mark.parametrize("reader", ["stuck", "gone"])
+async def test_a_worker_is_replaced_and_sigterm_works_when_nobody_reads_standard_error(reader):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(writing, b"\n" * 4096)
+    os.set_blocking(writing, True)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(os.close, reading) if reader == "stuck" else os.close(reading)
+        redis, port = stack.enter_context(RedisServer()), free_port()
+        engine = await stack.enter_async_context(SimEngine("vllm", "whole"))
+        flags = f"--unsplit {engine.url} --port {port} --admin-port 0 --workers 2 --redis-url {redis.url}"
+        command = sys.executable, "-m", "pdproxy", "serve", *flags.split()
+        process = stack.enter_context(subprocess.Popen(command, stderr=writing))
+        stack.callback(process.kill)
+        os.close(writing)
+        client = Client(await stack.enter_async_context(aiohttp.ClientSession()), f"http://{HOST}:{port}")
+
+        async def workers():
+            return set(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
+
+        async def replaced():
+            return len(await workers() - {victim}) == 2
+
+        await eventually(client.ready)
+        os.kill(int(victim := min(await workers())), signal.SIGKILL)
+        await eventually(replaced)
+        process.terminate()
+        assert await asyncio.to_thread(process.wait, 60) == 0
 
 
 def test_workers_die_with_a_killed_parent():
