@@ -14,6 +14,23 @@ _TAKING_SETTINGS = {
     "serve": "Run the proxy.",
     "check": "Try the settings and the engines, and say what is wrong.",
 }
+_ABOUT_SETTINGS = """
+A setting has one name as a flag (--ttft-target), as a variable (PDPROXY_TTFT_TARGET)
+and in the config file (ttft_target). A flag beats a variable, which beats the file.
+
+examples:
+  One prefill server and one decode server, both vLLM:
+    pdproxy {command} --prefill http://p1:8000 --decode http://d1:8000
+
+  SGLang, with the prefill server's bootstrap port:
+    pdproxy {command} --engine sglang --prefill http://p1:30000 8998 --decode http://d1:30000
+
+  Engines that each do both prefill and decode:
+    pdproxy {command} --unsplit http://e1:8000 http://e2:8000
+
+  One of several replicas, which act as one router through Redis:
+    pdproxy {command} --config pdproxy.yaml --host 0.0.0.0 --redis-url redis://redis:6379
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
             name,
             help=purpose,
             usage=f"pdproxy {name} (--prefill URL --decode URL | --config FILE) [options]",
-            description=f"{purpose} Flags beat PDPROXY_* variables, which beat the file.",
+            description=purpose + "\n" + _ABOUT_SETTINGS.format(command=name),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
         flags.add_flags(command)

@@ -4,6 +4,7 @@ import argparse
 import os
 import typing
 from pathlib import Path
+from typing import Any
 
 from pydantic.fields import FieldInfo
 
@@ -11,29 +12,42 @@ from pdproxy.config import sources
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
 
+_TITLES = {
+    "FleetSettings": "Pools: endpoints",
+    "EngineSettings": "Pools: handshake",
+    "FrontSettings": "Listeners",
+    "RoutingSettings": "Pools: routing",
+    "KubernetesSettings": "Pools: Kubernetes",
+    "Settings": "Several pools, replicas and KV events",
+    "FlowSettings": "Waits and retries",
+    "TenantSettings": "Keys and tenants",
+    "BillingSettings": "Billing",
+    "ObserveSettings": "Logs and traces",
+    "RegionSettings": "Regions",
+}
+"""The heading for each class of settings, in the order in which a new user needs them."""
+
+
+def groups() -> dict[str, list[str]]:
+    """The names of the settings under each heading of `--help` and of the reference page."""
+    found: dict[str, list[str]] = {title: [] for title in _TITLES.values()}
+    for owner in reversed(Settings.__mro__):
+        for name in vars(owner).get("__annotations__", ()):
+            if name in Settings.model_fields:
+                title = _TITLES.get(owner.__name__) or owner.__name__.removesuffix("Settings")
+                found.setdefault(title, []).append(name)
+    return {title: names for title, names in found.items() if names}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings.")
-    parser.add_argument(
-        "--prefill",
-        nargs="+",
-        action="append",
-        metavar=("URL", "BOOTSTRAP_PORT"),
-        default=argparse.SUPPRESS,
-        help="A prefill endpoint. Repeat it for each.",
-    )
-    for role in ("decode", "unsplit"):
-        parser.add_argument(
-            f"--{role}",
-            action="extend",
-            nargs="+",
-            metavar="URL",
-            default=argparse.SUPPRESS,
-            help=f"{Settings.model_fields[role].description} Repeat it, or give several URLs.",
-        )
-    for name, field in Settings.model_fields.items():
-        if name not in ROLES and has_flag(field):
-            _add_flag(parser, name, field)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="Read the settings from this YAML file.")
+    for title, names in groups().items():
+        in_file = [name for name in names if name not in ROLES and not has_flag(Settings.model_fields[name])]
+        note = f"Only a config file or a variable can set: {', '.join(in_file)}." if in_file else None
+        group = parser.add_argument_group(title, note)
+        for name in names:
+            if name not in in_file:
+                group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **_options(name))
 
 
 def read_flags(arguments: argparse.Namespace) -> sources.Source:
@@ -45,30 +59,36 @@ def read_flags(arguments: argparse.Namespace) -> sources.Source:
 
 
 def has_flag(field: FieldInfo) -> bool:
-    """Nested settings have none."""
+    """A setting that holds other settings has no flag."""
     parts = sources.parts(field.annotation)
     return not any(typing.get_origin(part) is dict or sources.is_model(part) for part in parts)
 
 
-def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:
-    flag, origin = "--" + name.replace("_", "-"), typing.get_origin(field.annotation)
-    default = "" if field.default in (None, []) else f" Default: {field.default}."
-    text = f"{field.description}{default}".replace("%", "%%").replace("`", "")
+def _options(name: str) -> dict[str, Any]:
+    """How argparse reads and describes a setting's flag."""
+    field = Settings.model_fields[name]
+    origin = typing.get_origin(field.annotation)
+    text = f"{field.description}{_default(field)}".replace("%", "%%").replace("`", "")
+    if name == "prefill":
+        text += " Repeat the flag for each one. An SGLang server's bootstrap port may follow its URL."
+        return {"action": "append", "nargs": "+", "metavar": ("URL", "BOOTSTRAP_PORT"), "help": text}
+    if name in ROLES:
+        text += " Repeat the flag, or give several URLs."
+        return {"action": "extend", "nargs": "+", "metavar": "URL", "help": text}
     if field.annotation is bool:
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text)
-    elif origin is list:
-        parser.add_argument(
-            flag, action="extend", nargs="+", metavar="VALUE", default=argparse.SUPPRESS, help=text
-        )
-    else:
-        metavar = (
-            "|".join(typing.get_args(field.annotation))
-            if origin is typing.Literal
-            else name.split("_")[-1].upper()
-        )
-        parser.add_argument(
-            flag,
-            metavar={"S": "SECONDS", "TARGET": "SECONDS"}.get(metavar, metavar),
-            default=argparse.SUPPRESS,
-            help=text,
-        )
+        return {"action": argparse.BooleanOptionalAction, "help": text}
+    if origin is list:
+        return {"action": "extend", "nargs": "+", "metavar": "VALUE", "help": text}
+    if origin is typing.Literal:
+        return {"metavar": "|".join(typing.get_args(field.annotation)), "help": text}
+    last_word = name.rpartition("_")[2].upper()
+    return {"metavar": "SECONDS" if last_word in ("S", "TARGET") else last_word, "help": text}
+
+
+def _default(field: FieldInfo) -> str:
+    value = field.default
+    if value in (None, [], ""):
+        return ""
+    if isinstance(value, bool):
+        return f" It is {'on' if value else 'off'} by default."
+    return f" The default is {value:g}." if isinstance(value, float) else f" The default is {value}."

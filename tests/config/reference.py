@@ -11,29 +11,14 @@ from pdproxy.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 MARK = "<!-- `make docs` writes everything below from the settings' classes. -->\n"
-TITLES = {
-    "FrontSettings": "Listeners",
-    "EngineSettings": "Pools: handshake",
-    "FleetSettings": "Pools: endpoints",
-    "RoutingSettings": "Pools: routing",
-    "KubernetesSettings": "Pools: Kubernetes",
-    "FlowSettings": "Waits and retries",
-    "TenantSettings": "Keys and tenants",
-    "BillingSettings": "Billing",
-    "ObserveSettings": "Logs and traces",
-    "RegionSettings": "Regions",
-    "Settings": "Several pools, replicas and KV events",
-}
 HEAD = "| Setting | Default | Meaning |\n|---|---|---|\n"
 
 
 def page():
     sections = []
-    for owner in reversed(Settings.__mro__):
-        own = [name for name in vars(owner).get("__annotations__", ()) if name in Settings.model_fields]
-        if own:
-            rows = "".join(_row(name, Settings.model_fields[name], top=True) for name in own)
-            sections.append(f"\n## {TITLES.get(owner.__name__, owner.__name__)}\n\n{HEAD}{rows}")
+    for title, names in flags.groups().items():
+        rows = "".join(_row(name, Settings.model_fields[name], top=True) for name in names)
+        sections.append(f"\n## {title}\n\n{HEAD}{rows}")
     for model, places in _nested(Settings, "", {}).items():
         rows = "".join(_row(name, field) for name, field in model.model_fields.items())
         sections.append(f"\n## Inside {', '.join(f'`{place}`' for place in places)}\n\n{HEAD}{rows}")
