@@ -49,6 +49,14 @@ groups:
           summary: "{{ $labels.instance }} cannot write its {{ $labels.file }} file."
           description: The records wait in memory, and a restart would lose them. Free some disk space.
 
+      - alert: PdproxyConfigRejected
+        expr: pdproxy_config_rejected > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} could not load its config file."
+          description: It runs on its old settings, and would not start again. `pdproxy status` shows the cause.
+
       - alert: PdproxyEndpointDown
         expr: |
           max by (pool, role, endpoint) (pdproxy_endpoint_healthy) == 0

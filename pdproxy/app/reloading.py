@@ -1,4 +1,7 @@
-"""Reading the config again when its file changes, or on SIGHUP. A bad file leaves the old settings."""
+"""Reads the config again when its file changes, or on SIGHUP.
+
+A file that cannot be loaded leaves the old settings in force, except that keys deleted from it are revoked.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,6 +12,7 @@ import structlog
 from pdproxy.app.replica import App
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
+from pdproxy.config.revocation import without_deleted_keys
 from pdproxy.settings import Settings
 
 LOOK_S = 0.5
@@ -18,10 +22,12 @@ log = structlog.get_logger()
 
 class Reloader:
     def __init__(self, source: Source, settings: Settings) -> None:
-        """`settings` are those of the start. A worker that starts later catches up at its first look."""
+        """`settings` are those of the start. A worker that is restarted later reloads at once."""
         self._source = source
         self._first = self._current = settings
         self._asked = asyncio.Event()
+        self._accepted = self._contents()
+        """The contents of the last file that could be loaded."""
 
     def ask(self) -> None:
         self._asked.set()
@@ -50,14 +56,14 @@ class Reloader:
             if self._asked.is_set() or before == seen != loaded:
                 loaded = seen
                 self._asked.clear()
-                await self._reload(app)
+                await self._reload(app, seen)
 
     def _contents(self) -> bytes:
         with suppress(OSError):
-            return self._source.file.read_bytes() if self._source.file else b""
+            return file.read_bytes() if (file := self._source.file) and file.is_file() else b""
         return b""
 
-    async def _reload(self, app: App) -> None:
+    async def _reload(self, app: App, contents: bytes) -> None:
         state = app.config_state
         try:
             settings = await asyncio.to_thread(self._source.load)
@@ -65,15 +71,28 @@ class Reloader:
                 await app.reload(settings)
         except Exception as error:  # Whatever went wrong, the next change must still be noticed.
             expected = isinstance(error, ConfigError)
+            revoked = await self._revoke_deleted_keys(app, contents)
             state["problem"] = str(error) if expected else type(error).__name__
-            log.error("config_rejected", problem=state["problem"], exc_info=not expected)
+            log.error(
+                "config_rejected", problem=state["problem"], revoked_keys=revoked, exc_info=not expected
+            )
             return
-        self._current, state["problem"] = settings, None
+        self._current, self._accepted, state["problem"] = settings, contents, None
         if changed:
             state["reloads"] += 1
             stale = [name for name in _differences(self._first, settings) if name not in app.live_settings]
             state["needs_restart"] = stale
             (log.warning if stale else log.info)("config_reloaded", changed=changed, needs_restart=stale)
+
+    async def _revoke_deleted_keys(self, app: App, rejected: bytes) -> int:
+        settings, count = await asyncio.to_thread(
+            without_deleted_keys, self._current, self._accepted, rejected
+        )
+        if count:
+            self._current = settings
+            for apply in app.on_reload:
+                apply(settings)
+        return count
 
 
 def _differences(old: Settings, new: Settings) -> list[str]:

@@ -20,7 +20,7 @@ from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.report import Report
 from pdproxy.flow.settings import FlowSettings
-from pdproxy.front.admin import admin_app
+from pdproxy.front.admin import AdminAccess, admin_app
 from pdproxy.front.clients import ClientRoutes, Gate
 from pdproxy.front.listener import Listener
 from pdproxy.ledger.store import Ledgers
@@ -52,13 +52,17 @@ class App:
         self.observers: list[Callable[[Report], None]] = []
         self.registry = CollectorRegistry()
         self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
-        self.admin = admin_app(settings, self.keeper.edits, self.state)
+        admin_access = AdminAccess(settings)
+        self.admin = admin_app(admin_access, self.keeper.edits, self.state)
         compat.add_routes(self.admin, self.keeper.edits, self.state)
         self.routes: dict[str, Handler] = dict.fromkeys(compat.PROBES, self._answer_probe)
         """Those of the client listener that are not the clients' own."""
-        self.on_reload: list[Callable[[Settings], None]] = []
+        self.on_listening: list[Callable[[], Awaitable[None]]] = []
+        """Called once both listeners are open and their ports are known."""
+        self.on_reload: list[Callable[[Settings], None]] = [admin_access.configure]
         self.live_settings = {*PoolSettings.model_fields, *FlowSettings.model_fields, "pools", "aliases"}
-        """Those that a reload applies. The rest need a restart."""
+        """The settings that a reload applies. The rest need a restart."""
+        self.live_settings.add("admin_token")
         self.config_state: dict[str, Any] = {"reloads": 0, "problem": None, "needs_restart": []}
         self.port = self.admin_port = 0
         self.worker = worker
@@ -100,6 +104,8 @@ class App:
             self.clients = ClientRoutes(self.settings, gate, self.pools, self.observers)
             await self._open_admin(stack)
             await self._open_clients(stack)
+            for listening in self.on_listening:
+                await listening()
             self._stack = stack.pop_all()
         log.info("listening", host=self.settings.host, port=self.port, admin_port=self.admin_port)
         return self

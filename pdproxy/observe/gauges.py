@@ -30,10 +30,9 @@ _OF_REPLICA = {
     "buffered_bytes": ("buffered_bytes", "The size of their bodies."),
 }
 
-FLEET_WIDE = frozenset(
-    f"pdproxy_{name}"
-    for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_LEDGER, "saturation_ratio", "region_healthy", "build_info")
-)
+_OTHERS = ("saturation_ratio", "region_healthy", "build_info", "config_rejected", "config_needs_restart")
+
+FLEET_WIDE = frozenset(f"pdproxy_{name}" for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_LEDGER, *_OTHERS))
 """Gauges that must not be summed over workers or replicas."""
 
 
@@ -55,6 +54,12 @@ def gauges(state: dict[str, Any]) -> Iterator[Metric]:
     )
     regions = (((region["name"],), region["healthy"]) for region in state["regions"])
     yield _gauge("region_healthy", "Whether another region answers.", ("region",), regions)
+    rejected = [((), state["config"]["problem"] is not None)]
+    yield _gauge(
+        "config_rejected", "Whether the config file, as it is now, could not be loaded.", (), rejected
+    )
+    stale = [((), bool(state["config"]["needs_restart"]))]
+    yield _gauge("config_needs_restart", "Whether a changed setting waits for a restart.", (), stale)
     yield _gauge("build_info", "The version that runs.", ("version",), [((state["version"],), 1)])
 
 

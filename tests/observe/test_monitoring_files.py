@@ -117,6 +117,7 @@ STORIES = {
     },
     "PromptMismatch": {'anomalies_total{kind="prompt_mismatch"}': ("1x60", "_x55 1x5")},
     "JournalFailing": {"journal_failing": ("0x60", "1x60")},
+    "ConfigRejected": {"config_rejected": ("1x10 0x49", "1x60")},
     "EndpointDown": {"endpoint_healthy": ("0x60", "0x60"), "endpoint_draining": ("1x60", "0x60")},
     "Saturated": {"saturation_ratio": ("0.5x55 2 0.5x4", "1x60")},
     "SlowFirstToken": latency("ttft", 5, 5),
