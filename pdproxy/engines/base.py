@@ -97,6 +97,8 @@ class Handshake(ABC):
     health_paths: tuple[str, ...] = ("/health",)
     """The first that the engine knows is probed."""
     facts_path: str | None = None
+    vitals_paths: tuple[str, ...] = ()
+    """Where the engine may publish the progress counters that `vitals.py` reads."""
 
     def __init__(self, options: Options | None = None) -> None:  # noqa: B027
         """`options` is of `options_type`."""

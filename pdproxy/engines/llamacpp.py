@@ -13,6 +13,7 @@ from pdproxy.engines.base import Facts, Leg, Peer, Request, SlotHandshake, one_t
 
 class Llamacpp(SlotHandshake):
     facts_path = "/props"
+    vitals_paths = ("/slots",)
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         return Leg(request.api.path, body.edited({"id_slot": peer.slot}))

@@ -19,6 +19,7 @@ class Sglang(Handshake):
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health")  # Its /health generates a token, and takes a second or more.
     facts_path = "/server_info"
+    vitals_paths = ("/v1/loads", "/metrics")
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         return Leg(

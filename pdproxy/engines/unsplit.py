@@ -10,6 +10,7 @@ from pdproxy.engines.base import Handshake, Peer, Request
 class Unsplit(Handshake):
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health", "/v1/models")  # SGLang's /health takes a second or more.
+    vitals_paths = ("/v1/loads", "/slots", "/metrics")
 
     def can_split(self, api: Api, body: Body) -> bool:
         return False

@@ -33,6 +33,7 @@ _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MUL
 class Vllm(Handshake):
     pins_ranks = True
     facts_path = "/metrics"
+    vitals_paths = ("/metrics",)
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         headers = {"X-Request-Id": request.id}

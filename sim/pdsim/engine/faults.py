@@ -14,10 +14,25 @@ KINDS = {
     "stall": "send nothing more",
     "hold": "wait until `release` is set, then go on",
     "delay": "wait `seconds`, then go on",
+    "withhold": "generate for `seconds` but send only `chunks`, as when a parser holds back a tool call",
     "error": "fail with `status`; in an open stream that is an error event",
     "abort": "finish with the reason `abort`",
     "null_params": "answer a vLLM prefill leg with null `kv_transfer_params`",
     "misreport": "report `prompt_tokens` and `cached_tokens` instead of the true counts",
+}
+
+SICKNESSES: dict[str, dict[str, Any] | None] = {
+    # Each lasts until the engine is healed, and /health answers 200 throughout.
+    "errors": {"kind": "refuse", "status": 500},
+    "busy": {"kind": "refuse", "status": 503},
+    "not_found": {"kind": "refuse", "status": 404},
+    "bad_request": {"kind": "refuse", "status": 400},
+    "empty": {"kind": "refuse", "status": 200, "body": {}},
+    "garbage": {"kind": "refuse", "status": 200, "body": "<html>It works</html>"},
+    "resets": {"kind": "reset"},
+    # The HTTP server runs but the engine's core does not, so requests wait. A sleeping vLLM says so.
+    "stopped": None,
+    "asleep": None,
 }
 
 
@@ -29,6 +44,8 @@ class Fault:
     # None means every generation route.
     path: str | None = None
     streams_only: bool = False
+    # Strikes only requests whose body contains this text.
+    containing: str = ""
     status: int = 500
     body: Any = None
     content_type: str = "text/event-stream"
@@ -63,9 +80,9 @@ class Script:
     def clear(self) -> None:
         self._waiting.clear()
 
-    def take(self, path: str, generates: bool, streams: bool = False) -> Fault | None:
+    def take(self, path: str, generates: bool, streams: bool = False, raw: bytes = b"") -> Fault | None:
         for position, (fault, times) in enumerate(self._waiting):
-            if fault.streams_only and not streams:
+            if (fault.streams_only and not streams) or fault.containing.encode() not in raw:
                 continue
             if fault.path == path or (fault.path is None and generates):
                 if times == 1:

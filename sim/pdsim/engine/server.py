@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,13 +15,14 @@ from pdsim.engine import calls
 from pdsim.engine.calls import APIS, EngineError
 from pdsim.engine.dialects import DIALECTS
 from pdsim.engine.dialects.base import BODY
-from pdsim.engine.faults import Fault, Script
+from pdsim.engine.faults import SICKNESSES, Fault, Script
 from pdsim.engine.listener import Listener
 from pdsim.engine.serving import Ended, Generation, strike
 from pdsim.engine.settings import ROLES, Settings
 from pdsim.engine.writers import json_response
 
 MAX_BODY_BYTES = 256 * 2**20
+_BARE_ROUTES = frozenset({"/health", "/v1/models", *APIS})
 
 
 @dataclass
@@ -63,6 +65,14 @@ class SimEngine:
         self.counters: Counter[str] = Counter()
         self.open_requests = 0
         self.thawed = asyncio.Event()
+        self.core_runs = asyncio.Event()
+        """Cleared while the core is stopped or asleep. The HTTP server still answers what it can alone."""
+        self.core_stopped_at = 0.0
+        self.asleep = False
+        self.bare = False
+        """Answer only /health, /v1/models and the generation routes."""
+        self.adapters: list[str] = []
+        """The LoRA adapters that it holds."""
         self.dead = asyncio.Event()
         self.dialect = DIALECTS[dialect](self)
         self._script = Script()
@@ -136,8 +146,21 @@ class SimEngine:
             self._held.append(fault)
         return fault
 
+    def sicken(self, sickness: str) -> None:
+        """Fail in one of the ways in SICKNESSES, which /health does not show, until healed."""
+        if sickness not in SICKNESSES:
+            raise ValueError(f"unknown sickness {sickness!r}; choose from {', '.join(SICKNESSES)}")
+        if (fault := SICKNESSES[sickness]) is not None:
+            self.inject(**fault, times=None)
+            return
+        self.core_runs.clear()
+        self.core_stopped_at = time.time()
+        self.asleep = sickness == "asleep"
+
     def heal(self) -> None:
-        """Forget the scripted faults, and let held requests go on."""
+        """Forget the scripted faults and any sickness, and let held requests go on."""
+        self.core_runs.set()
+        self.asleep = False
         self._script.clear()
         while self._held:
             self._held.pop().release.set()
@@ -154,6 +177,8 @@ class SimEngine:
         self._crash = None
         self.dead.clear()
         self.thawed.set()
+        self.core_runs.set()
+        self.asleep = False
         side = web.Application(middlewares=[self._unless_frozen])
         side.add_routes(self.dialect.side_routes())
         await self._side.open(side, keep_alive_s=3600)
@@ -172,6 +197,7 @@ class SimEngine:
     @web.middleware
     async def _unless_frozen(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         await self.thawed.wait()
+        await self.core_runs.wait()
         return await handler(request)
 
     @web.middleware
@@ -211,12 +237,18 @@ class SimEngine:
         if not self._authorized(request) and self.dialect.guards(request.path):
             return json_response({"error": "Unauthorized"}, 401)
         try:
+            if self.bare and request.path not in _BARE_ROUTES:
+                raise web.HTTPNotFound
+            if self.bare and request.path == "/health":
+                return web.Response()
             if request.path not in APIS and (fault := self._script.take(request.path, generates=False)):
                 await strike(fault, request)
             if request.method == "POST" and not (
                 request.content_type == "application/json" and isinstance(request[BODY], dict)
             ):
                 raise EngineError(400, "The body must be a JSON object, sent as application/json.")
+            if request.path in self.dialect.asks_core:
+                await self.core_runs.wait()
             return await handler(request)
         except Ended as ended:
             return ended.response
@@ -231,7 +263,7 @@ class SimEngine:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         streams = isinstance(request[BODY], dict) and bool(request[BODY].get("stream"))
-        fault = self._script.take(request.path, generates=True, streams=streams)
+        fault = self._script.take(request.path, generates=True, streams=streams, raw=await request.read())
         if fault and fault.kind == "drop":
             await strike(fault, request)
         template = replace(self.dialect.template, final_message=self.settings.final_message)
@@ -245,9 +277,10 @@ class SimEngine:
             return json_response({"error": "Unauthorized"}, 401)
         actions = {"heal": self.heal, "freeze": self.freeze, "thaw": self.thaw}
         match request.method, request.match_info["action"]:
-            case "POST", "fault":
+            case "POST", "fault" | "sicken" as action:
                 try:
-                    self.inject(**await request.json())
+                    order = await request.json()
+                    self.inject(**order) if action == "fault" else self.sicken(**order)
                 except (TypeError, ValueError) as problem:
                     return json_response({"error": str(problem)}, 400)
             case "POST", action if action in actions:

@@ -14,6 +14,8 @@ from pdsim.engine.writers import json_response
 if TYPE_CHECKING:
     from pdsim.engine.server import SimEngine
 
+_WITHHELD_TOKENS = 200
+
 
 class Ended(Exception):
     """A fault has dealt with the request."""
@@ -98,6 +100,7 @@ class Generation:
         await self._reach(0)
         if self._aborted():
             return
+        await self.engine.core_runs.wait()
         async with self.dialect.loaded(self.call):
             self._misreport()
             await self._open_stream()
@@ -118,6 +121,7 @@ class Generation:
                 if self.fault and self.fault.after_tokens:
                     done = self._stop_at_fault(done)
                 await self.engine.thawed.wait()
+                await self.engine.core_runs.wait()
                 events = [
                     self._advance(c, done, *endings[c.index]) for c in self.call.choices if not c.finish
                 ]
@@ -162,10 +166,18 @@ class Generation:
         if self.fault is None or not self._due(tokens):
             return
         await strike(self.fault, self.request, self.stream)
+        if self.fault.kind == "withhold":
+            await self._withhold(self.fault)
         if self.fault.kind == "abort":
             for choice in self.call.choices:
                 choice.finish = "abort"
                 await self._send(self.writer.delta(choice, ""))
+
+    async def _withhold(self, fault: Fault) -> None:
+        for _ in range(_WITHHELD_TOKENS):
+            await asyncio.sleep(fault.seconds / _WITHHELD_TOKENS)
+            self.engine.counters["output_tokens"] += self.engine.core_runs.is_set()
+            await self._send(b"".join(c.encode() if isinstance(c, str) else c for c in fault.chunks))
 
     def _aborted(self) -> bool:
         return self.call.choices[0].finish == "abort"

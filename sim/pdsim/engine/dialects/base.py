@@ -29,6 +29,8 @@ class Dialect(ABC):
     template: ClassVar[Template] = Template()
     # The APIs whose streams send no headers until the KV is in place.
     late_headers: ClassVar[tuple[str, ...]] = ()
+    # The routes, beside the generation routes, that wait while the engine's core is stopped.
+    asks_core: ClassVar[tuple[str, ...]] = ("/v1/embeddings",)
 
     def __init__(self, engine: "SimEngine") -> None:
         self.engine = engine
@@ -133,7 +135,15 @@ class Dialect(ABC):
         card = {"id": self.settings.model, "object": "model", "created": int(self.started_at)}
         return json_response({"object": "list", "data": [card | {"owned_by": type(self).__name__.lower()}]})
 
+    def with_adapters(self, card: Json) -> list[Json]:
+        """The entries of /v1/models: the base model's, then one for each adapter."""
+        return [card, *(card | {"id": name, "parent": card["id"]} for name in self.engine.adapters)]
+
+    def check_model(self, body: Json) -> None:  # noqa: B027 - optional
+        """Raise EngineError if the engine does not serve the model that the body names."""
+
     async def _count_tokens(self, request: web.Request) -> web.Response:
+        self.check_model(request[BODY])
         call = calls.parse("messages", request[BODY] | {"max_tokens": 1}, {}, self.template)
         return json_response({"input_tokens": call.prompt_tokens})
 

@@ -43,6 +43,7 @@ class Sglang(Dialect):
     writers: ClassVar = WRITERS
     template: ClassVar = Template(truncates=False, continues_responses=False, strips_billing_line=False)
     late_headers: ClassVar = ("chat", "completions")
+    asks_core: ClassVar = (*Dialect.asks_core, "/health", "/health_generate", "/server_info")
 
     def __init__(self, engine: "SimEngine") -> None:
         super().__init__(engine)
@@ -239,7 +240,12 @@ class Sglang(Dialect):
         )
 
     async def _loads(self, _: web.Request) -> web.Response:
-        load = {"dp_rank": 0, "num_running_reqs": self.gpu.running, "num_used_tokens": self.gpu.used_tokens}
+        load: Json = {
+            "dp_rank": 0,
+            "num_running_reqs": self.gpu.running,
+            "num_used_tokens": self.gpu.used_tokens,
+        }
+        load["timestamp"] = time.time() if self.engine.core_runs.is_set() else self.engine.core_stopped_at
         load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.running)
         if self.settings.reports_capacity:
             load["max_total_num_tokens"] = self.settings.kv_tokens
@@ -255,7 +261,7 @@ class Sglang(Dialect):
             "root": name,
         }
         card |= {"parent": None, "max_model_len": self.settings.max_model_len}
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": self.with_adapters(card)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         ids = self.token_ids(request[BODY])

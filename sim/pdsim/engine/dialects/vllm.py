@@ -56,8 +56,7 @@ class Vllm(Dialect):
         self.place(call, int(rank) if rank.isdecimal() else None)
         if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
             raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
-        if body.get("model") not in (None, "", self.settings.model):
-            raise EngineError(404, f"The model `{body['model']}` does not exist.", "model")
+        self.check_model(body)
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
             problem = f"However, your prompt contains {tokens} input tokens."
             raise EngineError(
@@ -81,6 +80,10 @@ class Vllm(Dialect):
                 and not self.params(call).get("do_remote_decode")
             ):
                 raise EngineError(400, "thinking.budget_tokens must be less than max_tokens.")
+
+    def check_model(self, body: Json) -> None:
+        if body.get("model") not in (None, "", self.settings.model, *self.engine.adapters):
+            raise EngineError(404, f"The model `{body['model']}` does not exist.", "model")
 
     def params(self, call: Call) -> Json:
         params = call.body.get("kv_transfer_params")
@@ -235,7 +238,7 @@ class Vllm(Dialect):
             "root": name,
         }
         card |= {"parent": None, "max_model_len": self.settings.max_model_len, "permission": []}
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": self.with_adapters(card)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         ids, longest = self.token_ids(request[BODY]), self.settings.max_model_len
@@ -261,6 +264,8 @@ class Vllm(Dialect):
             ("vllm:nixl_num_kv_expired_reqs_total", own, counters["expired"]),
             ("vllm:nixl_num_notifications_after_expiry_total", own, counters["stale_reads"]),
         ]
+        if self.engine.asleep:
+            samples.append(("vllm:engine_sleep_state", own | {"sleep_state": "awake"}, 0))
         if settings.reports_capacity:
             config = {
                 "engine": 0,
