@@ -156,7 +156,7 @@ class Vllm(Dialect):
 
     def _pin(self, call: Call, choice: Choice, kv: model.Kv) -> Json:
         request_id = f"{call.id}-{secrets.token_hex(4)}"
-        blocks = -(-choice.prompt_tokens // self.settings.block_tokens)
+        blocks = -(-model.count_tokens(choice.prompt) // self.settings.block_tokens)
         block_ids = [list(range(self._next_block, self._next_block + blocks))]
         self._next_block = (self._next_block + blocks) % (
             self.settings.kv_tokens // self.settings.block_tokens + 1
