@@ -41,13 +41,14 @@ def test_one_request_takes_its_prefill_transfer_and_steps():
 def test_the_cache_loses_the_end_of_its_oldest_prompt_unless_a_store_has_it():
     requests = (0, 1, 10_240, 1), (5, 2, 15_360, 1), (10, 1, 10_240, 1)
     assert play(PAIR, *requests)[2].computed_tokens == 5120
-    assert play(replace(PAIR, store_tokens=10**6), *requests)[2].computed_tokens == 1
+    assert play(replace(PAIR, store_tokens=10**6), *requests)[2].computed_tokens == 512
 
 
 def test_a_short_prompt_waits_for_a_long_one_unless_the_engine_interleaves():
     requests = (0, 1, 51_200, 1), (0.1, 2, 512, 1)
-    assert play(PAIR, *requests)[1].ttft_s > 4.9
-    assert play(replace(PAIR, batch_tokens=8192, long_prefill_tokens=2048), *requests)[1].ttft_s < 0.5
+    roomy = replace(PAIR, prefills=(replace(PAIR.prefills[0], kv_tokens=60_000),))
+    assert play(roomy, *requests)[1].ttft_s > 4.9
+    assert play(replace(roomy, batch_tokens=8192, long_prefill_tokens=2048), *requests)[1].ttft_s < 0.5
 
 
 def test_a_prefill_stalls_the_batch_of_an_unsplit_engine():

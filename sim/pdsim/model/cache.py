@@ -1,25 +1,77 @@
-"""An engine's prefix cache."""
+"""One tier of a prefix cache."""
 
-from bisect import bisect_left
-from collections import OrderedDict, deque
+from collections import OrderedDict
 
-from pdsim.model.flight import PAGE_TOKENS
+from pdsim.workloads.requests import BLOCK_TOKENS, Runs
 
 
-class PageCache:
-    """Evicts the least recently used pages, and of one prompt the last pages first."""
+class _Use:
+    """The last use of a run's blocks up to `end`, except for those that a later and shorter use covers."""
 
-    def __init__(self, capacity_tokens: int) -> None:
-        self._capacity = capacity_tokens // PAGE_TOKENS
-        self._pages: OrderedDict[int, None] = OrderedDict()
+    __slots__ = ("end", "first")
 
-    def hit_tokens(self, pages: list[int]) -> int:
-        held = self._pages
-        return PAGE_TOKENS * bisect_left(pages, True, key=lambda page: page not in held)
+    def __init__(self, first: int, end: int) -> None:
+        self.first = first
+        self.end = end
 
-    def store(self, pages: list[int]) -> None:
-        held, known = self._pages, self.hit_tokens(pages) // PAGE_TOKENS
-        held.update(dict.fromkeys(reversed(pages[known:])))
-        deque(map(held.move_to_end, reversed(pages[:known])), maxlen=0)  # a loop in C
-        for _ in range(len(held) - self._capacity):
-            held.popitem(last=False)
+
+class PrefixCache:
+    """Evicts the least recently used blocks, and of one prompt the last blocks first.
+
+    A prompt is a few runs of consecutive block ids. The cache keeps runs, not blocks, so the cost of a call
+    does not grow with the prompt's length. The runs must be as long as possible (see `merged`): only then is
+    a block always in a run with the same first id.
+    """
+
+    def __init__(self, capacity_tokens: int, page_tokens: int = BLOCK_TOKENS) -> None:
+        self._page_blocks = page_tokens // BLOCK_TOKENS
+        self._free_blocks = capacity_tokens // page_tokens * self._page_blocks
+        self._uses: dict[int, list[_Use]] = {}
+        """For each run, by its first id: its uses, from the oldest and longest to the newest and shortest."""
+        self._oldest_first: OrderedDict[_Use, None] = OrderedDict()
+
+    def hit_tokens(self, runs: Runs) -> int:
+        blocks = 0
+        for first, count in runs:
+            uses = self._uses.get(first)
+            held = uses[0].end if uses else 0
+            if held < count:
+                blocks += held
+                break
+            blocks += count
+        return (blocks - blocks % self._page_blocks) * BLOCK_TOKENS
+
+    def store(self, runs: Runs, tokens: int) -> None:
+        """Keep the whole pages among the first `tokens` of a prompt, as the most recently used."""
+        left = tokens // BLOCK_TOKENS
+        left -= left % self._page_blocks
+        order, new = self._oldest_first, []
+        for first, count in runs:
+            if left <= 0:
+                break
+            use = _Use(first, count if count < left else left)
+            left -= count
+            uses = self._uses.setdefault(first, [])
+            held = uses[0].end if uses else 0
+            if use.end > held:
+                self._free_blocks -= use.end - held
+            while uses and uses[-1].end <= use.end:
+                del order[uses.pop()]
+            uses.append(use)
+            new.append(use)
+        for use in reversed(new):
+            order[use] = None
+        while self._free_blocks < 0:
+            self._evict()
+
+    def _evict(self) -> None:
+        use = next(iter(self._oldest_first))
+        uses = self._uses[use.first]
+        own = use.end - (uses[1].end if len(uses) > 1 else 0)
+        taken = min(own, -self._free_blocks)
+        use.end -= taken
+        self._free_blocks += taken
+        if taken == own:
+            del self._oldest_first[use], uses[0]
+            if not uses:
+                del self._uses[use.first]

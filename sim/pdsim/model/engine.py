@@ -1,28 +1,24 @@
-"""An engine: it computes prompts in steps, and between them decodes its batch."""
+"""An engine's server and its ranks. It computes prompts in steps, and decodes its batch all the while."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 
-from pdsim.model.cache import PageCache
+from pdsim.model.cache import PrefixCache
 from pdsim.model.clock import Clock
-from pdsim.model.flight import PAGE_TOKENS, Flight
+from pdsim.model.flight import Flight
+from pdsim.model.prefill import PrefillQueue, Prompt, Tiers
 from pdsim.model.scenario import Hardware, Scenario
 
 REPORT_TOKENS = 96
 """How often a stream's progress is reported."""
+BUSIEST_SHARE = 0.7
+"""How much of a step's prefill time follows the busiest rank's tokens. This is an estimate.
 
-
-@dataclass(slots=True, eq=False)
-class _Prompt:
-    flight: Flight
-    tokens: int
-    on_done: Callable[[int], None]
-    cached: int = -1
-    left: int = 0
+Attention runs on each rank alone. The experts' work is spread over all ranks, and so follows the mean.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -34,149 +30,158 @@ class Stream:
     on_end: Callable[[int], None]
     """Called with the tokens found in this engine's cache."""
     on_progress: Callable[[int], None] | None = None
-    whole: bool = False
     cached: int = 0
-
-    @property
-    def kv_tokens(self) -> int:
-        return self.flight.request.input_tokens + self.flight.request.output_tokens
 
 
 class Engine:
+    """One rank of a server, which a router sees as an endpoint."""
+
+    def __init__(self, name: str, server: "Server", tiers: Tiers) -> None:
+        self.name = name
+        self.server = server
+        self.hardware = server.hardware
+        self.scenario = server.scenario
+        self.clock = server.clock
+        self.tiers = tiers
+        self.queue = PrefillQueue(self.hardware, self.scenario, self.tiers, self.clock, server.wake)
+        self.decode_s = 0.0
+        """What this rank's decoding requests add to a step."""
+        self._unadmitted: deque[tuple[int, Callable[[], None]]] = deque()
+        self._kv_in_use = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue.waiting) + len(self._unadmitted)
+
+    def compute(self, prompt: Prompt) -> None:
+        self.queue.waiting.append(prompt)
+        self.server.wake()
+
+    def reserve(self, flight: Flight, then: Callable[[], None]) -> None:
+        """Set KV aside for a request's prompt and answer. Requests get it in arrival order."""
+        self._unadmitted.append((flight.request.input_tokens + flight.request.output_tokens, then))
+        self._admit()
+
+    def release(self, flight: Flight) -> None:
+        self._kv_in_use -= flight.request.input_tokens + flight.request.output_tokens
+        if self.hardware.prefix_cache:
+            self.tiers.gpu.store(flight.runs, flight.request.input_tokens)
+        self._admit()
+
+    def fetch(self, stream: Stream) -> float:
+        """Take a prompt's KV from prefill, and return how long that lasts. What is cached here stays put."""
+        flight = stream.flight
+        if self.hardware.prefix_cache:
+            stream.cached = self.tiers.gpu.hit_tokens(flight.runs)
+            self.tiers.gpu.store(flight.runs, flight.request.input_tokens)
+        return (flight.request.input_tokens - stream.cached) / self.scenario.transfer_tokens_per_s
+
+    def _admit(self) -> None:
+        while self._unadmitted:
+            tokens, then = self._unadmitted[0]
+            if self._kv_in_use and self._kv_in_use + tokens > self.hardware.kv_tokens:
+                return
+            self._unadmitted.popleft()
+            self._kv_in_use += tokens
+            then()
+
+
+class Server:
+    """Ranks that step together. A prompt on any of them slows the step of all."""
+
     def __init__(
-        self, name: str, hardware: Hardware, scenario: Scenario, clock: Clock, store: PageCache | None = None
+        self,
+        name: str,
+        hardware: Hardware,
+        scenario: Scenario,
+        clock: Clock,
+        store: PrefixCache | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
+        """With `tiers`, the ranks use those caches in place of empty ones of their own."""
         self.name = name
         self.hardware = hardware
         self.scenario = scenario
         self.clock = clock
-        self.cache = PageCache(hardware.kv_tokens)
-        self.store = store
-        self._prompts: deque[_Prompt] = deque()
-        self._computing = 0
-        self._unadmitted: deque[Stream] = deque()
-        self._kv_in_use = 0
-        # Decoding is advanced only when the batch changes: each stream waits for a mark on `_decoded`.
-        self._marks: list[tuple[float, int, Stream, int]] = []
+        names = [f"{name}@{rank}" for rank in range(hardware.ranks)] if hardware.ranks > 1 else [name]
+        self.ranks = [
+            Engine(each, self, tiers or Tiers(hardware, scenario.page_tokens, store)) for each in names
+        ]
+        self._queues = [rank.queue for rank in self.ranks]
+        self._tokenizers_free_at = [0.0] * (scenario.tokenizers_per_rank or 0) * hardware.ranks
+        self._computing = False
+        # Decode steps are not events. `_decoded` counts the tokens that a request would have had by now if it
+        # had always been in the batch, and each stream waits for that count to reach its next mark.
+        self._marks: list[tuple[float, int, Engine, Stream, int]] = []
         self._decoded = 0.0
         self._decoded_at = 0.0
+        self._decode_step_s = hardware.step_s
         self._numbers = itertools.count()
         self._alarm = 0
 
-    @property
-    def waiting(self) -> int:
-        return len(self._prompts) - self._computing + len(self._unadmitted)
+    def tokenize(self, tokens: int) -> float:
+        """Queue a prompt for the tokenizers, and return how long it takes until it is done."""
+        seconds, free_at = tokens / self.scenario.tokenize_tokens_per_s, self._tokenizers_free_at
+        if free_at:
+            seconds += max(0.0, free_at[0] - self.clock.now)
+            heapreplace(free_at, self.clock.now + seconds)
+        return seconds
 
-    def prefill(self, flight: Flight, tokens: int, on_done: Callable[[int], None]) -> None:
-        """Compute the first `tokens` of a prompt, then report how many of them were cached."""
-        tokenize_s = flight.request.input_tokens / self.scenario.tokenize_tokens_per_s
-        self.clock.after(tokenize_s, self._enqueue, _Prompt(flight, tokens, on_done))
-
-    def decode(self, stream: Stream) -> None:
-        """Fetch a request's KV, or compute it if the request is whole, and stream its answer."""
-        tokenize_s = stream.flight.request.input_tokens / self.scenario.tokenize_tokens_per_s
-        self.clock.after(tokenize_s, self._admit, stream)
-
-    def _enqueue(self, prompt: _Prompt) -> None:
-        self._prompts.append(prompt)
-        if not self._computing:
-            self._advance()
-            self._start_step()
-
-    def _start_step(self) -> None:
-        scenario, seconds = self.scenario, self.hardware.step_s
-        budget = scenario.batch_tokens or math.inf
-        for prompt in self._prompts:
-            if prompt.cached < 0:
-                seconds += self._look_up(prompt)
-            chunk = int(min(prompt.left, budget, scenario.long_prefill_tokens or math.inf))
-            prompt.left -= chunk
-            budget -= chunk
-            # KV is allocated, and so evicts, when it is scheduled.
-            self.cache.store(prompt.flight.pages[: (prompt.tokens - prompt.left) // PAGE_TOKENS])
-            seconds += chunk / self.hardware.prefill_tokens_per_s
-            self._computing += 1
-            if budget <= 0 or not scenario.batch_tokens:
-                break
-        self.clock.after(seconds + self.hardware.step_per_request_s * len(self._marks), self._end_step)
+    def wake(self) -> None:
+        """Start a step with prompts in it, unless one is running."""
+        if self._computing:
+            return
+        tokens = [queue.start_step() for queue in self._queues]
+        if not (busiest := max(tokens)):
+            return
+        self._advance()
+        self._computing = True
         self._alarm += 1
-
-    def _look_up(self, prompt: _Prompt) -> float:
-        """Find what is cached, and return the time that loading from the shared store takes."""
-        pages = prompt.flight.pages[: prompt.tokens // PAGE_TOKENS]
-        here = self.cache.hit_tokens(pages)
-        loaded = max(0, self.store.hit_tokens(pages) - here) if self.store else 0
-        prompt.cached = min(here + loaded, prompt.tokens - 1)
-        prompt.left = prompt.tokens - prompt.cached
-        prompt.flight.computed_tokens += prompt.left
-        return loaded / self.scenario.store_tokens_per_s
+        weighted = BUSIEST_SHARE * busiest + (1 - BUSIEST_SHARE) * sum(tokens) / len(tokens)
+        seconds = max(
+            weighted / self.hardware.prefill_tokens_per_s, *[queue.load_s for queue in self._queues]
+        )
+        self.clock.after(self._decode_step_s + seconds, self._end_step)
 
     def _end_step(self) -> None:
-        batch = [self._prompts.popleft() for _ in range(self._computing)]
-        self._prompts.extendleft(prompt for prompt in reversed(batch) if prompt.left)
-        self._computing = 0
+        done = [prompt for queue in self._queues if queue.running for prompt in queue.end_step()]
         self._decoded += self.hardware.tokens_per_step
         self._decoded_at = self.clock.now
-        for prompt in batch:
-            if not prompt.left:
-                pages = prompt.flight.pages[: prompt.tokens // PAGE_TOKENS]
-                self.cache.store(pages)
-                if self.store:
-                    self.store.store(pages)
-                prompt.on_done(prompt.cached)
+        for prompt in done:
+            prompt.on_done(prompt.cached)
+        self._computing = False
         self._pass_marks()
-        if self._prompts:
-            self._start_step()
+        self.wake()
 
-    def _admit(self, stream: Stream | None = None) -> None:
-        """Requests get KV in arrival order, for their whole length at once."""
-        if stream:
-            self._unadmitted.append(stream)
-        while self._unadmitted:
-            stream = self._unadmitted[0]
-            if self._kv_in_use and self._kv_in_use + stream.kv_tokens > self.hardware.kv_tokens:
-                return
-            self._unadmitted.popleft()
-            self._kv_in_use += stream.kv_tokens
-            self._fill(stream)
-
-    def _fill(self, stream: Stream) -> None:
-        flight = stream.flight
-        tokens = flight.request.input_tokens
-        if stream.whole:
-            flight.local = True
-            prompt = _Prompt(flight, tokens, lambda cached: self.clock.after(0, self._join, stream, cached))
-            self.clock.after(0, self._enqueue, prompt)
-        else:
-            cached = self.cache.hit_tokens(flight.pages)
-            self.cache.store(flight.pages)
-            self.clock.after(
-                (tokens - cached) / self.scenario.transfer_tokens_per_s, self._join, stream, cached
-            )
-
-    def _join(self, stream: Stream, cached: int) -> None:
-        stream.cached = cached
+    def join(self, rank: Engine, stream: Stream, *, has_first_token: bool) -> None:
+        """Add a request whose KV is in place to the batch."""
         self._advance()
-        mark = self._decoded + (0 if stream.whole else self.hardware.tokens_per_step)
-        if stream.whole:
-            self._reach(stream, 1, mark)
+        self._weigh(rank, stream, 1)
+        if has_first_token:
+            self._reach(rank, stream, 1, self._decoded)
         else:
-            heappush(self._marks, (mark, next(self._numbers), stream, 1))
+            mark = self._decoded + self.hardware.tokens_per_step
+            heappush(self._marks, (mark, next(self._numbers), rank, stream, 1))
         self._set_alarm()
 
-    def _token_s(self) -> float:
-        hardware = self.hardware
-        return (hardware.step_s + hardware.step_per_request_s * len(self._marks)) / hardware.tokens_per_step
+    def _weigh(self, rank: Engine, stream: Stream, sign: int) -> None:
+        """A request's context is taken at the middle of its answer."""
+        hardware, request = self.hardware, stream.flight.request
+        context = request.input_tokens + request.output_tokens / 2
+        rank.decode_s += sign * (hardware.step_per_request_s + hardware.step_per_context_token_s * context)
+        self._decode_step_s = hardware.step_s + max([each.decode_s for each in self.ranks])
 
     def _advance(self) -> None:
         if not self._computing:
-            self._decoded += (self.clock.now - self._decoded_at) / self._token_s()
+            steps = (self.clock.now - self._decoded_at) / self._decode_step_s
+            self._decoded += steps * self.hardware.tokens_per_step
             self._decoded_at = self.clock.now
 
     def _set_alarm(self) -> None:
         if self._marks and not self._computing:
             self._alarm += 1
-            self.clock.after((self._marks[0][0] - self._decoded) * self._token_s(), self._ring, self._alarm)
+            steps = (self._marks[0][0] - self._decoded) / self.hardware.tokens_per_step
+            self.clock.after(steps * self._decode_step_s, self._ring, self._alarm)
 
     def _ring(self, alarm: int) -> None:
         if alarm == self._alarm:
@@ -185,24 +190,23 @@ class Engine:
 
     def _pass_marks(self) -> None:
         while self._marks and self._marks[0][0] <= self._decoded + 1e-6:
-            mark, _, stream, sent = heappop(self._marks)
-            self._reach(stream, sent, mark)
+            mark, _, rank, stream, sent = heappop(self._marks)
+            self._reach(rank, stream, sent, mark)
         self._set_alarm()
 
-    def _reach(self, stream: Stream, sent: int, mark: float) -> None:
+    def _reach(self, rank: Engine, stream: Stream, sent: int, mark: float) -> None:
         flight, now = stream.flight, self.clock.now
         if sent == 1:
             flight.ttft_s = now - flight.arrived_at
             stream.on_first_token()
         left = flight.request.output_tokens - sent
         if left <= 0:
-            self._kv_in_use -= stream.kv_tokens
-            self.cache.store(flight.pages)
+            self._weigh(rank, stream, -1)
             stream.on_end(stream.cached)
             flight.end(now)
-            self._admit()
+            rank.release(flight)
             return
         if stream.on_progress:
             stream.on_progress(sent)
             left = min(left, REPORT_TOKENS)
-        heappush(self._marks, (mark + left, next(self._numbers), stream, sent + left))
+        heappush(self._marks, (mark + left, next(self._numbers), rank, stream, sent + left))

@@ -2,31 +2,43 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pdsim.workloads import BLOCK_TOKENS, Request
+from pdsim.workloads.requests import Request, Runs, merged
 
-STRIDE = 8
-PAGE_TOKENS = STRIDE * BLOCK_TOKENS
-"""Caches are modelled in pages of several blocks, for speed."""
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 @dataclass(slots=True, eq=False)
 class Flight:
     request: Request
-    pages: list[int]
     arrived_at: float
-    on_end: Callable[["Flight"], None]
+    """When it was first sent. Its TTFT counts from here, however often it is sent again."""
+    on_end: Callable[["Flight"], None] = _ignore
+    on_refusal: Callable[["Flight", float], None] = _ignore
+    """The router calls this in place of `end`, with its Retry-After in seconds."""
+    runs: Runs = field(init=False)
     computed_tokens: int = 0
     """Prompt tokens computed for it, over all slices."""
     local: bool = False
     """Its prompt was computed on the decode endpoint."""
+    refusals: int = 0
     refused: bool = False
+    """Its client gave up without an answer."""
     ttft_s: float = math.inf
     tpot_s: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.runs = merged(self.request.runs)
+
+    @property
+    def ended(self) -> bool:
+        return self.refused or self.tpot_s < math.inf
 
     def end(self, now: float) -> None:
         if not self.refused:
             self.tpot_s = (now - self.arrived_at - self.ttft_s) / max(1, self.request.output_tokens - 1)
-        self.pages = []
-        self.on_end(self)
+        on_end, self.on_end = self.on_end, _ignore  # A run keeps its flights, but not their callbacks.
+        on_end(self)

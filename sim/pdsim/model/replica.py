@@ -9,29 +9,21 @@ from pdproxy.routing.prompts import Estimator
 from pdproxy.routing.router import Job, Placement, Router, Spec
 from pdproxy.routing.settings import RoutingSettings
 from pdsim.model.engine import Engine, Stream
-from pdsim.model.flight import PAGE_TOKENS, Flight
+from pdsim.model.flight import Flight
 from pdsim.model.ledger import LaggingLedger, Truth
+from pdsim.model.legs import send_slice, send_split, send_whole
+from pdsim.model.prompts import read_prompt
 from pdsim.model.scenario import Scenario
 
-_BYTES_PER_TOKEN = 3.5  # not the estimator's first guess, so that it has to learn
-_PAGE_WORDS = int(PAGE_TOKENS * _BYTES_PER_TOKEN) // 8
 _ATTEMPTS = 3
-
-
-def _text(flight: Flight) -> bytes:
-    """Stand-in text that is equal between prompts exactly where their pages are."""
-    text = b"".join([(page % 2**64).to_bytes(8) * _PAGE_WORDS for page in flight.pages])
-    own = int(flight.request.input_tokens * _BYTES_PER_TOKEN) - len(text)
-    return text + (flight.arrived_at.hex().encode() * (own // 8))[:own]
+_RETRY_AFTER_S = 1.0
 
 
 class Replica:
-    def __init__(
-        self, prefills: Sequence[Engine], decodes: Sequence[Engine], scenario: Scenario, truth: Truth
-    ) -> None:
+    def __init__(self, scenario: Scenario, truth: Truth) -> None:
         self._scenario = scenario
         self._clock = truth.clock
-        self._engines = {engine.name: engine for engine in (*prefills, *decodes)}
+        self._engines: dict[str, Engine] = {}
         self._ledger = LaggingLedger(truth, self._now)
         self._ledger.on_room = self._pump
         self._estimator = Estimator()
@@ -43,25 +35,36 @@ class Replica:
             "disaggregate": scenario.disaggregate,
             "ttft_target": scenario.ttft_target_s / scenario.speed,
             "tpot_target": scenario.tpot_target_s / scenario.speed,
-            "shared_store": scenario.store_tokens > 0,
         }
         self.router = Router(RoutingSettings.model_validate(settings | scenario.routing), self._ledger)
-        specs = [
-            Spec(
-                engine.name,
-                role,
-                capacity_tokens=engine.hardware.kv_tokens if scenario.reports_capacity else None,
-            )
-            for role, engines in ((Role.PREFILL, prefills), (Role.DECODE, decodes))
-            for engine in engines
-        ]
-        self.router.set_endpoints(specs, 0.0)
+
+    def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
+        self._engines |= {engine.name: engine for engine in (*prefills, *decodes)}
+        specs = [self._spec(engine, Role.PREFILL) for engine in prefills]
+        self.router.set_endpoints(
+            specs + [self._spec(engine, Role.DECODE) for engine in decodes], self._now()
+        )
+        self._pump()
+
+    def _spec(self, engine: Engine, role: Role) -> Spec:
+        """What the real proxy would read from the engine."""
+        scenario, hardware = self._scenario, engine.hardware
+        return Spec(
+            engine.name,
+            role,
+            capacity_tokens=hardware.kv_tokens if scenario.reports_capacity else None,
+            caches=hardware.prefix_cache,
+            serves_whole=scenario.engine == "vllm" or not scenario.prefills,
+        )
+
+    def end_session(self, session: str) -> None:
+        """pdproxy is not told when a session ends."""
 
     def _now(self) -> float:
         return self._clock.now / self._scenario.speed
 
     def serve(self, flight: Flight) -> None:
-        request, prompt = flight.request, self._estimator.read("sim", b"", _text(flight))
+        request, prompt = flight.request, read_prompt(flight, self._estimator)
         job = Job(
             prompt,
             request.session,
@@ -81,8 +84,7 @@ class Replica:
             self._unstarted.remove(job)
             self.router.withdraw(job)
             flight = self._flights.pop(job)
-            flight.refused = True
-            flight.end(self._clock.now)
+            flight.on_refusal(flight, _RETRY_AFTER_S)
             self._pump()
 
     def _pump(self) -> None:
@@ -115,28 +117,36 @@ class Replica:
         self._pump()
 
     def _send(self, placement: Placement) -> None:
-        flight = self._flights[placement.job]
-        if placement.prefill is None:
-            self._decode(placement)
-            return
+        job, engines = placement.job, self._engines
+        flight = self._flights[job]
         tokens = flight.request.input_tokens
-        if placement.slice_tokens:  # on a page's edge: the model's coarse pages would waste half of one
-            tokens = min(tokens, placement.slice_tokens // PAGE_TOKENS * PAGE_TOKENS)
-        self._engines[placement.prefill].prefill(flight, tokens, partial(self._prefilled, placement, tokens))
+        if placement.prefill is None:
+            assert placement.decode is not None
+            send_whole(engines[placement.decode], self._stream(placement))
+        elif placement.slice_tokens:
+            page = self._scenario.page_tokens  # The model's coarse pages would otherwise waste half of one.
+            tokens = min(
+                tokens, max(page, placement.slice_tokens * tokens // job.prompt.tokens // page * page)
+            )
+            done = partial(self._prefilled, placement, tokens)
+            send_slice(engines[placement.prefill], flight, tokens, done, first=job.warmed is None)
+        else:
+            assert placement.decode is not None
+            done = partial(self._prefilled, placement, tokens)
+            send_split(engines[placement.prefill], engines[placement.decode], self._stream(placement), done)
 
     def _reported(self, cached: int) -> int | None:
         return cached if self._scenario.reports_cached else None
 
     def _prefilled(self, placement: Placement, tokens: int, cached: int) -> None:
         self.router.prefilled(placement, tokens, self._reported(cached), self._now())
-        if placement.decode is None:
+        if placement.slice_tokens:
             self.router.submit(placement.job, self._now())
         else:
             self._estimator.learn(placement.job.prompt, tokens)
-            self._decode(placement)
         self._pump()
 
-    def _decode(self, placement: Placement) -> None:
+    def _stream(self, placement: Placement) -> Stream:
         router, flight, whole = self.router, self._flights.pop(placement.job), placement.prefill is None
         tokens, output = flight.request.input_tokens, flight.request.output_tokens
 
@@ -154,8 +164,4 @@ class Replica:
             )
             self._pump()
 
-        assert placement.decode is not None
-        stream = Stream(
-            flight, first_token, end, lambda sent: router.decoded(placement, sent, self._now()), whole
-        )
-        self._engines[placement.decode].decode(stream)
+        return Stream(flight, first_token, end, lambda sent: router.decoded(placement, sent, self._now()))

@@ -14,6 +14,7 @@ from pdsim.model.study import Result, Study
 
 _COLUMNS = (
     ("in target", "attainment", "{:.1%}"),
+    ("requests/s", "served_per_s", "{:.2f}"),
     ("cache hits", "cache_hits", "{:.1%}"),
     ("TTFT p50", "ttft_p50_s", "{:.2f} s"),
     ("p90", "ttft_p90_s", "{:.2f} s"),
@@ -49,9 +50,9 @@ class Progress:
 
 def _title(study: Study) -> str:
     scenario = study.scenario
-    fleet = f"{len(scenario.prefills)} prefill and {len(scenario.decodes)} decode"
+    fleet = f"{scenario.prefill_endpoints} prefill and {scenario.decode_endpoints} decode"
     if not scenario.prefills:
-        fleet = f"{len(scenario.decodes)} unsplit"
+        fleet = f"{scenario.decode_endpoints} unsplit"
     return f"{study.workload.name} on {fleet} engines"
 
 

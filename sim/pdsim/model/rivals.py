@@ -1,32 +1,45 @@
-"""Other routers' policies, from their source or help text. Each sees the engines' caches perfectly."""
+"""Models of other routers' policies, from their source or help text.
+
+Each is at full strength: it runs as one process, sees every cache perfectly, and knows when a session ends.
+"""
 
 import math
 import random
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xxhash import xxh3_64_intdigest
 
-from pdsim.model.cache import PageCache
-from pdsim.model.engine import Engine, Stream
+from pdsim.model.engine import Engine, Server, Stream
 from pdsim.model.flight import Flight
+from pdsim.model.legs import send_split, send_whole
+from pdsim.model.prefill import Tiers
 from pdsim.model.scenario import Scenario
 
 _RING_POINTS = 160
+_HOST_HIT_WORTH = 0.75
+"""What Dynamo counts a token in host memory as, against one on the GPU."""
+_WARM_SHARE = 0.8
+_MOST_BEHIND_S = 18.0
 
 
 @dataclass(slots=True, eq=False)
 class Seen:
-    """An engine, and what one replica has sent it that is still in flight."""
+    """An endpoint, and what the router has sent it that is still in flight."""
 
     engine: Engine
     requests: int = 0
     tokens: int = 0
     uncached: int = 0
+    sessions: int = 0
 
     def hit(self, flight: Flight) -> int:
-        return self.engine.cache.hit_tokens(flight.pages)
+        return self.engine.tiers.hit_tokens(flight.runs)
+
+    def weighted_hit(self, flight: Flight) -> float:
+        on_gpu = self.engine.tiers.gpu.hit_tokens(flight.runs)
+        return on_gpu + _HOST_HIT_WORTH * max(0, self.hit(flight) - on_gpu)
 
     def add(self, requests: int, tokens: int, uncached: int) -> None:
         self.requests += requests
@@ -37,19 +50,43 @@ class Seen:
 class Side:
     """The endpoints of one role, and every rival's way of choosing among them."""
 
-    def __init__(self, engines: Sequence[Engine], rng: random.Random) -> None:
-        self.all = [Seen(engine) for engine in engines]
+    def __init__(self, rng: random.Random) -> None:
+        self.all: list[Seen] = []
         self._rng = rng
         self._turn = 0
+        self._ring: list[tuple[int, int]] = []
+        self._pins: dict[str, Seen] = {}
+
+    def set_endpoints(self, engines: Sequence[Engine]) -> None:
+        known = {each.engine: each for each in self.all}
+        self.all = [known.get(engine) or Seen(engine) for engine in engines]
+        self._pins = {session: each for session, each in self._pins.items() if each in self.all}
         self._ring = sorted(
             (xxh3_64_intdigest(f"{engine.name}:{point}".encode()), at)
             for at, engine in enumerate(engines)
             for point in range(_RING_POINTS)
         )
 
-    def _least(self, cost: Callable[[Seen], float]) -> Seen:
+    def end_session(self, session: str) -> None:
+        if pinned := self._pins.pop(session, None):
+            pinned.sessions -= 1
+
+    def _least(self, cost: Callable[[Seen], float], among: Sequence[Seen] = ()) -> Seen:
         """Ties go to the fewest requests, then by lot."""
-        return min(self.all, key=lambda each: (cost(each), each.requests, self._rng.random()))
+        among = among or self.all
+        costs = [(cost(each), each.requests) for each in among]
+        least = min(costs)
+        return self._rng.choice([each for each, own in zip(among, costs, strict=True) if own == least])
+
+    def _pinned(self, flight: Flight, choose: Callable[[Flight], Seen]) -> Seen:
+        """Choose for a session's first request, and stay there."""
+        session = flight.request.session
+        if session is None:
+            return choose(flight)
+        if session not in self._pins:
+            self._pins[session] = choose(flight)
+            self._pins[session].sessions += 1
+        return self._pins[session]
 
     def round_robin(self, flight: Flight) -> Seen:
         self._turn += 1
@@ -66,6 +103,10 @@ class Side:
         point = xxh3_64_intdigest(session.encode()) if session else self._rng.getrandbits(64)
         return self.all[self._ring[bisect(self._ring, (point, 0)) % len(self._ring)][1]]
 
+    def sticky(self, flight: Flight) -> Seen:
+        """vllm-router's `sticky_least_loaded`: a new session goes where the fewest sessions live."""
+        return self._pinned(flight, lambda _: self._least(lambda each: each.sessions))
+
     def _longest_hit(self, flight: Flight) -> Seen:
         best = self._least(lambda each: -each.hit(flight))
         return best if best.hit(flight) > 0.3 * flight.request.input_tokens else self.least_requests(flight)
@@ -81,7 +122,10 @@ class Side:
         return self.least_requests(flight) if crowded else best
 
     def dynamo(self, flight: Flight) -> Seen:
-        return self._least(lambda each: each.uncached - each.hit(flight))
+        return self._least(lambda each: each.uncached - each.weighted_hit(flight))
+
+    def dynamo_affinity(self, flight: Flight) -> Seen:
+        return self._pinned(flight, self.dynamo)
 
     def lmetric(self, flight: Flight) -> Seen:
         tokens = flight.request.input_tokens
@@ -91,6 +135,16 @@ class Side:
         queues, tokens = [each.engine.waiting for each in self.all], flight.request.input_tokens
         spread = max(1, max(queues) - min(queues))
         return self._least(lambda each: each.engine.waiting / spread - 2 * each.hit(flight) / tokens)
+
+    def llm_d_agentic(self, flight: Flight) -> Seen:
+        """The least busy of the endpoints that hold most of the prompt, unless it is far behind the rest."""
+        hits = {each: each.hit(flight) for each in self.all}
+        if warm := [each for each, hit in hits.items() if hit >= _WARM_SHARE * flight.request.input_tokens]:
+            best = self._least(lambda each: each.uncached, warm)
+            behind = best.uncached - min(each.uncached for each in self.all)
+            if behind <= _MOST_BEHIND_S * best.engine.hardware.prefill_tokens_per_s:
+                return best
+        return self._least(lambda each: each.uncached - hits[each])
 
 
 Rule = Callable[[Side, Flight], Seen]
@@ -104,20 +158,33 @@ RIVALS: dict[str, tuple[Rule, Rule]] = {
     "dynamo": (Side.dynamo, Side.least_tokens),
     "lmetric": (Side.lmetric, Side.least_requests),
     "llm-d": (Side.llm_d, Side.llm_d),
+    "sticky": (Side.sticky, Side.sticky),
+    "dynamo-affinity": (Side.dynamo_affinity, lambda side, flight: side._pinned(flight, side.least_tokens)),
+    "llm-d-agentic": (Side.llm_d_agentic, Side.least_requests),
 }
 """Each rival's rules for prefill and for decode."""
 
 
 class Rival:
-    """One replica of a rival router. It places every request at once, and shares no view with others."""
+    """A rival router. It places every request as soon as it arrives."""
 
-    def __init__(
-        self, name: str, prefills: Sequence[Engine], decodes: Sequence[Engine], scenario: Scenario, seed: int
-    ) -> None:
+    def __init__(self, name: str, scenario: Scenario, seed: int) -> None:
         rng = random.Random(seed)
         self._prefill_rule, self._decode_rule = RIVALS[name]
-        self._prefills, self._decodes = Side(prefills, rng), Side(decodes, rng)
-        self._auto = scenario.disaggregate == "auto"
+        if not any(server.prefix_cache for server in scenario.decodes):
+            self._decode_rule = (
+                Side.least_tokens
+            )  # With no cache to return to, an operator would choose this.
+        self._prefills, self._decodes = Side(rng), Side(rng)
+        self._auto = scenario.disaggregate == "auto" and scenario.engine == "vllm"
+
+    def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
+        self._prefills.set_endpoints(prefills)
+        self._decodes.set_endpoints(decodes)
+
+    def end_session(self, session: str) -> None:
+        self._prefills.end_session(session)
+        self._decodes.end_session(session)
 
     def serve(self, flight: Flight) -> None:
         tokens, unsplit = flight.request.input_tokens, not self._prefills.all
@@ -126,36 +193,42 @@ class Rival:
         whole = unsplit or (self._auto and new < min(2048, 0.7 * tokens))  # Dynamo's thresholds
         local = new if whole else 0
         decode.add(1, tokens, local)
-        stream = Stream(
-            flight, lambda: decode.add(0, 0, -local), lambda _: decode.add(-1, -tokens, 0), whole=whole
-        )
+        stream = Stream(flight, lambda: decode.add(0, 0, -local), lambda _: decode.add(-1, -tokens, 0))
         if whole:
-            decode.engine.decode(stream)
+            send_whole(decode.engine, stream)
             return
         prefill = self._prefill_rule(self._prefills, flight)
         uncached = tokens - prefill.hit(flight)
         prefill.add(1, tokens, uncached)
-
-        def prefilled(_: int) -> None:
-            prefill.add(-1, -tokens, -uncached)
-            decode.engine.decode(stream)
-
-        prefill.engine.prefill(flight, tokens, prefilled)
+        send_split(prefill.engine, decode.engine, stream, lambda _: prefill.add(-1, -tokens, -uncached))
 
 
 class Limit:
-    """No router: all prefill caches pooled into one, and an idle prefill endpoint for every request."""
+    """No router: all prefill caches pooled into one, and an idle prefill server for every request."""
 
-    def __init__(self, prefills: Sequence[Engine], decodes: Sequence[Engine], seed: int) -> None:
-        self._like = prefills[0]
-        self._cache = PageCache(sum(engine.hardware.kv_tokens for engine in prefills))
-        self._decodes = Side(decodes, random.Random(seed))
+    def __init__(self, seed: int) -> None:
+        self._decodes = Side(random.Random(seed))
+        self._like: Engine
+        self._tiers: Tiers | None = None
+
+    def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
+        self._decodes.set_endpoints(decodes)
+        if self._tiers is None:
+            self._like = like = (prefills or decodes)[0]
+            gpu = sum(engine.hardware.kv_tokens for engine in prefills or decodes)
+            host = sum(engine.hardware.host_tokens for engine in prefills or decodes)
+            pooled = replace(like.hardware, kv_tokens=gpu, host_tokens=host)
+            self._tiers = Tiers(pooled, like.scenario.page_tokens, like.tiers.store)
+
+    def end_session(self, session: str) -> None:
+        pass
 
     def serve(self, flight: Flight) -> None:
+        assert self._tiers is not None
         like, tokens = self._like, flight.request.input_tokens
-        engine = Engine(like.name, like.hardware, like.scenario, like.clock, like.store)
-        engine.cache = self._cache
-        decode = self._decodes.smg(flight)
+        server = Server(like.name, like.hardware, like.scenario, like.clock, tiers=self._tiers)
+        rule = Side.smg if self._decodes.all[0].engine.hardware.prefix_cache else Side.least_tokens
+        decode = rule(self._decodes, flight)
         decode.add(1, tokens, 0)
         stream = Stream(flight, lambda: None, lambda _: decode.add(-1, -tokens, 0))
-        engine.prefill(flight, tokens, lambda _: decode.engine.decode(stream))
+        send_split(server.ranks[0], decode.engine, stream, lambda _: None)

@@ -1,17 +1,36 @@
-"""What is simulated: the hardware, the fleet and the targets. The defaults are the reference fleet."""
+"""What is simulated: the hardware, the engines, the clients and the targets.
+
+The defaults describe the `small-cache` fleet. `fleets.py` names the others.
+"""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """One server. Speeds and sizes are those of each of its ranks, and each rank is an endpoint."""
+
     prefill_tokens_per_s: float
     kv_tokens: int
+    """The KV cache on the GPU, which holds both running requests and cached prefixes."""
     step_s: float = 0.020
-    """The fixed cost of any step, prefill or decode."""
+    """The fixed cost of a step."""
     step_per_request_s: float = 0.00015
+    """What each decoding request adds to a step."""
     tokens_per_step: float = 1.0
     """Above 1 with speculative decoding."""
+    step_per_context_token_s: float = 0.0
+    """What each token in the context of a decoding request adds to a step."""
+    host_tokens: int = 0
+    """The size of the cache in host memory. It also holds a copy of what is on the GPU."""
+    ranks: int = 1
+    """Data-parallel ranks. They run in lockstep: every step ends at the same moment on all of them."""
+    prefix_cache: bool = True
+
+    @property
+    def cache_tokens(self) -> int:
+        return max(self.kv_tokens, self.host_tokens) if self.prefix_cache else 0
 
 
 PREFILL_H200 = Hardware(10_160, 686_000)
@@ -21,23 +40,46 @@ DECODE_H200 = Hardware(8_660, 1_370_000)
 @dataclass(frozen=True)
 class Scenario:
     prefills: tuple[Hardware, ...] = (PREFILL_H200,) * 8
-    """None at all makes the decode endpoints unsplit engines."""
+    """With none at all, the decode servers compute prompts too."""
     decodes: tuple[Hardware, ...] = (DECODE_H200,) * 4
+
+    engine: Literal["vllm", "sglang"] = "vllm"
+    """vLLM gets its two legs one after the other. SGLang gets both at once, and serves nothing whole."""
     batch_tokens: int | None = None
-    """Prompts are chunked and batched into steps of this size. None: one whole prompt at a time."""
+    """The most prompt tokens that a rank computes in a step. With None, a step is one whole prompt."""
     long_prefill_tokens: int | None = None
-    """The most that one prompt takes of a step, as with vLLM's `long_prefill_token_threshold`."""
+    """The most that one prompt takes of a step, as with vLLM's `--long-prefill-token-threshold`."""
+    shortest_first: bool = False
+    """SGLang's `--schedule-policy shortest-prefill-first`, in place of arrival order."""
+    page_tokens: int = 512
+    """Caches hold whole pages of this many tokens. It is a multiple of 64."""
     tokenize_tokens_per_s: float = 1_000_000
-    """Every leg and slice is tokenized in full before it joins the engine's queue."""
+    tokenizers_per_rank: int | None = None
+    """How many prompts a server can tokenize at once, for each of its ranks. With None, any number."""
     transfer_tokens_per_s: float = 700_000
+    """From prefill to decode."""
+    host_tokens_per_s: float = 850_000
+    """From host memory to the GPU. llm-d measured 59 ms for 50,000 tokens."""
     store_tokens: int = 0
     """The size of a KV store that all prefill endpoints share."""
     store_tokens_per_s: float = 100_000
+    """From that store to one rank."""
+
     reports_capacity: bool = True
+    """Engines report the size of their cache on the GPU."""
+    reports_settings: bool = False
+    """They also report their host cache's size and how they schedule, as SGLang does."""
     reports_cached: bool = True
+
     sessions: bool = True
     """Clients send their session, where the workload has one."""
+    retries: int = 0
+    """How often a client in a conversation sends a refused request again before it gives up."""
+    max_context_tokens: int | None = None
+    """A conversation ends before its first prompt that is longer than this."""
+
     replicas: int = 1
+    """Of pdproxy. A rival always runs as one process, which is its best case."""
     lag_s: float = 0.002
     """A round trip to the ledger, and the time for one replica's change to reach the others."""
     disaggregate: str = "always"
@@ -45,9 +87,22 @@ class Scenario:
     tpot_target_s: float = 0.05
     max_wait_s: float = 60.0
     """pdproxy refuses a request that has not started by then."""
+    routing: dict[str, object] = field(default_factory=dict)
+    """More of pdproxy's routing settings."""
+
     speed: float = 1.0
     """How much faster than stated the whole fleet, its users and the targets appear to pdproxy."""
     duration_s: float | None = None
-    """The first fifth is not counted. None: the workload's own."""
-    routing: dict[str, object] = field(default_factory=dict)
-    """More of pdproxy's routing settings."""
+    """How long traffic is played. With None, the workload decides."""
+    warm_up_share: float = 0.2
+    """The part of that time, at its start, whose requests are not counted."""
+    lose_prefill_at_s: float | None = None
+    """From this time on, the last prefill server takes no more requests."""
+
+    @property
+    def prefill_endpoints(self) -> int:
+        return sum(server.ranks for server in self.prefills)
+
+    @property
+    def decode_endpoints(self) -> int:
+        return sum(server.ranks for server in self.decodes)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from pdsim.model.goodput import find_goodput
+from pdsim.model.runs import Runs
 from pdsim.model.scenario import Scenario
-from pdsim.model.simulation import simulate
 from pdsim.workloads import Workload, WorkloadError
 
 
@@ -16,7 +16,7 @@ class Result:
     by_load: dict[float, dict[str, float]] = field(default_factory=dict)
     """The mean of each figure of `Outcome.summary`."""
     ttfts_s: list[float] = field(default_factory=list)
-    """Of all seeds, at the load that was asked for."""
+    """The quantiles of all seeds, at the load that was asked for."""
     goodput: float | None = None
 
 
@@ -26,6 +26,7 @@ class Study:
     scenario: Scenario
     seeds: Sequence[int]
     on_run: Callable[[str], None] = lambda _: None
+    runs: Runs = field(default_factory=Runs)
 
     def measure(self, policy: str, load: float, *, search: bool) -> Result:
         result = Result(policy)
@@ -46,7 +47,7 @@ class Study:
         summaries, ttfts = [], []
         for seed in self.seeds:
             self.on_run(f"{policy} at {load:g}, seed {seed}")
-            outcome = simulate(self.workload, load, policy, self.scenario, seed)
-            summaries.append(outcome.summary())
-            ttfts += [flight.ttft_s for flight in outcome.flights]
+            run = self.runs.get(self.workload, load, policy, self.scenario, seed)
+            summaries.append(run.summary)
+            ttfts += run.ttfts_s
         return {name: fmean(summary[name] for summary in summaries) for name in summaries[0]}, sorted(ttfts)

@@ -1,6 +1,9 @@
 """Traffic to play: recorded traces, and built-in synthetic workloads."""
 
+from dataclasses import replace
 from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
 
 from pdsim.workloads.requests import BLOCK_TOKENS, Conversation, Request, Turn, Workload, WorkloadError
 from pdsim.workloads.synthetic import BUILT_IN
@@ -27,4 +30,4 @@ def open_workload(name_or_path: str) -> Workload:
         raise WorkloadError(
             f"{name_or_path} is neither a file nor a built-in workload ({', '.join(BUILT_IN)})"
         )
-    return read_trace(path)
+    return replace(read_trace(path), digest=xxh3_64_hexdigest(path.read_bytes()))

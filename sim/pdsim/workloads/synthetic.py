@@ -42,6 +42,28 @@ def _agent(rng: random.Random) -> Conversation:
     return turns
 
 
+def _delegating_agent(rng: random.Random) -> Conversation:
+    """An agent that hands one turn in twelve to up to four sub-agents, which work fast and side by side."""
+    own, turns = itertools.count(COMMON_IDS + 2**24, 2**16), []
+    for think_s, request in _agent(rng):
+        count = rng.randint(1, 4) if rng.random() < 1 / 12 else 0
+        sub_agents = tuple(_sub_agent(rng, next(own)) for _ in range(count))
+        turns.append(Turn(think_s, request._replace(sub_agents=sub_agents)))
+    return turns
+
+
+def _sub_agent(rng: random.Random, own: int) -> Conversation:
+    """It has a system prompt of its own, and none of its parent's history."""
+    tokens, turns = 8_000 + _draw(rng, 1_500, 0.6, 10_000), []
+    for _ in range(_draw(rng, 8, 0.7, 40)):
+        output = _draw(rng, 150, 0.9, 4_000)
+        turns.append(
+            Turn(_draw(rng, 1_000, 1.0, 30_000) / 1000, Request(tokens, output, _runs(3, 8_000, own, tokens)))
+        )
+        tokens = min(140_000, tokens + output + _draw(rng, 1_200, 1.2, 20_000))
+    return turns
+
+
 def _chat(rng: random.Random) -> Conversation:
     """A few short turns with a person's pauses; one in five starts with a pasted document."""
     system, turns = min(rng.randrange(20), rng.randrange(20)), []
@@ -72,6 +94,7 @@ BUILT_IN = {
     workload.name: workload
     for workload in (
         closed_loop("agents", _agent, usual_load=84),
+        closed_loop("sub-agents", _delegating_agent, usual_load=48),
         closed_loop("chat", _chat, usual_load=800, duration_s=360),
         _open_loop(
             "summarising",

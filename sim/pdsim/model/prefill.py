@@ -1,0 +1,164 @@
+"""One rank's scheduler: which prompts go into the next step, and what they find in the caches."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pdsim.model.cache import PrefixCache
+from pdsim.model.clock import Clock
+from pdsim.model.flight import Flight
+from pdsim.model.scenario import Hardware, Scenario
+
+
+@dataclass(slots=True, eq=False)
+class Prompt:
+    flight: Flight
+    tokens: int
+    """Less than the request's length if this is a slice."""
+    on_done: Callable[[int], None]
+    """Called with the number of tokens that were found in a cache."""
+    room_tokens: int
+    """The GPU memory that it needs while it runs. It is 0 if decode has already set that aside."""
+    cached: int = 0
+    left: int = 0
+
+
+class Tiers:
+    """The caches that a rank can read: its GPU's, its host memory's, and the store that all ranks share."""
+
+    def __init__(self, hardware: Hardware, page_tokens: int, store: PrefixCache | None) -> None:
+        self.gpu = PrefixCache(hardware.kv_tokens if hardware.prefix_cache else 0, page_tokens)
+        self.host = PrefixCache(hardware.host_tokens, page_tokens) if hardware.host_tokens else None
+        self.store = store
+        self.hit_tokens = (
+            self.host if self.host and hardware.host_tokens > hardware.kv_tokens else self.gpu
+        ).hit_tokens
+        """The longest prefix that the rank holds itself, in either tier."""
+
+    def keep(self, flight: Flight, tokens: int) -> None:
+        for tier in (self.gpu, self.host, self.store):
+            if tier:
+                tier.store(flight.runs, tokens)
+
+
+class PrefillQueue:
+    """Running prompts go on first. Waiting ones then start in order, while the step and the GPU have room."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        scenario: Scenario,
+        tiers: Tiers,
+        clock: Clock,
+        on_loaded: Callable[[], None],
+    ) -> None:
+        self.waiting: deque[Prompt] = deque()
+        self.running: list[Prompt] = []
+        self.load_s = 0.0
+        """How long the current step reads from host memory, which SGLang does while it computes."""
+        self._scenario = scenario
+        self._tiers = tiers
+        self._clock = clock
+        self._on_loaded = on_loaded
+        self._capacity = hardware.kv_tokens
+        self._in_use = 0
+        self._loaded: deque[Prompt] = deque()
+        self._link_free_at = 0.0
+        self._budget = scenario.batch_tokens or math.inf
+        self._cap = scenario.long_prefill_tokens or math.inf
+
+    def start_step(self) -> int:
+        """Fill a step, and return the number of tokens in it."""
+        self.load_s = 0.0
+        if not (self.running or self.waiting or self._loaded):
+            return 0
+        shortest_first = self._scenario.shortest_first
+        budget, reserved = self._budget, self._sort_and_reserve() if shortest_first else 0
+        tokens = 0
+        for prompt in self.running:
+            tokens += self._compute(prompt, budget - reserved - tokens)
+        while tokens < budget and (self._scenario.batch_tokens or not tokens):
+            if self._loaded:
+                prompt = self._loaded.popleft()
+            elif self.waiting and self._may_start(self.waiting[0], budget - tokens):
+                prompt = self.waiting.popleft()
+                if not self._start(prompt):
+                    continue
+            else:
+                break
+            self.running.append(prompt)
+            tokens += self._compute(prompt, budget - tokens)
+        return tokens
+
+    def end_step(self) -> list[Prompt]:
+        """The prompts that this step has completed."""
+        done = [prompt for prompt in self.running if not prompt.left]
+        for prompt in done:
+            self.running.remove(prompt)
+            self._in_use -= prompt.room_tokens
+            self._tiers.keep(prompt.flight, prompt.tokens)
+        return done
+
+    def _sort_and_reserve(self) -> int:
+        """Put the least uncached work first, and say how much of the step the running prompt must give up.
+
+        SGLang tracks only one unfinished prompt. So others pass it only if they fit into this step whole.
+        """
+        if len(self.waiting) > 1:
+            self.waiting = deque(sorted(self.waiting, key=self._uncached))
+        reserved = 0
+        for prompt in self.waiting if self.running else ():
+            work = self._uncached(prompt)
+            if work >= self.running[0].left or reserved + work > self._budget - self._scenario.page_tokens:
+                break
+            reserved += work
+        return reserved
+
+    def _uncached(self, prompt: Prompt) -> int:
+        return prompt.tokens - min(self._tiers.hit_tokens(prompt.flight.runs), self._reusable(prompt))
+
+    def _reusable(self, prompt: Prompt) -> int:
+        """The last token is always computed, and so is the rest of its page."""
+        return (prompt.tokens - 1) // self._scenario.page_tokens * self._scenario.page_tokens
+
+    def _may_start(self, prompt: Prompt, budget: float) -> bool:
+        if self._in_use and self._in_use + prompt.room_tokens > self._capacity:
+            return False
+        if self._scenario.shortest_first and any(other.left for other in self.running):
+            return self._uncached(prompt) <= budget
+        return True
+
+    def _start(self, prompt: Prompt) -> bool:
+        """Look the prompt up in each tier. False means that it must wait until its prefix is loaded."""
+        tiers, scenario, runs, most = self._tiers, self._scenario, prompt.flight.runs, self._reusable(prompt)
+        on_gpu = min(most, tiers.gpu.hit_tokens(runs))
+        on_host = max(on_gpu, min(most, tiers.host.hit_tokens(runs))) if tiers.host else on_gpu
+        prompt.cached = max(on_host, min(most, tiers.store.hit_tokens(runs))) if tiers.store else on_host
+        prompt.left = prompt.tokens - prompt.cached
+        prompt.flight.computed_tokens += prompt.left
+        self._in_use += prompt.room_tokens
+        host_s = (on_host - on_gpu) / scenario.host_tokens_per_s
+        load_s = (prompt.cached - on_host) / scenario.store_tokens_per_s
+        if scenario.engine == "sglang":
+            self.load_s += host_s
+        else:
+            load_s += host_s
+        if not load_s:
+            return True
+        # Other prompts go on meanwhile, but this one holds its GPU memory, and loads take turns.
+        tiers.gpu.store(runs, prompt.cached)
+        self._link_free_at = max(self._link_free_at, self._clock.now) + load_s
+        self._clock.after(self._link_free_at - self._clock.now, self._finish_loading, prompt)
+        return False
+
+    def _finish_loading(self, prompt: Prompt) -> None:
+        self._loaded.append(prompt)
+        self._on_loaded()
+
+    def _compute(self, prompt: Prompt, budget: float) -> int:
+        chunk = int(min(prompt.left, budget, self._cap))
+        prompt.left -= chunk
+        # KV is allocated, and so evicts, when it is scheduled.
+        self._tiers.gpu.store(prompt.flight.runs, prompt.tokens - prompt.left)
+        return chunk
