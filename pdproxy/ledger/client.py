@@ -18,9 +18,9 @@ CONNECT_TIMEOUT_S = 3.0
 """With TLS, redis-py loads the system's certificates within this time."""
 
 
-def make_client(url: RedisUrl) -> Client:
+def make_client(url: RedisUrl, timeout_s: float = TIMEOUT_S) -> Client:
     """It connects on first use, and never repeats a command: a repeated increment would count twice."""
-    options = _options(url, url.login)
+    options = _options(url, url.login) | {"socket_timeout": timeout_s}
     match url.topology:
         case "standalone":
             return Redis(host=url.addresses[0].host, port=url.addresses[0].port, db=url.db, **options)
