@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -14,8 +13,11 @@ from yarl import URL
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
+from pdproxy.common.tasks import Tasks
+from pdproxy.common.tls import client_context
 from pdproxy.fleet.endpoint import Offer
-from pdproxy.fleet.settings import EndpointSettings, KubernetesSettings
+from pdproxy.fleet.pods import Pod, read_pod
+from pdproxy.fleet.settings import KubernetesSettings
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 WATCH_S = 45
@@ -25,8 +27,7 @@ _LONGEST_PAUSE_S = 8.0
 _ANSWER_S = 10.0
 _PAGE_PODS = 500
 _MAX_EVENT_BYTES = 16 * 1024 * 1024
-_PORT = "pdproxy/port"
-_BOOTSTRAP_PORTS = ("pdproxy/bootstrap-port", "sglang.ai/bootstrap-port", "vllm.ai/bootstrap-port")
+_BURST_S = 0.02
 _ADVICE = {401: "check the token", 403: "the service account needs `list` and `watch` on pods"}
 
 
@@ -37,10 +38,10 @@ class _Refused(Exception):
 
 
 class Cluster:
-    """The way to an API server's pods."""
+    """A client for the API server, and for a first look at its pods."""
 
     def __init__(self, settings: KubernetesSettings, session: aiohttp.ClientSession) -> None:
-        """Raises a ValueError if there is none."""
+        """Raises a ValueError if the settings do not lead to an API server."""
         self._session = session
         server = URL(settings.kubernetes_url) if settings.kubernetes_url else _own_cluster()
         namespace = settings.kubernetes_namespace or _own_namespace()
@@ -50,7 +51,7 @@ class Cluster:
         self._token_file = settings.kubernetes_token_file or (SERVICE_ACCOUNT / "token" if own else None)
         ca_file = settings.kubernetes_ca_file or (SERVICE_ACCOUNT / "ca.crt" if own else None)
         try:
-            self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
+            self._tls = client_context(ca_file) if ca_file else None
         except OSError:
             raise ValueError(f"kubernetes_ca_file: {ca_file} is not a file of PEM certificates") from None
 
@@ -71,6 +72,18 @@ class Cluster:
                 raise _Refused(response.status, message)
             yield response
 
+    async def is_engine(self, url: str) -> bool:
+        """Whether a pod lists models at `url`, or wants a key for that. `/health` would not tell: the
+        workers of a multi-node SGLang server answer it too."""
+        timeout = aiohttp.ClientTimeout(total=_ANSWER_S)
+        try:
+            async with self._session.get(
+                f"{url}/v1/models", timeout=timeout, allow_redirects=False
+            ) as answer:
+                return answer.status == 401 or (answer.status == 200 and "data" in loads(await answer.read()))
+        except (aiohttp.ClientError, OSError, *SHAPE_ERRORS):
+            return False
+
 
 class PodWatch:
     def __init__(
@@ -86,11 +99,25 @@ class PodWatch:
         self._role_name = role_name
         self._query = {"labelSelector": settings.selectors()[role_name]}
         self._report = report
-        self._pods: dict[str, Offer | str | None] = {}
-        """By uid: its offer, or what is wrong with it, or None while it has no address."""
+        self._pods: dict[str, Pod] = {}
+        """By uid."""
         self._version: str | None = None
+        self._problem: str | None = None
+        """Why the API server cannot be followed just now."""
+        self._tasks = Tasks()
+        self._publishing: asyncio.Task[None] | None = None
+        self._checks: dict[tuple[str, str], asyncio.Task[None]] = {}
+        """For each uncertain address, by its pod's uid and its URL."""
+        self._confirmed: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
+        try:
+            await self._follow()
+        finally:
+            await self._tasks.close()
+            self._checks.clear()
+
+    async def _follow(self) -> None:
         pause_s = FIRST_PAUSE_S
         while True:
             try:
@@ -101,21 +128,23 @@ class PodWatch:
             except (_Refused, aiohttp.ClientError, OSError, *SHAPE_ERRORS) as error:
                 self._version = None
                 if not (isinstance(error, _Refused) and error.status == 410):  # That one is routine.
-                    self._report(None, f"kubernetes: {_described(error)}")
+                    self._problem = f"kubernetes: {_described(error)}"
+                    self._report(None, self._problem)
                     pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             await asyncio.sleep(pause_s * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
-        pods: dict[str, Offer | str | None] = {}
+        pods: dict[str, Pod] = {}
         query = self._query | {"limit": str(_PAGE_PODS)}
         while True:
             async with self._cluster.get(query, _ANSWER_S) as response:
                 page = loads(await response.read())
-            pods |= {pod["metadata"]["uid"]: self._read(pod) for pod in page["items"] or ()}
+            pods |= {pod["metadata"]["uid"]: read_pod(pod, self._settings) for pod in page["items"] or ()}
             if not (token := page["metadata"].get("continue")):
                 break
             query["continue"] = token
         self._pods, self._version = pods, page["metadata"]["resourceVersion"]
+        self._problem = None
         self._publish()
 
     async def _watch(self) -> None:
@@ -142,33 +171,43 @@ class PodWatch:
         if kind == "DELETED":
             self._pods.pop(subject["metadata"]["uid"], None)
         elif kind != "BOOKMARK":
-            self._pods[subject["metadata"]["uid"]] = self._read(subject)
-        self._publish()
+            self._pods[subject["metadata"]["uid"]] = read_pod(subject, self._settings)
+        self._changed()
 
     def _publish(self) -> None:
-        offers = [each for each in self._pods.values() if isinstance(each, Offer)]
+        addresses = {
+            (uid, each.settings.url): each for uid, pod in self._pods.items() for each in pod.addresses
+        }
+        for key in self._checks.keys() - addresses.keys():
+            self._checks.pop(key).cancel()
+        self._confirmed &= addresses.keys()
+        for key, (settings, certain) in addresses.items():
+            if not (certain or settings.drain or key in self._checks):
+                self._checks[key] = self._tasks.spawn(self._confirm(key), f"confirm {settings.url}")
+        serving = [each.settings for key, each in addresses.items() if each.certain or key in self._confirmed]
         # A new pod can have the address of one that is still going. The first offer of a URL counts.
-        offers.sort(key=lambda offer: offer.settings.drain)
-        self._report(offers, next((each for each in self._pods.values() if isinstance(each, str)), None))
+        serving.sort(key=lambda settings: settings.drain)
+        problems = (f"kubernetes: {pod.problem}" for pod in self._pods.values() if pod.problem)
+        problem = self._problem or next(problems, None)
+        self._report([Offer(self._role_name, settings, "kubernetes") for settings in serving], problem)
 
-    def _read(self, pod: dict[str, Any]) -> Offer | str | None:
-        """A pod that is not ready is drained rather than removed, so that its cache is remembered."""
-        meta, status, settings = pod["metadata"], pod.get("status") or {}, self._settings
-        if not (address := status.get("podIP")) or status.get("phase") in ("Succeeded", "Failed"):
-            return None
-        ready = any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions") or ())
-        notes = meta.get("annotations") or {}
-        try:
-            port = int(notes.get(_PORT, settings.kubernetes_port))
-            endpoint = EndpointSettings(
-                url=str(URL.build(scheme="http", host=address, port=port)),
-                bootstrap_port=next((int(notes[key]) for key in _BOOTSTRAP_PORTS if key in notes), None),
-                group=(meta.get("labels") or {}).get(settings.kubernetes_group_label, ""),
-                drain=not ready or bool(meta.get("deletionTimestamp")),
-            )
-        except ValueError:
-            return f"kubernetes: pod {meta.get('name')} is left out: a port annotation is not a port number"
-        return Offer(self._role_name, endpoint, "kubernetes")
+    async def _confirm(self, key: tuple[str, str]) -> None:
+        """Ask an uncertain address until it answers like an engine. A rank can open its port late."""
+        pause_s = FIRST_PAUSE_S
+        while not await self._cluster.is_engine(key[1]):
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        self._confirmed.add(key)
+        self._changed()
+
+    def _changed(self) -> None:
+        """Publish soon, and once for a burst of changes, because each time costs a pass over all pods."""
+        if not self._publishing or self._publishing.done():
+            self._publishing = self._tasks.spawn(self._publish_soon(), f"publish {self._role_name} pods")
+
+    async def _publish_soon(self) -> None:
+        await asyncio.sleep(_BURST_S)
+        self._publish()
 
 
 def _own_cluster() -> URL:

@@ -42,6 +42,10 @@ async def found(answers, url="http://p1:8000"):
         (sglang(endpoint="tcp://0.0.0.0:7000"), Source(address="tcp://p1:7001")),
         (sglang(endpoint="tcp://10.0.0.5:7000", bind=True), Source(address="tcp://10.0.0.5:7001")),
         (sglang(endpoint="tcp://10.0.0.2:7000"), Source(address="tcp://10.0.0.2:7001", bind=True)),
+        (
+            {"/kv_event_sources": {"10": {"endpoint": "tcp://*:5567"}, "9": {"endpoint": "tcp://*:5566"}}},
+            Source(address="tcp://p1:5567"),
+        ),
         ({}, None),
         ({"/kv_event_sources": {}, "/server_info": {"kv_events_config": None}}, None),
         ({"/kv_event_sources": [1], "/server_info": "busy"}, None),

@@ -49,7 +49,8 @@ async def discover(url: str, rank: int, get_json: GetJson) -> Source | None:
 
 
 def _from_vllm(ranks: Any, host: str, rank: int) -> Source:
-    config = ranks[str(rank)]
+    """vLLM lists only this server's ranks, but under their numbers among all the nodes' ranks."""
+    config = ranks[sorted(ranks, key=int)[rank]]
     return _source(config, host, engine_binds="*" in config["endpoint"] or "::" in config["endpoint"])
 
 
