@@ -55,7 +55,8 @@ class Messages(Api):
         return Event(Kind.FRAME)
 
     def check_answer(self, payload: Json) -> None:
-        if payload.get("stop_reason") in ("abort", "error"):
+        # vLLM gives an aborted answer no stop reason at all.
+        if payload.get("stop_reason") in (None, "abort", "error"):
             raise EngineError("the engine aborted the answer")
 
     def find_usage(self, payload: Json) -> Json | None:

@@ -102,7 +102,6 @@ class Generation:
             return
         await self.engine.core_runs.wait()
         async with self.dialect.loaded(self.call):
-            self._misreport()
             await self._open_stream()
             await self._decode()
         if self.fault and self.fault.kind == "null_params":
@@ -111,6 +110,7 @@ class Generation:
     async def _decode(self) -> None:
         endings = [self.call.ending(choice, self.engine.settings) for choice in self.call.choices]
         longest = max(tokens for tokens, _ in endings)
+        self._misreport()  # Only now, since a false prompt length must not shorten the answer.
         per_step = self.engine.settings.tokens_per_step
         async with self.gpu.batched() as step:
             # A local prefill samples the first token itself; after a transfer that takes a step.
