@@ -1,7 +1,10 @@
-"""What the flow asks of a handshake."""
+"""The interface of a handshake: the calls that one kind of engine needs, and how to read its answers.
+
+A leg is one HTTP call to one endpoint. A handshake only builds legs and reads answers. The flow sends them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +23,7 @@ class Facts:
     """What an engine says about itself. All of it is optional."""
 
     capacity_tokens: int | None = None
-    """Of one rank."""
+    """How many tokens of KV one rank holds on the GPU."""
     caches: bool = True
     """Whether it keeps a prefix cache."""
     bootstrap_port: int | None = None
@@ -34,6 +37,26 @@ class Facts:
     """How many requests it runs at once, if a request can name its place among them."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else its handshake needs."""
+    host_capacity_tokens: int | None = None
+    """How many tokens of KV one rank holds in host memory. That usually includes a copy of the GPU's."""
+    offloads: bool = False
+    """Whether it is known to keep KV beyond the GPU, even if the size of that tier is not."""
+    shared_store: bool = False
+    """Whether it is known to keep KV in a store that other servers can read."""
+    interleaves: bool | None = None
+    """Whether a short prompt is computed alongside a long one that arrived before it."""
+    step_tokens: int | None = None
+    """The most prompt tokens that one rank computes in a step."""
+    lockstep: bool | None = None
+    """Whether its ranks wait for each other at every step."""
+    context_tokens: int | None = None
+    """The length of the longest prompt that it accepts."""
+
+    @property
+    def page_tokens(self) -> int:
+        """The prefix cache keeps only whole pages of this many tokens."""
+        size = self.kv_layout.get("page_size", "")
+        return int(size) if size.isdecimal() else 1
 
 
 class Peer(NamedTuple):
@@ -70,6 +93,27 @@ class Leg(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
+Ask = Callable[[Leg], Awaitable[Any]]
+"""Sends a leg, and returns the JSON of its answer. Returns None unless the status is 200."""
+
+
+class Tokens(NamedTuple):
+    """A request's prompt as the engine tokenizes it."""
+
+    count: int  # type: ignore[assignment]
+    ids: list[int] | None
+    """None if the engine only counts."""
+    exact: bool = True
+    """False if the route that answered ignores a field of the request that can change the prompt."""
+
+
+class TierHits(NamedTuple):
+    """How many of a prompt's cached tokens had to be loaded. The rest were on the GPU."""
+
+    host: int
+    store: int
+
+
 class Options(BaseModel):
     """A pool's `handshake` setting."""
 
@@ -97,6 +141,8 @@ class Handshake(ABC):
     health_paths: tuple[str, ...] = ("/health",)
     """The first that the engine knows is probed."""
     facts_path: str | None = None
+    extra_facts_path: str | None = None
+    """A second source of facts, which an engine may lack."""
     vitals_paths: tuple[str, ...] = ()
     """Where the engine may publish the progress counters that `vitals.py` reads."""
 
@@ -136,11 +182,42 @@ class Handshake(ABC):
             return False
         raise Refusal(400, "unsupported", "This model takes one prompt a request, with no prompt logprobs.")
 
+    async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        """The request's prompt in tokens, found with calls that cost no GPU work. None if there are none.
+
+        Images and other media may be counted as their placeholders only.
+        """
+        return None
+
     def can_slice(self, api: Api, body: Body) -> bool:
+        """Whether the request's prompt may be computed a prefix at a time."""
         return False
 
+    def ids_slice_leg(self, request: Request, prefill: Peer, ids: Sequence[int]) -> Leg | None:
+        """A call that only puts `ids`, the start of the request's prompt, in the prefix cache."""
+        return None
+
     def slice_leg(self, request: Request, prefill: Peer, tokens: int, share: float) -> Leg | None:
-        """A call that only puts the prompt's first `tokens`, about `share` of it, in the prefix cache."""
+        """The same without token ids, for the prompt's first `tokens`, which are about `share` of it.
+
+        The slice may be longer than that. None if the prompt has no further place at which to cut it.
+        """
+        return None
+
+    def slices_alone(self, prefill: Peer) -> bool:
+        """Whether prefill answers a slice by itself. Otherwise a slice is sent as a split request."""
+        return True
+
+    def length_check_leg(self, request: Request, prefill: Peer) -> Leg | None:
+        """The real request, changed so that prefill checks its length and then refuses it in any case."""
+        return None
+
+    def may_fail_on_own_output(self, request: Request) -> bool:
+        """Whether an error from the prefill leg can be due to its one token, and not to the request."""
+        return False
+
+    def tier_hits(self, prefill_answer: Any) -> TierHits | None:
+        """None if the answer does not say in which tiers its cached tokens were."""
         return None
 
     def can_continue(self, api: Api) -> bool:
@@ -154,6 +231,14 @@ class Handshake(ABC):
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         """Read the answer from `facts_path`."""
         return Facts()
+
+    def read_extra_facts(self, raw: bytes, facts: Facts) -> Facts:
+        """`facts`, with the answer from `extra_facts_path` added."""
+        return facts
+
+    def needs_facts(self, peer: Peer, *, prefill: bool) -> bool:
+        """Whether a leg to this endpoint would have to guess something that `facts_path` tells."""
+        return False
 
     def bootstrap_url(self, prefill: Peer) -> str | None:
         """Where a prefill endpoint has further facts, without which it cannot be used."""
@@ -194,6 +279,10 @@ def kv_layout(**parts: object) -> dict[str, str]:
 
 def unstreamed(body: Body) -> Body:
     return body.edited({"stream": False, "stream_options": REMOVE})
+
+
+def only(body: Body, *fields: str) -> Body:
+    return Body({field: raw for field in fields if (raw := body.raw(field))})
 
 
 def one_token(api: Api, body: Body) -> Body:

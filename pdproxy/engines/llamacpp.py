@@ -8,7 +8,8 @@ from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
-from pdproxy.engines.base import Facts, Leg, Peer, Request, SlotHandshake, one_token
+from pdproxy.engines.base import Ask, Facts, Leg, Peer, Request, SlotHandshake, Tokens, one_token, unstreamed
+from pdproxy.engines.tokens import count_messages, given_ids, read_ids
 
 
 class Llamacpp(SlotHandshake):
@@ -44,11 +45,27 @@ class Llamacpp(SlotHandshake):
         reads_its_slot = body.get("cache_prompt") is not False
         return super().can_split(api, body) and reads_its_slot and (body.integer("n_cmpl") or 1) == 1
 
+    async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        api, body = request.api, request.body
+        text: Any
+        if api.name == "chat":
+            rendered = await ask(Leg("/apply-template", unstreamed(body)))
+            text = rendered.get("prompt") if isinstance(rendered, dict) else None
+        elif api.name == "completions":
+            text = body.raw("prompt") or b""
+            if not text.startswith(b'"'):
+                return given_ids(body, "prompt")
+        else:
+            return await count_messages(body, ask) if api.name == "messages" else None
+        query = {"content": text, "add_special": body.get("add_special_tokens") is not False}
+        return read_ids(await ask(Leg("/tokenize", Body({}).edited(query))), "tokens") if text else None
+
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         props = loads(raw)
         slots = count(props, "total_slots")
         slot_tokens = count(props.get("default_generation_settings"), "n_ctx")
-        return Facts(capacity_tokens=slots * slot_tokens if slots and slot_tokens else None, slots=slots)
+        capacity_tokens = slots * slot_tokens if slots and slot_tokens else None
+        return Facts(capacity_tokens=capacity_tokens, slots=slots, context_tokens=slot_tokens)
 
 
 def _file_for(decode: Peer) -> Body:

@@ -1,15 +1,38 @@
 """SGLang: both legs go at once and meet in a room on the prefill's bootstrap server."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
-from pdproxy.engines.base import Facts, Handshake, Leg, Peer, Request, kv_layout, unstreamed
+from pdproxy.engines import sglang_facts, turns
+from pdproxy.engines.base import (
+    Ask,
+    Facts,
+    Handshake,
+    Leg,
+    Peer,
+    Request,
+    TierHits,
+    Tokens,
+    one_token,
+    only,
+    unstreamed,
+    without_thinking_budget,
+)
+from pdproxy.engines.tokens import count_messages, given_ids, read_ids
 
 DEFAULT_BOOTSTRAP_PORT = 8998
+_COMPLETIONS = APIS["/v1/completions"]
+_APIS_WITH_TIER_HITS = ("chat", "completions")  # /generate reports them unasked.
+_CACHE_KEY_FIELDS = ("model", "lora_path", "cache_salt", "extra_key")
+# With one of these, the KV depends on more than the prompt's own token ids.
+_NOT_IN_THE_IDS = (
+    *("suffix", "session_params", "input_embeds", "positional_embed_overrides"),
+    *("image_data", "video_data", "audio_data"),
+)
 
 
 class Sglang(Handshake):
@@ -19,6 +42,7 @@ class Sglang(Handshake):
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health")  # Its /health generates a token, and takes a second or more.
     facts_path = "/server_info"
+    extra_facts_path = "/metrics"
     vitals_paths = ("/v1/loads", "/metrics")
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
@@ -28,7 +52,10 @@ class Sglang(Handshake):
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         # Unstreamed, prefill answers with a truthful status. It stops after one token by itself.
-        return self.leg(request, prefill, unstreamed(_in_room(request, prefill)))
+        body = unstreamed(_in_room(request, prefill))
+        if prefill.facts.offloads and request.api.name in _APIS_WITH_TIER_HITS:
+            body = body.edited({"return_cached_tokens_details": True})
+        return self.leg(request, prefill, body)
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg:
         return self.leg(request, decode, _in_room(request, prefill))
@@ -50,17 +77,72 @@ class Sglang(Handshake):
     def can_continue(self, api: Api) -> bool:
         return api.name in ("chat", "completions")
 
-    def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
-        info = loads(raw)  # It holds the engine's keys too: take what is needed, and keep nothing else.
-        keeps_cache = prefill or info.get("disaggregation_decode_enable_radix_cache")
-        return Facts(
-            capacity_tokens=count(info, "max_total_num_tokens"),
-            caches=bool(keeps_cache) and not info.get("disable_radix_cache"),
-            bootstrap_port=count(info, "disaggregation_bootstrap_port"),
-            boot_id=str(info["random_seed"]) if "random_seed" in info else None,
-            ranks=(count(info, "dp_size") or 1) * (count(info, "attn_dp_size") or 1),
-            kv_layout=kv_layout(page_size=info.get("page_size"), kv_dtype=info.get("kv_cache_dtype")),
+    async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        api, body = request.api, request.body
+        if api.name in ("messages", "responses"):
+            return await count_messages(body, ask) if api.name == "messages" else None
+        if given := given_ids(body, "prompt" if api.name == "completions" else "input_ids"):
+            return given
+        if api.name == "chat":
+            # /tokenize reads its body as a chat request, except that it heeds `add_generation_prompt`.
+            query = unstreamed(body).without(["add_generation_prompt", "prompt"])
+        elif (text := body.raw(api.prompt_fields[0]) or b"").startswith(b'"'):
+            query = only(body, "model", "add_special_tokens").edited({"prompt": text})
+        else:
+            return None
+        exact = api.name == "chat" or not body.raw("add_special_tokens")
+        return read_ids(await ask(Leg("/tokenize", query)), "tokens", exact=exact)
+
+    def can_slice_(self, api: Api, body: Body) -> bool:
+        if api.name in ("messages", "responses"):
+            return turns.has_turns(api, body) and body.get("truncation") != "auto"
+        # Prompt logprobs make the engine compute the prompt again, whatever its cache holds.
+        wants_prompt_logprobs = body.flag("return_logprob") and body.integer("logprob_start_len") not in (
+            None,
+            -1,
         )
+        return (
+            api.prompts(body) == 1 and not wants_prompt_logprobs and not any(map(body.raw, _NOT_IN_THE_IDS))
+        )
+
+    def ids_slice_leg(self, request: Request, prefill: Peer, ids: Sequence[int]) -> Leg:
+        # /generate does not read a LoRA adapter from the model's name, as the other routes do.
+        api, field = (
+            (request.api, "input_ids") if request.api.name == "generate" else (_COMPLETIONS, "prompt")
+        )
+        body = only(request.body, *_CACHE_KEY_FIELDS, "priority").edited({field: ids})
+        return self.leg(request._replace(api=api), prefill, api.with_limit(body, 1))
+
+    def slice_leg(self, request: Request, prefill: Peer, tokens: int, share: float) -> Leg | None:
+        start = turns.first_turns(
+            request.api, without_thinking_budget(one_token(request.api, request.body)), share
+        )
+        return self.leg(request, prefill, start) if start else None
+
+    def slices_alone(self, prefill: Peer) -> bool:
+        return bool(prefill.facts.details.get(sglang_facts.ANSWERS_ALONE))
+
+    def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
+        # After the lengths have passed, prefill refuses to generate more than one token outside a room.
+        api, body = request.api, unstreamed(request.body)
+        limit = api.limit(body)
+        return self.leg(request, prefill, body if limit is None or limit > 1 else api.with_limit(body, 2))
+
+    def tier_hits(self, prefill_answer: Any) -> TierHits | None:
+        if not isinstance(prefill_answer, dict):
+            return None
+        extras = prefill_answer.get("sglext") or prefill_answer.get("meta_info")
+        tiers = extras.get("cached_tokens_details") if isinstance(extras, dict) else None
+        return TierHits(count(tiers, "host") or 0, count(tiers, "storage") or 0) if tiers else None
+
+    def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
+        return sglang_facts.read_server_info(raw, prefill=prefill)
+
+    def read_extra_facts(self, raw: bytes, facts: Facts) -> Facts:
+        return sglang_facts.read_metrics(raw, facts)
+
+    def needs_facts(self, peer: Peer, *, prefill: bool) -> bool:
+        return prefill and not (peer.bootstrap_port or peer.facts.bootstrap_port)
 
 
 def _in_room(request: Request, prefill: Peer) -> Body:

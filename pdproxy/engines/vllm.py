@@ -1,20 +1,22 @@
 """vLLM with NIXL in pull mode: prefill answers with the KV's address, and decode fetches it."""
 
-import re
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any
 
-from pdproxy.apis import Api
+from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import Body
-from pdproxy.apis.rawjson import split_array
+from pdproxy.engines import turns, vllm_facts, vllm_tokens
 from pdproxy.engines.base import (
+    Ask,
     Facts,
     Handshake,
     Leg,
     Peer,
     Request,
-    kv_layout,
+    Tokens,
     one_token,
+    only,
+    unstreamed,
     without_thinking_budget,
 )
 
@@ -24,15 +26,14 @@ _FOR_PREFILL = (
     b'"remote_block_ids":null,"remote_host":null,"remote_port":null}'
 )
 _TRUNCATING_APIS = ("chat", "completions")
-_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="([^"]*)"')
-_STARTED = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
-_RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
+_COMPLETIONS = APIS["/v1/completions"]
+_NO_SUCH_RANK = 2**20
 
 
 class Vllm(Handshake):
     pins_ranks = True
     facts_path = "/metrics"
+    extra_facts_path = "/server_info?config_format=json"
     vitals_paths = ("/metrics",)
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
@@ -42,7 +43,8 @@ class Vllm(Handshake):
         return Leg(request.api.path, body, headers)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        return self.leg(request, prefill, one_token(request.api, request.body).edited({PARAMS: _FOR_PREFILL}))
+        body = without_tool_call(request.api, one_token(request.api, request.body))
+        return self.leg(request, prefill, body.edited({PARAMS: _FOR_PREFILL}))
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         params = prefill_answer.get(PARAMS) if isinstance(prefill_answer, dict) else None
@@ -50,20 +52,34 @@ class Vllm(Handshake):
             return None
         return self.leg(request, decode, request.body.edited({PARAMS: params}))
 
+    def may_fail_on_own_output(self, request: Request) -> bool:
+        return _names_a_tool(request.api, request.body)
+
+    async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        return await vllm_tokens.tokenize(request, ask)
+
     def can_slice(self, api: Api, body: Body) -> bool:
-        if body.raw("truncate_prompt_tokens") or body.raw("suffix") or body.get("truncation") == "auto":
-            return False
-        return api.name in _TRUNCATING_APIS or (body.raw(api.turns_field or "") or b"").startswith(b"[")
+        is_rewritten = body.raw("truncate_prompt_tokens") or body.raw("suffix")
+        return not is_rewritten and body.get("truncation") != "auto"
+
+    def ids_slice_leg(self, request: Request, prefill: Peer, ids: Sequence[int]) -> Leg:
+        # The model names the LoRA adapter. It and the salt are part of the cache's key.
+        body = only(request.body, "model", "cache_salt", "priority").edited({"prompt": ids, "max_tokens": 1})
+        return self.leg(request._replace(api=_COMPLETIONS), prefill, body)
 
     def slice_leg(self, request: Request, prefill: Peer, tokens: int, share: float) -> Leg | None:
-        api, body = request.api, one_token(request.api, request.body)
+        api, body = request.api, unsplit_prefill(request)
         if api.name in _TRUNCATING_APIS:
-            body = body.edited({"truncate_prompt_tokens": tokens, "truncation_side": "right"})
-        elif api.turns_field and (turns := _first_turns(api, body, body.raw(api.turns_field), share)):
-            body = without_thinking_budget(body.edited({api.turns_field: turns}))
-        else:
-            return None
-        return self.leg(request, prefill, body)
+            truncation = {"truncate_prompt_tokens": tokens, "truncation_side": "right"}
+            return self.leg(request, prefill, body.edited(truncation))
+        start = turns.first_turns(api, body, share)
+        return self.leg(request, prefill, start) if start else None
+
+    def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
+        # vLLM looks at the rank only after it has tokenized the prompt and checked the lengths.
+        limit, context = request.api.limit(request.body), prefill.facts.context_tokens
+        body = unstreamed(request.body) if limit and context and limit > context else unsplit_prefill(request)
+        return self.leg(request, prefill._replace(rank=_NO_SUCH_RANK), body)
 
     def can_continue(self, api: Api) -> bool:
         return api.name in ("chat", "completions", "responses")
@@ -77,30 +93,25 @@ class Vllm(Handshake):
         return Leg("/v1/completions", body) if params else None
 
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
-        config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
-        labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
-        numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
-        ranks = len(set(_RANK.findall(raw))) or 1
-        in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
-        return Facts(
-            capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
-            caches=labels.get("enable_prefix_caching") != "False",
-            boot_id=started[1].decode(errors="replace") if started else None,
-            ranks=ranks,
-            kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
-        )
+        return vllm_facts.read_metrics(raw, prefill=prefill)
+
+    def read_extra_facts(self, raw: bytes, facts: Facts) -> Facts:
+        return vllm_facts.read_server_info(raw, facts)
 
 
-def _first_turns(api: Api, body: Body, raw: bytes | None, share: float) -> bytes | None:
-    """The shortest start of the conversation that ends with a user's turn and is `share` of the prompt."""
-    if not raw or not raw.startswith(b"["):
-        return None
-    whole = sum(len(body.raw(field) or b"") for field in api.prompt_fields)
-    wanted = share * whole - (whole - len(raw))
-    turns = split_array(raw)[:-1]
-    for count, size in enumerate(accumulate(map(len, turns)), 1):
-        if size >= wanted and turns[count - 1].startswith(b"{"):
-            turn = Body.parse(turns[count - 1])
-            if turn.text("role") == "user" or turn.text("type") == "function_call_output":
-                return b"[%b]" % b",".join(turns[:count])
-    return None
+def unsplit_prefill(request: Request) -> Body:
+    """The request for one token, as vLLM accepts it without transfer params."""
+    return without_tool_call(request.api, without_thinking_budget(one_token(request.api, request.body)))
+
+
+def without_tool_call(api: Api, body: Body) -> Body:
+    """Keep vLLM from reading a lone token as a tool's arguments, which it would fail to parse as JSON.
+
+    The arguments begin with a brace, so this stop sequence leaves no text to parse. Changing `tool_choice`
+    would also do, but some models write that field into the prompt.
+    """
+    return body.edited({"stop_sequences": ["{"]}) if _names_a_tool(api, body) else body
+
+
+def _names_a_tool(api: Api, body: Body) -> bool:
+    return api.name == "messages" and body.child("tool_choice").text("type") == "tool"

@@ -10,7 +10,7 @@ from typing import Any
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Facts, Leg, Peer, Request, one_token
-from pdproxy.engines.vllm import PARAMS, Vllm
+from pdproxy.engines.vllm import PARAMS, Vllm, without_tool_call
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 _ENGINE_IDS = "engine_ids"
@@ -24,7 +24,9 @@ class VllmMooncake(Vllm):
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id}
         body = one_token(request.api, request.body).edited(_NO_EARLY_END | {PARAMS: params})
-        return self.leg(request, prefill._replace(rank=_rank(request, prefill)), body)
+        return self.leg(
+            request, prefill._replace(rank=_rank(request, prefill)), without_tool_call(request.api, body)
+        )
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         engine_id = prefill.facts.details.get(_ENGINE_IDS, {}).get(_rank(request, prefill))

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from pdproxy.engines.base import Leg, Peer, Request, one_token, without_thinking_budget
-from pdproxy.engines.vllm import Vllm
+from pdproxy.engines.base import Leg, Peer, Request
+from pdproxy.engines.vllm import Vllm, unsplit_prefill
 
 
 class VllmStore(Vllm):
     lease_s = None
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        return self.leg(request, prefill, without_thinking_budget(one_token(request.api, request.body)))
+        return self.leg(request, prefill, unsplit_prefill(request))
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg:
         return self.whole_leg(request, decode)

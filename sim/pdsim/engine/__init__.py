@@ -3,7 +3,8 @@
 server     SimEngine: life cycle, request log, API key, control routes
 serving    the life of one generation request, with the points where faults strike
 calls      a request body as a Call;  prompts  the chat template;  model  tokens and text
-gpu        timing, KV capacity;  cache  the prefix cache;  leases  KV that waits for decode
+gpu        timing and KV capacity;  steps  which prompts each prefill step computes
+cache      the prefix cache and its tiers;  leases  KV that waits for decode
 writers    each API's standard answer and stream
 dialects/  what differs between engines: handshake, refusals, extra fields, side routes
 """

@@ -1,6 +1,7 @@
-"""A prefix cache of chained block hashes, which evicts the least recently used."""
+"""Prefix caches of chained block hashes, which evict the least recently used."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -40,3 +41,31 @@ class PrefixCache:
             self._blocks.move_to_end(link)
         while len(self._blocks) > self._capacity_blocks:
             self._blocks.popitem(last=False)
+
+
+class Hit(NamedTuple):
+    tokens: int = 0
+    host_tokens: int = 0
+    """Those of `tokens` that must first be loaded from host memory."""
+    corrupt: bool = False
+
+
+class Tiers:
+    """One rank's GPU cache, and the host memory to which it writes a copy of every block."""
+
+    def __init__(self, gpu_tokens: int, host_tokens: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self.gpu = PrefixCache(gpu_tokens, block_tokens)
+        self._host = PrefixCache(host_tokens, block_tokens) if host_tokens else None
+
+    def match(self, chain: list[int], prompt_tokens: int) -> Hit:
+        on_gpu, corrupt = self.gpu.match(chain, prompt_tokens)
+        on_host, corrupt_on_host = self._host.match(chain, prompt_tokens) if self._host else (0, False)
+        if on_host > on_gpu:
+            return Hit(on_host, on_host - on_gpu, corrupt or corrupt_on_host)
+        return Hit(on_gpu, 0, corrupt)
+
+    def store(self, chain: list[int], corrupt: bool = False) -> None:
+        self.gpu.store(chain, corrupt)
+        if self._host:
+            self._host.store(chain, corrupt)

@@ -47,6 +47,8 @@ class Choice:
     prompt_tokens: int
     kv: model.Kv = model.Kv(0, 0)  # noqa: RUF009 - immutable
     cached_tokens: int = 0
+    host_tokens: int = 0
+    """Those of the cached tokens that were loaded from host memory."""
     written_tokens: int = 0
     output_tokens: int = 0
     text: str = ""

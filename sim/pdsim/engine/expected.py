@@ -11,14 +11,15 @@ from pdsim.engine.settings import Settings
 
 def expected_text(path: str, body: Json, index: int = 0, dialect: str = "vllm", **settings: Any) -> str:
     """The text of choice `index` when the request is served from the right KV."""
-    call = calls.parse(calls.APIS[path], body, {}, DIALECTS[dialect].template)
+    engine = Settings(**settings)
+    call = calls.parse(calls.APIS[path], body, {}, DIALECTS[dialect].template.set_up(engine))
     choice = call.choices[index]
     choice.kv = model.read(choice.prompt)
-    engine = Settings(**settings)
     tokens, _ = call.ending(choice, engine)
     markers = model.markers(engine.reasoning_tokens, engine.special_token_at)
     return Parser(call.api, body, choice.prompt, engine).feed(model.write(choice.kv, tokens, markers)[0]).text
 
 
-def expected_prompt_tokens(path: str, body: Json, dialect: str = "vllm") -> int:
-    return calls.parse(calls.APIS[path], body, {}, DIALECTS[dialect].template).prompt_tokens
+def expected_prompt_tokens(path: str, body: Json, dialect: str = "vllm", **settings: Any) -> int:
+    template = DIALECTS[dialect].template.set_up(Settings(**settings))
+    return calls.parse(calls.APIS[path], body, {}, template).prompt_tokens

@@ -1,4 +1,4 @@
-"""How long work takes and how much fits: one prefill at a time, a decode batch, and a KV limit."""
+"""How long work takes and how much fits: prefill steps, a decode batch, and a KV limit."""
 
 import asyncio
 import math
@@ -8,22 +8,27 @@ from contextlib import asynccontextmanager
 from time import monotonic
 
 from pdsim.engine import model
-from pdsim.engine.cache import PrefixCache
+from pdsim.engine.cache import Tiers
 from pdsim.engine.calls import Call, Choice
 from pdsim.engine.settings import Settings
+from pdsim.engine.steps import Prefill, Steps
 
 
 class Gpu:
     def __init__(self, settings: Settings, counters: Counter[str]) -> None:
         self.settings = settings
         self.counters = counters
-        self.cache = PrefixCache(settings.kv_tokens, settings.block_tokens)
+        self.caches = [
+            Tiers(settings.kv_tokens, settings.host_kv_tokens, settings.block_tokens)
+            for _ in range(settings.ranks)
+        ]
         self.used_tokens = 0
         self.waiting = 0
         self.running = 0
         self._admission = asyncio.Lock()
         self._freed = asyncio.Event()
-        self._prefill_turn = asyncio.Lock()
+        groups, ranks = (1, settings.ranks) if settings.lockstep else (settings.ranks, 1)
+        self._prefill_steps = [Steps(settings, ranks, self._on_prefill_step) for _ in range(groups)]
         self._prefill_ends_at = 0.0
         self._steps = 0.0
         self._steps_counted_at = monotonic()
@@ -48,33 +53,29 @@ class Gpu:
 
     async def prefill(self, call: Call, choice: Choice, *, use_cache: bool = True) -> None:
         """Compute the prompt here. The decode batch stalls meanwhile."""
-        arrived_at = monotonic()
-        chain = self.chain(call, choice)
-        async with self._prefill_turn:
-            hit, corrupt = self.cache.match(chain, choice.prompt_tokens) if use_cache else (0, False)
-            work_s = (choice.prompt_tokens - hit) / self.settings.prefill_tokens_per_s
-            work_s = (work_s + self.settings.prefill_overhead_s) / self.settings.speed
-            self._count_steps()
-            # Counted from when the last prefill was due to end, so that late timers cost no throughput.
-            self._prefill_ends_at = max(arrived_at, self._prefill_ends_at) + work_s
-            try:
-                await asyncio.sleep(max(0, self._prefill_ends_at - monotonic()))
-            finally:
-                self._prefill_ends_at = min(self._prefill_ends_at, monotonic())
-            self.cache.store(chain, corrupt)
-        kv = model.read(choice.prompt)
-        choice.kv = kv.corrupted() if corrupt else kv
-        choice.cached_tokens = hit
-        choice.written_tokens = len(chain) * self.cache.block_tokens - hit
-        self.counters.update(cached_tokens=hit, computed_tokens=choice.prompt_tokens - hit)
+        prefill = Prefill(self.caches[call.rank], self.chain(call, choice), choice.prompt_tokens, use_cache)
+        try:
+            await self._prefill_steps[call.rank % len(self._prefill_steps)].compute(prefill, call.rank)
+        finally:
+            self.counters["computed_tokens"] += prefill.computed_tokens
+        hit, kv = prefill.look_up(), model.read(choice.prompt)
+        choice.kv = kv.corrupted() if hit.corrupt else kv
+        choice.cached_tokens, choice.host_tokens = hit.tokens, hit.host_tokens
+        choice.written_tokens = len(prefill.chain) * self.settings.block_tokens - hit.tokens
+        self.counters.update(cached_tokens=hit.tokens, host_tokens=hit.host_tokens)
+
+    def _on_prefill_step(self) -> None:
+        self._count_steps()
+        self._prefill_ends_at = max(steps.ends_at for steps in self._prefill_steps)
 
     async def receive(self, call: Call, choice: Choice, kv: model.Kv, *, use_cache: bool) -> None:
         """Take KV that another engine computed, unchecked. Wrong KV also spoils later cache hits."""
         chain = self.chain(call, choice) if use_cache else []
-        hit, corrupt = self.cache.match(chain, choice.prompt_tokens)
+        cache = self.caches[call.rank]
+        hit, _, corrupt = cache.match(chain, choice.prompt_tokens)
         moved = choice.prompt_tokens - hit
         await self.spend(moved / self.settings.transfer_tokens_per_s)
-        self.cache.store(chain, corrupt or kv != model.read(choice.prompt))
+        cache.store(chain, corrupt or kv != model.read(choice.prompt))
         choice.kv = model.read(choice.prompt).corrupted() if corrupt else kv
         choice.cached_tokens = choice.prompt_tokens
         self.counters.update(cached_tokens=hit, transferred_tokens=moved, transfers=1)
@@ -116,4 +117,4 @@ class Gpu:
         return self._steps
 
     def chain(self, call: Call, choice: Choice) -> list[int]:
-        return self.cache.chain(choice.prompt, f"{call.rank} {call.body.get('cache_salt') or ''}")
+        return self.caches[call.rank].gpu.chain(choice.prompt, str(call.body.get("cache_salt") or ""))

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
 from pdsim.engine import model
+from pdsim.engine.settings import Settings
 
 Json = dict[str, Any]
 
@@ -24,7 +25,12 @@ class Template:
     continues_responses: bool = True
     strips_billing_line: bool = True
     final_message: str = "open"
-    """See the setting of that name."""
+    drops_old_reasoning: bool = False
+
+    def set_up(self, settings: Settings) -> "Template":
+        return replace(
+            self, final_message=settings.final_message, drops_old_reasoning=settings.drops_old_reasoning
+        )
 
 
 def render(api: str, body: Json, template: Template) -> list[bytes]:
@@ -33,6 +39,9 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
         return _plain(body["prompt"])
     if api == "generate":
         return _plain(body.get("text") or body["input_ids"])
+    if template.drops_old_reasoning:
+        key = "input" if api == "responses" else "messages"
+        body = body | {key: _with_recent_reasoning(body[key])} if isinstance(body[key], list) else body
     if api == "responses":
         items = body["input"]
         messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
@@ -50,8 +59,29 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
         return [_conversation(body, system, body["messages"])]
     if body.get("continue_final_message") and body.get("add_generation_prompt", True):
         raise ValueError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
-    continues = body.get("continue_final_message")
+    continues = bool(body.get("continue_final_message"))
     return [_conversation(body, None, body["messages"], template if continues else None)]
+
+
+def _with_recent_reasoning(messages: list[Json]) -> list[Json]:
+    """The conversation with the assistant's reasoning only after the last message from a person."""
+    last = max((at for at, message in enumerate(messages) if _is_from_a_person(message)), default=-1)
+    kept = []
+    for position, message in enumerate(messages):
+        content, is_recent = message.get("content"), position > last
+        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+            content = [{"type": "thinking", "thinking": reasoning}, {"text": "".join(_content(content))}]
+        if not is_recent and isinstance(content, list):
+            content = [part for part in content if part.get("type") != "thinking"]
+        if is_recent or message.get("type") != "reasoning":
+            kept.append(message | {"content": content})
+    return kept
+
+
+def _is_from_a_person(message: Json) -> bool:
+    content = message.get("content")
+    is_result = isinstance(content, list) and all(part.get("type") == "tool_result" for part in content)
+    return message.get("role") == "user" and not is_result
 
 
 def _plain(prompt: Any) -> list[bytes]:

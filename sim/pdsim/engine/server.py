@@ -5,13 +5,12 @@ import json
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pdsim.engine import calls
 from pdsim.engine.calls import APIS, EngineError
 from pdsim.engine.dialects import DIALECTS
 from pdsim.engine.dialects.base import BODY
@@ -266,8 +265,7 @@ class SimEngine:
         fault = self._script.take(request.path, generates=True, streams=streams, raw=await request.read())
         if fault and fault.kind == "drop":
             await strike(fault, request)
-        template = replace(self.dialect.template, final_message=self.settings.final_message)
-        call = calls.parse(APIS[request.path], request[BODY], request.headers, template)
+        call = self.dialect.parse(APIS[request.path], request[BODY], request.headers)
         call.id = self.dialect.name_call(call)
         return await Generation(self, request, call, fault).serve()
 

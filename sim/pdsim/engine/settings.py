@@ -8,6 +8,7 @@ ROLES = ("prefill", "decode", "whole")
 _CHOICES = {
     "reasoning_parser": ("none", "shown", "hidden"),
     "final_message": ("open", "trimmed", "closed", "rewritten"),
+    "scheduling": ("arrival", "shortest", "capped"),
 }
 
 
@@ -29,18 +30,31 @@ class Settings:
         "how the template renders an assistant message that is to be continued: open; trimmed; closed, as "
         "DeepSeek's renderer does; or rewritten, with an ended think block before it, as Qwen3's does",
     )
+    drops_old_reasoning: bool = _setting(
+        False, "the template keeps reasoning only after the last message from a person, as Qwen3's does"
+    )
 
     speed: float = _setting(math.inf, "how many times faster than real time to run; inf never waits")
     prefill_tokens_per_s: float = _setting(0.0, "prefill rate; 0 means 10,160, or 8,660 on a decode engine")
-    prefill_overhead_s: float = _setting(0.02, "the fixed cost of each prefill")
+    prefill_overhead_s: float = _setting(0.02, "the fixed cost of each prefill step")
+    step_tokens: int = _setting(0, "the prompt tokens of one rank's step; 0 computes a whole prompt in each")
+    scheduling: str = _setting(
+        "arrival",
+        "which prompts get a step's tokens: arrival, the oldest; shortest, those with the least work left; "
+        "or capped, the oldest, with at most prompt_step_tokens each while others wait",
+    )
+    prompt_step_tokens: int = _setting(1024, "the cap of `capped`: vLLM's --long-prefill-token-threshold")
     step_s: float = _setting(0.02, "the fixed cost of a decode step")
     step_per_request_s: float = _setting(0.00015, "what each running request adds to a decode step")
     tokens_per_step: int = _setting(1, "tokens in each step and event, as under speculative decoding")
     event_gap_s: float = _setting(0.015, "steps shorter than this, in real time, share an event")
     transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
-    kv_tokens: int = _setting(0, "KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
+    kv_tokens: int = _setting(0, "one rank's KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
+    host_kv_tokens: int = _setting(0, "one rank's KV capacity in host memory, with its copy of the GPU's")
+    host_tokens_per_s: float = _setting(850_000.0, "the rate at which KV is loaded from host memory")
     block_tokens: int = _setting(16, "the size of a prefix cache block")
     ranks: int = _setting(1, "data-parallel ranks of vLLM or SGLang, each with a prefix cache of its own")
+    lockstep: bool = _setting(True, "the ranks wait for each other at every prefill step")
     slots: int = _setting(4, "llama.cpp's slots")
     shared_dir: str = _setting("", "the folder that holds llama.cpp's slot files, or vLLM's shared store")
     auth_key: str = _setting("", "the key with which TensorRT-LLM's handoffs must be signed")
@@ -52,16 +66,22 @@ class Settings:
     carries_cached: bool = _setting(False, "decode reports prefill's cached tokens, not the whole prompt")
     reports_cached: bool = _setting(True, "usage includes cached tokens")
     reports_capacity: bool = _setting(True, "/metrics and /server_info give the KV capacity")
+    reports_tiers: bool = _setting(True, "metrics, server info and usage show that there is a host tier")
+    scale_out: bool = _setting(False, "vLLM has its render routes, as with --enable-scale-out")
+    dev_mode: bool = _setting(False, "vLLM has /server_info, as with VLLM_SERVER_DEV_MODE=1")
+    answers_alone: bool = _setting(True, "SGLang's prefill answers a one-token request that names no decode")
     log_size: int = _setting(256, "how many received requests to remember")
 
     def __post_init__(self) -> None:
-        sizes = ("block_tokens", "max_model_len", "ranks", "slots")
-        for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", *sizes):
+        sizes = ("block_tokens", "max_model_len", "ranks", "slots", "prompt_step_tokens")
+        for name in ("speed", "tokens_per_step", "transfer_tokens_per_s", "host_tokens_per_s", *sizes):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above 0")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}")
+        if self.scheduling != "arrival" and not self.step_tokens:
+            raise ValueError(f"scheduling {self.scheduling} needs step_tokens")
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not value >= 0:
                 raise ValueError(f"{name} must not be negative")

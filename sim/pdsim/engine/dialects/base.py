@@ -5,7 +5,7 @@ import ipaddress
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -84,6 +84,9 @@ class Dialect(ABC):
             web.post("/v1/embeddings", self._embeddings),
         ]
 
+    def parse(self, api: str, body: Any, headers: Mapping[str, str] = {}) -> Call:
+        return calls.parse(api, body, headers, self.template.set_up(self.settings))
+
     def kv_needed(self, call: Call) -> int:
         if self.engine.role == "prefill":
             return 0
@@ -125,7 +128,7 @@ class Dialect(ABC):
             await self._client.close()
 
     def token_ids(self, body: Json) -> list[int]:
-        call = calls.parse("chat" if "messages" in body else "completions", body, {}, self.template)
+        call = self.parse("chat" if "messages" in body else "completions", body)
         return model.to_ids(call.choices[0].prompt)
 
     async def health(self, _: web.Request) -> web.Response:
@@ -142,13 +145,17 @@ class Dialect(ABC):
     def check_model(self, body: Json) -> None:  # noqa: B027 - optional
         """Raise EngineError if the engine does not serve the model that the body names."""
 
+    def check_counted(self, call: Call) -> None:  # noqa: B027 - optional
+        """Raise EngineError for a prompt that the engine refuses even to count."""
+
     async def _count_tokens(self, request: web.Request) -> web.Response:
         self.check_model(request[BODY])
-        call = calls.parse("messages", request[BODY] | {"max_tokens": 1}, {}, self.template)
+        call = self.parse("messages", request[BODY] | {"max_tokens": 1})
+        self.check_counted(call)
         return json_response({"input_tokens": call.prompt_tokens})
 
     async def _embeddings(self, request: web.Request) -> web.Response:
-        call = calls.parse("completions", {"prompt": request[BODY].get("input")}, {}, self.template)
+        call = self.parse("completions", {"prompt": request[BODY].get("input")})
         vectors = [[byte / 256 for byte in model.read(c.prompt).digest.to_bytes(4)] for c in call.choices]
         data = [{"index": i, "object": "embedding", "embedding": vector} for i, vector in enumerate(vectors)]
         usage = {"prompt_tokens": call.prompt_tokens, "total_tokens": call.prompt_tokens}

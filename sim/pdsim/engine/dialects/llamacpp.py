@@ -112,12 +112,22 @@ class Llamacpp(Dialect):
             web.get("/health", self.health),
             web.get("/v1/models", self.models),
             web.get("/props", self._props),
+            web.post("/apply-template", self._apply_template),
+            web.post("/tokenize", self._tokenize),
             web.post(r"/slots/{number:\d+}", self._slot_action),
         ]
 
     async def _props(self, _: web.Request) -> web.Response:
         per_slot = {"n_ctx": self.settings.max_model_len}
         return json_response({"total_slots": len(self._slots), "default_generation_settings": per_slot})
+
+    async def _apply_template(self, request: web.Request) -> web.Response:
+        prompt = self.parse("chat", request[BODY]).choices[0].prompt
+        return json_response({"prompt": prompt.decode(errors="surrogatepass")})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        text = request[BODY].get("content")
+        return json_response({"tokens": self.token_ids({"prompt": text}) if text else []})
 
     async def _slot_action(self, request: web.Request) -> web.Response:
         number, name = int(request.match_info["number"]), str(request[BODY].get("filename"))

@@ -62,16 +62,24 @@ class Sglang(Dialect):
 
     def check(self, call: Call) -> None:
         longest = self.settings.max_model_len
+        context = f"This model's maximum context length is {longest} tokens on this server."
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
-            raise EngineError(
-                400, f"Input length ({tokens} tokens) exceeds the maximum allowed length ({longest} tokens)."
-            )
-        if call.max_tokens is not None and not 0 <= call.max_tokens <= longest:
-            raise EngineError(400, f"max_tokens must be from 0 to {longest}, got {call.max_tokens}.")
+            problem = f"Input length ({tokens} tokens) exceeds the maximum allowed length ({longest} tokens)."
+            raise EngineError(400, f"{problem} {context}")
+        if (total := tokens + (call.max_tokens or 0)) > longest:
+            problem = "Requested token count exceeds the model's maximum context length."
+            raise EngineError(400, f"{problem} {context} You requested a total of {total} tokens.")
+        if (call.max_tokens or 0) < 0:
+            raise EngineError(400, f"max_new_tokens must be at least 0, got {call.max_tokens}.")
         if call.max_tokens is not None and call.min_tokens > call.max_tokens:
             raise EngineError(400, f"min_new_tokens must be in [0, max_new_tokens({call.max_tokens})].")
         self.place(call, call.body.get("routed_dp_rank"))
         if self.engine.role == "whole":
+            return
+        if self._is_alone(call):
+            if call.max_tokens not in (0, 1):
+                problem = "A prefill request without a bootstrap host has no decode to continue it"
+                raise EngineError(400, f"{problem}, so max_new_tokens must be 0 or 1.")
             return
         if call.samples > 1:
             raise EngineError(400, "Parallel sampling (n > 1) is not supported under PD disaggregation.")
@@ -82,10 +90,14 @@ class Sglang(Dialect):
                     400, "Invalid request: Disaggregated request received without bootstrap room id."
                 )
 
+    def _is_alone(self, call: Call) -> bool:
+        names_no_decode = call.body.get("bootstrap_host") is None
+        return self.engine.role == "prefill" and self.settings.answers_alone and names_no_decode
+
     @asynccontextmanager
     async def loaded(self, call: Call) -> AsyncIterator[None]:
         async with self.gpu.reserved(self.kv_needed(call)):
-            if self.engine.role == "prefill":
+            if self.engine.role == "prefill" and not self._is_alone(call):
                 await self._send(call)
             elif self.engine.role == "decode":
                 await self._receive(call)
@@ -224,8 +236,15 @@ class Sglang(Dialect):
             "disaggregation_bootstrap_port": self.engine.bootstrap_port,
             "disaggregation_transfer_backend": "nixl",
             "disaggregation_decode_enable_radix_cache": False,
-            "dp_size": settings.ranks,
-            "attn_dp_size": 1,
+            "dp_size": 1 if settings.lockstep else settings.ranks,
+            "attn_dp_size": settings.ranks if settings.lockstep else 1,
+            "random_seed": 42,
+            "startup_time": {"scheduler_e2e": self.started_at % 1000},
+            "schedule_policy": "shortest-prefill-first" if settings.scheduling == "shortest" else "fcfs",
+            "chunked_prefill_size": settings.step_tokens or -1,
+            "enable_hierarchical_cache": self._reports_host_tier(),
+            "hicache_ratio": 2.0,
+            "hicache_size": 64 * self._reports_host_tier(),
             "load_balance_method": "follow_bootstrap_room"
             if self.engine.role == "prefill"
             else "round_robin",
@@ -235,9 +254,14 @@ class Sglang(Dialect):
             "max_req_input_len": settings.max_model_len - 1,
             "kv_events": None,
         }
+        if settings.answers_alone:
+            info["prefill_answers_alone"] = True
         return json_response(
             info | {"max_total_num_tokens": settings.kv_tokens} if settings.reports_capacity else info
         )
+
+    def _reports_host_tier(self) -> bool:
+        return bool(self.settings.host_kv_tokens and self.settings.reports_tiers)
 
     async def _loads(self, _: web.Request) -> web.Response:
         load: Json = {
@@ -281,6 +305,8 @@ class Sglang(Dialect):
         }
         if self.settings.reports_capacity:
             values["max_total_num_tokens"] = self.settings.kv_tokens
+        if self._reports_host_tier():
+            values["hicache_host_total_tokens"] = self.settings.host_kv_tokens
         return metrics_response([(f"sglang:{name}", own, value) for name, value in values.items()])
 
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from pdsim.engine import model, writers
 from pdsim.engine.calls import Choice
 from pdsim.engine.prompts import Json
+from pdsim.engine.settings import Settings
 from pdsim.engine.writers import DONE, LOGPROB, data_event, nulls
 
 _MATCHED = nulls("matched_stop")
@@ -14,6 +15,11 @@ _ANSWER = {
         "weight_versions": [{"version": "default", "start": 0, "end": 0}],
     }
 }
+
+
+def _tiers(choice: Choice, settings: Settings) -> Json | None:
+    host = choice.host_tokens * settings.reports_tiers
+    return {"device": choice.cached_tokens - host, "host": host} if choice.cached_tokens else None
 
 
 class Completions(writers.Completions):
@@ -29,6 +35,8 @@ class Completions(writers.Completions):
         if self.call.flag("return_token_ids"):
             for entry, choice in zip(answer["choices"], self.call.choices, strict=True):
                 entry["prompt_token_ids"] = model.to_ids(choice.prompt)
+        if self.call.flag("return_cached_tokens_details") and (tiers := _tiers(self.first, self.settings)):
+            answer["sglext"] = {"cached_tokens_details": tiers}
         return answer
 
     def usage(self, streamed: bool) -> Json:
@@ -108,6 +116,7 @@ class Generate(writers.Writer):
             "prompt_tokens": choice.prompt_tokens,
             "completion_tokens": choice.output_tokens,
             "cached_tokens": choice.cached_tokens,
+            "cached_tokens_details": _tiers(choice, self.settings),
         }
         if choice.finish == "length":
             meta["finish_reason"]["length"] = choice.output_tokens

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from aiohttp import web
 
 from pdsim.engine import model
-from pdsim.engine.calls import Call, Choice, EngineError
+from pdsim.engine.calls import APIS, Call, Choice, EngineError
 from pdsim.engine.dialects.base import BODY, Dialect, anthropic_error, metrics_response
 from pdsim.engine.dialects.vllm_writers import VERSION, WRITERS, wants_prompt_logprobs
 from pdsim.engine.leases import Leases
@@ -51,17 +51,24 @@ class Vllm(Dialect):
         return f"cmpl-{base}" if call.api == "completions" else f"chatcmpl-{base}"
 
     def check(self, call: Call) -> None:
-        body, limit, longest = call.body, call.max_tokens, self.settings.max_model_len
+        self._check_body(call)
         rank = call.headers.get("x-data-parallel-rank", "")
         self.place(call, int(rank) if rank.isdecimal() else None)
-        if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
-            raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
-        self.check_model(body)
+
+    def check_counted(self, call: Call) -> None:
+        longest = self.settings.max_model_len
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
             problem = f"However, your prompt contains {tokens} input tokens."
             raise EngineError(
                 400, f"This model's maximum context length is {longest} tokens. {problem}", "input_tokens"
             )
+
+    def _check_body(self, call: Call) -> None:
+        body, limit, longest = call.body, call.max_tokens, self.settings.max_model_len
+        if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
+            raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
+        self.check_model(body)
+        self.check_counted(call)
         if limit is not None and not (0 if call.flag("echo") else 1) <= limit <= longest:
             raise EngineError(
                 400, f"max_tokens={limit} must be from 1 to max_model_len={longest}.", "max_tokens"
@@ -222,7 +229,9 @@ class Vllm(Dialect):
             web.get("/version", self._version),
             web.get("/v1/models", self._models),
             web.get("/metrics", self._metrics),
+            web.get("/server_info", self._server_info),
             web.post("/tokenize", self._tokenize),
+            *(web.post(f"{path}/render", self._render) for path in APIS if APIS[path] in self.writers),
         ]
 
     async def _version(self, _: web.Request) -> web.Response:
@@ -241,13 +250,43 @@ class Vllm(Dialect):
         return json_response({"object": "list", "data": self.with_adapters(card)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        ids, longest = self.token_ids(request[BODY]), self.settings.max_model_len
+        body = {key: value for key, value in request[BODY].items() if key != "truncate_prompt_tokens"}
+        self.check_model(body)
+        if isinstance(messages := body.get("messages"), list):  # Only the chat route knows this older name.
+            body["messages"] = [
+                m | {"reasoning_content": None} if isinstance(m, dict) else m for m in messages
+            ]
+        elif not isinstance(body.get("prompt"), str):
+            raise EngineError(400, "1 validation error: prompt should be a string")
+        ids, longest = self.token_ids(body), self.settings.max_model_len
         return json_response({"count": len(ids), "max_model_len": longest, "tokens": ids, "token_strs": None})
+
+    async def _render(self, request: web.Request) -> web.Response:
+        if not self.settings.scale_out:
+            raise EngineError(
+                403, "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out."
+            )
+        call = self.parse(APIS[request.path.removesuffix("/render")], request[BODY])
+        self._check_body(call)
+        rendered = [{"token_ids": model.to_ids(choice.prompt)} for choice in call.choices[:: call.samples]]
+        return json_response(rendered if call.api == "completions" else rendered[0])
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        settings = self.settings
+        if not settings.dev_mode:
+            raise web.HTTPNotFound
+        scheduler = {
+            "max_num_batched_tokens": settings.step_tokens or settings.max_model_len,
+            "long_prefill_token_threshold": settings.prompt_step_tokens * (settings.scheduling == "capped"),
+        }
+        parallel = {"data_parallel_size": settings.ranks, "is_moe_model": settings.lockstep}
+        return json_response({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel}})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         settings, counters = self.settings, self.counters
         own = {"engine": 0, "model_name": settings.model}
         by_source = "vllm:prompt_tokens_by_source_total"
+        loaded_tokens = counters["host_tokens"] * settings.reports_tiers
         samples: list[tuple[str, Json, float]] = [
             ("process_start_time_seconds", {}, self.started_at),
             ("vllm:num_requests_running", own, self.gpu.running),
@@ -257,8 +296,12 @@ class Vllm(Dialect):
             ("vllm:prefix_cache_hits_total", own, counters["cached_tokens"]),
             ("vllm:generation_tokens_total", own, counters["output_tokens"]),
             (by_source, own | {"source": "local_compute"}, counters["computed_tokens"]),
-            (by_source, own | {"source": "local_cache_hit"}, counters["cached_tokens"]),
-            (by_source, own | {"source": "external_kv_transfer"}, counters["transferred_tokens"]),
+            (by_source, own | {"source": "local_cache_hit"}, counters["cached_tokens"] - loaded_tokens),
+            (
+                by_source,
+                own | {"source": "external_kv_transfer"},
+                counters["transferred_tokens"] + loaded_tokens,
+            ),
             ("vllm:nixl_xfer_time_seconds_count", own, counters["transfers"]),
             ("vllm:nixl_num_failed_transfers_total", own, counters["failed_transfers"]),
             ("vllm:nixl_num_kv_expired_reqs_total", own, counters["expired"]),
@@ -273,6 +316,7 @@ class Vllm(Dialect):
                 "cache_dtype": "auto",
                 "enable_prefix_caching": True,
                 "kv_cache_size_tokens": settings.kv_tokens,
+                "kv_offloading_size": 64.0 if settings.host_kv_tokens and settings.reports_tiers else None,
                 "num_gpu_blocks": settings.kv_tokens // settings.block_tokens * settings.ranks,
             }
             samples.append(("vllm:cache_config_info", config, 1))

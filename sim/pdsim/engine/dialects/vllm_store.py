@@ -25,9 +25,9 @@ class VllmStore(Vllm):
             yield
 
     async def _load(self, call: Call, choice: Choice) -> None:
-        cache, chain = self.gpu.cache, self.gpu.chain(call, choice)
+        cache, chain = self.gpu.caches[call.rank], self.gpu.chain(call, choice)
         found = len(list(takewhile(Path.exists, self._files(call, choice))))
-        if (tokens := found * cache.block_tokens - cache.match(chain, choice.prompt_tokens + 1)[0]) > 0:
+        if (tokens := found * cache.block_tokens - cache.match(chain, choice.prompt_tokens + 1).tokens) > 0:
             await self.gpu.spend(tokens / self.settings.transfer_tokens_per_s)
             cache.store(chain[:found])
             self.counters.update(transferred_tokens=tokens, transfers=1)
@@ -36,5 +36,4 @@ class VllmStore(Vllm):
         """An empty file stands for each full block. All ranks share them."""
         if not self.settings.shared_dir:
             return []
-        chain = self.gpu.cache.chain(choice.prompt, str(call.body.get("cache_salt") or ""))
-        return [Path(self.settings.shared_dir, f"{link:016x}") for link in chain]
+        return [Path(self.settings.shared_dir, f"{link:016x}") for link in self.gpu.chain(call, choice)]

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from pdsim.engine import model, writers
-from pdsim.engine.calls import Call, Choice
+from pdsim.engine.calls import Call, Choice, EngineError
 from pdsim.engine.prompts import Json
 from pdsim.engine.writers import LOGPROB, nulls
 
@@ -79,6 +79,14 @@ class Chat(writers.Chat):
 
 class Messages(writers.Messages):
     extras: ClassVar = {"message": nulls("stop_reason", "stop_sequence"), "ending": nulls("stop_sequence")}
+
+    def whole(self) -> Json:
+        choice, stops = self.call.body.get("tool_choice"), self.call.body.get("stop_sequences") or ()
+        names_a_tool = isinstance(choice, dict) and choice.get("type") == "tool"
+        # vLLM parses whatever was generated as the named tool's arguments, and one token is only a brace.
+        if names_a_tool and self.call.max_tokens == 1 and "{" not in stops:
+            raise EngineError(400, "Expecting property name enclosed in double quotes: line 1 column 2")
+        return super().whole()
 
     def usage(self) -> Json:
         usage = {"input_tokens": self.call.prompt_tokens, "output_tokens": self.call.output_tokens}

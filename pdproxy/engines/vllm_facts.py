@@ -1,0 +1,63 @@
+"""What a vLLM server says about itself."""
+
+import re
+from dataclasses import replace
+
+from pdproxy.apis.rawjson import loads
+from pdproxy.apis.usage import count
+from pdproxy.engines.base import Facts, kv_layout
+
+_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+_LABEL = re.compile(r'(\w+)="([^"]*)"')
+_STARTED = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
+_RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
+_LOADED = re.compile(
+    rb'^vllm:prompt_tokens_by_source_total\{[^}]*"external_kv_transfer"[^}]*\} [1-9]', re.MULTILINE
+)
+_OFFLOAD_METRICS = (b"\nvllm:kv_offload_", b"\nlmcache:")
+_STORE_METRICS = (b"\nvllm:mooncake_store_", b"\nvllm:hf3fs_")
+
+
+def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
+    """vLLM gives the size of its GPU cache in tokens. Of other tiers it shows only that they exist."""
+    config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
+    labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
+    numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
+    ranks = len(set(_RANK.findall(raw))) or 1
+    in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
+    shared_store = any(name in raw for name in _STORE_METRICS)
+    offloads = (
+        shared_store
+        or labels.get("kv_offloading_size", "None") != "None"
+        or any(name in raw for name in _OFFLOAD_METRICS)
+        # Nobody sends KV to a prefill server, so what it has loaded came from a tier.
+        or (prefill and _LOADED.search(raw) is not None)
+    )
+    return Facts(
+        capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
+        caches=labels.get("enable_prefix_caching") != "False",
+        boot_id=started[1].decode(errors="replace") if started else None,
+        ranks=ranks,
+        kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
+        offloads=offloads,
+        shared_store=shared_store,
+    )
+
+
+def read_server_info(raw: bytes, facts: Facts) -> Facts:
+    """How the server schedules. It has this route only with `VLLM_SERVER_DEV_MODE=1`."""
+    config = loads(raw)["vllm_config"]
+    scheduler, parallel = config["scheduler_config"], config["parallel_config"]
+    step_tokens = count(scheduler, "max_num_batched_tokens")
+    share_tokens = count(scheduler, "long_prefill_token_threshold")
+    is_moe = parallel.get("is_moe_model")
+    return replace(
+        facts,
+        step_tokens=step_tokens,
+        # One prompt may take only that many of a step's tokens, which leaves the rest for others.
+        interleaves=bool(share_tokens and step_tokens and share_tokens < step_tokens),
+        # The ranks of a dense model share nothing, so they do not wait for each other.
+        lockstep=None
+        if is_moe is None
+        else bool(is_moe) and (count(parallel, "data_parallel_size") or 1) > 1,
+    )
