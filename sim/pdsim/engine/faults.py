@@ -45,7 +45,7 @@ class Fault:
     path: str | None = None
     streams_only: bool = False
     # Strikes only requests whose body contains this text.
-    containing: str = ""
+    containing: str = field(default="", kw_only=True)
     status: int = 500
     body: Any = None
     content_type: str = "text/event-stream"
