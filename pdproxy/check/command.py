@@ -1,4 +1,4 @@
-"""The order of the checks: the proxy's own surroundings, then each pool's servers, its make-up, its pairs."""
+"""`pdproxy check`: checks the proxy's own needs, then each pool's servers, then a request on each pair."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -7,7 +7,7 @@ from typing import Any
 import uvloop
 
 from pdproxy.app import App
-from pdproxy.check import makeup, regions, servers, surroundings
+from pdproxy.check import advice, makeup, names, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
 from pdproxy.fleet.kv_events.settings import KvEventsSettings
@@ -41,6 +41,11 @@ async def check(settings: Settings) -> int:
         await _first_probes(app)
         for flow in app.pools.flows.values():
             await _check_pool(flow, printout)
+        served = {name for flow in app.pools.flows.values() for name in flow.pool.models}
+        if findings := list(names.examine(settings, served)):
+            printout.heading("The model names")
+            for finding in findings:
+                printout.add(finding)
         if settings.regions:
             printout.heading("The other regions")
             for finding in await regions.examine(app):
@@ -56,9 +61,12 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     verdicts = await asyncio.gather(*(servers.examine(pool, endpoint) for endpoint in by_url.values()))
     # A leg to a server that is known to be wrong would only hang, and might do harm.
     sound = {url for url, finding in zip(by_url, verdicts, strict=True) if finding.level is not Level.FAIL}
-    for finding in (*verdicts, *makeup.examine(pool, sound)):
+    working = [endpoint for url, endpoint in by_url.items() if url in sound]
+    for finding in (*verdicts, *await servers.unverified_roles(pool, working), *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
+    for finding in await advice.examine(pool, [each for each in working if each.role is Role.PREFILL]):
+        printout.add(finding)
 
 
 async def _first_probes(app: App) -> None:

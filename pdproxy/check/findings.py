@@ -6,10 +6,13 @@ from enum import StrEnum
 from typing import NamedTuple
 
 _WIDTH = 110
+_MOST_NAMES = 3
 
 
 class Level(StrEnum):
     OK = "ok"
+    TIP = "tip"
+    """Nothing is wrong, but an engine flag would help."""
     WARN = "warn"
     """Requests get their answers, but something is lost."""
     FAIL = "FAIL"
@@ -26,12 +29,22 @@ def ok(subject: str, text: str) -> Finding:
     return Finding(Level.OK, subject, text)
 
 
+def tip(subject: str, text: str, fix: str) -> Finding:
+    return Finding(Level.TIP, subject, text, fix)
+
+
 def warn(subject: str, text: str, fix: str) -> Finding:
     return Finding(Level.WARN, subject, text, fix)
 
 
 def fail(subject: str, text: str, fix: str) -> Finding:
     return Finding(Level.FAIL, subject, text, fix)
+
+
+def some(names: list[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 class Printout:
@@ -47,7 +60,7 @@ class Printout:
         self.counts[finding.level] += 1
         lines = [_wrapped(f"  {finding.level:<5} ", f"{finding.subject}: {finding.text}")]
         if finding.fix:
-            lines.append(_wrapped("        Fix: ", finding.fix))
+            lines.append(_wrapped(f"        {'Try' if finding.level is Level.TIP else 'Fix'}: ", finding.fix))
         print(*lines, sep="\n", flush=True)
 
     def conclude(self) -> int:
@@ -63,7 +76,7 @@ def _wrapped(lead: str, text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """Some of it comes from the engines, and must not drive the terminal."""
+    """Replace control characters, since the text may quote an engine and goes to a terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -1,15 +1,13 @@
-"""A pool's servers against each other: whether every role is there, and they can work together."""
+"""Checks a pool as a whole: whether every role is there, and whether its servers can work together."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from pdproxy.check.findings import Finding, fail, warn
+from pdproxy.check.findings import Finding, fail, some, warn
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
-
-_MOST_NAMES = 3
 
 
 def examine(pool: Pool, sound_urls: Collection[str]) -> Iterator[Finding]:
@@ -46,7 +44,7 @@ def _without_partner(pool: Pool) -> Iterator[Finding]:
         if pairing.serves(True):
             continue
         role, other = ("prefill", "decode") if pairing.prefills else ("decode", "prefill")
-        subject = f"{role} {_some(sorted(pairing.prefills | pairing.decodes))}"
+        subject = f"{role} {some(sorted(pairing.prefills | pairing.decodes))}"
         if pairing.name == pairing.group:
             yield fail(
                 subject, f"group {pairing.group!r} has no usable {other}.", f"Add a {other} to the group."
@@ -63,7 +61,7 @@ def _models(pool: Pool, usable: list[Endpoint]) -> Iterator[Finding]:
     listed = {name for endpoint in usable for name in endpoint.models}
     for name in pool.settings.models:
         if listed and name not in listed:
-            text = f"no endpoint lists {name}; they list {_some(sorted(listed))}."
+            text = f"no endpoint lists {name}; they list {some(sorted(listed))}."
             yield fail("models", text, "Use the engines' name in `models`, and put other names in `aliases`.")
     for name in sorted(listed):
         cards = [(each.name, each.models[name]) for each in usable if name in each.models]
@@ -83,9 +81,4 @@ def _differing(values: Iterable[tuple[str, Any]]) -> str | None:
             holders[str(value)].append(name)
     if len(holders) < 2:
         return None
-    return " but ".join(f"{value} on {_some(names)}" for value, names in holders.items())
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return " but ".join(f"{value} on {some(names)}" for value, names in holders.items())

@@ -1,8 +1,10 @@
-"""One server against its entry in the settings: whether it answers, and is what the entry says."""
+"""Checks one server: whether it answers, and whether it is what its entry in the settings says."""
 
+import asyncio
+from collections.abc import Sequence
 from typing import Any
 
-from pdproxy.check.findings import Finding, fail, ok
+from pdproxy.check.findings import Finding, fail, ok, some, warn
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pool import Pool
@@ -16,6 +18,9 @@ _VLLM_HANDSHAKES = {
     "MooncakeConnector": "vllm-mooncake",
     "MooncakeStoreConnector": "vllm-store",
 }
+_ROLES_NEED_NO_CHECK = ("llamacpp", "vllm-store", "vllm-mooncake")
+"""With the first two, any server can take either role. With Mooncake, a request fails on swapped roles."""
+_VLLM_INFO = "/server_info?config_format=json"
 _CURES = {
     # A word in the probe's complaint, and what to do about it.
     "engine_api_key": "Set engine_api_key, or PDPROXY_ENGINE_API_KEY, to the engine's key.",
@@ -44,9 +49,32 @@ async def examine(pool: Pool, endpoint: Endpoint) -> Finding:
     facts = [
         f"serves {', '.join(server.models)}" if server.models else "lists no models",
         server.facts.capacity_tokens and f"KV for {server.facts.capacity_tokens:,} tokens",
+        server.facts.host_capacity_tokens and f"{server.facts.host_capacity_tokens:,} in host memory",
+        server.facts.shared_store and "a shared store",
         len(server.endpoints) > 1 and f"{len(server.endpoints)} ranks",
     ]
     return ok(subject, "; ".join(fact for fact in facts if fact) + ".")
+
+
+async def unverified_roles(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+    """A pair with swapped roles may answer correctly, though each server is tuned for the other's work."""
+    if pool.unsplit or not pool.handshake.serves_whole or pool.settings.engine in _ROLES_NEED_NO_CHECK:
+        return []
+    answers = await asyncio.gather(*(pool.prober(each).get_json(_VLLM_INFO) for each in endpoints))
+    roles = [_vllm_transfer(info).get("kv_role") for info in answers]
+    urls = [each.server.url for each, role in zip(endpoints, roles, strict=True) if role not in _VLLM_ROLES]
+    if not urls:
+        return []
+    text = f"they could not be verified on {some(urls)}, and a pair with swapped roles may still answer."
+    return [
+        warn("roles", text, "Compare each server's launch command with the role under which it is listed.")
+    ]
+
+
+def _vllm_transfer(info: Any) -> dict[str, Any]:
+    config = info.get("vllm_config") if isinstance(info, dict) else None
+    transfer = config.get("kv_transfer_config") if isinstance(config, dict) else None
+    return transfer if isinstance(transfer, dict) else {}
 
 
 async def _complaint(pool: Pool, endpoint: Endpoint) -> Complaint | None:
@@ -58,7 +86,7 @@ async def _complaint(pool: Pool, endpoint: Endpoint) -> Complaint | None:
     if "sglang" in (maker, expected):
         return _about_sglang(await ask("/server_info"), endpoint)
     if expected == "vllm":
-        return _about_vllm(await ask("/server_info?config_format=json"), endpoint, engine)
+        return _about_vllm(await ask(_VLLM_INFO), endpoint, engine)
     return None
 
 

@@ -14,12 +14,14 @@ from tests.support.redis import RedisServer
 from tests.support.rig import Rig
 
 CHAT = "/v1/chat/completions"
+PRICE = {"input": 1, "output": 2}
 
 
 @pytest.fixture
 async def start():
     async with AsyncExitStack() as stack:
-        yield lambda *kind, **settings: stack.enter_async_context(SimEngine(*kind, **settings))
+        # In dev mode vLLM states its role, without which every check has a warning.
+        yield lambda *kind, **more: stack.enter_async_context(SimEngine(*kind, **{"dev_mode": True} | more))
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def only(result, status, *words):
     assert all(word in finding for word in words), finding
 
 
-@pytest.mark.parametrize("engine", ["vllm", "vllm-push", "vllm-mooncake", "sglang", "trtllm"])
+@pytest.mark.parametrize("engine", ["vllm", "vllm-push", "vllm-mooncake", "sglang"])
 async def test_a_sound_pair_passes_and_nothing_is_left_on_it(pair, run, engine):
     prefill, decode = await pair(engine)
     entry = {"url": prefill.url, "bootstrap_port": prefill.bootstrap_port}
@@ -110,9 +112,55 @@ async def test_a_bad_key(pair, run, engine):
     assert await run(*engines, engine=engine, engine_api_key="right-key") == (0, [])
 
 
-async def test_swapped_roles_get_no_request(pair, run):
-    prefill, decode = await pair("sglang")
-    status, findings = await run(engine="sglang", prefill=[decode.url], decode=[prefill.url])
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+async def test_roles_that_cannot_be_verified_are_a_warning(pair, run, engine):
+    prefill, decode = await pair(engine, dev_mode=False)
+    only(await run(prefill, decode, engine=engine), 0, "warn roles", prefill.url, decode.url)
+    assert "KV moved" in run.output
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"prices": {"smi": PRICE, "*": PRICE}}, "nobody serves smi"),
+        ({"prices": {"fast": PRICE, "sim": PRICE}, "aliases": {"fast": "sim"}}, "Give the price for sim"),
+        ({"aliases": {"fast": "smi"}}, "fast stands for smi"),
+        ({"tenants": {"acme": {"keys": ["k" * 16], "models": ["si*", "big-*"]}}}, "big-*, which matches no"),
+    ],
+)
+async def test_a_misspelt_model_name_in_the_settings(pair, run, settings, words):
+    only(await run(*await pair(), **settings), 0, "warn", words)
+
+
+async def test_a_model_that_would_be_free(pair, run):
+    engines = await pair()
+    for engine in engines:
+        engine.adapters = ["tuned"]
+    only(await run(*engines, prices={"sim": PRICE}), 0, "tuned has no price")
+
+
+@pytest.mark.parametrize(
+    ("engine", "tuned", "flags"),
+    [
+        ("sglang", {"scheduling": "shortest"}, ["--enable-hierarchical-cache", "shortest-prefill-first"]),
+        (
+            "vllm",
+            {"scheduling": "capped", "scale_out": True},
+            ["--kv-offloading-size", "--long-prefill-token-threshold", "--enable-scale-out"],
+        ),
+    ],
+)
+async def test_flags_that_help_are_recommended_until_they_are_set(pair, run, engine, tuned, flags):
+    assert await run(*await pair(engine), engine=engine) == (0, [])
+    assert [flag for flag in flags if flag in run.output] == flags
+    await run(*await pair(engine, tuned | {"step_tokens": 4096, "host_kv_tokens": 2_000_000}), engine=engine)
+    assert "\ntip " not in run.output
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_swapped_roles_get_no_request(pair, run, engine):
+    prefill, decode = await pair(engine)
+    status, findings = await run(engine=engine, prefill=[decode.url], decode=[prefill.url])
     assert (status, len(findings)) == (1, 2)
     assert f"prefill {decode.url}: it was started for the role decode" in findings[0]
     assert not prefill.requests and not decode.requests
@@ -168,8 +216,13 @@ async def test_a_prefill_that_hands_nothing_over(pair, run):
 
 
 async def test_a_decode_that_answers_without_the_kv(start, run):
-    prefill, alone = await start("vllm", "prefill"), await start("vllm", "whole")
-    only(await run(prefill, decode=[alone.url]), 1, "KV did not move", "computed the prompt itself")
+    prefill, alone = await start("vllm", "prefill"), await start("vllm", "whole", dev_mode=False)
+    status, findings = await run(prefill, decode=[alone.url])
+    assert (status, "KV did not move" in findings[-1], "computed the prompt itself" in findings[-1]) == (
+        1,
+        True,
+        True,
+    )
 
 
 async def test_an_engines_error_is_quoted_without_the_key_or_control_characters(pair, run):

@@ -18,6 +18,7 @@ VLLM_CACHE_TOKENS = 5824
 KV_BYTES_PER_TOKEN = 46_080
 LLAMACPP_SLOTS = 2
 STORE_PORT = 50051  # free, since the store has a network namespace of its own
+TEMPLATE = Path(__file__).with_name("reasoning.jinja")
 PORT_NAMES = ("http", "transfer", "events", "replay")
 
 Ports = dict[str, int]
@@ -58,6 +59,7 @@ def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Lau
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --enforce-eager
         --max-model-len {CONTEXT_TOKENS} --max-num-seqs 8 --block-size {VLLM_BLOCK_TOKENS}
         --kv-cache-memory-bytes {VLLM_CACHE_TOKENS * KV_BYTES_PER_TOKEN} --enable-prompt-tokens-details
+        --chat-template '{TEMPLATE}' --enable-auto-tool-choice --tool-call-parser pythonic
         --kv-transfer-config '{json.dumps(transfer)}'
         --kv-events-config '{kv_events(ports, enable_kv_cache_events=True)}'
     """
@@ -73,13 +75,19 @@ def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Lau
     return Launch(command, LOCAL_AND_QUIET | environment)
 
 
+def with_render_routes(ports: Ports) -> Launch:
+    """The other vLLM prefill servers lack them, so that both ways of slicing are tested."""
+    launch = vllm("NixlConnector", "kv_producer", ports)
+    return launch._replace(command=[*launch.command, "--enable-scale-out"])
+
+
 def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
     flags = f"""
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --disable-overlap-schedule --skip-server-warmup --sleep-on-idle
         --context-length {CONTEXT_TOKENS} --max-total-tokens {2 * CONTEXT_TOKENS} --max-running-requests 8
-        --enable-cache-report --enable-metrics
+        --enable-cache-report --enable-metrics --chat-template '{TEMPLATE}'
         --disaggregation-mode {mode} --disaggregation-transfer-backend {backend}
         --disaggregation-bootstrap-port {ports["transfer"]}
     """
@@ -152,7 +160,7 @@ def vllm_store(ports: Ports) -> Launch:
 
 
 LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
-    "vllm-prefill": partial(vllm, "NixlConnector", "kv_producer"),
+    "vllm-prefill": with_render_routes,
     "vllm-decode": partial(vllm, "NixlConnector", "kv_consumer"),
     "vllm-doomed": partial(vllm, "NixlConnector", "kv_consumer"),
     "sglang-prefill": partial(sglang, "prefill"),

@@ -280,7 +280,10 @@ class Vllm(Dialect):
             "long_prefill_token_threshold": settings.prompt_step_tokens * (settings.scheduling == "capped"),
         }
         parallel = {"data_parallel_size": settings.ranks, "is_moe_model": settings.lockstep}
-        return json_response({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel}})
+        role = {"prefill": "kv_producer", "decode": "kv_consumer"}.get(self.engine.role)
+        transfer = {"kv_role": role} if role else None
+        config = {"scheduler_config": scheduler, "parallel_config": parallel, "kv_transfer_config": transfer}
+        return json_response({"vllm_config": config})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         settings, counters = self.settings, self.counters

@@ -1,0 +1,83 @@
+"""Engine flags that would let a working pool serve more. docs/results.md has the figures behind them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pdproxy.apis import APIS
+from pdproxy.apis.body import Body
+from pdproxy.check.findings import Finding, some, tip
+from pdproxy.engines.base import Facts
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pool import Pool
+from pdproxy.flow.tokenizer import tokenize
+
+_QUESTION = Body({}).edited({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+_NO_TIER = (
+    "reports no KV tier beyond the GPU. When the conversations outgrow that cache, most of their prompts "
+    "are computed again."
+)
+_INTERLEAVING = (
+    "pdproxy slices long prompts to let short ones pass, but the engine can do that at every step."
+)
+
+
+class _Advice(NamedTuple):
+    applies: Callable[[Facts], bool]
+    text: str
+    fix: str
+
+
+_FOR_PREFILL = {
+    "sglang": (
+        _Advice(
+            lambda facts: not facts.offloads,
+            _NO_TIER,
+            "Add --enable-hierarchical-cache, with the largest --hicache-ratio that host memory allows.",
+        ),
+        _Advice(
+            lambda facts: facts.interleaves is False,
+            f"finishes a long prompt before it starts a short one. {_INTERLEAVING}",
+            "Add --schedule-policy shortest-prefill-first.",
+        ),
+    ),
+    "vllm": (
+        _Advice(
+            lambda facts: not facts.offloads,
+            _NO_TIER,
+            "Add --kv-offloading-size with the GiB of host memory to use, unless it has a tier already.",
+        ),
+        _Advice(
+            lambda facts: not facts.interleaves,
+            f"by default finishes a long prompt before it starts a short one. {_INTERLEAVING}",
+            "Add --long-prefill-token-threshold 1024, unless it has that flag.",
+        ),
+    ),
+}
+
+
+async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
+    """`prefills` has one endpoint for each prefill server that works."""
+    maker = pool.settings.engine.partition("-")[0]
+    findings = list(_from_facts(maker, prefills))
+    if maker == "vllm" and (urls := [each.server.url for each in prefills if not await _renders(pool, each)]):
+        text = (
+            "gives no token ids for Messages and Responses. Their long prompts can be sliced only at a few "
+            "turns, and each slice is tokenized anew."
+        )
+        findings.append(tip(f"prefill {some(urls)}", text, "Add --enable-scale-out."))
+    return findings
+
+
+def _from_facts(maker: str, prefills: Sequence[Endpoint]) -> Iterator[Finding]:
+    # A server that reports no capacity has told us nothing, so its defaults are no evidence.
+    informed = [each for each in prefills if each.facts.capacity_tokens]
+    for advice in _FOR_PREFILL.get(maker, ()):
+        if urls := [each.server.url for each in informed if advice.applies(each.facts)]:
+            yield tip(f"prefill {some(urls)}", advice.text, advice.fix)
+
+
+async def _renders(pool: Pool, prefill: Endpoint) -> bool:
+    body = _QUESTION.edited({"model": next(iter(prefill.models), "")})
+    timeout_s = pool.settings.probe_timeout_s
+    tokens = await tokenize(pool.handshake, prefill, APIS["/v1/messages"], body, timeout_s=timeout_s)
+    return tokens is not None and tokens.ids is not None
