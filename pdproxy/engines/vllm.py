@@ -27,6 +27,8 @@ _FOR_PREFILL = (
 )
 _TRUNCATING_APIS = ("chat", "completions")
 _COMPLETIONS = APIS["/v1/completions"]
+_PROMPT_IDS = "prompt_token_ids"
+_PASS_IDS_FROM_BYTES = 16 * 1024  # A shorter prompt is tokenized in a few milliseconds.
 _NO_SUCH_RANK = 2**20
 
 
@@ -43,14 +45,13 @@ class Vllm(Handshake):
         return Leg(request.api.path, body, headers)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        body = without_tool_call(request.api, one_token(request.api, request.body))
-        return self.leg(request, prefill, body.edited({PARAMS: _FOR_PREFILL}))
+        return self.leg(request, prefill, for_prefill(request, request.body).edited({PARAMS: _FOR_PREFILL}))
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         params = prefill_answer.get(PARAMS) if isinstance(prefill_answer, dict) else None
         if not params or not isinstance(params, dict) or params.get("do_remote_decode"):
             return None
-        return self.leg(request, decode, request.body.edited({PARAMS: params}))
+        return self.leg(request, decode, for_decode(request, params, prefill_answer))
 
     def may_fail_on_own_output(self, request: Request) -> bool:
         return _names_a_tool(request.api, request.body)
@@ -99,12 +100,34 @@ class Vllm(Handshake):
         return vllm_facts.read_server_info(raw, facts)
 
 
+def for_prefill(request: Request, body: Body) -> Body:
+    """`body` as a prefill leg, still without its transfer params."""
+    body = _without_tool_call(request.api, one_token(request.api, body))
+    return body.edited({"return_token_ids": True}) if _passes_token_ids(request) else body
+
+
+def for_decode(request: Request, params: dict[str, Any], prefill_answer: Any) -> Body:
+    if _passes_token_ids(request) and (ids := prefill_answer.get(_PROMPT_IDS)):
+        params = params | {_PROMPT_IDS: ids}
+    return request.body.edited({PARAMS: params})
+
+
+def _passes_token_ids(request: Request) -> bool:
+    """With prefill's token ids, decode skips tokenizing, which is much of a warm turn's wait.
+
+    Only chat returns them. Decode then has no text of the prompt to return.
+    """
+    body = request.body
+    is_long = len(body.fields.get("messages", b"")) >= _PASS_IDS_FROM_BYTES
+    return is_long and request.api.name == "chat" and not body.flag("return_prompt_text")
+
+
 def unsplit_prefill(request: Request) -> Body:
     """The request for one token, as vLLM accepts it without transfer params."""
-    return without_tool_call(request.api, without_thinking_budget(one_token(request.api, request.body)))
+    return _without_tool_call(request.api, without_thinking_budget(one_token(request.api, request.body)))
 
 
-def without_tool_call(api: Api, body: Body) -> Body:
+def _without_tool_call(api: Api, body: Body) -> Body:
     """Keep vLLM from reading a lone token as a tool's arguments, which it would fail to parse as JSON.
 
     The arguments begin with a brace, so this stop sequence leaves no text to parse. Changing `tool_choice`

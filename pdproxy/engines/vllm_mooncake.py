@@ -9,8 +9,8 @@ from typing import Any
 
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.rawjson import loads
-from pdproxy.engines.base import Facts, Leg, Peer, Request, one_token
-from pdproxy.engines.vllm import PARAMS, Vllm, without_tool_call
+from pdproxy.engines.base import Facts, Leg, Peer, Request
+from pdproxy.engines.vllm import PARAMS, Vllm, for_decode, for_prefill
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 _ENGINE_IDS = "engine_ids"
@@ -23,10 +23,8 @@ class VllmMooncake(Vllm):
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id}
-        body = one_token(request.api, request.body).edited(_NO_EARLY_END | {PARAMS: params})
-        return self.leg(
-            request, prefill._replace(rank=_rank(request, prefill)), without_tool_call(request.api, body)
-        )
+        body = for_prefill(request, request.body.edited(_NO_EARLY_END)).edited({PARAMS: params})
+        return self.leg(request, prefill._replace(rank=_rank(request, prefill)), body)
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         engine_id = prefill.facts.details.get(_ENGINE_IDS, {}).get(_rank(request, prefill))
@@ -40,7 +38,7 @@ class VllmMooncake(Vllm):
             "remote_engine_id": engine_id,
             "remote_bootstrap_addr": _bootstrap_address(prefill),
         }
-        return self.leg(request, decode, request.body.edited({PARAMS: params}))
+        return self.leg(request, decode, for_decode(request, params, prefill_answer))
 
     def bootstrap_url(self, prefill: Peer) -> str:
         return f"{_bootstrap_address(prefill)}/query"

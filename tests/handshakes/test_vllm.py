@@ -8,6 +8,10 @@ from tests.sim.legs import CHAT, MESSAGES, RESPONSES
 from tests.support.rig import until
 
 THINKING = {"thinking": {"type": "enabled", "budget_tokens": 4}}
+NAMED_TOOL = {
+    "tools": [{"name": "read", "input_schema": {}}],
+    "tool_choice": {"type": "tool", "name": "read"},
+}
 
 
 async def test_mooncake_keeps_the_kv_when_the_first_token_ends_the_answer(tmp_path):
@@ -75,3 +79,25 @@ def test_vllms_blocks_are_shared_out_among_its_ranks():
     facts = Vllm().read_facts(metrics, prefill=True)
     assert (facts.ranks, facts.capacity_tokens) == (2, 800)
     assert facts.kv_layout == {"page_size": "16", "kv_dtype": "fp8"}
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-push", "vllm-mooncake"])
+async def test_decode_gets_the_token_ids_of_a_long_chat_and_the_client_does_not(name, tmp_path):
+    async with rig_for(name, tmp_path) as rig:
+        for topic, passed in (("short", False), ("long " * 4000, True)):
+            body = request(CHAT, topic)
+            answer = await rig.post(CHAT, body)
+            assert answer.text == right_text(rig, CHAT, body)
+            assert not answer.json.get("prompt_token_ids")
+            ids = rig.decode.requests[-1].body["kv_transfer_params"].get("prompt_token_ids", [])
+            assert len(ids) == counts(CHAT, answer)[0] * passed
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-store", "vllm-push", "vllm-mooncake"])
+async def test_a_named_tool_does_not_fail_the_one_token_leg(name, tmp_path):
+    async with rig_for(name, tmp_path) as rig:
+        assert (await rig.post(MESSAGES, request(MESSAGES, **NAMED_TOOL))).json["content"][0][
+            "name"
+        ] == "read"
+        assert rig.prefill.requests[-1].body["tool_choice"] == NAMED_TOOL["tool_choice"]
+        assert rig.decode.counters["transfers"] == 1

@@ -51,6 +51,9 @@ class Vllm(Dialect):
         return f"cmpl-{base}" if call.api == "completions" else f"chatcmpl-{base}"
 
     def check(self, call: Call) -> None:
+        if call.api == "chat" and (ids := self.params(call).get("prompt_token_ids")):
+            for choice in call.choices:  # They replace the messages, unchecked.
+                choice.prompt, choice.prompt_tokens = model.from_ids(ids), len(ids)
         self._check_body(call)
         rank = call.headers.get("x-data-parallel-rank", "")
         self.place(call, int(rank) if rank.isdecimal() else None)
