@@ -61,6 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--session-header", action="append", metavar="NAME", help="repeatable [x-session-affinity]")
     add("--no-sessions", action="store_true", help="send no session header")
+    add("--retries", type=int, default=0, metavar="N", help="how often a 429 or 503 is sent again [0]")
+    add("--max-context", type=int, metavar="TOKENS", help="end a conversation before a longer prompt")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
@@ -90,14 +92,16 @@ async def _replay(workload: Workload, args: argparse.Namespace) -> dict[str, Any
     # No limit on connections, or the client would queue what the router should. Idle ones close before 5 s.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as client:
-        player = Player(client, await _target(client, args), args.speed)
+        player = Player(client, await _target(client, args), args.speed, args.retries)
         print(
             f"Playing {workload.name} for {end_s / args.speed:.0f} s; {workload.unit}: {load:g}",
             file=sys.stderr,
         )
         progress = asyncio.create_task(_show_progress(player, end_s))
         try:
-            flights = await player.play(workload.users(load, args.seed), start_s, end_s)
+            flights = await player.play(
+                workload.within(args.max_context).users(load, args.seed), start_s, end_s
+            )
         finally:
             progress.cancel()
     scenario = Scenario(ttft_target_s=args.ttft_target, tpot_target_s=args.tpot_target)
@@ -145,7 +149,6 @@ async def _show_progress(player: Player, end_s: float) -> None:
 
 
 def _print_notes(result: dict[str, Any], args: argparse.Namespace) -> None:
-
     for cause, count in result["failures"].items():
         print(f"{count:,} failed: {cause}")
     if not result["requests"]:

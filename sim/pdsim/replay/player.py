@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -32,10 +32,19 @@ class Failed(Exception):
     """A request got no whole answer. The message is general, so that failures can be tallied."""
 
 
+class Refused(Failed):
+    """The router asks the client to send the request again later."""
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 class Player:
     """All times are the workload's: wall-clock seconds multiplied by `speed`."""
 
-    def __init__(self, client: aiohttp.ClientSession, target: Target, speed: float) -> None:
+    def __init__(self, client: aiohttp.ClientSession, target: Target, speed: float, retries: int = 0) -> None:
+        self.retries = retries
         self.client = client
         self.target = target
         self.speed = speed
@@ -62,7 +71,7 @@ class Player:
             # Traffic goes on meanwhile, or the last requests would have the fleet to themselves.
             while unfinished and self.now < end_s + GRACE_S:
                 await self._tick()
-                unfinished = [f for f in unfinished if f.tpot_s == math.inf and not f.refused]
+                unfinished = [f for f in unfinished if not f.ended]
             for task in self._tasks:
                 task.cancel()
         return counted
@@ -91,27 +100,52 @@ class Player:
         return self.flights[-1]
 
     async def _user(self, first: Flight, rest: Iterator[Turn]) -> None:
-        await self._send(first)
-        for turn in rest:
+        await self._turn(first)
+        await self._converse(rest)
+
+    async def _converse(self, turns: Iterable[Turn]) -> None:
+        for turn in turns:
             await asyncio.sleep(turn.think_s / self.speed)
-            await self._send(self._arrive(turn, self.now))
+            await self._turn(self._arrive(turn, self.now))
+
+    async def _turn(self, flight: Flight) -> None:
+        """Send a request, again if it is refused, and then play the sub-agents that its answer starts."""
+        while True:
+            try:
+                await self._send(flight)
+            except Refused as refusal:
+                flight.refusals += 1
+                if flight.refusals <= self.retries:
+                    await asyncio.sleep(refusal.retry_after_s)
+                    continue
+                self._fail(flight, str(refusal))
+            except Failed as problem:
+                self._fail(flight, str(problem))
+            except (aiohttp.ClientError, ValueError) as problem:
+                self._fail(flight, type(problem).__name__)
+            break
+        flight.end(self.now)
+        async with asyncio.TaskGroup() as group:
+            for turns in flight.request.sub_agents:
+                group.create_task(self._converse(turns))
+
+    def _fail(self, flight: Flight, cause: str) -> None:
+        self.failures[cause] += 1
+        flight.refused, flight.ttft_s = True, math.inf
 
     async def _send(self, flight: Flight) -> None:
         request = flight.request
         body = chat_body(request, self.target.model, unique=f"sent at {flight.arrived_at}")
         session = dict.fromkeys(self.target.session_headers, request.session) if request.session else {}
         headers = {"content-type": "application/json"} | self.target.headers | session
-        try:
-            async with self.client.post(
-                f"{self.target.url}/v1/chat/completions", data=body, headers=headers
-            ) as response:
-                if response.status != 200:
-                    raise Failed(f"status {response.status}")
-                await self._read(response, flight)
-        except (Failed, aiohttp.ClientError, ValueError) as problem:
-            self.failures[str(problem) if isinstance(problem, Failed) else type(problem).__name__] += 1
-            flight.refused, flight.ttft_s = True, math.inf
-        flight.end(self.now)
+        url = f"{self.target.url}/v1/chat/completions"
+        async with self.client.post(url, data=body, headers=headers) as response:
+            if response.status in (429, 503):
+                wait = response.headers.get("retry-after", "")
+                raise Refused(f"status {response.status}", int(wait) if wait.isdecimal() else 1)
+            if response.status != 200:
+                raise Failed(f"status {response.status}")
+            await self._read(response, flight)
 
     async def _read(self, response: aiohttp.ClientResponse, flight: Flight) -> None:
         usage: dict[str, Any] = {}
