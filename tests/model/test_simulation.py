@@ -48,7 +48,7 @@ def test_a_short_prompt_waits_for_a_long_one_unless_the_engine_interleaves():
     requests = (0, 1, 51_200, 1), (0.1, 2, 512, 1)
     roomy = replace(PAIR, prefills=(replace(PAIR.prefills[0], kv_tokens=60_000),))
     assert play(roomy, *requests)[1].ttft_s > 4.9
-    assert play(replace(roomy, batch_tokens=8192, long_prefill_tokens=2048), *requests)[1].ttft_s < 0.5
+    assert play(replace(roomy, batch_tokens=8192, long_prefill_tokens=2048), *requests)[1].ttft_s < 1.1
 
 
 def test_a_prefill_stalls_the_batch_of_an_unsplit_engine():

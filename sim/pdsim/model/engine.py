@@ -172,10 +172,10 @@ class Server:
         self._decode_step_s = hardware.step_s + max([each.decode_s for each in self.ranks])
 
     def _advance(self) -> None:
-        if not self._computing:
+        if self._marks and not self._computing:
             steps = (self.clock.now - self._decoded_at) / self._decode_step_s
             self._decoded += steps * self.hardware.tokens_per_step
-            self._decoded_at = self.clock.now
+        self._decoded_at = self.clock.now
 
     def _set_alarm(self) -> None:
         if self._marks and not self._computing:

@@ -66,13 +66,15 @@ class PrefillQueue:
         self._loaded: deque[Prompt] = deque()
         self._link_free_at = 0.0
         self._budget = scenario.batch_tokens or math.inf
-        self._cap = scenario.long_prefill_tokens or math.inf
+        self._cap = math.inf
 
     def start_step(self) -> int:
         """Fill a step, and return the number of tokens in it."""
         self.load_s = 0.0
         if not (self.running or self.waiting or self._loaded):
             return 0
+        if cap := self._scenario.long_prefill_tokens:  # vLLM lifts the cap for a prompt that is alone.
+            self._cap = cap if len(self.running) + len(self.waiting) + len(self._loaded) > 1 else math.inf
         shortest_first = self._scenario.shortest_first
         budget, reserved = self._budget, self._sort_and_reserve() if shortest_first else 0
         tokens = 0

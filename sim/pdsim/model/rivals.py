@@ -125,7 +125,12 @@ class Side:
         return self._least(lambda each: each.uncached - each.weighted_hit(flight))
 
     def dynamo_affinity(self, flight: Flight) -> Seen:
-        return self._pinned(flight, self.dynamo)
+        """A new session is placed as by `dynamo`, with ties going to the fewest sessions. Then it stays."""
+
+        def cost(each: Seen) -> float:
+            return each.uncached - each.weighted_hit(flight) + each.sessions / 1e6
+
+        return self._pinned(flight, lambda _: self._least(cost))
 
     def lmetric(self, flight: Flight) -> Seen:
         tokens = flight.request.input_tokens

@@ -44,7 +44,7 @@ class Runs:
 
     def get(self, workload: Workload, load: float, policy: str, scenario: Scenario, seed: int) -> Run:
         inputs = (workload.name, _sample(workload), float(load), policy, scenario, seed)
-        key = xxh3_64(repr((_code(ours=policy == PDPROXY), inputs)).encode()).hexdigest()
+        key = f"{_code(ours=policy == PDPROXY)}-{xxh3_64(repr(inputs).encode()).hexdigest()}"
         if key not in self._known:
             self._read_new_lines()
         if key not in self._known:

@@ -1,0 +1,153 @@
+"""The modelled engines and clients, against figures worked out by hand."""
+
+import random
+from collections import OrderedDict
+from dataclasses import replace
+
+import pytest
+
+from pdsim.model.cache import PrefixCache
+from pdsim.model.fleets import FLEETS
+from pdsim.model.runs import Runs
+from pdsim.model.scenario import Hardware, Scenario
+from pdsim.model.simulation import Simulation, simulate
+from pdsim.workloads import BUILT_IN, Request, Turn, Workload
+from pdsim.workloads.requests import clip, merged
+
+RANK = Hardware(1024, 20_480, step_s=0, step_per_request_s=0)
+DECODE = Hardware(1024, 10**6, step_s=1e-6, step_per_request_s=0, prefix_cache=False)
+PAIR = Scenario(
+    (RANK,),
+    (DECODE,),
+    batch_tokens=1024,
+    page_tokens=64,
+    tokenize_tokens_per_s=1e12,
+    transfer_tokens_per_s=1e12,
+    duration_s=1000,
+    warm_up_share=0,
+)
+
+
+def request(text, tokens, output=1, **more):
+    return Request(tokens, output, ((text << 20, tokens // 64),), **more)
+
+
+def fixed(*users, closed=False):
+    return Workload("fixed", "", lambda *_: map(iter, users), closed, 1)
+
+
+def play(scenario, *requests):
+    """Each request is (arrival, which text, prompt tokens, and perhaps output tokens)."""
+    users = [[Turn(at_s, request(*rest))] for at_s, *rest in requests]
+    return simulate(fixed(*users), 1, "round-robin", scenario, 1).flights
+
+
+def ttfts(scenario, *requests):
+    return pytest.approx([flight.ttft_s for flight in play(scenario, *requests)], abs=0.001)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cache_of_runs_equals_a_cache_of_single_blocks(seed):
+    rng, cache, blocks, prompts = random.Random(seed), PrefixCache(64 * 60), OrderedDict(), [()]
+    for number in range(400):
+        start = clip(rng.choice(prompts[-12:]), 0, rng.randrange(40))
+        runs = merged([*start, (100 * number, rng.randrange(15))])
+        prompts.append(runs)
+        ids = Request(0, 0, runs).block_ids()
+        assert cache.hit_tokens(runs) == 64 * next(
+            (at for at, each in enumerate(ids) if each not in blocks), len(ids)
+        )
+        kept = rng.choice([len(ids), rng.randrange(len(ids) + 1)])
+        cache.store(runs, 64 * kept)
+        for each in reversed(ids[:kept]):
+            blocks[each] = blocks.pop(each, None)
+        while len(blocks) > 60:
+            blocks.popitem(last=False)
+
+
+@pytest.mark.parametrize(("engine", "seconds"), [("vllm", 2 + 1), ("sglang", 2)])
+def test_a_host_hit_costs_its_load_which_sglang_overlaps_with_computing(engine, seconds):
+    tiered = replace(
+        PAIR, prefills=(replace(RANK, host_tokens=10**6),), host_tokens_per_s=1024, engine=engine
+    )
+    *_, again = play(tiered, (0, 1, 2048), (10, 2, 20_480), (50, 1, 3072))
+    assert (again.computed_tokens, again.ttft_s) == (1024, pytest.approx(seconds, abs=0.001))
+
+
+def test_a_load_from_the_store_takes_time_and_gpu_memory_but_not_the_step():
+    shared = replace(PAIR, prefills=(RANK,), store_tokens=10**6, store_tokens_per_s=1024)
+    warm_up = (0, 1, 10_240), (20, 2, 20_480)
+    assert ttfts(shared, *warm_up, (50, 1, 11_264), (51, 3, 1024)) == [10, 20, 10 + 1, 1]
+    assert ttfts(shared, *warm_up, (50, 1, 11_264), (51, 3, 10_240)) == [10, 20, 10 + 1, 10 + 10]
+
+
+def test_ranks_in_lockstep_wait_for_the_busiest():
+    wide = replace(PAIR, prefills=(replace(RANK, ranks=2),))
+    alone_s, together_s = 0.7 + 0.3 / 2, 0.7 + 0.3 * (1024 + 64) / 2048
+    assert ttfts(wide, (0, 1, 2048), (0.1, 2, 64)) == [alone_s + together_s, alone_s + together_s - 0.1]
+
+
+def test_a_prompt_on_one_decode_rank_stalls_the_others():
+    unsplit = replace(PAIR, prefills=(), decodes=(replace(DECODE, step_s=0.01, ranks=2),))
+    first, _ = play(unsplit, (0, 1, 64, 1001), (1, 2, 10_240))
+    assert first.tpot_s == pytest.approx(0.01 + 8.5 / 1000, rel=0.01)
+
+
+def test_shortest_first_lets_past_only_what_fits_into_a_step():
+    requests = (0, 1, 8192), (0.4, 2, 2048), (0.5, 3, 512)
+    assert ttfts(PAIR, *requests) == [8, 9.6, 10]
+    assert ttfts(replace(PAIR, shortest_first=True), *requests) == [9, 10.1, 1.5]
+
+
+def test_the_cap_on_one_prompt_applies_only_beside_others():
+    capped = replace(PAIR, prefills=(replace(RANK, step_s=0.1),), long_prefill_tokens=256)
+    assert ttfts(capped, (0, 1, 2048)) == [2.2]
+    assert ttfts(capped, (0, 1, 2048), (0.1, 2, 256)) == [1.1 + 0.6 + 0.85, 1.1 + 0.6 - 0.1]
+
+
+def test_a_decode_step_grows_with_the_context():
+    slow = replace(PAIR, decodes=(replace(DECODE, step_s=0.01, step_per_context_token_s=1e-6),))
+    assert play(slow, (0, 1, 10_000, 100))[0].tpot_s == pytest.approx(0.01 + 0.01005)
+
+
+def test_prompts_queue_for_the_tokenizer_and_sglang_tokenizes_both_legs_at_once():
+    slow = replace(PAIR, tokenize_tokens_per_s=256, tokenizers_per_rank=1)
+    assert ttfts(slow, (0, 1, 1024), (0, 2, 1024)) == [4 + 1 + 4, 8 + 1 + 4]
+    assert ttfts(replace(slow, engine="sglang"), (0, 1, 1024), (0, 2, 1024)) == [4 + 1, 8 + 1]
+
+
+def test_a_conversation_waits_for_its_sub_agents_which_run_side_by_side():
+    helpers = [Turn(5, request(2, 1024))], [Turn(7, request(3, 1024)), Turn(1, request(4, 1024))]
+    turns = [Turn(0, request(1, 1024, sub_agents=helpers)), Turn(2, request(5, 1024))]
+    flights = simulate(fixed(turns), 1, "round-robin", PAIR, 1).flights
+    assert [flight.arrived_at for flight in flights] == pytest.approx([0, 6, 8, 10, 13], abs=0.001)
+
+
+@pytest.mark.parametrize(("retries", "ttft_s"), [(2, 2 * 30 + 1), (1, float("inf"))])
+def test_a_refused_request_is_sent_again_and_counts_as_one_miss(retries, ttft_s):
+    simulation = Simulation("round-robin", replace(PAIR, retries=retries, ttft_target_s=100), 1)
+    (router,) = simulation.routers
+    serve = router.serve
+    router.serve = lambda flight: serve(flight) if flight.refusals == 2 else flight.on_refusal(flight, 30)
+    summary = simulation.play(fixed([Turn(0, request(1, 1024))], closed=True), 1).summary()
+    assert (summary["requests"], summary["attainment"], summary["refused"]) == (1, 0, 1)
+    assert summary["ttft_max_s"] == pytest.approx(ttft_s, abs=0.001)
+
+
+@pytest.mark.parametrize("policy", ["sticky", "dynamo-affinity", "llm-d-agentic"])
+def test_the_affine_rivals_keep_sessions_warm_until_their_server_is_lost(policy):
+    fleet = replace(FLEETS["tiered"], prefills=FLEETS["tiered"].prefills[:2], duration_s=600)
+    steady, hurt = (
+        simulate(BUILT_IN["agents"], 20, policy, replace(fleet, lose_prefill_at_s=at_s), 1).summary()
+        for at_s in (None, 300)
+    )
+    assert steady["cache_hits"] > 0.93
+    assert 0.8 < hurt["cache_hits"] < steady["cache_hits"]
+
+
+def test_a_finished_run_is_read_back_unless_an_input_differs(tmp_path):
+    path, fleet = tmp_path / "runs.jsonl", Scenario(duration_s=20)
+    first = Runs(path).get(BUILT_IN["uniform"], 2, "smg", fleet, 1)
+    assert Runs(path).get(BUILT_IN["uniform"], 2, "smg", fleet, 1) == first
+    assert Runs(path).get(BUILT_IN["uniform"], 2, "smg", replace(fleet, page_tokens=64), 1) != first
+    assert len(path.read_text().splitlines()) == 2
