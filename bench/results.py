@@ -1,207 +1,283 @@
-"""The simulations behind docs/results.md. Each section prints its table in Markdown."""
+"""Prints every simulated table of docs/results.md. Run it as `make results TRACES=folder`."""
 
 import argparse
 import gc
 import heapq
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
-from pdproxy.routing import homes, line, planner, pricing
-from pdsim.model.goodput import find_goodput
+from bench.comparison import OURS, SEEDS, Comparison, Entrant, Figures
+from bench.tables import print_table
+from pdsim.model.fleets import FLEETS, fleet_for, with_engine
 from pdsim.model.report import plot
-from pdsim.model.rivals import RIVALS
-from pdsim.model.scenario import DECODE_H200, PREFILL_H200, Scenario
-from pdsim.model.simulation import LIMIT, PDPROXY, POLICIES, quantile, simulate
-from pdsim.model.study import Result, Study
-from pdsim.workloads import BUILT_IN, Turn, Workload, open_workload
+from pdsim.model.runs import Runs
+from pdsim.model.scenario import DECODE_H200, Scenario
+from pdsim.model.simulation import PDPROXY, simulate
+from pdsim.model.study import Study
+from pdsim.workloads import BUILT_IN, Turn, Workload, WorkloadError, open_workload
 
 AGENTS, MOONCAKE = "coding-agents.jsonl", "mooncake-conversation.jsonl"
-REFERENCE = Scenario()
-SEEDS = (1, 2, 3)
-NO_HOMES = "no homes on decode"
-ABLATIONS = {
-    "no eviction charge": lambda: patch.object(pricing, "EVICTION_PRICE", 0),
-    "no late binding": lambda: patch.object(planner.Planner, "delay_s", lambda *_: 0),
-    "first come, first served": lambda: patch.object(line, "AGEING", 1e4),
-    "no price on a missed target": lambda: patch.multiple(pricing, MISS_PRICE=0, HARM=0),
-    NO_HOMES: lambda: patch.object(homes, "LONGEST_GAPS", 0),
+SMALL_CACHE = FLEETS["small-cache"]
+SCENARIOS = {
+    # Each with a number of conversations near the best rival's goodput, where the searches start.
+    "`tiered`": (FLEETS["tiered"], 250),
+    "`wide-ep`": (FLEETS["wide-ep"], 250),
+    "`wide-ep-shortest`": (FLEETS["wide-ep-shortest"], 400),
+    "`wide-ep-gpu-only`": (FLEETS["wide-ep-gpu-only"], 48),
+    "`store`": (FLEETS["store"], 440),
+    "`small-cache`": (SMALL_CACHE, 64),
+    "`small-cache`, SGLang": (with_engine(SMALL_CACHE, "sglang"), 64),
+    "`small-cache`, `auto`": (replace(SMALL_CACHE, disaggregate="auto"), 76),
+    "`tiered`, capped": (replace(FLEETS["tiered"], long_prefill_tokens=2048), 300),
 }
+SIX = [f"`{name}`" for name in FLEETS]
+HEADLINE = list(SCENARIOS)[:8]
+BUILT_IN_RUNS = {
+    # Seconds of traffic, and a load near the goodput of half a fleet.
+    "agents": (1500, 110),
+    "sub-agents": (1000, 64),
+    "chat": (150, 400),
+    "summarising": (400, 1.6),
+    "writing": (400, 8),
+    "uniform": (300, 3),
+}
+POINTS = {
+    # A multiple of the best rival's goodput, and what is changed.
+    "Half the load": (0.5, {}),
+    "The rival's goodput": (1, {}),
+    "Twice the load": (2, {}),
+    "No session headers": (1, {"sessions": False}),
+    "4 replicas": (1, {"replicas": 4}),
+}
+FIGURE_COLUMNS = ["In target", "Requests/s", "Cache hits", "TTFT p50 (s)", "p99", "Max"]
 
 
-class Runs:
-    """Simulations, each done once and kept in a file so that an interrupted run can go on."""
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.runs = Runs(args.runs)
+        self.trace = cache(lambda name: open_workload(str(args.traces / name)))
+        self.agents_on = cache(lambda label: self.compare(self.trace(AGENTS), *SCENARIOS[label]))
 
-    def __init__(self, traces: Path, store: Path, plots: Path | None) -> None:
-        self.store, self.plots = store, plots
-        self.workload = cache(lambda name: BUILT_IN.get(name) or open_workload(str(traces / name)))
-        self.known = dict(map(json.loads, store.read_text().splitlines())) if store.exists() else {}
-
-    def one(self, name, load, policy, scenario, seed, ablation=""):
-        key = repr((policy, name, float(load), seed, ablation, scenario))
-        if key not in self.known:
-            with ABLATIONS.get(ablation, lambda: patch.dict({}))():
-                outcome = simulate(self.workload(name), load, policy, scenario, seed)
-            ttfts = sorted(flight.ttft_s for flight in outcome.flights)
-            self.known[key] = outcome.summary(), [quantile(ttfts, at / 400) for at in range(1, 401)]
-            with self.store.open("a") as file:
-                print(json.dumps([key, self.known[key]]), file=file)
-        return self.known[key]
-
-    def mean(self, name, load, policy, scenario=REFERENCE, seeds=SEEDS, ablation=""):
-        runs = [self.one(name, load, policy, scenario, seed, ablation)[0] for seed in seeds]
-        return {figure: fmean(run[figure] for run in runs) for figure in runs[0]}
-
-    def search(self, name, start, policy, scenario=REFERENCE, seeds=SEEDS, enough=math.inf) -> Result:
-        result = Result(policy)
-
-        def attainment_at(load):
-            result.by_load[load] = self.mean(name, load, policy, scenario, seeds)
-            return result.by_load[load]["attainment"]
-
-        result.goodput = find_goodput(attainment_at, start, whole=self.workload(name).closed, enough=enough)
-        return result
-
-    def best_rivals(self, name, load, scenario=REFERENCE, seeds=SEEDS, count=2) -> list[Result]:
-        """The goodput of the rivals that do best at `load` with one seed, best first."""
-        ranked = sorted(RIVALS, key=lambda rival: -self.mean(name, load, rival, scenario, [1])["attainment"])
-        results = [self.search(name, load, rival, scenario, seeds) for rival in ranked[:count]]
-        return sorted(results, key=lambda result: -result.goodput)
+    def compare(self, workload: Workload, scenario: Scenario, start: float, seeds=SEEDS) -> Comparison:
+        return Comparison(self.runs, workload, scenario, start, seeds, self.args.rivals_only)
 
 
-def row(*cells) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def seconds(value: float) -> str:
+    return "never" if value == math.inf else f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
-def latency_row(label, figures, *more) -> None:
-    shares = (f"{figures[name]:.1%}" for name in ("attainment", "cache_hits"))
-    row(label, *shares, *(f"{figures[f'ttft_{at}_s']:.1f}" for at in ("p90", "p99", "max")), *more)
-
-
-def agents(runs: Runs) -> None:
-    searched = [
-        runs.search(AGENTS, 72, PDPROXY),
-        *runs.best_rivals(AGENTS, 64, count=3),
-        runs.search(AGENTS, 72, LIMIT),
+def cells(figures: Figures) -> list[str]:
+    times = (seconds(figures[f"ttft_{name}_s"]) for name in ("p50", "p99", "max"))
+    return [
+        f"{figures['attainment']:.1%}",
+        f"{figures['served_per_s']:.2f}",
+        f"{figures['cache_hits']:.1%}",
+        *times,
     ]
-    results = {policy: Result(policy) for policy in POLICIES} | {each.policy: each for each in searched}
-    for policy, result in results.items():
-        result.by_load[64] = runs.mean(AGENTS, 64, policy)
-        result.ttfts_s = sorted(t for seed in SEEDS for t in runs.one(AGENTS, 64, policy, REFERENCE, seed)[1])
-        latency_row(policy, result.by_load[64], f"{result.goodput:.3g}" if result.goodput else "")
-    if runs.plots:
-        plot(Study(runs.workload(AGENTS), REFERENCE, SEEDS), 64, list(results.values()), runs.plots)
 
 
-def mooncake(runs: Runs) -> None:
-    for result in (*runs.best_rivals(MOONCAKE, 2.2), runs.search(MOONCAKE, 2.6, PDPROXY)):
-        figures = runs.mean(MOONCAKE, 2.2, result.policy, seeds=[1])
-        latency_row(result.policy, figures, f"{result.goodput:.3g}")
+def goodput_row(label: str, case: Comparison) -> list[str]:
+    rival, theirs = case.best_rival
+    both = case.at(OURS, case.ours.goodput), case.at(rival, theirs.goodput)
+    return [
+        label,
+        f"`{rival}`",
+        f"{case.ours.goodput:.3g} / {theirs.goodput:.3g}",
+        f"**{case.ours.goodput / theirs.goodput:.2f}**",
+        " / ".join(f"{each['served_per_s']:.2f}" for each in both),
+        *(" / ".join(seconds(each[name]) for each in both) for name in ("ttft_p99_s", "ttft_max_s")),
+    ]
 
 
-def conditions(runs: Runs) -> None:
-    """At a load within 5% of pdproxy's goodput."""
-    for label, change in {
-        "no session headers": {"sessions": False},
-        "4 replicas": {"replicas": 4},
-        "no capacity reported, 20 times faster": {"reports_capacity": False, "speed": 20},
-    }.items():
-        latency_row(label, runs.mean(AGENTS, 75, PDPROXY, replace(REFERENCE, **change)))
+GOODPUT_COLUMNS = ["Best rival", "Goodput", "Ratio", "Requests/s", "TTFT p99 (s)", "Max"]
 
 
-def ablations(runs: Runs) -> None:
-    unsliced = replace(REFERENCE, routing={"slicing": False})
-    cases = {"everything": (REFERENCE, ""), "no slicing": (unsliced, "")}
-    cases |= {ablation: (REFERENCE, ablation) for ablation in ABLATIONS if ablation != NO_HOMES}
-    for label, (scenario, ablation) in cases.items():
-        figures = (
-            runs.mean(name, load, PDPROXY, scenario, [1], ablation)
-            for name, load in ((AGENTS, 72), (MOONCAKE, 2.7))
-        )
-        row(label, *(f"{each['attainment']:.1%}" for each in figures))
-
-
-def engines(runs: Runs) -> None:
-    for label, change in {
-        "they interleave": {"batch_tokens": 8192, "long_prefill_tokens": 2048},
-        "they share a store": {"store_tokens": 50_000_000},
-        "they report nothing": {"reports_capacity": False, "reports_cached": False},
-    }.items():
-        scenario = replace(REFERENCE, **change)
-        attained = {
-            each: runs.mean(AGENTS, 72, each, scenario, [1])["attainment"] for each in (PDPROXY, *RIVALS)
-        }
-        row(label, *(f"{policy} {share:.1%}" for policy, share in attained.items()))
-
-
-def auto(runs: Runs) -> None:
-    scenario = replace(REFERENCE, disaggregate="auto")
-    for result in (runs.search(AGENTS, 100, PDPROXY, scenario), *runs.best_rivals(AGENTS, 72, scenario)):
-        figures = runs.mean(AGENTS, 64, result.policy, scenario)
-        more = f"{figures['tpot_p90_s'] * 1000:.0f} ms", f"{figures['local']:.0%}", f"{result.goodput:.3g}"
-        latency_row(result.policy, figures, *more)
-    for ablation in ("", NO_HOMES):
-        latency_row(f"at 100, {ablation}", runs.mean(AGENTS, 100, PDPROXY, scenario, ablation=ablation))
-    latency_row("Mooncake at 2.7", runs.mean(MOONCAKE, 2.7, PDPROXY, scenario, [1]))
-
-
-def built_in(runs: Runs, sizes=((1, 1), (4, 2))) -> None:
-    """Goodput with batching engines. Larger fleets run for less time, as they see more requests."""
-    for prefills, decodes in sizes:
-        for name in BUILT_IN:
-            workload, size = BUILT_IN[name], prefills + decodes
-            scenario = Scenario(
-                (PREFILL_H200,) * prefills,
-                (DECODE_H200,) * decodes,
-                batch_tokens=8192,
-                duration_s=workload.usual_duration_s / (1 if size < 32 else 2),
+def goodput(bench: Bench) -> None:
+    """Each router at its own goodput."""
+    print_table(
+        ["Fleet", *GOODPUT_COLUMNS], (goodput_row(label, bench.agents_on(label)) for label in HEADLINE)
+    )
+    if bench.args.plots and not bench.args.rivals_only:
+        case = bench.agents_on("`wide-ep`")
+        load, results = case.rounded(case.rival_goodput), [case.ours]
+        results += [case.search(each, case.start) for each in case.ranked(case.entrants, case.start)[:3]]
+        for result in results:
+            result.by_load[load] = case.at(Entrant(result.policy), load)
+            result.ttfts_s = sorted(
+                t for seed in SEEDS for t in case.run(Entrant(result.policy), load, seed).ttfts_s
             )
-            start = workload.usual_load * (decodes / 4 if name == "writing" else prefills / 8)
-            found = runs.search(name, start, PDPROXY, scenario, [1], math.inf if size < 32 else 2 * start)
-            ours = found.goodput
-            unrefused = max(
-                load for load, run in found.by_load.items() if load <= ours and run["refused"] < 0.01
+        plot(Study(case.workload, case.scenario, SEEDS), load, results, bench.args.plots)
+
+
+def same_load(bench: Bench) -> None:
+    """Both routers at the rival's goodput."""
+
+    def row(label: str) -> list:
+        case = bench.agents_on(label)
+        ours, theirs = (case.at(each, case.rival_goodput) for each in (OURS, case.best_rival[0]))
+        pairs = map(" / ".join, zip(cells(ours), cells(theirs), strict=True))
+        return [
+            label,
+            case.rounded(case.rival_goodput),
+            *pairs,
+            f"{ours['ttft_p99_s'] / theirs['ttft_p99_s']:.2f}",
+        ]
+
+    print_table(["Fleet", "Conversations", *FIGURE_COLUMNS, "p99 ratio"], map(row, HEADLINE))
+
+
+def overload(bench: Bench) -> None:
+    """The fleet without a host tier, at pdproxy's goodput and at 2.5 times that."""
+    case = bench.agents_on("`wide-ep-gpu-only`")
+
+    def rows() -> Iterator[list]:
+        fits, over = case.ours.goodput, 2.5 * case.ours.goodput
+        rival = case.best_rival_at(over)[0]
+        for label, entrant, load, changes in (
+            ("pdproxy", OURS, fits, {}),
+            ("pdproxy", OURS, over, {}),
+            ("pdproxy, 4 replicas", OURS, over, {"replicas": 4}),
+            (f"`{rival}`", rival, over, {}),
+        ):
+            figures = case.at(entrant, load, **changes)
+            longest = max(case.at(entrant, load, [seed], **changes)["ttft_max_s"] for seed in SEEDS)
+            more = f"{figures['good_per_s']:.2f}", f"{figures['refused']:.1%}"
+            yield [label, case.rounded(load), *cells(figures | {"ttft_max_s": longest}), *more]
+
+    print_table(
+        ["Router", "Conversations", *FIGURE_COLUMNS, "In target a second", "Refused at least once"], rows()
+    )
+
+
+def margin(case: Comparison, multiple: float, changes: dict, seeds=None) -> tuple[float, float]:
+    """The share in target of pdproxy and of the best rival."""
+    load = multiple * case.rival_goodput
+    return case.at(OURS, load, seeds, **changes)["attainment"], case.best_rival_at(load, seeds, **changes)[1][
+        "attainment"
+    ]
+
+
+def percentages(pair: tuple[float, float]) -> str:
+    text = f"{100 * pair[0]:.1f} / {100 * pair[1]:.1f}"
+    return f"**{text}**" if pair[0] < pair[1] - 0.02 else text
+
+
+def conditions(bench: Bench) -> None:
+    """Requests in target, for pdproxy and the best rival at each point. Bold is over 2 points behind."""
+    rows = (
+        [label, *(percentages(margin(bench.agents_on(label), *point)) for point in POINTS.values())]
+        for label in SIX
+    )
+    print_table(["Fleet", *POINTS], rows)
+
+
+def built_in(bench: Bench) -> None:
+    """The same points on fleets of half the size. One seed, or three wherever the first is a point behind."""
+
+    def row(fleet: str, name: str) -> list:
+        workload, (duration_s, start) = BUILT_IN[name], BUILT_IN_RUNS[name]
+        scenario = replace(halved(fleet_for(fleet, workload)), duration_s=duration_s, warm_up_share=1 / 3)
+        case, pairs = bench.compare(workload, scenario, start, seeds=(1,)), []
+        for multiple, changes in POINTS.values():
+            if "sessions" in changes and not workload.closed:
+                pairs.append("")
+                continue
+            ours, theirs = pair = margin(case, multiple, changes)
+            pairs.append(
+                percentages(margin(case, multiple, changes, SEEDS) if ours < theirs - 0.01 else pair)
             )
-            # Rivals are ranked where they still differ, not at a load under which all have collapsed.
-            load = round(0.75 * ours) if workload.closed else round(ours, 2)
-            rival = runs.best_rivals(name, load, scenario, [1], 2 if size < 32 else 1)[0]
-            row(name, f"{prefills}+{decodes}", f"{ours:.4g}", f"{rival.goodput:.4g} ({rival.policy})",
-                f"{ours / rival.goodput:.2f}", f"{unrefused:.4g} with under 1% refused")  # fmt: skip
+        return [f"`{fleet}`", f"`{name}`", f"{case.rounded(case.rival_goodput):g}", *pairs]
+
+    print_table(
+        ["Fleet", "Workload", "Load", *POINTS], (row(fleet, name) for fleet in FLEETS for name in BUILT_IN)
+    )
 
 
-def built_in_large(runs: Runs) -> None:
-    built_in(runs, ((43, 21),))
+def halved(scenario: Scenario) -> Scenario:
+    def half(servers):
+        return servers[: len(servers) // 2] or (replace(servers[0], ranks=servers[0].ranks // 2),)
+
+    return replace(scenario, prefills=half(scenario.prefills), decodes=half(scenario.decodes))
 
 
-def overload(runs: Runs) -> None:
-    """Requests served in target each second, near capacity and at three times that."""
-    for name, near, duration_s in (("uniform", 2.4, 600), ("summarising", 1.5, 600), ("writing", 1.6, 3000)):
-        scenario = Scenario((PREFILL_H200,) * 2, (DECODE_H200,), batch_tokens=8192, duration_s=duration_s)
-        for policy in (PDPROXY, "least-tokens"):
-            loads = (0.9 * near, near, 1.1 * near, 3 * near)
-            good = [runs.mean(name, load, policy, scenario, [1])["good_per_s"] for load in loads]
-            row(name, policy, f"{max(good[:-1]):.2f}", f"{good[-1]:.2f}")
+def setbacks(bench: Bench) -> None:
+    """At the best rival's goodput: engines that say less, a lost server, and pdproxy without slicing."""
+    silent = {"reports_capacity": False, "reports_settings": False, "reports_cached": False}
+    changes = {
+        "As it is": {},
+        "Engines report nothing": silent,
+        "A prefill server is lost": {"lose_prefill_at_s": 1500},
+        "`slicing: false`": {"routing": {"slicing": False}},
+    }
+    rows = (
+        [label, *(percentages(margin(bench.agents_on(label), 1, each)) for each in changes.values())]
+        for label in ("`tiered`", "`wide-ep`", "`small-cache`")
+    )
+    print_table(["Fleet", *changes], rows)
 
 
-def tenants(runs: Runs) -> None:
-    """One tenant's p90 TTFT, alone and beside another that starts to flood as counting does."""
-    scenario = Scenario(batch_tokens=8192, duration_s=2250)
-    for name, load in (("agents", 24), ("chat", 100), ("summarising", 1.5)):
-        calm = BUILT_IN[name]
+def flags(bench: Bench) -> None:
+    """What an engine flag does for each router's goodput."""
+
+    def row(flag: str, without: str, with_it: str) -> list:
+        cases = bench.agents_on(without), bench.agents_on(with_it)
+        theirs = " to ".join(f"{case.rival_goodput:.0f}" for case in cases)
+        return [flag, without, theirs, " to ".join(f"{case.ours.goodput:.0f}" for case in cases)]
+
+    cases = (
+        ("A cache in host memory", "`wide-ep-gpu-only`", "`wide-ep`"),
+        ("SGLang's `--schedule-policy shortest-prefill-first`", "`wide-ep`", "`wide-ep-shortest`"),
+        ("vLLM's `--long-prefill-token-threshold 2048`", "`tiered`", "`tiered`, capped"),
+    )
+    print_table(
+        ["Engine setting", "Added to", "The best rival's goodput", "pdproxy's"], itertools.starmap(row, cases)
+    )
+
+
+def rivals(bench: Bench) -> None:
+    """Every rival's requests in target, with one seed."""
+    cases = [bench.agents_on(label) for label in SIX]
+
+    def best(case: Comparison, policy: str) -> str:
+        entrants = [each for each in (OURS, *case.entrants) if each.policy == policy]
+        return f"{max(case.at(each, case.start, [1])['attainment'] for each in entrants):.1%}"
+
+    policies = dict.fromkeys([PDPROXY, *(each.policy for each in cases[0].entrants)])
+    columns = [f"{label} at {case.start}" for label, case in zip(SIX, cases, strict=True)]
+    print_table(
+        ["Policy", *columns],
+        ([f"`{policy}`", *(best(case, policy) for case in cases)] for policy in policies),
+    )
+
+
+def mooncake(bench: Bench) -> None:
+    """Chat traffic without sessions. The load is a speed-up."""
+    case = bench.compare(bench.trace(MOONCAKE), SMALL_CACHE, 2.1)
+    print_table(["Fleet", *GOODPUT_COLUMNS], [goodput_row("`small-cache`", case)])
+
+
+def tenants(bench: Bench) -> None:
+    """One tenant's p90 TTFT, alone and beside another that starts to flood when counting starts."""
+    scenario = replace(SMALL_CACHE, batch_tokens=8192, duration_s=2250)
+
+    def row(name: str, load: float) -> list:
         alone, flooded = (
             fmean(
                 simulate(workload, load, PDPROXY, scenario, seed).of_tenant("").summary()["ttft_p90_s"]
                 for seed in SEEDS
             )
-            for workload in (calm, with_flood(calm, 450))
+            for workload in (BUILT_IN[name], with_flood(BUILT_IN[name], 450))
         )
-        row(name, load, f"{alone:.2f}", f"{flooded:.2f}", f"{flooded / alone - 1:+.0%}")
+        return [f"`{name}` at {load}", f"{alone:.2f}", f"{flooded:.2f}", f"{flooded / alone - 1:+.0%}"]
+
+    cases = () if bench.args.rivals_only else (("agents", 24), ("chat", 100), ("summarising", 1.5))
+    print_table(["Its traffic", "Alone (s)", "Beside the flood", "Change"], itertools.starmap(row, cases))
 
 
 def with_flood(calm: Workload, from_s: float) -> Workload:
@@ -222,51 +298,60 @@ def with_flood(calm: Workload, from_s: float) -> Workload:
     return replace(calm, users=users)
 
 
-def cloudflare(runs: Runs) -> None:
-    """Token-aware balancing on the same 12 engines, split or not; then with and without affinity."""
-    split = replace(REFERENCE, batch_tokens=8192, duration_s=2250)
+def cloudflare(bench: Bench) -> None:
+    """The same 12 engines balanced by tokens, unsplit and split; then split, with session affinity."""
+    split = replace(SMALL_CACHE, batch_tokens=8192, duration_s=2250)
     unsplit = replace(split, prefills=(), decodes=(DECODE_H200,) * 12)
-    for name, load in ((AGENTS, 64), (MOONCAKE, 2.2)):
-        for label, scenario in (("unsplit", unsplit), ("split", split)):
-            figures = runs.mean(name, load, "least-tokens", scenario, [1])
-            row(name, label, f"{figures['tpot_p90_s'] * 1000:.0f} ms", f"{figures['cache_hits']:.0%}")
-    figures = runs.mean(AGENTS, 64, PDPROXY, replace(split, routing={"prefill_policy": "least_tokens"}), [1])
-    row(
-        AGENTS,
-        "split, with affinity",
-        f"{figures['tpot_p90_s'] * 1000:.0f} ms",
-        f"{figures['cache_hits']:.0%}",
+    cases = (
+        ("Unsplit, balanced by tokens", unsplit, "least-tokens"),
+        ("Split, balanced by tokens", split, "least-tokens"),
+        ("Split, with session affinity", split, "sticky"),
     )
+    found = [
+        (label, bench.runs.get(bench.trace(AGENTS), 64, policy, scenario, 1).summary)
+        for label, scenario, policy in cases
+    ]
+    rows = (
+        [label, f"{each['tpot_p90_s'] * 1000:.0f} ms", f"{each['cache_hits']:.0%}"] for label, each in found
+    )
+    print_table(["Engines", "Time per token p90", "Cache hits"], rows)
 
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        agents,
-        mooncake,
-        conditions,
-        ablations,
-        engines,
-        auto,
-        built_in,
-        built_in_large,
+        goodput,
+        same_load,
         overload,
+        flags,
+        conditions,
+        setbacks,
+        rivals,
+        mooncake,
+        built_in,
         tenants,
         cloudflare,
     )
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help=f"the folder that holds {AGENTS} and {MOONCAKE}")
-    parser.add_argument(
-        "runs", type=Path, help="a file that keeps finished runs; delete it when routing changes"
-    )
+    parser.add_argument("runs", type=Path, help="a file that keeps finished runs, so that none is made twice")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--plots", type=Path)
+    parser.add_argument("--rivals-only", action="store_true", help="make only the rivals' runs")
+    parser.add_argument("--plots", type=Path, help="a folder for the plots")
     args = parser.parse_args()
     gc.set_threshold(100_000)
-    all_runs = Runs(args.traces, args.runs, args.plots)
-    for chosen in args.only:
-        print(f"\n## {chosen}")
-        SECTIONS[chosen](all_runs)
+    bench = Bench(args)
+    try:
+        for name in args.only:
+            print(f"## {name}: {SECTIONS[name].__doc__}\n")
+            SECTIONS[name](bench)
+    except WorkloadError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
