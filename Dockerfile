@@ -1,7 +1,7 @@
 FROM python:3.12-slim AS build
 RUN python -m venv /opt/pdproxy
 COPY . /source
-RUN /opt/pdproxy/bin/pip install --no-cache-dir "/source[events]"
+RUN /opt/pdproxy/bin/pip install --no-cache-dir "/source[events,otel]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/pdproxy /opt/pdproxy

@@ -1,4 +1,5 @@
-# vLLM engines for pdproxy.yaml to find. Add your cluster's RDMA devices to the resources.
+# vLLM engines with the labels that the Helm chart looks for. Add your cluster's RDMA devices to the resources.
+# Agents need the tool-call and reasoning parsers. They depend on the model, and these are Qwen3's.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: prefill}
@@ -19,6 +20,9 @@ spec:
           args:
             - --port=8000
             - --enable-prompt-tokens-details
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --reasoning-parser=qwen3
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
           env:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
@@ -58,6 +62,9 @@ spec:
           args:
             - --port=8000
             - --enable-prompt-tokens-details
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --reasoning-parser=qwen3
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'
           env:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST

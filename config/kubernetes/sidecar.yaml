@@ -31,6 +31,9 @@ spec:
             - --host=127.0.0.1
             - --port=8200
             - --enable-prompt-tokens-details
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --reasoning-parser=qwen3
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'
           env:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST

@@ -29,10 +29,15 @@ def manifests():
     ]
 
 
+def pods_in_manifests():
+    specs = [each["spec"] for each in manifests()]
+    return [spec.get("template") or spec["leaderWorkerTemplate"]["workerTemplate"] for spec in specs]
+
+
 def commands_in_manifests(program):
-    pods = [each["spec"]["template"]["spec"] for each in manifests() if each["kind"] == "Deployment"]
+    pods = [each["spec"] for each in pods_in_manifests()]
     commands = [each.get("command", []) + each.get("args", []) for pod in pods for each in pod["containers"]]
-    return [command for command in commands if command[0] == program]
+    return [words[words.index(program) :] for words in commands if program in words]
 
 
 def json_values(command):

@@ -33,15 +33,8 @@ async def test_an_example_serves_once_its_addresses_are_those_of_engines(load, n
         assert replica.reports
 
 
-def test_the_manifests_settings_load_and_select_their_engines(load):
-    (config,) = [each["data"]["pdproxy.yaml"] for each in recipes.manifests() if each["kind"] == "ConfigMap"]
-    pods = [each["spec"]["template"] for each in recipes.manifests() if each["kind"] == "Deployment"]
-    for role, selector in load(file=config).selectors().items():
-        wanted = dict(term.split("=") for term in selector.split(",")).items()
-        assert [
-            p["metadata"]["labels"]["role"] for p in pods if wanted <= p["metadata"]["labels"].items()
-        ] == [role]
-    (sidecar,) = [each for each in recipes.commands_in_manifests("pdproxy") if "--config" not in each]
+def test_the_sidecars_flags_load(load):
+    (sidecar,) = recipes.commands_in_manifests("pdproxy")
     assert load(shlex.join(sidecar[2:])).allowed_prefills
 
 

@@ -1,19 +1,16 @@
-"""Discovery and the manifests against a real kube-apiserver. `make test-kubernetes` runs it."""
+"""A real kube-apiserver and etcd on loopback. The cluster has no nodes, so it starts no containers."""
 
 import asyncio
 import json
 import secrets
-from pathlib import Path
 
 import trustme
 
-from pdproxy.fleet import kubernetes
+from tests.deploy.chart import helm
+from tests.deploy.programs import program
 from tests.fleet.api_server import pod
 from tests.replicas.processes import eventually, running
 from tests.support.redis import free_port
-from tests.support.rig import until
-
-MANIFESTS = Path(__file__).parents[2] / "config/kubernetes"
 
 
 class Cluster:
@@ -25,12 +22,13 @@ class Cluster:
         authority.cert_pem.write_to_path(folder / "ca.crt")
         certificate.cert_chain_pems[0].write_to_path(folder / "server.crt")
         certificate.private_key_pem.write_to_path(folder / "server.key")
+        (folder / "kubeconfig").touch(0o600)
         (folder / "tokens.csv").write_text(f"{self.token},admin,1,system:masters\n")
 
     def store(self):
         flags = f"""--data-dir {self.folder}/etcd --listen-client-urls {self.etcd} --unsafe-no-fsync
             --advertise-client-urls {self.etcd} --listen-peer-urls http://127.0.0.1:{free_port()}"""
-        return running("etcd", *flags.split())
+        return running(program("etcd"), *flags.split())
 
     def api_server(self):
         folder = self.folder
@@ -41,16 +39,40 @@ class Cluster:
             --service-account-key-file {folder}/server.key --service-account-issuer {self.url}
             --service-account-signing-key-file {folder}/server.key --token-auth-file {folder}/tokens.csv
             --disable-admission-plugins ServiceAccount"""
-        return running("kube-apiserver", *flags.split())
+        return running(program("kube-apiserver"), *flags.split())
 
     async def kubectl(self, *words, given=None, check=True):
         flags = f"""--kubeconfig /dev/null --server {self.url} --token {self.token}
             --certificate-authority {self.folder}/ca.crt --cache-dir {self.folder}/cache"""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-        process = await asyncio.create_subprocess_exec("kubectl", *flags.split(), *words, **pipes)
+        process = await asyncio.create_subprocess_exec(program("kubectl"), *flags.split(), *words, **pipes)
         output, errors = await process.communicate(json.dumps(given).encode() if given else b"")
         assert not (check and process.returncode), errors
         return output.decode()
+
+    async def helm(self, *words, **values):
+        flags = f"""--kubeconfig {self.folder}/kubeconfig --kube-apiserver {self.url}
+            --kube-token {self.token} --kube-ca-file {self.folder}/ca.crt"""
+        return await asyncio.to_thread(helm, *words, *flags.split(), values=values)
+
+    async def get(self, *words):
+        return json.loads(await self.kubectl("get", *words, "--output=json"))
+
+    async def define(self, resource):
+        """Make the server accept a kind of custom resource, whatever its fields."""
+        group, version = resource["apiVersion"].split("/")
+        names = {"kind": resource["kind"], "plural": resource["kind"].lower() + "s"}
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
+        name, notes = f"{names['plural']}.{group}", {"api-approved.kubernetes.io": "unapproved"}
+        definition = {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": name, "annotations": notes},
+            "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions},
+        }
+        await self.kubectl("apply", "-f", "-", given=definition)
+        await self.kubectl("wait", "--for=condition=Established", f"crd/{name}")
 
     async def ready(self):
         await eventually(lambda: self.kubectl("get", "--raw", "/readyz", check=False), "ok", 180)
@@ -66,41 +88,3 @@ class Cluster:
         )
         status = json.dumps({"status": wanted["status"]})
         await self.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", status)
-
-
-async def test_pods_are_followed_with_the_manifests_own_account(site, tmp_path, monkeypatch):
-    cluster = Cluster(tmp_path)
-    monkeypatch.setattr(kubernetes, "SERVICE_ACCOUNT", tmp_path)
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
-    prefill, decode = await site.pair()
-    late, later = await site.engine("decode"), await site.engine("decode")
-    await site.enter_async_context(cluster.store())
-    async with cluster.api_server():
-        await cluster.ready()
-        await cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS)
-        await cluster.issue_token()
-        await cluster.run_pod("prefill", prefill)
-        await cluster.run_pod("decode", decode)
-        await cluster.run_pod("late", late, ready=False)
-        replica = await site.replica(
-            prefill_selector="role=prefill", decode_selector="role in (decode,other)"
-        )
-        assert (await replica.chat()).decode == decode.url
-
-        await cluster.run_pod("late", late)
-        await replica.using(prefill, decode, late)
-        await cluster.kubectl("label", "pod", "decode", "role=none", "--overwrite")
-        await replica.using(prefill, late)
-
-    await until(lambda: replica.app.state()["pools"][0]["discovery_problem"])
-    assert (await replica.chat()).decode == late.url
-    async with cluster.api_server():
-        await cluster.ready()
-        await cluster.kubectl("delete", "serviceaccount", "pdproxy")  # Which revokes its token.
-        await cluster.kubectl("create", "serviceaccount", "pdproxy")
-        await cluster.issue_token()
-        await cluster.run_pod("later", later)
-        await cluster.kubectl("delete", "pod", "late")
-        await until(lambda: replica.usable == {prefill.url, later.url}, 60)
-        assert (await replica.chat()).decode == later.url
