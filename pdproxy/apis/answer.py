@@ -1,55 +1,71 @@
 """The changes made to an engine's answer, whole or event by event."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.events import EngineError, Json, raise_if_error
+from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.rawjson import dumps, loads
-from pdproxy.apis.usage import UNKNOWN, Tally, Usage
+from pdproxy.apis.usage import Usage, total
 
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
 """What reading an answer raises when it is not JSON, or not in its API's shape."""
+
+_ANSWER_FIELDS = {"messages": "content", "responses": "output", "generate": "meta_info"}
+"""Where each API keeps what was generated, if that is not in `choices`."""
 
 
 def malformed(error: Exception) -> EngineError:
     return EngineError(f"the answer is malformed ({type(error).__name__})")
 
 
-def read_answer(api: Api, raw: bytes) -> tuple[Any, Usage]:
-    """An unstreamed answer and its usage. A batch on /generate answers with a list."""
+def read_answer(api: Api, raw: bytes, *, for_client: bool = False) -> tuple[Any, Usage]:
+    """An unstreamed answer and its usage. A batch on /generate answers with a list.
+
+    An answer `for_client` must have output in it. A prefill leg's may have only its usage.
+    """
     try:
         answer = loads(raw)
         usages = []
-        for payload in answer if isinstance(answer, list) else [answer]:
+        for payload in answer if answer and isinstance(answer, list) else [answer]:
             raise_if_error(payload)
             api.check_answer(payload)
-            usages.append(api.read_usage(api.find_usage(payload) or {}))
+            usages.append(usage := api.read_usage(api.find_usage(payload) or {}))
+            if not (_has_output(api, payload) or (usage.prompt and not for_client)):
+                raise EngineError("the response has no answer in it")
     except SHAPE_ERRORS as error:
         raise malformed(error) from error
     return answer, usages[0] if len(usages) == 1 else total(usages)
 
 
-def total(usages: Collection[Usage]) -> Usage:
-    columns = ([n for n in column if n is not None] for column in zip(*usages, strict=True))
-    return Usage(*(sum(known) if known else None for known in columns))
+def _has_output(api: Api, payload: Json) -> bool:
+    if (field := _ANSWER_FIELDS.get(api.name)) is not None:
+        return isinstance(payload.get(field), list | dict)
+    return bool(choices := payload.get("choices")) and isinstance(choices, list)
 
 
 class Editor:
-    """Removes the handshake's fields from decode's answer, and puts prefill's counts in."""
+    """Removes the handshake's fields from an engine's answer, and writes the meter's counts into it."""
 
-    __slots__ = ("api", "prefill_answer", "private", "tally", "usage")
+    __slots__ = ("api", "meter", "prefill_answer", "private", "rewrite")
 
-    def __init__(self, api: Api, private: Collection[str]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        private: Collection[str],
+        meter: UsageMeter,
+        rewrite: Callable[[Json], bool] | None = None,
+    ) -> None:
+        """`rewrite` makes any further changes to an event or an answer, and says whether it made one."""
         self.api = api
         self.private = frozenset(private)
-        self.tally = Tally()
+        self.meter = meter
+        self.rewrite = rewrite
         self.prefill_answer: Any = None
-        self.usage = UNKNOWN
-        """What the client was told, or would have been."""
 
     def edit(self, payload: Json, usage: Json | None) -> bool:
-        """`usage` is where the payload has it. True if anything changed."""
+        """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
         changed = False
         for holder in (payload, payload.get("response"), *(payload.get("choices") or ())):
             if holder and isinstance(holder, dict) and not self.private.isdisjoint(holder):
@@ -58,17 +74,20 @@ class Editor:
                 changed = True
         if self.prefill_answer is not None:
             changed |= self.api.graft(payload, self.prefill_answer)
+        if self.rewrite is not None:
+            changed |= self.rewrite(payload)
         if usage is None:
             return changed
         reported = self.api.read_usage(usage)
-        settled = reported if isinstance(self.prefill_answer, list) else self.tally.settle(reported)
-        self.usage = self.usage.updated(settled)
-        if settled != reported:
-            self.api.write_usage(usage, settled)
-        return changed or settled != reported
+        corrected = self.meter.add_answer(reported, payload.get("index"))
+        if corrected == reported:
+            return changed
+        self.api.write_usage(usage, corrected)
+        return True
 
     def edit_whole(self, raw: bytes) -> bytes:
-        answer, _ = read_answer(self.api, raw)
+        answer, _ = read_answer(self.api, raw, for_client=True)
+        self.meter.answer = answer
         try:
             if not isinstance(answer, list):
                 return dumps(answer) if self.edit(answer, self.api.find_usage(answer)) else raw
@@ -77,6 +96,4 @@ class Editor:
                 self.edit({**payload, "index": index}, self.api.find_usage(payload))
         except SHAPE_ERRORS as error:
             raise malformed(error) from error
-        edited = dumps(answer)
-        _, self.usage = read_answer(self.api, edited)
-        return edited
+        return dumps(answer)

@@ -58,4 +58,7 @@ def _finish_reason(choice: Json) -> str | None:
     reason = choice.get("finish_reason")
     if reason in _FAILED:
         raise EngineError(f"the engine ended the answer with finish reason {reason}")
+    if reason and choice.get("stop_reason") == "recomputed":
+        # This is how vllm-ascend hands back a request that it has preempted. The answer is not complete.
+        raise EngineError("the engine preempted the request", 503)
     return str(reason) if reason else None

@@ -14,7 +14,8 @@ def merged_usage(usages: Sequence[Usage]) -> Usage:
     """The prompt counts once, as cached as it was before any of the samples computed it."""
     cached = [usage.cached for usage in usages if usage.cached is not None]
     outputs = [usage.output for usage in usages if usage.output is not None]
-    return usages[0]._replace(cached=min(cached, default=None), output=sum(outputs) if outputs else None)
+    first = next((usage for usage in usages if usage.prompt is not None), usages[0])
+    return first._replace(cached=min(cached, default=None), output=sum(outputs) if outputs else None)
 
 
 def merge_answers(api: Api, raws: Sequence[bytes], usage: Usage) -> bytes:

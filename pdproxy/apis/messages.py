@@ -58,6 +58,8 @@ class Messages(Api):
         # vLLM gives an aborted answer no stop reason at all.
         if payload.get("stop_reason") in (None, "abort", "error"):
             raise EngineError("the engine aborted the answer")
+        if payload.get("stop_sequence") == "recomputed":  # How vllm-ascend hands back a preempted request.
+            raise EngineError("the engine preempted the request", 503)
 
     def find_usage(self, payload: Json) -> Json | None:
         return super().find_usage(payload["message"] if payload.get("type") == "message_start" else payload)

@@ -41,8 +41,8 @@ class Stream:
 
     __slots__ = (
         *("_api", "_emit", "_frames", "_held", "_held_bytes", "_hide_usage", "_sent_bytes", "_splice"),
-        *("_splitter", "_template", "backlog", "editor", "ended", "position", "prefill_pending", "stirred"),
-        "transcript",
+        *("_splitter", "_template", "backlog", "editor", "ended", "position", "prefill_pending"),
+        *("_answered", "saw_activity", "transcript"),
     )
 
     def __init__(
@@ -67,13 +67,20 @@ class Stream:
         """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
         self.backlog: list[bytes] | None = None
         """The events that wait for that."""
-        self.stirred = True
+        self.saw_activity = True
         """Set by every event, sent or not, but not by keep-alive comments. Whoever watches clears it."""
+        self._answered = False
+        """This attempt has given a token or a finish reason."""
         self._splice = splice
         self._splitter = sse.Splitter()
         self._held: list[tuple[bytes, Event, Json]] = []
         self._held_bytes = 0
         self._template: _Template | None = None
+
+    @property
+    def token_events(self) -> int:
+        """How many of the events sent so far carried tokens."""
+        return self.position - self._frames
 
     def output_estimate(self) -> int:
         """Tokens sent so far: one an event, or more for the long events of speculative decoding."""
@@ -81,7 +88,7 @@ class Stream:
             self._sent_bytes = self.transcript.size()
             if self._sent_bytes > MAX_TRANSCRIPT_BYTES:
                 self.transcript = self._template = None
-        return max(1, self.position - self._frames, self._sent_bytes // _BYTES_PER_TOKEN)
+        return max(1, self.token_events, self._sent_bytes // _BYTES_PER_TOKEN)
 
     def feed(self, data: bytes) -> None:
         """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
@@ -130,7 +137,7 @@ class Stream:
         except ValueError:  # More differs than the text.
             return None
         self.position += 1
-        self.stirred = True
+        self.saw_activity = True
         if template.channel is not None:
             template.channel += literal[1:-1]
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
@@ -148,9 +155,15 @@ class Stream:
             if payload.get("type") == "ping":
                 return True
             event, usage = self._api.read_event(payload), self._api.find_usage(payload)
-        if usage is not None and self.prefill_pending:
-            return False
-        self.stirred = True
+        if usage is not None:
+            if self.prefill_pending:
+                return False
+            self.editor.meter.sent_output = self.position - self._frames
+        if event.kind is not Kind.END:
+            self._answered = self._answered or event.kind is not Kind.FRAME
+        elif not self._answered and "response" not in payload:
+            raise EngineError("the stream ended with no answer in it")
+        self.saw_activity = True
         self._template = None
         changed = bool(payload) and self.editor.edit(payload, usage)
         if usage is not None and self._hide_usage:

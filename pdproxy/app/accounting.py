@@ -17,12 +17,11 @@ from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
 from pdproxy.billing.biller import Biller
 from pdproxy.billing.journal import Journal
-from pdproxy.billing.records import charge_for
 from pdproxy.billing.route import get_usage
 from pdproxy.billing.running import RunningTotals
 from pdproxy.billing.trace import Recorder
 from pdproxy.config import ConfigError
-from pdproxy.flow.report import Report
+from pdproxy.flow.record import AccessRecord
 from pdproxy.settings import Settings
 from pdproxy.tenants.gate import Gate
 from pdproxy.tenants.shared import SharedRates
@@ -62,6 +61,7 @@ class _Accounting(Collector):
             usage = self._open("usage", "usage_file", file, _log_record) if file else None
             self._totals = RunningTotals(writer, app.ledgers, settings.usage_keep_days)
             self._biller = Biller(writer, settings.currency, usage, self._totals.count)
+            app.observers.append(self._account)
         app.admin.router.add_get("/admin/usage", self._get_usage)
         self.configure(settings)
         app.on_reload.append(self.configure)
@@ -76,8 +76,6 @@ class _Accounting(Collector):
         )
         if limited and self._shared_rates is None and self._app.ledgers.client is not None:
             self._shared_rates = SharedRates(self.gate.rates, self._app.ledgers)
-        if (limited or self._billing) and self._account not in self._app.observers:
-            self._app.observers.append(self._account)
 
     async def close(self) -> None:
         async with asyncio.TaskGroup() as closing:
@@ -113,16 +111,14 @@ class _Accounting(Collector):
             raise ConfigError(f"{setting}: cannot append to {path}: {error.strerror}") from None
         return self._journals[name]
 
-    def _account(self, report: Report) -> None:
-        charge = charge_for(report)
-        self.gate.settle(report, charge.input_tokens + charge.output_tokens)
+    def _account(self, report: AccessRecord) -> None:
         # What the gate refuses gets no line, or anybody could fill the disk.
         admitted = report.pool or report.to_region
-        metered = report.route in APIS or charge.input_tokens
+        metered = report.route in APIS or report.charge.input_tokens
         if self._biller is not None and admitted and metered and not report.from_region:
-            self._biller.bill(report, self._model(report), charge)
+            self._biller.bill(report, self._model(report))
 
-    def _record(self, recorder: Recorder, report: Report) -> None:
+    def _record(self, recorder: Recorder, report: AccessRecord) -> None:
         if flow := self._app.pools.flows.get(report.pool):
             used = (flow.pool.endpoints.get(name or "") for name in (report.prefill, report.decode))
             capacities = [
@@ -130,7 +126,7 @@ class _Accounting(Collector):
             ]
             recorder.record(report, self._model(report), min(filter(None, capacities), default=None))
 
-    def _model(self, report: Report) -> str:
+    def _model(self, report: AccessRecord) -> str:
         """SGLang answers to any name, so an unlisted one counts as the pool's first: it must not be free."""
         flow = self._app.pools.flows.get(report.pool)
         return report.model or next(iter(flow.pool.models if flow else ()), "")

@@ -13,10 +13,9 @@ from pdproxy.fleet.edits import Edits
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.dispatch import Dispatcher
-from pdproxy.flow.life import Flow
+from pdproxy.flow.pool_flow import Flow
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.settings import FlowSettings
-from pdproxy.flow.sidecar import Sidecar
 from pdproxy.ledger.store import Ledgers
 from pdproxy.settings import Settings
 from pdproxy.upstream.origin import IDLE_S
@@ -95,17 +94,14 @@ class PoolKeeper:
         return pool
 
     def _flow(self, pool: Pool) -> Flow:
-        flow = Flow(Dispatcher(pool, self._ledgers.open(pool.name), self.limits, self._events), self.limits)
-        if pool.settings.allowed_prefills:
-            self._pools.sidecars[flow] = Sidecar(pool)
-        return flow
+        dispatcher = Dispatcher(pool, self._ledgers.open(pool.name), self.limits, self._events)
+        return Flow(dispatcher, self.limits, self._pools.history)
 
     async def _retire(self, flow: Flow) -> None:
         try:
-            while flow in self._pools.open_requests:
+            while flow.open_requests:
                 await asyncio.sleep(_LOOK_S)
         finally:
-            self._pools.sidecars.pop(flow, None)
             await _close(flow)
         if flow.pool.name not in self._pools.flows:
             await self._ledgers.close_pool(flow.pool.name)

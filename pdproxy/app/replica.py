@@ -18,14 +18,15 @@ from pdproxy.app.observing import start_observing
 from pdproxy.config import ConfigError, compat
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
-from pdproxy.flow.report import Report
 from pdproxy.flow.settings import FlowSettings
+from pdproxy.front import models
 from pdproxy.front.admin import AdminAccess, admin_app
-from pdproxy.front.clients import ClientRoutes, Gate
 from pdproxy.front.listener import Listener
+from pdproxy.front.routes import Routes
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.state import fleet_state
+from pdproxy.pipeline import Auth, Observer, Pipeline, Preparer
 from pdproxy.settings import Settings
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -49,7 +50,9 @@ class App:
         self.ledgers = Ledgers(settings.redis)
         self.pools = Pools(self.ledgers)
         self.metrics = Metrics(self.state, self.ledgers)
-        self.observers: list[Callable[[Report], None]] = []
+        self.observers: list[Observer] = []
+        self.preparers: list[Preparer] = []
+        self.client_routes = Routes()
         self.registry = CollectorRegistry()
         self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
         admin_access = AdminAccess(settings)
@@ -73,9 +76,9 @@ class App:
             **fleet_state(self.pools, self.ledgers),
             "ready": self.clients.ready,
             "open_requests": len(self.clients.drain.open),
-            "buffered_bytes": self.clients.intake.buffered_bytes,
+            "buffered_bytes": self.clients.body_reader.buffered_bytes,
             "region": self.settings.region,
-            "regions": self.pools.abroad.describe() if self.pools.abroad else [],
+            "regions": self.pools.regions.describe() if self.pools.regions else [],
             "config": self.config_state,
             "version": __version__,
         }
@@ -96,12 +99,7 @@ class App:
             await self.open_pools(stack)
             await asyncio.gather(self.ledgers.start(), self.keeper.edits.start())
             await start_observing(self, stack)
-            gate: Gate = await start_accounting(self, stack)
-            if self.settings.regions:
-                from pdproxy.app.abroad import start_regions
-
-                gate = start_regions(self, gate, stack)
-            self.clients = ClientRoutes(self.settings, gate, self.pools, self.observers)
+            await self._start_pipeline(stack)
             await self._open_admin(stack)
             await self._open_clients(stack)
             for listening in self.on_listening:
@@ -112,6 +110,21 @@ class App:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
+
+    async def _start_pipeline(self, stack: AsyncExitStack) -> None:
+        gate = await start_accounting(self, stack)
+        auth: Auth = gate
+        regions = None
+        if self.settings.regions:
+            from pdproxy.app.regions import start_regions
+
+            regions, auth = start_regions(self, gate, stack)
+        routes, pools, limits = self.client_routes, self.pools, self.keeper.limits
+        routes.by_prefix[models.PREFIX] = models.models_route(pools, gate.visible)
+        self.clients = Pipeline(
+            self.settings, limits, routes, auth, pools, regions, self.preparers, self.observers
+        )
+        stack.push_async_callback(self.clients.close)
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:
         settings = self.settings

@@ -8,9 +8,9 @@ import msgspec
 
 from pdproxy.billing import money
 from pdproxy.billing.journal import Journal
-from pdproxy.billing.records import Charge, Record, Tariff
+from pdproxy.billing.records import Record, Tariff
 from pdproxy.billing.settings import Price
-from pdproxy.flow.report import Report
+from pdproxy.flow.record import AccessRecord
 
 ANY_MODEL = "*"
 
@@ -29,7 +29,8 @@ class Biller:
     def set_prices(self, prices: Mapping[str, Price]) -> None:
         self._tariffs = {model: Tariff.of(price) for model, price in prices.items()}
 
-    def bill(self, report: Report, model: str, charge: Charge) -> None:
+    def bill(self, report: AccessRecord, model: str) -> None:
+        charge = report.charge
         tariff = self._tariffs.get(model) or self._tariffs.get(ANY_MODEL)
         record = Record(
             id=f"{self._writer}-{next(self._numbers)}",

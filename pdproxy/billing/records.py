@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from pdproxy.apis.usage import Charge
 from pdproxy.billing import money
 from pdproxy.billing.settings import Price
-from pdproxy.flow.report import Report
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -34,13 +34,6 @@ class Record(msgspec.Struct, kw_only=True):
     currency: str
 
 
-class Charge(NamedTuple):
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    estimated: bool = False
-
-
 class Tariff(NamedTuple):
     """A price as the amounts for one token."""
 
@@ -59,25 +52,3 @@ class Tariff(NamedTuple):
             + charge.cached_tokens * self.cached_input
             + charge.output_tokens * self.output
         )
-
-
-def charge_for(report: Report) -> Charge:
-    """The flow has already made one usage of all the attempts, slices and resumes."""
-    if not _chargeable(report):
-        return Charge()
-    usage = report.usage
-    prompt = usage.prompt if usage.prompt is not None else report.prompt.tokens if report.prompt else 0
-    estimated = report.usage_is_estimate or report.outcome != "ok" or usage.prompt is None
-    cached = usage.cached
-    if cached is None:  # Nobody should lose the discount because the engine's count never came.
-        cached = report.expected_cached_tokens if estimated else 0
-    return Charge(prompt, min(cached, prompt), usage.output or 0, estimated)
-
-
-def _chargeable(report: Report) -> bool:
-    if report.outcome == "ok":
-        return report.prompt is not None or report.usage.prompt is not None
-    if report.events_sent or report.usage_is_estimate:
-        return True
-    # A client that leaves after its prompt was computed pays for the prompt, unless we had failed it.
-    return report.outcome == "client_closed" and report.usage.prompt is not None and not report.retries

@@ -9,7 +9,7 @@ import msgspec
 from pydantic import SecretStr
 
 from pdproxy.billing.journal import Journal
-from pdproxy.flow.report import Report
+from pdproxy.flow.record import AccessRecord
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
 
 _RANDOM_SALT = secrets.token_bytes(32)
@@ -54,7 +54,7 @@ class Recorder:
         key = sha256(salt.get_secret_value().encode()).digest() if salt else _RANDOM_SALT
         self._keyed = blake2b(key=key, digest_size=FINGERPRINT_BYTES)
 
-    def record(self, report: Report, model: str, kv_tokens: int | None) -> None:
+    def record(self, report: AccessRecord, model: str, kv_tokens: int | None) -> None:
         """Requests that were refused for overload are demand too. Those that were wrong are not."""
         prompt, usage = report.prompt, report.usage
         if prompt is None or report.outcome == "engine_refused":

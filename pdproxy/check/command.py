@@ -11,7 +11,7 @@ from pdproxy.check import advice, makeup, names, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
 from pdproxy.fleet.kv_events.settings import KvEventsSettings
-from pdproxy.flow.life import Flow
+from pdproxy.flow.pool_flow import Flow
 from pdproxy.observe import logs
 from pdproxy.routing.claims import Role
 from pdproxy.settings import Settings

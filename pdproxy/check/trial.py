@@ -1,8 +1,7 @@
 """One request through the clients' flow, on chosen endpoints, with the engines' own answers kept."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -15,11 +14,14 @@ from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.call import Call, Collector
-from pdproxy.flow.life import Flow
-from pdproxy.flow.report import Report
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.pool_flow import Flow
+from pdproxy.flow.record import AccessRecord, Ending, build_record
+from pdproxy.flow.writer import BufferWriter
+from pdproxy.pipeline import run_attempts
+from pdproxy.routing.prompts import Estimator
 from pdproxy.upstream.exchange import Exchange
-from pdproxy.upstream.origin import Origin
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _FILLER = " The proxy is checking that this prompt's KV goes from prefill to decode." * 20
@@ -34,7 +36,7 @@ def fresh_prompt() -> str:
 class Trial:
     prefill: Endpoint | None
     decode: Endpoint
-    report: Report
+    report: AccessRecord
     refusal: Refusal | None = None
     exchanges: dict[Endpoint, list[Exchange]] = field(default_factory=dict)
 
@@ -53,21 +55,20 @@ class Trial:
 
 
 async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: str, route: str) -> Trial:
-    """Nothing else may use these servers through `flow` meanwhile."""
     pool, ends = flow.pool, [each for each in (prefill, decode) if each is not None]
-    report = Report(f"pdproxy-check-{secrets.token_hex(4)}", route, monotonic())
-    others = frozenset(pool.endpoints) - {each.name for each in ends}
-    body = Body.parse(dumps(_request(_model(flow, ends), prompt, route)))
-    call = Call(APIS[route], body, {}, {}, report, avoid=others, group=decode.pairing)
-    trial = Trial(prefill, decode, report)
-    with ExitStack() as stack:
-        trial.exchanges = {each: stack.enter_context(_recording(each.origin)) for each in ends}
-        try:
-            await flow.generate(call, Collector())
-        except Refusal as refusal:
-            trial.refusal = refusal
-    report.ended_at = monotonic()
-    return trial
+    name, now = f"pdproxy-check-{secrets.token_hex(4)}", monotonic()
+    deadlines = Deadlines(flow.limits, now)
+    context = RequestContext(name, route, APIS[route], now, BufferWriter(), deadlines, Estimator())
+    context.body = Body.parse(dumps(_request(_model(flow, ends), prompt, route)))
+    context.avoid = frozenset(pool.endpoints) - {each.name for each in ends}
+    context.group = decode.pairing
+    exchanges: dict[Endpoint, list[Exchange]] = {each: [] for each in ends}
+    context.on_exchange = lambda endpoint, exchange: exchanges.get(endpoint, []).append(exchange)
+    try:
+        await run_attempts(context, flow)
+    except Refusal as refusal:
+        return Trial(prefill, decode, build_record(context, Ending.refused(refusal)), refusal, exchanges)
+    return Trial(prefill, decode, build_record(context, Ending(monotonic())), None, exchanges)
 
 
 def _model(flow: Flow, ends: list[Endpoint]) -> str | None:
@@ -79,19 +80,3 @@ def _model(flow: Flow, ends: list[Endpoint]) -> str | None:
 def _request(model: str | None, prompt: str, route: str) -> dict[str, Any]:
     content = {"messages": [{"role": "user", "content": prompt}]} if route == CHAT else {"prompt": prompt}
     return {**({"model": model} if model else {}), **content, "max_tokens": 4, "temperature": 0}
-
-
-@contextmanager
-def _recording(origin: Origin) -> Iterator[list[Exchange]]:
-    """The flow hides the engines' words from clients. A hook for this would cost every request."""
-    post, exchanges = origin.post, []
-
-    def recorded(*arguments: Any, **options: Any) -> Exchange:
-        exchanges.append(exchange := post(*arguments, **options))
-        return exchange
-
-    origin.post = recorded  # type: ignore[method-assign]
-    try:
-        yield exchanges
-    finally:
-        del origin.post

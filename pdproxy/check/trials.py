@@ -12,7 +12,7 @@ from pdproxy.check import verdicts
 from pdproxy.check.findings import Finding, Level, warn
 from pdproxy.check.trial import CHAT, COMPLETIONS, Trial, fresh_prompt, send
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.life import Flow
+from pdproxy.flow.pool_flow import Flow
 
 METRIC_LAG_S = 2.0
 _LOOK_S = 0.1

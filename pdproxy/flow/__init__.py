@@ -1,1 +1,1 @@
-"""The life of a request, written once. Start at `life.py`."""
+"""How a pool of engines serves a request. Start at `pdproxy/pipeline.py`, which puts these parts in order."""

@@ -1,39 +1,40 @@
-"""The timers that keep an attempt from hanging."""
+"""How long a request may wait, at each step. Every kind of attempt asks here."""
 
-import asyncio
-from collections.abc import Callable
+from time import monotonic
 
-from pdproxy.apis.stream import Stream
-from pdproxy.flow.call import Sink
+from pdproxy.flow.settings import FlowSettings
 
-_LOOKS_PER_SILENCE = 4
+_TOKENS_PER_TIMEOUT = 25_000
 
 
-class Deadline:
-    """First a fixed wait; then, once tokens flow, a watch for silence that costs nothing per token."""
+class Deadlines:
+    """One request's time limits. The calls made on its behalf share them."""
 
-    __slots__ = ("_expire", "_timer")
+    __slots__ = ("_arrived_at", "queued_s", "settings", "streamed")
 
-    def __init__(self, wait_s: float, expire: Callable[[], None]) -> None:
-        self._expire = expire
-        self._timer = asyncio.get_running_loop().call_later(wait_s, expire)
+    def __init__(self, settings: FlowSettings, arrived_at: float, streamed: bool = False) -> None:
+        self.settings = settings
+        self.streamed = streamed
+        """Whether the client asked for a stream. A helper call is unstreamed, but has the stream's limits."""
+        self.queued_s = 0.0
+        """The time spent in queues, over all slices and retries, since the client last got output."""
+        self._arrived_at = arrived_at
 
-    def watch(self, stream: Stream, sink: Sink, silence_s: float, quiet_looks: int = 0) -> None:
-        self._timer.cancel()
-        # While the client is slow we do not read, and the engine is not to blame.
-        quiet_looks = 0 if stream.stirred or sink.congested else quiet_looks + 1
-        stream.stirred = False
-        if quiet_looks >= _LOOKS_PER_SILENCE:
-            self._expire()
-            return
-        self._timer = asyncio.get_running_loop().call_later(
-            silence_s / _LOOKS_PER_SILENCE, self.watch, stream, sink, silence_s, quiet_looks
-        )
+    def for_sample(self) -> "Deadlines":
+        """The same limits for one choice of a fan-out. The choices wait side by side, not in turn."""
+        deadlines = Deadlines(self.settings, self._arrived_at, self.streamed)
+        deadlines.queued_s = self.queued_s
+        return deadlines
 
-    def cancel(self) -> None:
-        self._timer.cancel()
-        self._expire = nothing  # Its owner holds the prompt, which a cycle would keep in memory.
+    def queue_left_s(self) -> float:
+        left_s = self.settings.max_wait_s - self.queued_s
+        return max(0.0, left_s if self.streamed else min(left_s, self._request_left_s()))
 
+    def attempt_s(self, prompt_tokens: int) -> float:
+        """How long an attempt may take to give a stream's first token, or an unstreamed answer."""
+        if self.streamed:
+            return self.settings.first_token_timeout_s * (1 + prompt_tokens / _TOKENS_PER_TIMEOUT)
+        return self._request_left_s()
 
-def nothing() -> None:
-    pass
+    def _request_left_s(self) -> float:
+        return self._arrived_at + self.settings.request_timeout_s - monotonic()

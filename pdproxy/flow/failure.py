@@ -28,14 +28,23 @@ class Cause(StrEnum):
     """Decode could not be called while prefill still kept the KV."""
 
 
-class Failure(Exception):
-    """An attempt's end that another attempt may make good. What an engine said of it is never shown."""
+class AttemptFailed(Exception):
+    """An attempt's end that another attempt may make good."""
 
-    def __init__(self, cause: Cause, endpoint: Endpoint, status: int = 0) -> None:
+    cause: str
+
+
+class Failure(AttemptFailed):
+    """An endpoint failed the attempt. What its engine said about that is never shown to the client."""
+
+    cause: Cause
+
+    def __init__(self, cause: Cause, endpoint: Endpoint, status: int = 0, message: str = "") -> None:
         super().__init__(f"{cause} at {endpoint.name}")
         self.cause = cause
         self.endpoint = endpoint
         self.status = status
+        self.message = message
 
 
 def verdict(exchange: Exchange, endpoint: Endpoint) -> Exception | None:
@@ -64,10 +73,10 @@ def broken_stream() -> Refusal:
 
 
 def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, str]) -> Exception:
-    if not 400 <= status < 500:
-        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status)
     text = body[:_MAX_ERROR_BYTES].decode(errors="replace")
     message, intact = _message(text), len(body) <= _MAX_ERROR_BYTES
+    if not 400 <= status < 500:
+        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
     # A validation error can quote the whole body, and with it the handshake's addresses.
     if any(word in text for word in _HANDSHAKE_WORDS):
         intact = False

@@ -1,36 +1,43 @@
 """The calls of one attempt, ended together by the first thing that goes wrong."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
+from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure, verdict
+from pdproxy.flow.watch import AttemptWatch
 from pdproxy.upstream.exchange import Exchange
 
 
 class Legs:
-    def __init__(self, pool: Pool, headers: Mapping[str, str], *, fresh: bool) -> None:
-        """`fresh` keeps a retry off pooled connections, which may be what failed."""
-        self.perishable = False
-        """Decode has transfer params that it may yet use, even when they are stale."""
+    __slots__ = ("_context", "_error", "_exchanges", "_pool", "_watch")
+
+    def __init__(self, pool: Pool, context: RequestContext, watch: AttemptWatch) -> None:
         self._pool = pool
-        self._headers = headers
-        self._fresh = fresh
+        self._context = context
+        self._watch = watch
         self._exchanges: list[Exchange] = []
-        self._watched: list[Endpoint] = []
         self._error: Exception | None = None
+
+    @property
+    def reached_engine(self) -> bool:
+        return any(exchange.sent for exchange in self._exchanges)
 
     def send(
         self, endpoint: Endpoint, leg: Leg, on_events: Callable[[bytes], None] | None = None
     ) -> Exchange:
         self.check()
-        headers = {**self._headers, **leg.headers}
-        exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=self._fresh)
+        context = self._context
+        headers = {**context.headers, **leg.headers} if context.headers else leg.headers
+        fresh = bool(context.retries)  # A pooled connection may be what failed.
+        exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=fresh)
         self._exchanges.append(exchange)
-        self._watched.append(endpoint)
-        endpoint.on_silence.add(self._on_silence)
+        self._watch.sent(endpoint)
+        if context.on_exchange is not None:
+            context.on_exchange(endpoint, exchange)
         return exchange
 
     async def outcome(self, exchange: Exchange, endpoint: Endpoint) -> None:
@@ -68,19 +75,8 @@ class Legs:
         if self._error is not None:
             raise self._error
 
-    def let_go(self, endpoint: Endpoint) -> None:
-        """The attempt no longer depends on this endpoint."""
-        endpoint.on_silence.discard(self._on_silence)
-
     def close(self) -> None:
         self._error = None  # A traceback would tie the request's frames into a cycle.
         for exchange in self._exchanges:
             exchange.abort()
             exchange.error = None
-        for endpoint in self._watched:
-            self.let_go(endpoint)
-
-    def _on_silence(self, endpoint: Endpoint) -> None:
-        # With nowhere else to go, waiting on is the request's best chance.
-        if self.perishable or endpoint not in self._pool.usable[endpoint.role]:
-            self.fail(Failure(Cause.SILENT, endpoint))

@@ -3,22 +3,26 @@
 from collections.abc import Callable
 
 from pdproxy.apis.stream import Stream
-from pdproxy.flow.call import Sink
+from pdproxy.flow.writer import ResponseWriter
 from pdproxy.upstream.exchange import Exchange
 
 _TOKENS_BETWEEN_REPORTS = 128
 
 
 class Relay:
-    __slots__ = ("_due", "_exchange", "_on_progress", "_on_stopped", "_sink", "_stream")
+    __slots__ = ("_due", "_exchange", "_on_progress", "_on_stopped", "_stream", "_writer")
 
     def __init__(
-        self, stream: Stream, sink: Sink, on_progress: Callable[[int], None], on_stopped: Callable[[], None]
+        self,
+        stream: Stream,
+        writer: ResponseWriter,
+        on_progress: Callable[[int], None],
+        on_stopped: Callable[[], None] | None = None,
     ) -> None:
         """`on_progress` gets the output tokens so far, at the first and now and then after it.
         `on_stopped` is called when the stream has to wait for prefill's answer."""
         self._stream = stream
-        self._sink = sink
+        self._writer = writer
         self._on_progress = on_progress
         self._on_stopped = on_stopped
         self._due = stream.position + 1
@@ -26,10 +30,10 @@ class Relay:
 
     def attach(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._sink.on_congestion = self._throttle
+        self._writer.on_congestion = self._throttle
 
     def detach(self) -> None:
-        self._sink.on_congestion = None
+        self._writer.on_congestion = None
 
     def feed(self, data: bytes) -> None:
         """This runs for every token."""
@@ -45,7 +49,8 @@ class Relay:
                 self._exchange.finish()
         elif stream.backlog:
             self._throttle()
-            self._on_stopped()
+            if self._on_stopped is not None:
+                self._on_stopped()
 
     def prefill_settled(self) -> None:
         self._stream.prefill_pending = False
@@ -55,4 +60,4 @@ class Relay:
 
     def _throttle(self) -> None:
         if self._exchange is not None:
-            self._exchange.set_paused(self._sink.congested or bool(self._stream.backlog))
+            self._exchange.set_paused(self._writer.congested or bool(self._stream.backlog))

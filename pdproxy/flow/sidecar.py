@@ -1,8 +1,7 @@
 """Obeying an upstream scheduler that names a request's prefill endpoint, as llm-d's does."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from time import monotonic
 
 from pdproxy.apis.errors import Refusal
@@ -11,7 +10,7 @@ from pdproxy.fleet.endpoint import Offer
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.settings import EndpointSettings
-from pdproxy.flow.call import Call
+from pdproxy.flow.context import RequestContext
 from pdproxy.routing.claims import Role
 
 HEADER = "x-prefiller-host-port"
@@ -29,21 +28,16 @@ class Sidecar:
         self._named: dict[str, float] = {}
         """When each URL was last named, the oldest first."""
 
-    @asynccontextmanager
-    async def steering(self, call: Call) -> AsyncIterator[None]:
+    async def steer(self, context: RequestContext) -> None:
         """Without the header, the pool's own prefill endpoints serve; with none of those, decode alone."""
-        url = self._read(call.client_headers.get(HEADER, ""))
+        url = self._read(context.client_headers.get(HEADER, ""))
         self._note(url, monotonic())
         if url is not None:
             await self._first_probe(url)
         prefills = [each for each in self._pool.endpoints.values() if each.role is Role.PREFILL]
         chosen = [each for each in prefills if (each.server.url == url if url else each.source != "header")]
-        call.avoid |= {each.name for each in prefills if each not in chosen}
-        try:
-            yield
-        finally:
-            if not chosen and call.report.mode == "fallback":
-                call.report.mode = "auto"  # The scheduler wanted it so.
+        context.avoid |= {each.name for each in prefills if each not in chosen}
+        context.decode_only = not chosen
 
     def _read(self, header: str) -> str | None:
         """A scheduler may list several, its best first."""

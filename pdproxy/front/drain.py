@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from pdproxy.apis.errors import Refusal, busy
+from pdproxy.flow.context import RequestContext
 
 GRACE_S = 5.0
 """New requests are served for this long, while balancers notice that the replica is not ready."""
@@ -17,14 +18,15 @@ class Drain:
         self.began_at: float | None = None
         self.cut = False
         """Time is up, and the open requests are being cancelled."""
-        self.open: set[asyncio.Task[Any]] = set()
+        self.open: dict[asyncio.Task[Any], RequestContext] = {}
         self._last_arrival = float("-inf")
 
-    def admit(self, task: asyncio.Task[Any], now: float) -> None:
+    def admit(self, task: asyncio.Task[Any], context: RequestContext) -> None:
+        now = context.arrived_at
         if self.began_at is not None and (self.cut or now > self.began_at + GRACE_S):
             raise shutting_down()
         self._last_arrival = now
-        self.open.add(task)
+        self.open[task] = context
 
     async def run(self, timeout_s: float, hurry: asyncio.Event) -> None:
         self.began_at = monotonic()
@@ -36,7 +38,7 @@ class Drain:
         for task in self.open:
             task.cancel()
         if self.open:
-            await asyncio.wait(self.open, timeout=2)
+            await asyncio.wait(list(self.open), timeout=2)
 
 
 def shutting_down() -> Refusal:

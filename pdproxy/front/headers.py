@@ -9,7 +9,10 @@ from pdproxy.apis.body import Body
 
 # An allow-list: engines obey headers that place, pair or prioritise a request, and new ones keep coming.
 _FORWARDED = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate")
-_LATER_SESSION_HEADERS = ("thread-id", "session-id", "session_id", "x-session-id", "x-smg-routing-key")
+_SESSION_HEADERS = (
+    *("x-session-affinity", "x-claude-code-session-id", "thread-id", "session-id", "session_id"),
+    *("x-session-id", "x-smg-routing-key", "x-dynamo-session-id"),
+)
 _MAX_ID_LENGTH = 256
 
 
@@ -22,17 +25,18 @@ def request_id(headers: Mapping[str, str]) -> str:
     return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else os.urandom(16).hex()
 
 
-def session(headers: Mapping[str, str], body: Body, tenant: str, model: str) -> str | None:
-    """A digest, so that whatever a client sends is safe in a log or a Redis key."""
-    name = headers.get("x-session-affinity")
-    if not name and (name := headers.get("x-claude-code-session-id")):
-        name += "\n" + headers.get("x-claude-code-agent-id", "")  # A sub-agent has a context of its own.
-    name = (
-        name
-        or next(filter(None, map(headers.get, _LATER_SESSION_HEADERS)), None)
-        or body.text("prompt_cache_key")
+def session_name(headers: Mapping[str, str], body: Body) -> str | None:
+    """What the client calls its session."""
+    return (
+        next(filter(None, map(headers.get, _SESSION_HEADERS)), None) or body.text("prompt_cache_key") or None
     )
-    return xxhash.xxh3_128_hexdigest(repr((tenant, model, name)).encode()) if name else None
+
+
+def session(name: str, headers: Mapping[str, str], tenant: str, model: str) -> str:
+    """A digest, so that whatever a client sends is safe in a log or a Redis key. It is a stored format."""
+    if not headers.get("x-session-affinity") and headers.get("x-claude-code-session-id"):
+        name += "\n" + headers.get("x-claude-code-agent-id", "")  # A sub-agent has a context of its own.
+    return xxhash.xxh3_128_hexdigest(repr((tenant, model, name)).encode())
 
 
 def cors(headers: Mapping[str, str], allowed: list[str]) -> dict[str, str]:
@@ -46,7 +50,7 @@ def cors(headers: Mapping[str, str], allowed: list[str]) -> dict[str, str]:
         return granted | {"Access-Control-Expose-Headers": "x-request-id, retry-after"}
     wanted = headers.get("access-control-request-headers", "")
     return granted | {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": wanted if wanted.isprintable() else "",
         "Access-Control-Max-Age": "600",
     }

@@ -31,6 +31,7 @@ class ClientConnection(web.RequestHandler):
             keepalive_timeout=_IDLE_S,
             access_log=None,  # type: ignore[arg-type]
             logger=_quiet,
+            auto_decompress=False,  # The body reader does it, and only for a request that was let in.
             max_headers=MAX_HEADERS,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,

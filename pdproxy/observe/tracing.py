@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from threading import Thread
 from typing import Any
 
@@ -15,8 +16,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from pdproxy import __version__
-from pdproxy.flow.call import Call
-from pdproxy.flow.report import Report
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.record import AccessRecord
 
 _FLUSH_TIMEOUT_S = 2.0
 
@@ -30,28 +31,25 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
         self._tracer = self._provider.get_tracer("pdproxy", __version__)
         self._w3c = TraceContextTextMapPropagator()
-        self._open: dict[int, Span] = {}
-        """By the identity of the report: clients choose the request's id, and may repeat it."""
 
-    def begin(self, call: Call) -> None:
+    def begin(self, context: RequestContext) -> None:
         """Open the request's span, and make it the parent of the engines' spans."""
-        report = call.report
         span = self._tracer.start_span(
-            f"POST {report.route}",
-            self._w3c.extract(call.headers),
+            f"POST {context.route}",
+            self._w3c.extract(context.headers),
             SpanKind.SERVER,
-            start_time=_epoch_ns() + int(report.arrived_at * 1e9),
+            start_time=_epoch_ns() + int(context.arrived_at * 1e9),
         )
-        call.headers.pop("tracestate", None)  # It is void if the client's traceparent was.
-        self._w3c.inject(call.headers, set_span_in_context(span))
+        context.headers.pop("tracestate", None)  # It is void if the client's traceparent was.
+        self._w3c.inject(context.headers, set_span_in_context(span))
         if span.is_recording():
-            report.trace_id = f"{span.get_span_context().trace_id:032x}"
-            self._open[id(report)] = span
+            context.trace_id = f"{span.get_span_context().trace_id:032x}"
+            context.on_end.append(partial(self._end, span))
 
-    def end(self, report: Report) -> None:
-        span = self._open.pop(id(report), None)
-        if span is None:
-            return
+    def end(self, report: AccessRecord) -> None:
+        """Nothing is left to do here, since `begin` has the request end its own span."""
+
+    def _end(self, span: Span, report: AccessRecord) -> None:
         epoch_ns, parent = _epoch_ns(), set_span_in_context(span)
         for name, endpoint, began_at, ended_at in _stages(report):
             stage = self._tracer.start_span(
@@ -78,7 +76,7 @@ def _epoch_ns() -> int:
     return time.time_ns() - time.monotonic_ns()
 
 
-def _stages(report: Report) -> Iterator[tuple[str, str | None, float, float]]:
+def _stages(report: AccessRecord) -> Iterator[tuple[str, str | None, float, float]]:
     """Each stage's name, endpoint, start and end. They follow each other, and fill the request's span."""
     prefilled_at, first_token_at = report.prefilled_at, report.first_token_at
     if report.to_region or not report.mode:
@@ -98,7 +96,7 @@ def _stages(report: Report) -> Iterator[tuple[str, str | None, float, float]]:
         yield "prefill", report.prefill, at, report.ended_at
 
 
-def _attributes(report: Report) -> dict[str, Any]:
+def _attributes(report: AccessRecord) -> dict[str, Any]:
     attributes = {
         "http.request.method": "POST",
         "http.route": report.route,

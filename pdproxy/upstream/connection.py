@@ -14,7 +14,9 @@ from pdproxy.upstream.exchange import MAX_ANSWER_BYTES, Exchange, Fault, Upstrea
 _MAX_HEAD_BYTES = 1024 * 1024
 _STALE_WITHIN_S = 1.0
 _LINGER_S = 1.0
-_KEPT_HEADERS = frozenset({b"content-type", b"content-length", b"transfer-encoding", b"retry-after"})
+_KEPT_HEADERS = frozenset(
+    {b"content-type", b"content-length", b"transfer-encoding", b"retry-after", b"x-should-retry"}
+)
 
 
 class Connection(asyncio.Protocol):

@@ -9,6 +9,7 @@ from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
+from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.prompt import read_prompt, strip_billing_line
 from pdproxy.apis.splice import Diverged, Splice, Transcript
 from pdproxy.apis.stream import Stream
@@ -48,8 +49,8 @@ def _use(body):
 
 
 def new_stream(api, **options):
-    editor, out = Editor(api, ANSWER_FIELDS), []
-    editor.tally.add_prefill(Usage(1000, 3, 1, 1))
+    editor, out = Editor(api, ANSWER_FIELDS, UsageMeter(api, Body({}))), []
+    editor.meter.add_prefill(Usage(1000, 3, 1, 1))
     return Stream(editor, lambda events, last: out.append(events), **options), out
 
 

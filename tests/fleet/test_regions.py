@@ -8,8 +8,8 @@ import time
 import pytest
 
 from pdproxy.fleet.pairing import rank_by_hash
-from pdproxy.regions.passport import HEADER, Notary, Passport
 from pdproxy.regions.settings import RegionSettings
+from pdproxy.regions.tokens import HEADER, PeerToken, Signer
 from pdsim.engine import expected_text
 from tests.fleet.world import KEY, NAMES, World
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
@@ -218,14 +218,14 @@ async def test_keys_can_be_rotated_one_region_at_a_time(site):
 
 async def test_only_a_good_passport_passes(site):
     world = await World.start(site, lambda name: {"api_keys": ["client-key"]})
-    notary = Notary(RegionSettings(region_keys=[KEY]))
-    good = notary.headers(Passport("us", "eu"))
+    signer = Signer(RegionSettings(region_keys=[KEY]))
+    good = signer.headers(PeerToken("us", "eu"))
     assert (await world["eu"].post(good)).status == 200
     for bad in (
         good | {HEADER: json.dumps(json.loads(good[HEADER]) | {"tenant": "other"})},
         {HEADER: good[HEADER], "Authorization": "Bearer client-key"},
-        notary.headers(Passport("us", "ap")),
-        notary.headers(Passport("us", "eu", issued_at=time.time() - 3600)),
+        signer.headers(PeerToken("us", "ap")),
+        signer.headers(PeerToken("us", "eu", issued_at=time.time() - 3600)),
     ):
         assert (await world["eu"].post(bad)).status == 401
         assert (await world["eu"].call("GET", "/pdproxy/v1/region", headers=bad)).status == 401
@@ -234,7 +234,7 @@ async def test_only_a_good_passport_passes(site):
 async def test_without_regions_a_passport_means_nothing(site):
     engine = await site.engine("whole")
     replica = await site.replica(unsplit=[engine.url], api_keys=["client-key"], region_keys=[KEY])
-    passport = Notary(RegionSettings(region_keys=[KEY])).headers(Passport("us", "", tenant="acme"))
+    passport = Signer(RegionSettings(region_keys=[KEY])).headers(PeerToken("us", "", tenant="acme"))
     assert (await replica.post(passport)).status == 401
     report = await replica.chat(headers=passport | {"Authorization": "Bearer client-key"})
     assert (report.from_region, report.tenant) == ("", "")

@@ -51,8 +51,8 @@ class World(dict):
         await until(lambda: all(each["healthy"] and each["models"] for each in neighbours()))
 
     async def agreed(self, session, host):
-        visits = [replica.app.pools.abroad.visits for replica in self.values()]
-        await until(lambda: all(each.host(session, monotonic()) == host for each in visits))
+        visits = [replica.app.pools.regions.spilled for replica in self.values()]
+        await until(lambda: all(each.region_of(session, monotonic()) == host for each in visits))
 
     async def idle(self):
         await until(lambda: not any(replica.app.clients.drain.open for replica in self.values()))

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from pdproxy.flow import recovery
+from pdproxy.flow import retry
 from pdsim.engine import expected_text
 from tests.sim.legs import CHAT, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
@@ -197,7 +197,7 @@ async def test_a_request_that_saw_two_engines_die_is_not_sent_to_a_third(engine)
 
 
 async def test_retries_stop_when_their_budget_is_spent_but_a_death_needs_none(monkeypatch):
-    monkeypatch.setattr(recovery, "_BUDGET_LIMIT", 1)
+    monkeypatch.setattr(retry, "_BUDGET_LIMIT", 1)
     async with Rig(decodes=2) as rig:
         rig.prefill.inject("refuse", status=503, times=2)
         answer = await rig.post(CHAT, BODY)

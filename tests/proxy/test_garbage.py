@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from pdproxy.flow.call import Call
+from pdproxy.flow.context import RequestContext
 from pdproxy.process import garbage
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
@@ -22,7 +22,7 @@ def no_automatic_collection():
 
 
 def calls():
-    return sum(type(each) is Call for each in gc.get_objects())
+    return sum(type(each) is RequestContext for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pdproxy.flow.orders import side_by_side
+from pdproxy.flow.attempts import concurrent
 from tests.sim.legs import CHAT, body_for, events_of
 from tests.support.rig import Rig, until
 from tests.support.wire import DONE, chunk, usage_chunk
@@ -59,7 +59,7 @@ async def test_tokens_arrive_while_the_engine_still_works(engine):
 @pytest.mark.parametrize("late", ["answer", "error", "never"])
 async def test_only_usage_waits_for_a_late_concurrent_prefill(late, monkeypatch):
     async with Rig("sglang") as rig:
-        monkeypatch.setattr(side_by_side, "LATE_PREFILL_S", 0.05 if late == "never" else 30)
+        monkeypatch.setattr(concurrent, "LATE_PREFILL_S", 0.05 if late == "never" else 30)
         counts = {"usage": {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 256}}}
         reply = {"error": {"message": "transfer failed"}} if late == "error" else counts
         pieces = [" "] * (1000 if late == "never" else 10) + [json.dumps(reply)]

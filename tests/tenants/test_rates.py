@@ -49,7 +49,7 @@ class Replicas(AsyncExitStack):
     async def __aenter__(self):
         for rig in self.rigs:
             await self.enter_async_context(rig)
-        self.rates = [rig.app.clients._gate.rates for rig in self.rigs]
+        self.rates = [rig.app.clients._auth.rates for rig in self.rigs]
         await until(lambda: all(rig.app.ledgers.replicas == 2 for rig in self.rigs))
         return self
 

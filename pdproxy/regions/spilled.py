@@ -1,7 +1,7 @@
 """Which sessions were last served away from home, and where.
 
-Each region knows its own guests, and the others ask it. They exchange ages, never times, so their clocks
-need not agree. The replicas of one region tell each other through their own Redis.
+Each region knows the sessions that spilled to it, and the others ask it. They exchange ages, never
+times, so their clocks need not agree. The replicas of one region tell each other through their own Redis.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class _Visit(NamedTuple):
     learned_at: float
 
 
-class Visits:
+class SpilledSessions:
     def __init__(self, region: str, warm_s: float, ledgers: Ledgers) -> None:
         self._region = region
         self._warm_s = warm_s
@@ -38,7 +38,7 @@ class Visits:
         self._unshared: dict[str, float] = {}
         self._shared_at = -warm_s
 
-    def host(self, session: str, now: float) -> str | None:
+    def region_of(self, session: str, now: float) -> str | None:
         visit = self._visits.get(session)
         return visit.region if visit and now - visit.at < self._warm_s else None
 
@@ -58,7 +58,7 @@ class Visits:
         while len(visits) > MAX_SESSIONS or (visits and next(iter(visits.values())).at < now - self._warm_s):
             visits.popitem(last=False)
 
-    def guests(self, within_s: float, now: float) -> dict[str, float]:
+    def served_here(self, within_s: float, now: float) -> dict[str, float]:
         """The ages of the visits to this region that were learned of lately."""
         lately = takewhile(lambda each: each[1].learned_at >= now - within_s, reversed(self._visits.items()))
         own = (
@@ -67,7 +67,7 @@ class Visits:
         return dict(islice(own, _MAX_TOLD))
 
     async def share(self) -> None:
-        """Trade guests with this region's other replicas. What Redis misses is noted again next turn."""
+        """Exchange them with this region's other replicas. What Redis misses is noted again next turn."""
         if self._redis is None:
             return
         unshared, self._unshared, now = self._unshared, {}, time.time()

@@ -13,7 +13,7 @@ from pdproxy.apis.rawjson import dumps
 from pdproxy.engines.as_events import as_events
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure, classified, verdict
 from pdproxy.routing.claims import Role
 from pdproxy.routing.router import Job
@@ -23,8 +23,13 @@ _OTHER_DECODE_WAIT_S = 1.0
 _RELEASE_TIMEOUT_S = 5.0
 
 
-class InTurn(Attempt):
+class Sequential(GenerationAttempt):
     _second: Exchange | None = None
+    _leased = False
+
+    @property
+    def holds_kv_lease(self) -> bool:
+        return self._leased and not self.flowing
 
     async def _carry_out(self) -> None:
         prefill, decode = self._pair()
@@ -48,7 +53,7 @@ class InTurn(Attempt):
         usable_until = math.inf if lease_s is None else monotonic() + lease_s / 2
         while monotonic() < usable_until:
             leg = self._decode_leg(prefill, decode, answer)
-            self._legs.perishable = leg is not None and lease_s is not None
+            self._leased = leg is not None and lease_s is not None
             self._second = self._send_decode(decode, leg or self._without_kv(prefill, decode))
             try:
                 await self._legs.outcome(self._second, decode)
@@ -79,43 +84,42 @@ class InTurn(Attempt):
         return self._handshake.whole_leg(self._request, decode.peer)
 
     def _end_in_prefill(self, prefill: Endpoint, answer: Json) -> None:
-        errand, report = self.errand, self._report
-        report.first_token_at = report.first_token_at or monotonic()
-        report.decode = None
+        context = self.context
+        self.record.first_token_at, self.record.decode = monotonic(), None
         try:
-            if self._request.body.flag("stream"):
-                errand.stream.begin(errand.splice)
-                errand.stream.feed(as_events(answer, self._request.body))
-                errand.sink.end()
+            if context.stream:
+                context.events.begin(context.splice)
+                context.events.feed(as_events(answer, self._request.body))
+                context.events.close()
             else:
-                errand.sink.reply(200, errand.editor.edit_whole(dumps(answer)))
+                context.writer.reply(200, context.editor.edit_whole(dumps(answer)))
         except Exception as error:
             raise classified(error, prefill) from None
 
     async def _other_decode(self, unreachable: Endpoint, failure: Failure) -> Endpoint:
         """No decode has seen the params, so another can have them without a second prefill."""
-        errand = self.errand
+        context = self.context
         await self.pool.is_dead(unreachable)
-        errand.job.avoid |= {unreachable.name}
-        if all(endpoint.name in errand.job.avoid for endpoint in self._partners_like(unreachable)):
+        context.avoid_endpoints([unreachable.name])
+        if all(endpoint.name in context.job.avoid for endpoint in self._partners_like(unreachable)):
             raise failure
-        errand.dispatcher.finish(self.placement)
+        self.dispatcher.finish(self.placement)
         job = Job(
-            errand.job.prompt,
-            errand.job.session,
-            errand.job.max_output,
-            avoid=errand.job.avoid,
+            context.job.prompt,
+            context.job.session,
+            context.job.max_output,
+            avoid=context.job.avoid,
             group=unreachable.pairing,
             priority=2**31,
         )
         try:
-            self.placement = await errand.dispatcher.place(job, split=False, wait_s=_OTHER_DECODE_WAIT_S)
+            self.placement = await self.dispatcher.place(job, split=False, wait_s=_OTHER_DECODE_WAIT_S)
         except Refusal:
             raise failure from None
-        self._legs.let_go(unreachable)
+        self._watch.let_go(unreachable)
         self.decode = self.pool.endpoints[self.placement.decode or ""]
-        self._report.decode = self.decode.name
-        self._report.retries.append(failure.cause)
+        self.record.decode = self.decode.name
+        self.context.retries.append(failure.cause)
         return self.decode
 
     def _partners_like(self, decode: Endpoint) -> list[Endpoint]:
@@ -134,7 +138,7 @@ class InTurn(Attempt):
             if self._final_answer(prefill, answer) or not (leg := self._decode_leg(prefill, decode, answer)):
                 return
             release = self._handshake.release_leg(leg) if partners else None
-            self._report.anomalies.append("kv_released" if release else "kv_stranded")
+            self.context.anomalies.append("kv_released" if release else "kv_stranded")
             if release:
                 exchange = decode.origin.post(release.path, release.headers, release.body.parts())
                 asyncio.get_running_loop().call_later(_RELEASE_TIMEOUT_S, exchange.abort)

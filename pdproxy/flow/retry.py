@@ -1,4 +1,4 @@
-"""After a failed attempt: who is to blame, and whether to try again."""
+"""The retry policy. After a failed attempt: who is to blame, and whether to try again."""
 
 import asyncio
 import random
@@ -8,8 +8,10 @@ import structlog
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
-from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.attempt import EngineAttempt
+from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure
+from pdproxy.flow.retry_state import RetryState
 from pdproxy.routing.claims import Role
 
 _BUDGET_LIMIT = 200.0
@@ -38,71 +40,73 @@ class RetryBudget:
         return True
 
 
-class Recovery:
-    """One request's record of failures."""
+class RetryPolicy:
+    """One for each pool. What it knows about a request is in that request's `RetryState`."""
 
-    def __init__(self, budget: RetryBudget) -> None:
-        self._budget = budget
-        self._failures = 0
-        self._attempts = 0
-        self._deaths = 0
-        self._blamed: set[tuple[Endpoint, ...]] = set()
-        self._stale: dict[Endpoint, Pool] = {}
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._budget = RetryBudget()
 
-    async def judge(self, attempt: Attempt, failure: Failure) -> None:
+    def request_began(self) -> None:
+        self._budget.earn()
+
+    async def check(self, context: RequestContext, attempt: EngineAttempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
-        errand, cause = attempt.errand, failure.cause
+        state, cause = context.retry, failure.cause
         suspects = _suspects(attempt, failure)
         dead = [] if cause is Cause.BUSY else await _dead_among(attempt, suspects)
         log.warning(
             "attempt_failed",
-            request_id=errand.call.report.id,
+            request_id=context.id,
             cause=cause,
             endpoint=failure.endpoint.name,
             engine_status=failure.status or None,
             dead=[endpoint.name for endpoint in dead],
         )
         if dead:
-            errand.job.avoid |= {endpoint.name for endpoint in dead}
+            context.avoid_endpoints(endpoint.name for endpoint in dead)
         elif cause is Cause.STALE:
-            self._stale[failure.endpoint] = attempt.pool
+            state.stale[failure.endpoint] = self._pool
         elif cause is not Cause.LEASE:
             # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
-            errand.job.avoid |= {endpoint.name for endpoint in (suspects if self._attempts else suspects[:1])}
+            context.avoid_endpoints(each.name for each in (suspects if state.attempts else suspects[:1]))
             if cause is not Cause.BUSY:
-                self._blame(attempt, suspects)
+                self._blame(state, attempt, suspects)
 
-        self._failures += 1
-        self._attempts += cause not in _NEVER_ARRIVED
-        self._deaths += bool(dead) and cause is not Cause.UNREACHABLE
-        if self._deaths >= _DEATHS_TO_GIVE_UP:
+        state.failures += 1
+        state.attempts += cause not in _NEVER_ARRIVED
+        if dead and cause is not Cause.UNREACHABLE:
+            state.deaths.add(dead[0].server.url)
+        if len(state.deaths) >= _DEATHS_TO_GIVE_UP:
             message = "Two engines died while serving this request, so it was not sent to a third."
             raise Refusal(502, "engines_died", message, headers={"X-Should-Retry": "false"})
         # An engine's death fails all its requests at once, and moving them adds no load.
         free = bool(dead) or cause in _NEVER_ARRIVED
-        spent = self._attempts >= errand.settings.max_attempts or self._failures >= _MAX_FAILURES
+        spent = state.attempts >= context.deadlines.settings.max_attempts or state.failures >= _MAX_FAILURES
         if spent or not (free or self._budget.spend()):
             raise _refusal(failure)
         if not free:
-            await asyncio.sleep(random.uniform(0, _PAUSE_S * self._attempts))
+            await asyncio.sleep(random.uniform(0, _PAUSE_S * state.attempts))
 
-    def refused(self) -> None:
+    def request_failed(self, context: RequestContext) -> None:
         """Only a success excuses an endpoint for closing a connection as it was reused."""
-        for endpoint, pool in self._stale.items():
+        stale = context.retry.stale
+        while stale:
+            endpoint, pool = stale.popitem()
             pool.failed(endpoint)
 
-    def _blame(self, attempt: Attempt, suspects: tuple[Endpoint, ...]) -> None:
+    def _blame(self, state: RetryState, attempt: EngineAttempt, suspects: tuple[Endpoint, ...]) -> None:
         """Once for each request, so that one bad request cannot eject anything."""
-        if suspects in self._blamed:
+        if suspects in state.blamed:
             return
-        self._blamed.add(suspects)
+        state.blamed.add(suspects)
         if len(suspects) == 2 and attempt.prefill and attempt.decode:
-            attempt.pool.transfer_failed(attempt.prefill, attempt.decode)
+            self._pool.transfer_failed(attempt.prefill, attempt.decode)
         else:
-            attempt.pool.failed(suspects[0])
+            self._pool.failed(suspects[0])
 
 
-def _suspects(attempt: Attempt, failure: Failure) -> tuple[Endpoint, ...]:
+def _suspects(attempt: EngineAttempt, failure: Failure) -> tuple[Endpoint, ...]:
     """The endpoint that failed, then its partner if the fault may lie in the transfer between them."""
     endpoint = failure.endpoint
     partner = attempt.prefill if endpoint.role is Role.DECODE else attempt.decode
@@ -112,7 +116,7 @@ def _suspects(attempt: Attempt, failure: Failure) -> tuple[Endpoint, ...]:
     return (endpoint,)
 
 
-async def _dead_among(attempt: Attempt, suspects: tuple[Endpoint, ...]) -> list[Endpoint]:
+async def _dead_among(attempt: EngineAttempt, suspects: tuple[Endpoint, ...]) -> list[Endpoint]:
     verdicts = await asyncio.gather(*map(attempt.pool.is_dead, suspects))
     return [endpoint for endpoint, dead in zip(suspects, verdicts, strict=True) if dead]
 

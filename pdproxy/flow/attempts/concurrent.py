@@ -6,7 +6,7 @@ from contextlib import suppress
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.upstream.exchange import Exchange
 
@@ -15,7 +15,7 @@ LATE_PREFILL_S = 3.0
 _SECOND_OPINION_S = 0.5
 
 
-class SideBySide(Attempt):
+class Concurrent(GenerationAttempt):
     _first: Exchange
     _late_prefill: asyncio.TimerHandle | None = None
 
@@ -37,7 +37,7 @@ class SideBySide(Attempt):
                 raise
             self._wait_no_longer()
             await first.wait()
-            if not self.errand.stream.ended:
+            if not self.context.events.ended:
                 self._legs.check()
                 self._deliver(second, decode)
         finally:
@@ -53,7 +53,7 @@ class SideBySide(Attempt):
             self._settle_prefill(prefill)
         except (Failure, Refusal) as error:
             if self.flowing:
-                self.errand.stream.transcript = None  # The text so far may rest on bad KV.
+                self.context.events.transcript = None  # The text so far may rest on bad KV.
             self._legs.fail(error.with_traceback(None))
             return
         try:
@@ -65,13 +65,14 @@ class SideBySide(Attempt):
     def _settle_prefill(self, prefill: Endpoint) -> None:
         if self._first.error is not None and self.flowing:
             # The KV arrived and only the answer is lost, so decode's text is good.
-            self._report.anomalies.append("prefill_answer_lost")
-            self.errand.editor.tally.prefill_lost = True
-            self.errand.dispatcher.prefilled(self.placement, UNKNOWN)
+            self.context.anomalies.append("prefill_answer_lost")
+            self.context.meter.prefill_lost = True
+            self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
+            self.dispatcher.prefilled(self.placement, UNKNOWN)
         elif error := self._legs.verdict(self._first, prefill):
             raise error
         else:
-            self.errand.editor.prefill_answer = self._take_prefill(self._first, prefill)
+            self.context.editor.prefill_answer = self._take_prefill(self._first, prefill)
 
     def _wait_no_longer(self) -> None:
         if self._late_prefill is None and not self._first.done:

@@ -13,8 +13,8 @@ import structlog
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import Health, Signal, State
 from pdproxy.fleet.settings import PoolSettings
-from pdproxy.regions.passport import SIGNATURE, Notary, Passport
-from pdproxy.regions.visits import OVERLAP_S, Visits
+from pdproxy.regions.spilled import OVERLAP_S, SpilledSessions
+from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer
 from pdproxy.upstream.origin import IDLE_S, Origin
 
 STATUS_PATH = "/pdproxy/v1/region"
@@ -30,16 +30,18 @@ class Status(msgspec.Struct):
     serving: set[str] = set()
     """The models for which it has usable engines now."""
     guests: dict[str, float] = {}
-    """By session, the seconds since its last request there."""
+    """The sessions that spilled there, each with the seconds since its last request."""
+    keep_alive_s: float = 15.0
+    """How often it sends something on a quiet stream."""
 
 
-class Neighbour:
+class Peer:
     def __init__(
-        self, name: str, url: str, notary: Notary, settings: PoolSettings, tls: ssl.SSLContext | None
+        self, name: str, url: str, signer: Signer, settings: PoolSettings, tls: ssl.SSLContext | None
     ) -> None:
         self.name = name
         self.url = url
-        self.notary = notary
+        self.signer = signer
         self.origin = Origin(url, {}, tls, settings.connect_timeout_s)
         self.health = Health(slow_start=False)
         self.status = Status()
@@ -62,14 +64,14 @@ class Neighbour:
             "open_requests": len(self.on_silence),
         }
 
-    async def watch(self, session: aiohttp.ClientSession, visits: Visits) -> None:
+    async def watch(self, session: aiohttp.ClientSession, spilled: SpilledSessions) -> None:
         told_at = -1e9
         while True:
             began, reads = monotonic(), self.origin.reads()
             signal, problem = await self._ask(session, began - told_at + OVERLAP_S)
             if signal is Signal.OK:
                 # Dated from the question, so that a slow answer cannot make an old visit beat a new one.
-                visits.learn(self.name, self.status.guests, told_at := began)
+                spilled.learn(self.name, self.status.guests, told_at := began)
             elif signal is Signal.TIMED_OUT and self.origin.reads() != reads:
                 signal = Signal.OK  # Busy is not dead.
             self._record(signal, problem)
@@ -87,7 +89,7 @@ class Neighbour:
                 notify()
 
     async def _ask(self, session: aiohttp.ClientSession, within_s: float) -> tuple[Signal, str | None]:
-        headers = self.notary.headers(Passport(self.notary.region, self.name))
+        headers = self.signer.headers(PeerToken(self.signer.region, self.name, path=STATUS_PATH))
         url, body = f"{self.url}{STATUS_PATH}?within_s={within_s:.1f}", bytearray()
         try:
             async with (
@@ -100,7 +102,7 @@ class Neighbour:
                 problem = f"it answered {response.status}: {body[:300].decode(errors='replace')}"
                 return (Signal.REFUSED if response.status < 500 else Signal.FAILED), problem
             signature = response.headers.get(SIGNATURE, "")
-            if not self.notary.is_signed(signature, "status", headers[SIGNATURE], bytes(body)):
+            if not self.signer.is_signed(signature, "status", headers[SIGNATURE], bytes(body)):
                 return Signal.REFUSED, "its answer is not signed with one of region_keys"
             self.status = msgspec.json.decode(body, type=Status)
         except TimeoutError:

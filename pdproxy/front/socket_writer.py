@@ -1,13 +1,14 @@
 """An answer written straight to the client's socket, so that a token needs no task and no await."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, cast
 
 from aiohttp import web
 
 from pdproxy.apis import sse
+from pdproxy.flow.writer import DONE, IDLE, ResponseWriter
 from pdproxy.front.listener import ClientConnection
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
@@ -37,60 +38,28 @@ class _Written(web.StreamResponse):
 _WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
 
 
-class Reply:
-    """The flow's Sink."""
-
-    __slots__ = (
-        *("_chunked", "_connection", "_head_only", "_timer", "_transport", "_wrote"),
-        *("congested", "done", "headers", "keep_alive", "on_congestion", "streaming"),
-    )
+class SocketWriter(ResponseWriter):
+    _timer: asyncio.TimerHandle | None = None
+    _wrote = True
 
     def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
         self.headers = headers
-        self.streaming = False
-        self.done = False
-        self.keep_alive = request.keep_alive and request.version.minor > 0
-        self.on_congestion: Callable[[], None] | None = None
+        self._chunked = request.version.minor > 0
+        self.keep_alive = request.keep_alive and self._chunked
+        """Whether the connection takes another request after this one."""
         self._connection = cast(ClientConnection, request.protocol)
         self._connection.on_pressure = self._on_pressure
         self._connection.waiting_since = None
         self.congested = self._connection.writing_paused
         self._transport = request.transport
-        self._chunked = request.version.minor > 0
         self._head_only = request.method == "HEAD"
-        self._timer: asyncio.TimerHandle | None = None
-        self._wrote = True
-
-    def reply(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
-        self.headers.update(headers or {})
-        length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-        self._send(self._head(status, length) + (b"" if self._head_only else body))
-        self.done = True
-
-    def write(self, events: bytes, last: bool = False) -> None:
-        """This runs for every token."""
-        data = b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events
-        if not self.streaming:
-            self.streaming = True
-            framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
-            data = self._head(200, _STREAM_HEADERS + framing) + data
-        if last:
-            self.done = True
-            data += b"0\r\n\r\n" if self._chunked else b""
-        self._wrote = True
-        self._send(data)
-
-    def end(self) -> None:
-        if not self.done and self._chunked:
-            self._send(b"0\r\n\r\n")
-        self.done = True
 
     def keep_stream_alive(self, quiet_s: float) -> None:
         """Send a comment whenever nothing was written for `quiet_s`. The first one sends the headers."""
-        if self.done:
+        if self.answered:
             return
         if not (self._wrote or self.congested):
-            self.write(sse.KEEP_ALIVE)
+            self._send_events(sse.KEEP_ALIVE, self._step("keep_alive") is IDLE, False)
         self._wrote = False
         self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_stream_alive, quiet_s)
 
@@ -98,18 +67,32 @@ class Reply:
         if self._timer is not None:
             self._timer.cancel()
         self._connection.on_pressure = None
-        return _WRITTEN[self.keep_alive and self.done]
+        return _WRITTEN[self.keep_alive and self.state is DONE]
+
+    def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:
+        self.headers.update(headers or {})
+        length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        if (transport := self._transport) is not None and not transport.is_closing():
+            transport.write(self._head(status, length) + (b"" if self._head_only else body))
+
+    def _send_events(self, events: bytes, first: bool, last: bool) -> None:
+        """This runs for every token."""
+        if self._chunked:
+            events = b"%x\r\n%b\r\n" % (len(events), events) if events else b""
+            if last:
+                events += b"0\r\n\r\n"
+        if first:
+            framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
+            events = self._head(200, _STREAM_HEADERS + framing) + events
+        self._wrote = True
+        if (transport := self._transport) is not None and not transport.is_closing():
+            transport.write(events)
 
     def _head(self, status: int, own_lines: str) -> bytes:
         lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
         closing = "" if self.keep_alive else "Connection: close\r\n"
         head = f"HTTP/1.1 {status} {_PHRASES.get(status, 'Error')}\r\n{own_lines}{lines}{closing}\r\n"
         return head.encode(errors="surrogateescape")
-
-    def _send(self, data: bytes) -> None:
-        transport = self._transport
-        if transport is not None and not transport.is_closing():
-            transport.write(data)
 
     def _on_pressure(self, congested: bool) -> None:
         self.congested = congested

@@ -10,15 +10,14 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Leg, Peer, SlotHandshake
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure
 from pdproxy.routing.claims import Booking
 
 
-class BySlots(Attempt):
+class BySlots(GenerationAttempt):
     _handshake: SlotHandshake
     _bookings: dict[Endpoint, Booking]
-    _waited_s = 0.0
 
     async def _carry_out(self) -> None:
         prefill, decode = self.prefill, self.decode
@@ -37,7 +36,7 @@ class BySlots(Attempt):
     async def _hand_over(self, prefill: Endpoint, decode: Endpoint) -> Leg:
         handshake, request = self._handshake, self._request
         source = await self._book(prefill)
-        self._started_at = monotonic()
+        self.record.began_at = monotonic()
         first = self._legs.send(prefill, handshake.prefill_leg(request, source, decode.peer))
         await self._legs.outcome(first, prefill)
         answer = self._take_prefill(first, prefill)
@@ -45,7 +44,7 @@ class BySlots(Attempt):
         target = await self._book(decode)
         saved = await self._ask(prefill, handshake.save_leg(source, target))
         self._release(prefill)
-        self._legs.let_go(prefill)
+        self._watch.let_go(prefill)
         restored = saved and await self._ask(decode, handshake.restore_leg(source, target))
         if handshake.is_intact(saved, restored) and (
             leg := handshake.decode_leg(request, source, target, answer)
@@ -68,16 +67,13 @@ class BySlots(Attempt):
         return None
 
     async def _book(self, endpoint: Endpoint) -> Peer:
-        errand, began = self.errand, monotonic()
-        wait_s = errand.settings.max_wait_s - self._waited_s
+        context, began = self.context, monotonic()
+        wait_s = context.deadlines.queue_left_s()
         try:
-            slot, self._bookings[endpoint] = await errand.dispatcher.slots.book(endpoint, errand.job, wait_s)
+            slot, self._bookings[endpoint] = await self.dispatcher.slots.book(endpoint, context.job, wait_s)
         finally:
-            waited_s = monotonic() - began
-            self._waited_s += waited_s
-            if self._report.first_token_at is None:
-                self._report.waited_s += waited_s
+            context.waited(monotonic() - began)
         return endpoint.peer._replace(slot=slot)
 
     def _release(self, endpoint: Endpoint) -> None:
-        self.errand.dispatcher.slots.release(endpoint, self._bookings.pop(endpoint))
+        self.dispatcher.slots.release(endpoint, self._bookings.pop(endpoint))

@@ -1,0 +1,32 @@
+"""Wires up the other regions."""
+
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from pdproxy.common.tasks import Tasks
+from pdproxy.config import ConfigError
+from pdproxy.pipeline import Auth
+from pdproxy.regions.peer import STATUS_PATH
+from pdproxy.regions.peer_auth import PeerAuth
+from pdproxy.regions.router import RegionRouter
+
+if TYPE_CHECKING:
+    from pdproxy.app.replica import App
+
+
+def make_router(app: "App") -> RegionRouter:
+    settings = app.settings
+    try:
+        return RegionRouter(settings, settings, app.pools, app.ledgers)
+    except OSError:
+        raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
+
+
+def start_regions(app: "App", clients: Auth, stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
+    router = app.pools.regions = make_router(app)
+    tasks = Tasks()
+    tasks.keep_running(lambda: router.watch(app.keeper.session), "regions")
+    stack.push_async_callback(tasks.close)
+    auth = PeerAuth(clients, router, app.pools, app.settings.keep_alive_s)
+    app.routes[STATUS_PATH] = auth.tell_status
+    return router, auth

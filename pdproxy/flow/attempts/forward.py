@@ -1,0 +1,59 @@
+"""A request that generates nothing, such as tokenizing. Any one endpoint serves it, without a booking."""
+
+from time import monotonic
+
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.events import EngineError
+from pdproxy.apis.usage import Usage, count
+from pdproxy.engines.base import Leg
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import EngineAttempt
+from pdproxy.flow.context import EMBEDDINGS, RequestContext
+from pdproxy.flow.dispatch import Dispatcher
+from pdproxy.flow.failure import classified
+from pdproxy.flow.record import AttemptRecord
+from pdproxy.routing.claims import Role
+
+PATHS = frozenset(
+    {"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens", EMBEDDINGS}
+)
+
+
+class Forward(EngineAttempt):
+    def __init__(self, context: RequestContext, dispatcher: Dispatcher) -> None:
+        self._endpoint = endpoint = least_busy(dispatcher, context.avoid)
+        prefill, decode = (endpoint, None) if endpoint.role is Role.PREFILL else (None, endpoint)
+        record = AttemptRecord("measure" if context.is_helper else "forward", now := monotonic(), now)
+        record.prefill, record.decode = prefill.name if prefill else None, decode.name if decode else None
+        super().__init__(context, record, dispatcher.pool, prefill, decode, 0)
+
+    async def _carry_out(self) -> None:
+        context, endpoint = self.context, self._endpoint
+        exchange = self._legs.send(endpoint, Leg(context.route, context.body))
+        await self._legs.outcome(exchange, endpoint)
+        try:
+            deliver(context, bytes(exchange.body))
+        except EngineError as error:
+            raise classified(error, endpoint) from None
+
+
+def least_busy(dispatcher: Dispatcher, avoid: frozenset[str]) -> Endpoint:
+    loads = dispatcher.ledger.mirror.loads
+    usable = [endpoint for endpoints in dispatcher.pool.usable.values() for endpoint in endpoints]
+    if not usable:
+        raise busy(503, "no_endpoint", "No engine is available for this model.", 2)
+    return min(usable, key=lambda each: (each.name in avoid, loads[each.name].requests, len(each.on_silence)))
+
+
+def deliver(context: RequestContext, raw: bytes) -> None:
+    """Meter an answer and send it on. Raises EngineError if it has nothing in it."""
+    try:
+        answer = Body.parse(raw)
+    except Refusal:
+        raise EngineError("the answer is not a JSON object") from None
+    if not answer.fields or answer.raw("error") or (context.route == EMBEDDINGS and not answer.raw("data")):
+        raise EngineError("the response has no answer in it")
+    if context.route == EMBEDDINGS:
+        context.meter.add_answer(Usage(prompt=count(answer.get("usage"), "prompt_tokens"), output=0))
+    context.writer.reply(200, raw)

@@ -1,0 +1,190 @@
+"""An attempt on endpoints that routing has booked: the steps that every order of legs is made of."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from pdproxy.apis.answer import read_answer
+from pdproxy.apis.events import EngineError
+from pdproxy.apis.meter import ExpectedHit
+from pdproxy.apis.usage import UNKNOWN, Usage
+from pdproxy.engines.base import Leg, Request
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import EngineAttempt
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.dispatch import Dispatcher
+from pdproxy.flow.failure import Cause, Failure, classified
+from pdproxy.flow.history import PromptHistory
+from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.relay import Relay
+from pdproxy.routing.router import Placement
+from pdproxy.upstream.exchange import Exchange
+
+FREE_HANG_UP_S = 0.25
+"""A client that hangs up this soon after its prompt went to an engine is not charged for that prompt."""
+_NOT_STARTED = (Cause.UNREACHABLE, Cause.STALE, Cause.BUSY)
+
+
+class GenerationAttempt(EngineAttempt):
+    _relay: Relay | None = None
+    _prefill_usage: Usage | None = None
+
+    def __init__(
+        self,
+        context: RequestContext,
+        record: AttemptRecord,
+        dispatcher: Dispatcher,
+        placement: Placement,
+        history: PromptHistory,
+    ) -> None:
+        pool = dispatcher.pool
+        prefill = pool.endpoints[record.prefill] if record.prefill else None
+        decode = pool.endpoints[record.decode] if record.decode else None
+        super().__init__(context, record, pool, prefill, decode, context.job.prompt.tokens)
+        self.dispatcher = dispatcher
+        self.placement = placement
+        self._history = history
+        self._expected_cached = placement.expected_cached
+        self._handshake = pool.handshake
+        self._request = Request(context.api, context.engine_body, os.urandom(16).hex())
+
+    def _pair(self) -> tuple[Endpoint, Endpoint]:
+        assert self.prefill is not None and self.decode is not None
+        return self.prefill, self.decode
+
+    # Prefill's answer
+
+    def _read(self, exchange: Exchange, endpoint: Endpoint) -> tuple[Any, Usage]:
+        """An unstreamed answer, and those of its counts that are possible."""
+        try:
+            answer, usage = read_answer(self._request.api, bytes(exchange.body))
+        except EngineError as error:
+            raise classified(error, endpoint) from None
+        return answer, self.context.meter.checked(usage)
+
+    def _take_prefill(self, exchange: Exchange, prefill: Endpoint) -> Any:
+        answer, usage = self._read(exchange, prefill)
+        context, record, meter = self.context, self.record, self.context.meter
+        self._prefill_usage = usage
+        record.prefilled_at, record.cached_tokens = monotonic(), usage.cached
+        meter.add_prefill(usage)
+        if self.dispatcher.events is not None and usage.prompt:
+            # SGLang's Messages leaves out a count of 0.
+            cached = max(0, (usage.cached or 0) - meter.sliced_computed)
+            took_s = record.prefilled_at - context.attempts[0].began_at
+            self.dispatcher.events.prefilled(
+                prefill.name, context.job.prompt.chain, usage.prompt, cached, took_s
+            )
+        self.dispatcher.prefilled(self.placement, usage)
+        self._watch.prefilled(prefill)
+        return answer
+
+    def _note_no_handoff(self) -> None:
+        self.record.mode = "fallback"
+        self.context.anomalies.append("no_handoff")
+
+    # Decode's answer
+
+    async def _answer(self, decode: Endpoint, leg: Leg) -> None:
+        exchange = self._send_decode(decode, leg)
+        await self._legs.outcome(exchange, decode)
+        self._deliver(exchange, decode)
+
+    def _send_decode(
+        self, decode: Endpoint, leg: Leg, on_stopped: Callable[[], None] | None = None
+    ) -> Exchange:
+        """With `on_stopped`, prefill has yet to answer. It is called when the stream has to wait for that."""
+        context = self.context
+        if not context.stream:
+            return self._legs.send(decode, leg)
+        context.events.begin(context.splice, prefill_pending=on_stopped is not None)
+        self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
+        exchange = self._legs.send(decode, leg, self._relay.feed)
+        self._relay.attach(exchange)
+        return exchange
+
+    def _deliver(self, exchange: Exchange, decode: Endpoint) -> None:
+        context = self.context
+        try:
+            if exchange.streaming:
+                context.events.close()
+                return
+            answer = context.editor.edit_whole(bytes(exchange.body)) if not context.stream else None
+            if answer is None:
+                self._read(exchange, decode)  # It may be an error that says whose fault this is.
+                raise Failure(Cause.MALFORMED, decode, exchange.status)
+            context.writer.reply(200, answer)
+        except EngineError as error:
+            raise classified(error, decode) from None
+
+    def _on_progress(self, output_tokens: int) -> None:
+        if self.record.first_token_at is None:
+            self.record.first_token_at, self.flowing = monotonic(), True
+            self.context.deadlines.queued_s = 0.0
+            self._deadline.cancel()
+            self._watch.first_token()
+            if self.prefill is None:
+                self.dispatcher.prefilled(self.placement, UNKNOWN)
+            elif not self._handshake.concurrent:
+                self._watch.let_go(self.prefill)
+        self.dispatcher.decoded(self.placement, output_tokens)
+
+    # The end
+
+    def _end(self, error: BaseException | None) -> None:
+        usage = None
+        try:
+            if error is not None:
+                self._meter_unfinished(error)
+            elif self.prefill is None:
+                usage = self._own_usage()
+            else:
+                self._compare_prompts()
+            if self._relay is not None:
+                self._relay.detach()
+                self._relay = None
+            super()._end(error)
+        finally:
+            self.dispatcher.finish(self.placement, usage)
+
+    def _own_usage(self) -> Usage | None:
+        """Decode's counts, unless the meter has had to correct them."""
+        meter = self.context.meter
+        if meter.prefill is not None or meter.sliced_computed or meter.expected_hit or meter.saw_impossible:
+            return None
+        usage = meter.reported()
+        self.record.cached_tokens = usage.cached
+        return usage
+
+    def _compare_prompts(self) -> None:
+        on_prefill, on_decode = (
+            self._prefill_usage and self._prefill_usage.prompt,
+            self.context.meter.usage.prompt,
+        )
+        if on_prefill and on_decode and self.context.splice is None and on_prefill != on_decode:
+            self.context.anomalies.append("prompt_mismatch")
+
+    def _meter_unfinished(self, error: BaseException) -> None:
+        """Tell the meter what this attempt did, since no engine will."""
+        context, meter = self.context, self.context.meter
+        started = self._legs.reached_engine and not (
+            isinstance(error, Failure) and error.cause in _NOT_STARTED
+        )
+        meter.disturbed(self._expected_hit(), may_have_computed=started or self.flowing)
+        if isinstance(error, asyncio.CancelledError) and started and not context.retries:
+            # An unstreamed request that is served whole gives no sign of how far it has come.
+            unseen = self.prefill is None and not context.stream
+            if unseen or monotonic() - self.record.began_at > FREE_HANG_UP_S:
+                tokens = context.job.prompt.tokens
+                meter.abandoned_share = min(1.0, (self.placement.slice_tokens or tokens) / tokens)
+
+    def _expected_hit(self) -> ExpectedHit:
+        """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""
+        prompt, endpoint = self.context.job.prompt, self.prefill or self.decode
+        page = endpoint.facts.kv_layout.get("page_size", "") if endpoint else ""
+        share = min(1.0, self._expected_cached / prompt.tokens)
+        tokens, known_share = self._history.longest_prefix(prompt, monotonic())
+        is_there = share > 0 and abs(known_share - share) < 0.02
+        return ExpectedHit(tokens if is_there else 0, share, int(page) if page.isdecimal() else 1)

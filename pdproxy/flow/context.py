@@ -1,0 +1,207 @@
+"""The request context: all that is known about one request while it is open."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pdproxy.apis import APIS, Api
+from pdproxy.apis.answer import Editor
+from pdproxy.apis.body import Body
+from pdproxy.apis.events import Json
+from pdproxy.apis.meter import UsageMeter
+from pdproxy.apis.prompt import read_prompt
+from pdproxy.apis.splice import Splice
+from pdproxy.apis.stream import Stream
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.retry_state import RetryState
+from pdproxy.flow.writer import BufferWriter, ResponseWriter
+from pdproxy.routing.prompts import Estimator, Prompt
+from pdproxy.routing.router import Job
+from pdproxy.upstream.exchange import Exchange
+
+if TYPE_CHECKING:
+    from pdproxy.flow.record import AccessRecord, AttemptRecord
+
+EMBEDDINGS = "/v1/embeddings"
+_INHERITED = (
+    *("client_headers", "headers", "tenant", "session", "priority", "share", "group", "avoid", "model"),
+    *("decode_only", "on_exchange", "attempts", "retries", "resumes", "anomalies"),
+)
+
+
+class RequestContext:
+    """The defaults are on the class, so that a request pays only for the fields that it sets."""
+
+    # Who asked, and for what
+    method = "POST"
+    path = ""
+    """As the client wrote it. `route` is from a fixed set."""
+    client_address = ""
+    client_headers: Mapping[str, str] = {}
+    tenant = ""
+    key_id = ""
+    body = Body({})
+    """The client's request, with the proxy's own edits and without any handshake's."""
+    buffered_bytes = 0
+    """This request's share of `max_buffered_bytes`."""
+    stream = False
+    session: str | None = None
+    """A digest, never the client's own text."""
+    session_name: str | None = None
+    """The client's own text. It must not be logged."""
+    from_region = ""
+    """The region that sent it here, and that counts and bills it."""
+    trace_id: str | None = None
+
+    # On what terms
+    priority = 0
+    share = 1.0
+    """Its tenant's weight in the queue."""
+    group: str | None = None
+    """Keeps it to one group of endpoints."""
+    avoid: frozenset[str] = frozenset()
+    """Endpoints that it takes only if nothing else is left."""
+    decode_only = False
+    """An upstream scheduler chose not to split it."""
+    must_queue = False
+    """No region has room, so it waits in this one's queue."""
+    needs_usage = False
+    """It is billed or rate limited, so its usage must be exact even if the client did not ask for it."""
+    hides_usage = False
+    """The engine was asked for a usage event that the client did not ask for."""
+
+    # Where it is served
+    pool = ""
+    model = ""
+    """Empty unless a pool or a region lists it, so that it can be a label."""
+    job: Job
+    """What routing knows of it."""
+    parent_job: Job | None = None
+    """For a helper call, the job whose place in the queue and whose failed endpoints it shares."""
+    is_helper = False
+    splittable = False
+    engine_body: Body
+    """What the next attempt sends, before the handshake's edits. It differs from `body` after a resume."""
+    splice: Splice | None = None
+    """Set while the stream is being resumed."""
+    editor: Editor
+    events: Stream
+    """Turns the events of one attempt after another into the client's stream."""
+    prompt: Prompt | None = None
+    """Routing's estimate and fingerprints of the prompt."""
+    _prompt_of: Body | None = None
+
+    # Hooks
+    check_body: Callable[[bytes], None] | None = None
+    """Raises a Refusal if the body is not the one that the request's credentials are for."""
+    rewrite: Callable[[Json], bool] | None = None
+    """Edits each parsed event, or the whole answer, and says whether it changed anything."""
+    finalize: Callable[[bytes], Awaitable[bytes]] | None = None
+    """Gets the whole answer, or a stream's last events, and returns what the client gets instead."""
+    on_exchange: Callable[[Endpoint, Exchange], None] | None = None
+    """Is shown each call to an engine."""
+
+    # What happened. It is only ever read to build the access record.
+    waited_s = 0.0
+    """The time spent in queues before the first token."""
+    events_sent = 0
+    not_resumed = ""
+    """Why a broken stream was not resumed."""
+
+    def __init__(
+        self,
+        request_id: str,
+        route: str,
+        api: Api,
+        arrived_at: float,
+        writer: ResponseWriter,
+        deadlines: Deadlines,
+        estimator: Estimator,
+    ) -> None:
+        self.id = request_id
+        self.route = route
+        self.api = api
+        self.arrived_at = arrived_at
+        """On the monotonic clock, like every time here."""
+        self.writer = writer
+        self.deadlines = deadlines
+        self.estimator = estimator
+        self.meter = UsageMeter(api, self.body)
+        self.headers: dict[str, str] = {}
+        """What engines get on every leg."""
+        self.on_end: list[Callable[[AccessRecord], None]] = []
+        """Each is called once with the access record, however the request ends."""
+        self.attempts: list[AttemptRecord] = []
+        self.retries: list[str] = []
+        """The cause of each."""
+        self.resumes: list[str] = []
+        """The method of each."""
+        self.anomalies: list[str] = []
+
+    @cached_property
+    def retry(self) -> RetryState:
+        return RetryState()
+
+    @property
+    def generates(self) -> bool:
+        """False for a route such as /tokenize, which any one endpoint serves."""
+        return self.route in APIS
+
+    @property
+    def is_metered(self) -> bool:
+        """Tokenizing and listing models are free."""
+        return self.route in APIS or self.route == EMBEDDINGS
+
+    def waited(self, seconds: float) -> None:
+        """It has waited in a queue."""
+        self.deadlines.queued_s += seconds
+        if self.writer.can_restart:
+            self.waited_s += seconds
+
+    def avoid_endpoints(self, names: Iterable[str]) -> None:
+        """From now on, use these only if nothing else is left. A helper call tells its parent too."""
+        self.avoid = self.avoid.union(names)
+        for job in (self.job if self.generates else None, self.parent_job):
+            if job is not None:
+                job.avoid |= self.avoid
+
+    def read_prompt(self) -> Prompt:
+        """Routing's view of the prompt. It is worked out again only if the body has been replaced."""
+        if self.prompt is None or self._prompt_of is not self.body:
+            text, media, token_ids, salt = read_prompt(self.api, self.body)
+            model = self.body.text("model") or ""
+            self.prompt = self.estimator.read(model, salt, text, media=media, token_ids=token_ids)
+            self._prompt_of = self.body
+        return self.prompt
+
+    def start_answer(self, private_fields: frozenset[str]) -> None:
+        """Set up the way back, for a destination whose answers may hold these fields."""
+        self.engine_body = self.meter.body = self.body
+        self.editor = Editor(self.api, private_fields, self.meter, self.rewrite)
+        self.events = Stream(self.editor, self.writer.write, hide_usage=self.hides_usage)
+
+    def end_answer(self) -> None:
+        if sent := self.events.position:
+            self.events_sent, self.meter.sent_output = sent, self.events.output_estimate()
+
+    def helper(self, body: Body, writer: BufferWriter, route: str | None = None) -> "RequestContext":
+        """An unstreamed call on this request's behalf, within its deadlines and retries. It is not billed."""
+        child = self._child(body, route or self.route, writer, self.deadlines)
+        child.is_helper, child.retry, child.parent_job = True, self.retry, self.job
+        return child
+
+    def sample(self, body: Body, writer: BufferWriter) -> "RequestContext":
+        """The request for one choice of a fan-out."""
+        child = self._child(body, self.route, writer, self.deadlines.for_sample())
+        child.retry, child.stream, child.hides_usage = self.retry.for_sample(), self.stream, self.hides_usage
+        child.meter.expected_hit = self.meter.expected_hit
+        return child
+
+    def _child(self, body: Body, route: str, writer: BufferWriter, deadlines: Deadlines) -> "RequestContext":
+        api = APIS.get(route, self.api)
+        child = RequestContext(self.id, route, api, self.arrived_at, writer, deadlines, self.estimator)
+        child.body = body
+        for name in _INHERITED:
+            setattr(child, name, getattr(self, name))
+        return child

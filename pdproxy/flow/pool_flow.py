@@ -1,0 +1,131 @@
+"""One pool as a destination: which attempt comes next, on which endpoints, and whether to try again."""
+
+import asyncio
+from time import monotonic
+
+from pdproxy.apis.body import HUGE_BYTES
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.prompt import strip_billing_line
+from pdproxy.engines.private import ANSWER_FIELDS
+from pdproxy.flow import resume
+from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts
+from pdproxy.flow.attempts.concurrent import Concurrent
+from pdproxy.flow.attempts.fanout import FanOut
+from pdproxy.flow.attempts.forward import Forward
+from pdproxy.flow.attempts.generation import GenerationAttempt
+from pdproxy.flow.attempts.sequential import Sequential
+from pdproxy.flow.attempts.slice import Slice
+from pdproxy.flow.attempts.slots import BySlots
+from pdproxy.flow.attempts.whole import Whole
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.dispatch import Dispatcher
+from pdproxy.flow.failure import AttemptFailed, Failure
+from pdproxy.flow.history import PromptHistory
+from pdproxy.flow.job import make_job
+from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.retry import RetryPolicy
+from pdproxy.flow.settings import FlowSettings
+from pdproxy.flow.sidecar import Sidecar
+from pdproxy.routing.router import Placement
+
+
+class Flow:
+    """The methods are those of a `Destination`, in the order in which the retry loop calls them."""
+
+    def __init__(self, dispatcher: Dispatcher, limits: FlowSettings, history: PromptHistory) -> None:
+        self.dispatcher = dispatcher
+        self.pool = pool = dispatcher.pool
+        self.limits = limits
+        self.open_requests = 0
+        """A pool that a reload has replaced is closed when this reaches 0."""
+        self._history = history
+        self._retry_policy = RetryPolicy(pool)
+        self._sidecar = Sidecar(pool) if pool.settings.allowed_prefills else None
+        self._private_fields = ANSWER_FIELDS | pool.handshake.private_fields
+
+    async def enter(self, context: RequestContext) -> None:
+        self.open_requests += 1
+        try:
+            context.pool = self.pool.name
+            if lacking := self.pool.lacking.get(context.model):
+                context.avoid |= lacking
+            if context.generates:
+                await self._prepare_generation(context)
+            context.start_answer(self._private_fields)
+        except BaseException:
+            self.open_requests -= 1
+            raise
+        self._retry_policy.request_began()
+
+    async def _prepare_generation(self, context: RequestContext) -> None:
+        api, pool, handshake = context.api, self.pool, self.pool.handshake
+        if api.path not in handshake.paths:
+            raise Refusal(404, "unknown_route", f"This model's engine does not serve {api.path}.")
+        if self._sidecar is not None:
+            await self._sidecar.steer(context)
+        if handshake.private_fields:
+            context.body = context.body.without(handshake.private_fields)
+        if pool.settings.strip_billing_line:
+            context.body = strip_billing_line(api, context.body)
+        context.splittable = handshake.can_split(api, context.body)
+        if context.buffered_bytes > HUGE_BYTES:
+            await asyncio.to_thread(context.read_prompt)
+        context.job = make_job(context, pool, context.splittable)
+
+    async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
+        if not context.generates:
+            return Forward(context, self.dispatcher)
+        if not (context.splittable or self.pool.handshake.serves_whole):
+            return FanOut(context, lambda sample: run(sample, self))
+        # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
+        queued_at, wait_s = monotonic(), self.limits.max_wait_s
+        try:
+            placement = await self.dispatcher.place(context.job, split=context.splittable, wait_s=wait_s)
+        finally:
+            began_at = monotonic()
+            context.waited(began_at - queued_at)
+        record = _describe(context, placement, queued_at, began_at)
+        return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
+
+    def _kind_of(self, record: AttemptRecord) -> type[GenerationAttempt]:
+        handshake = self.pool.handshake
+        if record.decode is None:
+            return Slice
+        if handshake.uses_slots:
+            return BySlots
+        if record.prefill is None:
+            return Whole
+        return Concurrent if handshake.concurrent else Sequential
+
+    async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
+        assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
+        await self._retry_policy.check(context, attempt, failure)
+
+    async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:
+        context.job.sliceable = False
+        await resume.plan_resume(context, self, run)
+
+    def leave(self, context: RequestContext) -> None:
+        self.open_requests -= 1
+        context.end_answer()
+        if not (context.writer.answered or context.is_helper):
+            self._retry_policy.request_failed(context)
+
+
+def _describe(
+    context: RequestContext, placement: Placement, queued_at: float, began_at: float
+) -> AttemptRecord:
+    prefill, decode = placement.prefill, placement.decode
+    if prefill is not None:
+        mode = "split"
+    elif context.job.split or (context.splittable and context.decode_only):
+        mode = "auto"
+    else:
+        mode = "fallback" if context.splittable else "whole"
+    if context.is_helper:
+        kind = "measure"
+    else:
+        kind = "slice" if decode is None else "generate" if context.splice is None else "resume"
+    return AttemptRecord(
+        kind, queued_at, began_at, mode, prefill, decode, "", placement.reason, placement.expected_cached
+    )

@@ -1,0 +1,295 @@
+"""The whole life of a request, from its first byte to its access record.
+
+    authenticate → read → admit → choose a destination → ┌ schedule → attempt → relay ┐ → access record
+                                                         └─────── retry policy ←──────┘
+
+A *destination* is a pool of engines in this region (`flow/pool_flow.py`), or another region
+(`regions/attempt.py`). An *attempt* is one try there (`flow/attempts/`). Everything known about the request
+is in one `RequestContext`.
+
+The way back has no task and no await of its own. The callback that reads an engine's socket passes the bytes
+to `flow/relay.py`. `apis/stream.py` finds the events in them, `apis/answer.py` removes the handshake's fields
+and writes in the usage meter's counts, and the response writer puts them on the client's socket. The attempt
+only waits for that to end. When the client hangs up, aiohttp cancels the request's task, and the attempt
+closes its connections to the engines, which makes them stop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import structlog
+from aiohttp import web
+
+from pdproxy.apis.body import HUGE_BYTES, Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.usage import Usage
+from pdproxy.common.tasks import Tasks
+from pdproxy.engines.private import without_private_fields
+from pdproxy.flow import counting
+from pdproxy.flow.attempt import Destination
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.failure import AttemptFailed, broken_stream
+from pdproxy.flow.pools import Pools
+from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord, Ending, build_record
+from pdproxy.flow.settings import FlowSettings
+from pdproxy.flow.writer import DONE
+from pdproxy.front import headers
+from pdproxy.front.body_reader import BodyReader
+from pdproxy.front.drain import Drain, shutting_down
+from pdproxy.front.refusals import send_refusal
+from pdproxy.front.routes import Route, Routes, check_method
+from pdproxy.front.settings import FrontSettings
+from pdproxy.front.socket_writer import SocketWriter
+
+if TYPE_CHECKING:
+    from pdproxy.regions.router import RegionRouter
+
+Preparer = Callable[[RequestContext], Awaitable[None]]
+"""Changes a request after its body has been read, and before it is checked and admitted."""
+Observer = Callable[[AccessRecord], None]
+
+log = structlog.get_logger()
+
+
+class Auth(Protocol):
+    """Keys and rate limits. Both methods raise a Refusal for a request that may not go on."""
+
+    def identify(self, context: RequestContext) -> None:
+        """Find the tenant from the headers, before the body is read."""
+
+    async def admit(self, context: RequestContext) -> None:
+        """Check the tenant's limits, and put its terms on the request."""
+
+
+async def run_attempts(context: RequestContext, destination: Destination) -> None:
+    """The one retry loop. It completes the answer in the request's writer, or raises a Refusal.
+
+    A fan-out's choices and a resume's helper calls are requests too, and come through here again.
+    """
+    writer = context.writer
+    await destination.enter(context)
+    try:
+        while not writer.answered:  # A slice succeeds without answering, so the loop goes on after it.
+            attempt = await destination.schedule(context, run_attempts)
+            try:
+                await attempt.run()
+            except AttemptFailed as failure:
+                await destination.check_retry(context, attempt, failure)
+                context.retries.append(failure.cause)
+                if not writer.can_restart:
+                    await destination.plan_resume(context, run_attempts)
+    except Refusal as refusal:
+        if context.splice is not None and refusal.status < 500:
+            raise broken_stream() from None  # The request that was refused was ours, not the client's.
+        raise
+    finally:
+        destination.leave(context)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        settings: FrontSettings,
+        limits: FlowSettings,
+        routes: Routes,
+        auth: Auth,
+        pools: Pools,
+        regions: "RegionRouter | None",
+        preparers: list[Preparer],
+        observers: list[Observer],
+    ) -> None:
+        self.drain = Drain()
+        self.body_reader = BodyReader(settings)
+        self._settings = settings
+        self._limits = limits
+        self._routes = routes
+        self._auth = auth
+        self._pools = pools
+        self._regions = regions
+        self._preparers = preparers
+        self._observers = observers
+        self._counts = Tasks()
+
+    @property
+    def ready(self) -> bool:
+        return self.drain.began_at is None and self._pools.ready
+
+    def open_records(self, wanted: Callable[[RequestContext], bool] = bool) -> Iterator[AccessRecord]:
+        """What has happened so far to the requests that are still open."""
+        return map(build_record, filter(wanted, list(self.drain.open.values())))
+
+    async def close(self) -> None:
+        """Requests whose tokens are still being counted get their records now, with estimates."""
+        await asyncio.sleep(0)  # A task that is cancelled before its first step would not write its record.
+        await self._counts.close()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        writer = self._open_writer(request)
+        try:
+            if not self._answer_probe(request, writer):
+                await self._live(request, writer)
+        finally:
+            response = writer.close()
+        return response
+
+    async def _live(self, request: web.BaseRequest, writer: SocketWriter) -> None:
+        """However a request goes, it ends here, in one answer and one access record."""
+        route = self._routes.find(request)
+        context = self._open_context(request, route, writer)
+        task = cast(asyncio.Task[Any], asyncio.current_task())
+        ending = None
+        try:
+            self.drain.admit(task, context)
+            self._auth.identify(context)
+            check_method(route, request)
+            if route.handler is not None:
+                writer.reply(200, await route.handler(context, request))
+            else:
+                await self._read(request, context)
+                await self._admit(context, writer)
+                await self._serve(context)
+                if context.finalize is not None:
+                    await _finalize(context, context.finalize)
+        except Refusal as refusal:
+            ending = _refuse(context, writer, refusal)
+        except (asyncio.CancelledError, ConnectionError):
+            if not self.drain.cut:
+                if writer.state is not DONE:
+                    ending = Ending(monotonic(), 499, CLIENT_CLOSED)
+                raise
+            ending = _refuse(context, writer, shutting_down())
+        except Exception:
+            log.exception("internal_error", request_id=context.id)
+            failed = Refusal(500, "internal_error", "The proxy failed. Its log has the cause.")
+            ending = _refuse(context, writer, failed)
+        finally:
+            self.drain.open.pop(task, None)
+            self._end(context, ending or Ending(monotonic()))
+
+    async def _read(self, request: web.BaseRequest, context: RequestContext) -> None:
+        raw = await self.body_reader.read(request, context)
+        body = await asyncio.to_thread(Body.parse, raw) if len(raw) > HUGE_BYTES else Body.parse(raw)
+        if context.check_body is not None:
+            context.check_body(raw)
+        context.body = body
+        context.headers = headers.forwarded(request.headers)
+        if context.generates:
+            context.stream = context.deadlines.streamed = body.flag("stream")
+            if not context.from_region and (name := headers.session_name(request.headers, body)):
+                context.session_name = name
+                context.session = headers.session(
+                    name, request.headers, context.tenant, body.text("model") or ""
+                )
+
+    async def _admit(self, context: RequestContext, writer: SocketWriter) -> None:
+        for prepare in self._preparers:
+            await prepare(context)
+        if context.generates:
+            context.api.check(context.body)
+        context.body = without_private_fields(context.body)
+        await self._auth.admit(context)
+        writer.holds_ending = context.finalize is not None
+        if context.stream:
+            writer.keep_stream_alive(self._settings.keep_alive_s)
+            if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
+                context.body, context.hides_usage = with_usage, True
+
+    async def _serve(self, context: RequestContext) -> None:
+        if self._pools.on_call is not None:
+            self._pools.on_call(context)
+        model = self._pools.resolve_alias(context)
+        if self._regions is None:
+            return await run_attempts(context, self._pools.choose(context, model))
+        plan = self._regions.plan(context, model)
+        while not context.writer.answered:
+            destination = plan.next_destination()
+            try:
+                await run_attempts(context, destination)
+            except Refusal as refusal:
+                if not (context.writer.can_restart and plan.spills(refusal)):
+                    raise
+        return plan.served()
+
+    def _end(self, context: RequestContext, ending: Ending) -> None:
+        """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""
+        meter, completed = context.meter, ending.outcome == OK
+        if (
+            context.is_metered
+            and context.attempts
+            and meter.is_chargeable(completed=completed, hung_up=ending.outcome == CLIENT_CLOSED)
+            and (meter.lacks_prompt() or meter.lacks_output(completed=completed))
+        ):
+            if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
+                meter.counted = Usage(context.prompt.tokens if context.prompt else None)
+            elif len(self._counts) < counting.MAX_AT_ONCE:
+                self._counts.spawn(self._count_and_record(context, ending), f"count {context.id}")
+                return
+        self._record(context, ending)
+
+    async def _count_and_record(self, context: RequestContext, ending: Ending) -> None:
+        try:
+            flow = self._pools.flows.get(context.pool) or self._pools.flow_for(context, context.model)
+            await counting.count_tokens(context, flow, completed=ending.outcome == OK)
+        finally:
+            self._record(context, ending)
+
+    def _record(self, context: RequestContext, ending: Ending) -> None:
+        self.body_reader.release(context)
+        record = build_record(context, ending)
+        self._pools.learn(context)
+        for observe in (*context.on_end, *self._observers):
+            try:
+                observe(record)
+            except Exception:  # One observer's bug must not cost the others their record, or us the bill.
+                log.exception("internal_error", request_id=context.id)
+        context.on_end.clear()  # A hook that refers to the context would keep the prompt in memory.
+        context.rewrite = context.finalize = None
+
+    def _open_writer(self, request: web.BaseRequest) -> SocketWriter:
+        writer = SocketWriter(request, {"X-Request-Id": headers.request_id(request.headers)})
+        if self._settings.cors_origins:
+            writer.headers |= headers.cors(request.headers, self._settings.cors_origins)
+        if self.drain.began_at is not None:
+            writer.keep_alive = False
+        return writer
+
+    def _open_context(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> RequestContext:
+        now, request_id = monotonic(), writer.headers["X-Request-Id"]
+        deadlines = Deadlines(self._limits, now)
+        context = RequestContext(
+            request_id, route.label, route.api, now, writer, deadlines, self._pools.estimator
+        )
+        context.method, context.path, context.client_headers = request.method, request.path, request.headers
+        context.client_address = request.remote or ""
+        return context
+
+    def _answer_probe(self, request: web.BaseRequest, writer: SocketWriter) -> bool:
+        """Health checks and CORS preflights need no key, and get no access record."""
+        path = request.path.rstrip("/")
+        if path in ("/health", "/ready"):
+            good = path == "/health" or self.ready
+            writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
+        elif request.method == "OPTIONS" and self._settings.cors_origins:
+            writer.reply(204, b"")
+        return writer.state is DONE
+
+
+async def _finalize(context: RequestContext, finalize: Callable[[bytes], Awaitable[bytes]]) -> None:
+    """The client sees the answer complete only after `finalize` has had it."""
+    writer = context.writer
+    ending = await finalize(writer.held)
+    writer.release()
+    if context.stream:
+        writer.write(ending, last=True)
+    else:
+        writer.reply(200, ending)
+
+
+def _refuse(context: RequestContext, writer: SocketWriter, refusal: Refusal) -> Ending | None:
+    if writer.state is DONE:
+        return None
+    send_refusal(context, writer, refusal)
+    return Ending.refused(refusal)

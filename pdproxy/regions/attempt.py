@@ -1,0 +1,217 @@
+"""Another region as a destination. It retries and resumes on its own engines; we pass its answer on."""
+
+import asyncio
+from time import monotonic
+
+from pdproxy.apis.answer import SHAPE_ERRORS
+from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.events import EngineError
+from pdproxy.apis.meter import ExpectedHit
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
+from pdproxy.flow.attempts import forward, generation
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream
+from pdproxy.flow.history import PromptHistory
+from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.relay import Relay
+from pdproxy.regions.peer import Peer
+from pdproxy.regions.tokens import PeerToken, body_digest
+from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
+
+REGION_BUSY = "region_busy"
+REGION_FAILED = "region_failed"
+_NO_ROOM = 421
+"""Not a 5xx, which would make a balancer think that the replica has failed."""
+_PASSED_HEADERS = ("Retry-After", "X-Should-Retry")
+_KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
+_BYTES_PER_TOKEN = 4
+_LOOKS_PER_SILENCE = 3
+
+
+class _StaleConnection(AttemptFailed):
+    """A pooled connection closed just as it was reused. A new one will do."""
+
+    cause = Cause.STALE
+
+
+class PeerDestination:
+    """The methods are those of a `Destination`."""
+
+    def __init__(self, peer: Peer, history: PromptHistory, *, must_queue: bool) -> None:
+        self.peer = peer
+        self.history = history
+        self.must_queue = must_queue
+
+    async def enter(self, context: RequestContext) -> None:
+        context.pool = ""
+        context.start_answer(frozenset())
+
+    async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
+        return PeerAttempt(context, self)
+
+    async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
+        """Only a stale connection comes here, and the attempt after it takes a new one."""
+
+    async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:
+        raise broken_stream()
+
+    def leave(self, context: RequestContext) -> None:
+        context.end_answer()
+
+
+class PeerAttempt(Attempt):
+    _exchange: Exchange
+    _silence: asyncio.TimerHandle | None = None
+    _heard = False
+
+    def __init__(self, context: RequestContext, destination: PeerDestination) -> None:
+        self._peer = peer = destination.peer
+        super().__init__(
+            context, AttemptRecord("region", now := monotonic(), now, "region", region=peer.name)
+        )
+        self._history = destination.history
+        self._must_queue = destination.must_queue
+        self._relay = Relay(context.events, context.writer, self._on_progress)
+        self._overdue = False
+
+    async def _carry_out(self) -> None:
+        context, deadlines = self.context, self.context.deadlines
+        self._exchange = exchange = self._send()
+        allowed_s = deadlines.attempt_s(context.body.size_bytes // _BYTES_PER_TOKEN)
+        if context.stream:
+            # That region sends keep-alive comments, so a connection that brings nothing at all is dead.
+            self._silence_s = min(allowed_s, _LOOKS_PER_SILENCE * self._peer.status.keep_alive_s)
+            self._listen(-1)
+            # While it is heard, it gets the time for its own queue and its own retries.
+            allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
+        self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
+        await exchange.wait()
+        try:
+            self._conclude(exchange)
+        except EngineError as error:
+            if error.payload is None or not context.writer.can_restart:
+                raise self._failed() from None
+            raise _refusal(error.status, dumps(error.payload), {}) from None
+
+    def _send(self) -> Exchange:
+        context, peer, parts = self.context, self._peer, self.context.body.parts()
+        token = PeerToken(
+            peer.signer.region,
+            peer.name,
+            context.tenant,
+            context.session,
+            context.priority,
+            context.share,
+            context.group,
+            self._must_queue,
+            context.route,
+            body_digest(parts),
+        )
+        headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
+        context.events.begin()
+        on_events = self._feed if context.stream else None
+        exchange = peer.origin.post(context.route, headers, parts, on_events, fresh=bool(context.retries))
+        self._relay.attach(exchange)
+        peer.on_silence.add(exchange.abort)
+        return exchange
+
+    def _feed(self, data: bytes) -> None:
+        self._heard = True
+        self._relay.feed(data)
+
+    def _on_progress(self, tokens: int) -> None:
+        if self.record.first_token_at is None:
+            self.record.first_token_at = monotonic()
+            self._deadline.cancel()
+            keep_alive_s, silence_s = (
+                self._peer.status.keep_alive_s,
+                self.context.deadlines.settings.silence_timeout_s,
+            )
+            self._silence_s = _LOOKS_PER_SILENCE * min(keep_alive_s, silence_s)
+
+    def _listen(self, quiet_looks: int) -> None:
+        quiet_looks = 0 if self._heard or self.context.writer.congested else quiet_looks + 1
+        self._heard = False
+        if quiet_looks < _LOOKS_PER_SILENCE:
+            pause_s = self._silence_s / _LOOKS_PER_SILENCE
+            self._silence = asyncio.get_running_loop().call_later(pause_s, self._listen, quiet_looks)
+        else:
+            self._peer.origin.close_idle()  # Whatever cut this connection has probably cut those too.
+            self._exchange.abort()
+
+    def _on_deadline(self) -> None:
+        self._overdue = True
+        self._exchange.abort()
+
+    def _conclude(self, exchange: Exchange) -> None:
+        context, error = self.context, exchange.error
+        if isinstance(error, UpstreamError):
+            if self._overdue and not context.stream:
+                raise timed_out()
+            if error.fault is Fault.STALE:
+                raise _StaleConnection
+            self._peer.health.breaker.failed(monotonic())
+            raise self._failed()
+        if error is not None:
+            raise error
+        self._peer.health.breaker.succeeded()
+        body = bytes(exchange.body)
+        if exchange.status == _NO_ROOM:
+            raise no_room()
+        if exchange.status != 200:
+            found = {name: exchange.headers.get(name.lower().encode(), b"") for name in _PASSED_HEADERS}
+            raise _refusal(exchange.status, body, {k: v.decode() for k, v in found.items() if v.isalnum()})
+        if exchange.streaming:
+            context.events.close()
+        elif context.stream:
+            raise self._failed()
+        elif context.generates:
+            context.writer.reply(200, context.editor.edit_whole(body))
+        else:
+            forward.deliver(context, body)
+
+    def _failed(self) -> Refusal:
+        return _region_failed() if self.context.writer.can_restart else broken_stream()
+
+    def _end(self, error: BaseException | None) -> None:
+        context, exchange = self.context, self._exchange
+        self._peer.on_silence.discard(exchange.abort)
+        for timer in (self._deadline, self._silence):
+            if timer is not None:
+                timer.cancel()
+        self._relay.detach()
+        exchange.abort()
+        exchange.error = None
+        del self._relay  # A cycle would keep the prompt in memory.
+        if error is None or not (context.generates and context.needs_usage):
+            return
+        tokens, _ = self._history.longest_prefix(context.read_prompt(), now := monotonic())
+        context.meter.disturbed(ExpectedHit(tokens), may_have_computed=False)
+        if isinstance(error, asyncio.CancelledError) and exchange.sent and not context.retries:
+            unseen = not context.stream
+            context.meter.abandoned_share = unseen or now - self.record.began_at > generation.FREE_HANG_UP_S
+
+
+def no_room() -> Refusal:
+    """A region's first answer when it is overloaded. No client sees it: the request comes back to queue."""
+    return Refusal(_NO_ROOM, REGION_BUSY, "This region has no room now.")
+
+
+def _region_failed() -> Refusal:
+    return busy(503, REGION_FAILED, "No region could serve this request. Send it again.")
+
+
+def _refusal(status: int, body: bytes, headers: dict[str, str]) -> Refusal:
+    """The other region's refusal, as the client would have got it there."""
+    if status in (401, 403) or status < 400:  # That is between the regions.
+        return _region_failed()
+    try:
+        answer = loads(body)
+        error = answer.get("error") if isinstance(answer.get("error"), dict) else answer
+    except SHAPE_ERRORS:  # A balancer's page.
+        return _region_failed()
+    usual = REGION_FAILED if status >= 500 else "engine_refused"
+    reason = error["code"] if error.get("code") in _KEPT_REASONS else usual
+    message = str(error.get("message", "The request was refused."))
+    return Refusal(status, reason, message, headers=headers, engine_body=body)
