@@ -10,3 +10,7 @@ gpus: 8
 kv_tokens: 686000  # Borrowed from Kimi K2.6.
 step_s: 0.02
 step_per_request_s: 0.00015
+
+# Measured on vLLM's API server, which tokenizes on one thread.
+tokenize_tokens_per_s: 250000
+tokenizers_per_rank: 1

@@ -16,3 +16,7 @@ kv_tokens: 1370000  # The smaller weights leave more room; twice as much is a gu
 # and make step_s the time of a step that drafts and verifies:
 # speculative_tokens: 3
 # speculative_acceptance: 0.7
+
+# Measured on vLLM's API server, which tokenizes on one thread.
+tokenize_tokens_per_s: 250000
+tokenizers_per_rank: 1

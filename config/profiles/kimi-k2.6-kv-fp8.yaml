@@ -12,3 +12,7 @@ step_per_request_s: 0.00015
 
 gpus: 8
 prefill_tokens_per_s: 10160  # Borrowed from GLM 5.2.
+
+# Measured on vLLM's API server, which tokenizes on one thread.
+tokenize_tokens_per_s: 250000
+tokenizers_per_rank: 1

@@ -102,7 +102,7 @@ def test_bailian_has_seconds_sessions_and_an_id_for_each_16_tokens(tmp_path):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03.9799600,4808,10\n"
         "2023-11-16 18:17:05.4799600,4808,0",
         "\ufeffA title\r\ngeneratedtokens; timestamp; contexttokens\r\n10;2024-05-10T00:00:00Z;4808\r\n;;\r\n"
-        '"0";2024-05-10 01:00:01.5+01:00; 4808\r\n',
+        '"0";2024-05-10 01:00:01.5+01:00; 4.808E+03\r\n',
     ],
 )
 def test_azure_has_times_and_lengths_but_no_shared_prefixes(tmp_path, content):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -9,8 +10,9 @@ import pytest
 
 from pdproxy.billing.trace import Entry
 from pdsim import cli
+from pdsim.model.fleets import FLEETS
 from pdsim.plan.profiles import PlanError, Profile, read_profile
-from pdsim.plan.search import choices_of_roles
+from pdsim.plan.search import Layout, Roles, choices_of_roles
 
 PROFILES = Path(__file__).parents[2] / "config/profiles"
 SMALL = "gpus: 1\nprefill_tokens_per_s: 2000\nkv_tokens: 20000\nstep_s: 0.02\nstep_per_request_s: 0.01\n"
@@ -51,7 +53,7 @@ def test_the_examples_give_the_published_figures():
         1.55
     )
     for profile in map(read_profile, PROFILES.iterdir()):
-        assert "Cloudflare" in profile.source and set(profile.assumed) < set(Profile.model_fields)
+        assert profile.source and set(profile.assumed) < set(Profile.model_fields)
 
 
 def test_only_profiles_of_one_model_and_kv_format_pair():
@@ -175,3 +177,24 @@ def test_a_fit_says_what_the_recording_lacks(tmp_path, plan):
     trace = write_trace(tmp_path / "t", list(measured_on_known_hardware())[:3])
     status, _, error = plan(trace, "--fit", tmp_path / "p", "--gpus", 1)
     assert (status, "needs 8 requests, and only 3" in error) == (2, True)
+
+
+def test_a_profile_describes_the_same_servers_as_a_named_fleet():
+    profile, fleet = read_profile(PROFILES / "wide-ep-glm-5.2.yaml"), FLEETS["wide-ep"]
+    scenario = Layout(Roles(profile, profile), 2, 2).scenario(fleet)
+    assert scenario == replace(fleet, decodes=(replace(fleet.decodes[0], kv_tokens=261_000),) * 2)
+    (unsplit,) = Layout(Roles(None, profile), 0, 1).scenario(fleet).decodes
+    assert unsplit.cache_tokens == 2_190_000
+    assert not profile.pairs_with(read_profile(PROFILES / "glm-5.2-fp8.yaml"))
+
+
+def test_a_host_cache_raises_the_planned_capacity(plan, tmp_path):
+    def capacity(more):
+        text = (
+            "gpus: 1\nprefill_tokens_per_s: 10000\nkv_tokens: 200000\nstep_s: 0.01\nEngine: SGLang\n" + more
+        )
+        profile = write(tmp_path / "profile.yaml", text)
+        _, out, _ = plan("agents", "--gpus", 1, "--minutes", 12, "--profile", profile, "--json")
+        return json.loads(out)["layouts"][0]["capacity"]
+
+    assert capacity("host_tokens: 2,000,000") > 1.3 * capacity("")

@@ -21,6 +21,7 @@ from pdsim.workloads import BUILT_IN, Workload, WorkloadError, open_workload
 from pdsim.workloads.recorded import recorded_workload
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_RETRIES = 10
 _FEWEST_TARGETS = 50
 """In a run shorter than this many TTFT targets, an overload has no time to show."""
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, Scenario()
     add("trace", metavar="TRACE", help=f"a recording or other trace, or one of {', '.join(BUILT_IN)}")
     add("--gpus", type=int, metavar="N", help="the budget; with --fit, the GPUs of one endpoint")
-    add("--profile", type=Path, nargs="+", action="extend", metavar="FILE", help="what an endpoint may run")
+    add("--profile", type=Path, nargs="+", action="extend", metavar="FILE", help="what a server may run")
     add("--ttft-target", type=_positive, default=usual.ttft_target_s, metavar="SECONDS", help="default 5")
     add("--tpot-target", type=_positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
     add("--disaggregate", choices=("always", "auto"), default="auto", help="as for `pdproxy serve`")
@@ -148,6 +149,7 @@ def _targets(args: argparse.Namespace, duration_s: float | None) -> Scenario:
         tpot_target_s=args.tpot_target,
         disaggregate=args.disaggregate,
         duration_s=duration_s,
+        retries=_RETRIES,
     )
 
 

@@ -1,5 +1,6 @@
 """Fitting a profile to a recording, and checking a profile's predictions against one."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -154,8 +155,10 @@ class Comparison(NamedTuple):
 
 def compare_ttft(entries: Sequence[Entry], roles: Roles, targets: Scenario) -> Comparison:
     """Play the recording on as many endpoints as it used. The first fifth only warms the caches."""
-    prefills = len({entry.prefill for entry in entries} - {None})
-    decodes = len({entry.decode for entry in entries} - {None})
+    prefills = math.ceil(
+        len({entry.prefill for entry in entries} - {None}) / (roles.prefill or roles.decode).ranks
+    )
+    decodes = math.ceil(len({entry.decode for entry in entries} - {None}) / roles.decode.ranks)
     layout = Layout(roles if prefills else roles._replace(prefill=None), prefills, max(1, decodes))
     outcome = simulate(recorded_workload("", entries), 1, PDPROXY, layout.scenario(targets), seed=1)
     counted = entries[len(entries) - len(outcome.flights) :]

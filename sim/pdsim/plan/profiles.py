@@ -1,17 +1,17 @@
-"""A profile: what one endpoint of a model on some hardware can do, as a YAML file."""
+"""A profile: what one server of a model on some hardware can do, as a YAML file."""
 
 import difflib
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from pdproxy.common.values import Listed
-from pdsim.model.scenario import Hardware
+from pdsim.model.scenario import Hardware, Scenario
 
 
 class PlanError(Exception):
@@ -34,6 +34,10 @@ def _as_fraction(value: Any) -> Any:
     return _as_number(value[:-1]) / 100 if percent else _as_number(value)
 
 
+def _as_lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 _Count = Annotated[int, BeforeValidator(_as_number)]
 _Rate = Annotated[float, Field(gt=0), BeforeValidator(_as_number)]
 _Seconds = Annotated[float, Field(ge=0, le=5)]
@@ -48,14 +52,28 @@ class Profile(BaseModel):
     name: str
     model: str = ""
     kv_dtype: str = ""
+    engine: Annotated[Literal["vllm", "sglang"], BeforeValidator(_as_lower_case)] = "vllm"
     gpus: int = Field(ge=1)
+    ranks: int = Field(1, ge=1, le=1024)
+    """Data-parallel ranks in lockstep. The speeds and sizes below are those of one rank."""
     prefill_tokens_per_s: _Rate
     prefill_step_s: _Seconds | None = None
     batch_tokens: _Count = Field(8192, ge=64)
+    long_prefill_tokens: _Count = Field(0, ge=0)
+    shortest_first: bool = False
     kv_tokens: _Count = Field(ge=1024)
+    host_tokens: _Count = Field(0, ge=0)
+    host_tokens_per_s: _Rate = Scenario.host_tokens_per_s
+    store_tokens: _Count = Field(0, ge=0)
+    store_tokens_per_s: _Rate = Scenario.store_tokens_per_s
+    decode_prefix_cache: bool | None = None
+    """By default vLLM has one, and SGLang has none."""
+    tokenize_tokens_per_s: _Rate = Scenario.tokenize_tokens_per_s
+    tokenizers_per_rank: int | None = Field(None, ge=1, le=1024)
     transfer_tokens_per_s: _Rate = 700_000
     step_s: _Seconds = Field(gt=0)
     step_per_request_s: _Seconds = 0.0
+    step_per_context_token_s: Annotated[_Seconds, BeforeValidator(_as_number)] = 0.0
     speculative_tokens: int = Field(0, ge=0, le=64)
     speculative_acceptance: Annotated[float, BeforeValidator(_as_fraction)] = Field(0.0, ge=0, le=1)
     source: str = ""
@@ -67,20 +85,29 @@ class Profile(BaseModel):
         return sum(self.speculative_acceptance**drafted for drafted in range(self.speculative_tokens + 1))
 
     def pairs_with(self, other: "Profile") -> bool:
-        """KV moves only between equal formats. One that is not stated matches any."""
-        return len({each.kv_dtype.lower() for each in (self, other)} - {""}) < 2
+        """KV moves only between equal engines and formats. A format that is not stated matches any."""
+        formats = {each.kv_dtype.lower() for each in (self, other)} - {""}
+        return self.engine == other.engine and len(formats) < 2
 
     def for_prefill(self) -> Hardware:
         step_s = self.step_s if self.prefill_step_s is None else self.prefill_step_s
-        return Hardware(self.prefill_tokens_per_s, self.kv_tokens, step_s)
+        return Hardware(
+            self.prefill_tokens_per_s, self.kv_tokens, step_s, host_tokens=self.host_tokens, ranks=self.ranks
+        )
 
-    def for_decode(self) -> Hardware:
+    def for_decode(self, *, split: bool = True) -> Hardware:
+        """Without a split, the server also has the caches that a prefill server would have."""
+        caches = self.engine == "vllm" if self.decode_prefix_cache is None else self.decode_prefix_cache
         return Hardware(
             self.prefill_tokens_per_s,
             self.kv_tokens,
             self.step_s,
             self.step_per_request_s,
             self.tokens_per_step,
+            self.step_per_context_token_s,
+            host_tokens=0 if split else self.host_tokens,
+            ranks=self.ranks,
+            prefix_cache=caches or not split,
         )
 
     def to_yaml(self) -> str:
@@ -96,6 +123,8 @@ def read_profile(path: Path) -> Profile:
         raise PlanError(f"{path}: {problem['loc'][0]}: {_explain(problem)}") from None
     if bool(profile.speculative_tokens) != bool(profile.speculative_acceptance):
         raise PlanError(f"{path}: set both speculative_tokens and speculative_acceptance, or neither")
+    if profile.shortest_first and profile.long_prefill_tokens:
+        raise PlanError(f"{path}: no engine has both shortest_first and long_prefill_tokens; keep one")
     return profile
 
 
@@ -133,5 +162,5 @@ def _explain(problem: ErrorDetails) -> str:
         return "it is missing"
     if name == "version":
         return "this pdsim reads version 1"
-    unit = " (it is in seconds)" if name.endswith(("step_s", "request_s")) else ""
+    unit = " (it is in seconds)" if name.endswith(("step_s", "request_s", "token_s")) else ""
     return problem["msg"].removeprefix("Value error, ").replace("Input should", "it must") + unit

@@ -9,7 +9,7 @@ from pdsim.model.goodput import ATTAINMENT, find_goodput
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import PDPROXY, Outcome, simulate
 from pdsim.plan.profiles import PlanError, Profile
-from pdsim.workloads import Workload
+from pdsim.workloads import BLOCK_TOKENS, Workload
 
 _USUAL_BUSYNESS = 0.75
 
@@ -34,12 +34,24 @@ class Layout(NamedTuple):
         return self.prefill_gpus + self.decodes * self.roles.decode.gpus
 
     def scenario(self, targets: Scenario) -> Scenario:
+        """The settings of the engines are those of the profile that computes the prompts."""
         prefill, decode = self.roles
+        first = prefill or decode
         return replace(
             targets,
             prefills=(prefill.for_prefill(),) * self.prefills if prefill else (),
-            decodes=(decode.for_decode(),) * self.decodes,
-            batch_tokens=(prefill or decode).batch_tokens,
+            decodes=(decode.for_decode(split=prefill is not None),) * self.decodes,
+            engine=first.engine,
+            reports_settings=first.engine == "sglang",
+            batch_tokens=first.batch_tokens,
+            long_prefill_tokens=first.long_prefill_tokens or None,
+            shortest_first=first.shortest_first,
+            page_tokens=BLOCK_TOKENS,
+            host_tokens_per_s=first.host_tokens_per_s,
+            store_tokens=first.store_tokens,
+            store_tokens_per_s=first.store_tokens_per_s,
+            tokenize_tokens_per_s=first.tokenize_tokens_per_s,
+            tokenizers_per_rank=first.tokenizers_per_rank,
             transfer_tokens_per_s=min(each.transfer_tokens_per_s for each in self.roles if each),
         )
 
@@ -61,7 +73,7 @@ def choices_of_roles(profiles: Sequence[Profile], gpus: int) -> list[Roles]:
     split = [Roles(p, d) for p in profiles for d in profiles if p.pairs_with(d) and p.gpus + d.gpus <= gpus]
     unsplit = [Roles(None, profile) for profile in profiles if profile.gpus <= gpus]
     if not unsplit:
-        raise PlanError(f"--gpus {gpus} is less than one endpoint needs ({min(p.gpus for p in profiles)})")
+        raise PlanError(f"--gpus {gpus} is less than one server needs ({min(p.gpus for p in profiles)})")
     return split + unsplit
 
 
@@ -121,18 +133,20 @@ class Search:
         """A number of prefills and a load to start from, by the work that each role had in one light run."""
         prefill, decode = roles.prefill or roles.decode, roles.decode
         load = self.workload.usual_load * (1 if self.workload.usual_load <= 1 else 0.25)
-        roomy = Layout(roles, 8 if roles.prefill else 0, 8)
+        roomy = Layout(
+            roles, math.ceil(8 / prefill.ranks) if roles.prefill else 0, math.ceil(8 / decode.ranks)
+        )
         outcome = self._run(roomy, load)
         computed = sum(flight.computed_tokens for flight in outcome.flights)
-        prefills = computed / prefill.prefill_tokens_per_s / outcome.counted_s
-        decodes = _decodes_needed(outcome, decode)
+        prefills = computed / (prefill.ranks * prefill.prefill_tokens_per_s) / outcome.counted_s
+        decodes = _decodes_needed(outcome, decode) / decode.ranks
         if not (gpus := prefills * prefill.gpus + decodes * decode.gpus):
             return 1, load
         return prefills * self.gpus / gpus, load * _USUAL_BUSYNESS * self.gpus / gpus
 
 
 def _decodes_needed(outcome: Outcome, profile: Profile) -> float:
-    """By the size of batch that the target allows, or by KV memory."""
+    """How many ranks it takes, going by the largest batch that meets the target, or by KV memory."""
     token_s = min(outcome.scenario.tpot_target_s, 1.5 * profile.step_s / profile.tokens_per_step)
     spare_s = outcome.scenario.tpot_target_s * profile.tokens_per_step - profile.step_s
     batch = max(1.0, spare_s / profile.step_per_request_s) if profile.step_per_request_s else math.inf

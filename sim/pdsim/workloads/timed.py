@@ -2,6 +2,7 @@
 
 import csv
 import random
+import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +14,8 @@ from pdsim.workloads.requests import BLOCK_TOKENS, Request, Runs, Turn, Workload
 
 SPREAD_S = 3.0
 """Mooncake's timestamps are coarse, so each request is spread over this much of the trace's time."""
+_COUNT = re.compile(r"\d{1,7}(\.0)?|\d\.\d+[eE]\+?0?[0-6]")
+"""Not 1.400 or 1,400, which could each be two numbers."""
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
 
@@ -92,9 +95,9 @@ def _azure_row(place: str, cells: dict[str, str]) -> tuple[float, int, int]:
             f"{place}: write `{cells['TIMESTAMP']}` as a time such as 2023-11-16 18:17:03.979"
         ) from None
     for name in _AZURE_COLUMNS[1:]:
-        if not (cells[name].isdecimal() and len(cells[name]) < 8):
+        if not _COUNT.fullmatch(cells[name]):
             raise WorkloadError(f"{place}: {name} is `{cells[name]}`; write a count of tokens such as 4808")
-    tokens, output = (max(1, int(cells[name])) for name in _AZURE_COLUMNS[1:])
+    tokens, output = (max(1, round(float(cells[name]))) for name in _AZURE_COLUMNS[1:])
     return at.replace(tzinfo=at.tzinfo or UTC).timestamp(), tokens, output
 
 
