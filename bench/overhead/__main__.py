@@ -22,6 +22,14 @@ ROUTERS = [*race.OURS, *race.RIVALS, "nginx"]
 parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
+parser.add_argument(
+    "--shapes",
+    nargs="+",
+    choices=race.SHAPES,
+    default=list(race.SHAPES),
+    help="prefills and decodes to race on",
+)
+parser.add_argument("--against", metavar="COMMIT_OR_FOLDER", help="race another version of pdproxy too")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--seconds", type=float, default=1, help="the length of one measurement")
 arguments = parser.parse_args()

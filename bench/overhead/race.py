@@ -6,12 +6,22 @@ import statistics
 from collections import defaultdict
 
 from bench.overhead import loads
-from bench.overhead.routers import stand_ins, started
+from bench.overhead.routers import checked_out, stand_ins, started
 
 OURS, RIVALS = ("pdproxy", "pdproxy+redis"), ("vllm-router", "smg")
+OTHER_VERSION = "other version"
+SHAPES = {"1p1d": (1, 1), "2p2d": (2, 2)}
 
 
 async def race(args):
+    with checked_out(args.against) if args.against else contextlib.nullcontext() as other_version:
+        for shape in args.shapes:
+            print("\nWith {} prefill and {} decode:\n".format(*SHAPES[shape]))
+            await _race(args, SHAPES[shape], other_version)
+
+
+async def _race(args, shape, other_version):
+    names = [*args.routers, *([OTHER_VERSION] if other_version else [])]
     small, agents = loads.conversations(256, loads.SMALL), loads.conversations(32, loads.AGENT)
     measures = {
         "CPU for a 224 KB request": lambda router, seconds: loads.request_cpu_us(router, agents, 8, seconds),
@@ -22,9 +32,12 @@ async def race(args):
     results = defaultdict(list)
     async with contextlib.AsyncExitStack() as stack:
         routers = []
-        for name in args.routers:  # Each has engines of its own, whose caches it alone has warmed.
-            routers.append(await stack.enter_async_context(started(name, stack.enter_context(stand_ins()))))
-        await asyncio.sleep(5)  # A rival is ready with its first pair; let it register the rest.
+        for name in names:  # Each has engines of its own, whose caches it alone has warmed.
+            engines = stack.enter_context(stand_ins(*shape))
+            source = other_version if name == OTHER_VERSION else None
+            routers.append(await stack.enter_async_context(started(name, engines, source=source)))
+        if set(RIVALS) & set(names):
+            await asyncio.sleep(5)  # A rival is ready with its first pair; let it register the rest.
         for router in routers:
             await loads.request_cpu_us(router, agents, 8, 1)
             await loads.request_cpu_us(router, small, 32, 0.5)
@@ -32,7 +45,7 @@ async def race(args):
             for title, measure in measures.items():
                 for router in routers:
                     results[title, router.name].append(await _measured(measure, router, args.seconds))
-    _print(measures, args.routers, results)
+    _print(measures, names, results)
 
 
 async def _measured(measure, router, seconds):
@@ -46,9 +59,12 @@ async def _measured(measure, router, seconds):
 
 
 def _print(titles, names, results):
-    ours = [name for name in OURS if name in names] if set(RIVALS) & set(names) else []
-    print("| µs, median |", " | ".join([*names, *(f"{name} ÷ better rival" for name in ours)]), "|")
-    print("|---" * (1 + len(names) + len(ours)) + "|")
+    rivals = [name for name in RIVALS if name in names]
+    pairs = {f"{name} ÷ better rival": (name, rivals) for name in OURS if name in names and rivals}
+    if OTHER_VERSION in names and OURS[0] in names:
+        pairs[f"{OURS[0]} ÷ {OTHER_VERSION}"] = OURS[0], [OTHER_VERSION]
+    print("| µs, median |", " | ".join([*names, *pairs]), "|")
+    print("|---" * (1 + len(names) + len(pairs)) + "|")
     for title in titles:
         own, redis = (
             {name: statistics.median(run[at] for run in results[title, name]) for name in names}
@@ -58,8 +74,8 @@ def _print(titles, names, results):
             _figure(own[name]) + (f" + {_figure(redis[name])} in Redis" if redis[name] else "")
             for name in names
         ]
-        for name in ours:  # Round by round, because the machine's speed drifts.
-            better = results[title, min(set(RIVALS) & set(names), key=own.get)]
+        for name, others in pairs.values():  # Round by round, because the machine's speed drifts.
+            better = results[title, min(others, key=own.get)]
             ratios = sorted(a[0] / b[0] for a, b in zip(results[title, name], better, strict=True))
             cells.append(f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
         print(f"| {title} |", " | ".join(cells), "|")

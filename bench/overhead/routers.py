@@ -104,8 +104,23 @@ def stand_ins(prefills=2, decodes=2):
         )
 
 
+@contextlib.contextmanager
+def checked_out(version):
+    """Yields a folder with that version of pdproxy, which is a commit of this repository or a folder."""
+    if Path(version, "pdproxy").is_dir():
+        yield Path(version)
+        return
+    archive = subprocess.run(["git", "archive", version, "pdproxy"], stdout=subprocess.PIPE, check=False)
+    if archive.returncode:
+        sys.exit(f"--against {version} is neither a commit nor a folder with pdproxy in it.")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield Path(folder)
+
+
 @contextlib.asynccontextmanager
-async def started(name, engines, *more_flags):
+async def started(name, engines, *more_flags, source=None):
+    """`source` is a folder that holds the version of pdproxy to run, if not this one."""
     whole, endpoints = engines
     port, admin_port = free_ports(0, 0)
     with contextlib.ExitStack() as stack:
@@ -141,7 +156,7 @@ async def started(name, engines, *more_flags):
                 command, redis_pid = [*command, "--redis-url", redis.url], redis.client.info()["process_id"]
         log, began = stack.enter_context((folder / "log").open("w")), time.monotonic()
         process = stack.enter_context(
-            subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+            subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, cwd=source)
         )
         stack.callback(os.killpg, process.pid, signal.SIGKILL)
         while not _answers(f"http://127.0.0.1:{port}{ready}"):
