@@ -1,35 +1,48 @@
-"""One pool's router, joined to the clock, the ledger and the requests that wait on it."""
+"""Runs one pool's scheduler on the event loop: it supplies the clock, the ledger and the waiting requests."""
 
 import asyncio
 import math
+from collections.abc import Collection
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from pdproxy.apis.errors import busy
+from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slots import Slots
+from pdproxy.flow.specs import usable_specs
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Role
-from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Placement, Router, Spec
+from pdproxy.routing.jobs import Job, Placement, Spec
+from pdproxy.routing.scheduler import ADMISSION_WAIT_S, QueueLimits, Refuse, Scheduler, Start
 
 if TYPE_CHECKING:  # It needs the optional pyzmq.
     from pdproxy.fleet.kv_events.follower import KvEvents
 
-_CHOICES_BEFORE_INSISTING = 8
+_BUSY_S = 0.005
+"""After this much scheduling, the event loop gets a turn before any more is done."""
+_PAIRED_PER_TURN = 64
 
 
 class _Waiter(Struct):
-    placement: Placement | None = None
+    """A request inside `place`, with what it asked for."""
+
+    split: bool
+    group: str | None
+    wait_s: float
+    lacking: Role | None = None
+    """The role of which no usable endpoint can serve it."""
+    queued: bool = True
+    answer: Start | Refusal | None = None
     woken: asyncio.Future[None] | None = None
 
-    def wake(self) -> None:
+    def wake(self, answer: Start | Refusal) -> None:
+        self.answer, self.queued = answer, False
         if self.woken is not None and not self.woken.done():
             self.woken.set_result(None)
 
@@ -40,62 +53,121 @@ class Dispatcher:
         self.events = events
         self.ledger = ledger
         self.slots = Slots(ledger)
-        self.router = Router(pool.settings, ledger)
-        self.estimator = Estimator()
+        self.scheduler = Scheduler(pool.settings, ledger, _queue_limits(settings))
+        self.router = self.scheduler.router
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
-        self._queued_bytes = 0
         self._specs: list[Spec] = []
         self._staffed: set[tuple[str, Role]] = set()
-        self._short_since = monotonic()
-        """When a pairing last lost its last usable endpoint of a role."""
-        self._alarm: asyncio.TimerHandle | None = None
+        self._outage_ends_at = monotonic() + settings.outage_wait_s
+        """Until when requests wait for a role that has lost its last usable endpoint."""
+        self._unpaired: list[Job] = []
+        self._pairing_timer: asyncio.Handle | None = None
+        self._alarm: asyncio.Handle | None = None
         self._alarm_at = math.inf
-        pool.on_change = self._update_router
-        pool.on_restart = self.router.restarted
-        pool.on_left.append(self._forget)
-        pool.is_booked = lambda name: any(each.endpoint == name for each in ledger.bookings.values())
-        ledger.on_room = self._pump
-        self._update_router()
+        self._busy_s = 0.0
+        pool.on_change = self.endpoints_changed
+        pool.on_restart = self.endpoint_restarted
+        pool.on_left.append(self.endpoint_left)
+        pool.is_booked = lambda name: name in self.booked_endpoints()
+        ledger.on_room = self._run
+        self.endpoints_changed()
 
     @property
     def overloaded(self) -> bool:
-        """A request has waited in line for longer than the whole target."""
+        """A request has waited in the queue for longer than the whole TTFT target."""
         oldest = next(iter(self._waiters), None)
         return oldest is not None and oldest.waited_s(monotonic()) > self.pool.settings.ttft_target
 
+    # What a request calls
+
     async def place(self, job: Job, *, split: bool, wait_s: float) -> Placement:
-        """Wait for endpoints and book them. The caller must `finish` the placement."""
-        deadline, admitted = monotonic() + wait_s, job.arrived_at is not None
-        choices = 0
-        while True:
-            placement = await self._wait(job, split, deadline, admitted or choices > 0)
-            choices += 1
-            insist = choices >= _CHOICES_BEFORE_INSISTING
-            try:
-                confirmed = await self.ledger.confirm(placement.claims, placement.bookings, insist=insist)
+        """Wait for endpoints and book them. The caller must `finish` the placement.
+
+        `wait_s` limits the job's waits in sum, over all the calls that are made with it.
+        """
+        waiter = self._waiters[job] = _Waiter(split, job.group, wait_s)
+        try:
+            self._enqueue(job, waiter)
+            while True:
+                self._run()
+                if waiter.answer is None:
+                    waiter.woken = self._loop.create_future()
+                    await waiter.woken
+                if not isinstance(start := waiter.answer, Start):
+                    assert start is not None
+                    raise start
+                placement = start.placement
+                booked = await self.ledger.confirm(placement.claims, placement.bookings, insist=start.force)
                 # The ledger may have moved a booking to an endpoint that has left meanwhile.
-                if confirmed and all(each.endpoint in self.pool.endpoints for each in placement.bookings):
+                if booked and all(each.endpoint in self.pool.endpoints for each in placement.bookings):
+                    self.scheduler.confirmed(placement)
                     return placement
-            except BaseException:
-                self.finish(placement)
-                raise
-            self.router.retract(placement, monotonic())
+                waiter.answer, waiter.queued = None, True
+                self.scheduler.rejected(placement, monotonic())
+                self._enqueue(job, waiter)
+        except BaseException:
+            if isinstance(waiter.answer, Start):
+                self.scheduler.finished(waiter.answer.placement, monotonic())
+            self.scheduler.withdraw(job, monotonic())
+            self._set_alarm(-math.inf)  # When many clients hang up at once, one look at the queue serves all.
+            raise
+        finally:
+            job.group = waiter.group
+            waiter.answer = None
+            del self._waiters[job]
 
     def prefilled(self, placement: Placement, usage: Usage) -> None:
-        self.router.prefilled(placement, usage.prompt, usage.cached, monotonic())
-        self._pump()
+        self.scheduler.prefilled(placement, usage.prompt, usage.cached, monotonic())
+        self._run()
 
     def decoded(self, placement: Placement, output_tokens: int) -> None:
-        self.router.decoded(placement, output_tokens, monotonic())
+        self.scheduler.decoded(placement, output_tokens, monotonic())
 
     def finish(self, placement: Placement, usage: Usage | None = None) -> None:
-        prompt, cached, _, output = usage or UNKNOWN
-        self.router.finished(
-            placement, monotonic(), prompt_tokens=prompt, cached_tokens=cached, output_tokens=output
-        )
-        self._pump()
+        prompt, cached, _, _ = usage or UNKNOWN
+        self.scheduler.finished(placement, monotonic(), prompt_tokens=prompt, cached_tokens=cached)
+        self._run()
+
+    # What the pool calls
+
+    def endpoints_changed(self) -> None:
+        pool, now = self.pool, monotonic()
+        self.router.avoid_pairs = pool.avoided_pairs(now)
+        if self.events is not None:
+            self._follow(self.events)
+        if (specs := usable_specs(pool, now)) == self._specs:
+            return
+        self._specs = specs
+        self.scheduler.set_endpoints(specs, now)
+        staffed = {(spec.group, spec.role) for spec in specs}
+        if staffed != self._staffed:
+            if self._staffed - staffed:
+                self._outage_ends_at = now + self._settings.outage_wait_s
+            self._staffed = staffed
+            self._pair_all_again()
+        self._run()
+
+    def endpoint_restarted(self, name: str) -> None:
+        self.router.restarted(name)
+
+    def endpoint_left(self, endpoint: Endpoint) -> None:
+        # An endpoint that is still offered has only been replaced, and its engine keeps its cache.
+        if endpoint.server.url not in self.pool.roster.offered:
+            self.router.restarted(endpoint.name)
+            self.router.fleet.left(endpoint.name)
+            self.slots.forget(endpoint)
+        if self.events is not None:
+            self.events.unfollow(endpoint.name)
+
+    def booked_endpoints(self) -> Collection[str]:
+        """The endpoints on which this replica has a request."""
+        return {booking.endpoint for booking in self.ledger.bookings.values()}
+
+    def prefill_tokens_elsewhere(self, name: str) -> int:
+        """The prompt tokens that other replicas have booked on an endpoint and it has yet to compute."""
+        return self.ledger.work_elsewhere(name)
 
     def stop_following(self) -> None:
         if self.events is not None:
@@ -104,131 +176,127 @@ class Dispatcher:
             self.events = None
 
     def close(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-
-    async def _wait(self, job: Job, split: bool, deadline: float, admitted: bool) -> Placement:
-        waiter = self._waiters[job] = _Waiter()
-        self._queued_bytes += job.prompt.size_bytes
-        group = job.group
-        try:
-            while waiter.placement is None:
-                lacking = self._aim(job, split, group)
-                self.router.submit(job, monotonic())
-                self._pump()
-                if waiter.placement is None:
-                    await self._sleep(job, waiter, deadline, admitted, lacking)
-                    admitted = True
-            return waiter.placement
-        except BaseException:
-            self.router.withdraw(job)
-            if waiter.placement is not None:
-                self.finish(waiter.placement)
-            raise
-        finally:
-            job.group = group
-            del self._waiters[job]
-            self._queued_bytes -= job.prompt.size_bytes
-
-    def _aim(self, job: Job, split: bool, group: str | None) -> Role | None:
-        """Decide whether a job is split, and in which pairing. Returns the role that it lacks, if any."""
-        pool = self.pool
-        pairings = [each for each in pool.pairings if group in (None, each.group, each.name)]
-        # A sidecar's other prefill endpoints are not its to choose.
-        barred = job.avoid if pool.settings.allowed_prefills else ()
-        job.split = split and (any(each.serves(True, barred) for each in pairings) or not pool.can_fall_back)
-        able = [each for each in pairings if each.serves(job.split)]
-        job.group = self._choose(job, able) if able and (group is not None or pool.settings.groups) else group
-        if able:
-            return None
-        return Role.PREFILL if any(each.decodes for each in pairings) else Role.DECODE
-
-    def _choose(self, job: Job, pairings: list[Pairing]) -> str:
-        pairings = [each for each in pairings if each.serves(job.split, job.avoid)] or pairings
-        warm = [each for each in pairings if job.warmed and job.warmed[0] in each.prefills]
-        return choose(warm or pairings, self.pool.settings.groups, job.session).name
-
-    async def _sleep(
-        self, job: Job, waiter: _Waiter, deadline: float, admitted: bool, lacking: Role | None
-    ) -> None:
-        """Until the job is placed, the pool gains or loses a role, or time is up."""
-        settings, now = self._settings, monotonic()
-        full = (
-            self.router.queued_requests > settings.max_queued_requests
-            or self._queued_bytes > settings.max_queued_bytes
-        )
-        if full and not admitted:
-            raise busy(429, "line_full", "Too many requests are waiting. Try again shortly.")
-        if lacking:
-            deadline = min(deadline, self._short_since + settings.outage_wait_s)
-            if now >= deadline:
-                raise busy(503, "no_endpoint", f"No {lacking} engine is available for this model.", 2)
-        if now >= deadline:
-            raise busy(503, "wait_too_long", "The engines are too busy to take this request now.", 5)
-        waiter.woken = self._loop.create_future()
-        timer = self._loop.call_later(deadline - now + 0.001, waiter.wake)
-        try:
-            await waiter.woken
-        finally:
-            timer.cancel()
-
-    def _pump(self) -> None:
-        if self.router.idle:
-            return
-        now = monotonic()
-        while placement := self.router.next_placement(now):
-            waiter = self._waiters[placement.job]
-            waiter.placement = placement
-            waiter.wake()
-        wake_at = self.router.wake_at()
-        if wake_at is not None and wake_at < self._alarm_at:
-            self.close()
-            self._alarm_at = wake_at
-            self._alarm = self._loop.call_later(max(0.001, wake_at - now), self._ring)
-
-    def _ring(self) -> None:
-        self._alarm, self._alarm_at = None, math.inf
-        self._pump()
-
-    def _forget(self, endpoint: Endpoint) -> None:
-        if endpoint.server.url not in self.pool.roster.offered:
-            self.router.restarted(endpoint.name)
-        if self.events is not None:
-            self.events.unfollow(endpoint.name)
+        for timer in (self._alarm, self._pairing_timer):
+            if timer is not None:
+                timer.cancel()
 
     def _follow(self, events: "KvEvents") -> None:
         index = self.ledger.mirror.index
         for each in self.pool.usable[Role.PREFILL]:
             events.follow(each.name, each.server.url, each.rank or 0, index, self.pool.prober(each).get_json)
 
-    def _update_router(self) -> None:
-        pool, now = self.pool, monotonic()
-        self.router.avoid_pairs = pool.avoided_pairs(now)
-        if self.events is not None:
-            self._follow(self.events)
-        specs = [
-            Spec(
-                endpoint.name,
-                endpoint.role,
-                endpoint.health.weight(now),
-                endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
-                endpoint.settings.tokens_per_s,
-                endpoint.facts.caches,
-                pool.handshake.serves_whole,
-                endpoint.pairing,
-            )
-            for usable in pool.usable.values()
-            for endpoint in usable
-        ]
-        if specs == self._specs:
+    # Running the scheduler
+
+    def _run(self) -> None:
+        if self.router.idle:
             return
-        self._specs = specs
-        self.router.set_endpoints(specs, now)
-        staffed = {(spec.group, spec.role) for spec in specs}
-        if staffed != self._staffed:
-            if self._staffed - staffed:
-                self._short_since = now
-            self._staffed = staffed
-            for waiter in self._waiters.values():
-                waiter.wake()
-        self._pump()
+        if self._busy_s > _BUSY_S:
+            self._set_alarm(-math.inf)
+            return
+        now = monotonic()
+        for command in self.scheduler.commands(now):
+            if isinstance(command, Start):
+                self._waiters[command.placement.job].wake(command)
+            else:
+                waiter = self._waiters[command.job]
+                waiter.wake(_refusal(command, waiter.lacking))
+        wake_at = self.scheduler.wake_at
+        self._set_alarm(-math.inf if wake_at <= now else wake_at)
+        self._busy_s += monotonic() - now
+
+    def _set_alarm(self, at: float) -> None:
+        if at < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm_at, loop = at, self._loop
+            if at == -math.inf:
+                self._alarm = loop.call_soon(self._ring)
+            else:
+                self._alarm = loop.call_later(max(0.001, at - monotonic()), self._ring)
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at, self._busy_s = None, math.inf, 0.0
+        self._run()
+
+    # Choosing the pairing: the set of endpoints that can hand KV to each other
+
+    def _enqueue(self, job: Job, waiter: _Waiter) -> None:
+        now = monotonic()
+        self._pair(job, waiter)
+        if waiter.lacking and now >= self._outage_ends_at:
+            self.scheduler.withdraw(job, now)
+            waiter.wake(_no_endpoint(waiter.lacking))
+            return
+        self.scheduler.submit(job, now, waiter.wait_s)
+        if waiter.lacking and self._pairing_timer is None:
+            delay_s = self._outage_ends_at - now + 0.002
+            self._pairing_timer = self._loop.call_later(delay_s, self._pair_all_again)
+
+    def _pair(self, job: Job, waiter: _Waiter) -> None:
+        """Decide whether a job is split and in which pairing, or which role it lacks."""
+        pool, group = self.pool, waiter.group
+        pairings = [each for each in pool.pairings if group in (None, each.group, each.name)]
+        # A sidecar may use only the prefill endpoint that it was told to use.
+        barred = job.avoid | job.excluded if pool.settings.allowed_prefills else job.excluded
+        job.split = waiter.split and (any(e.serves(True, barred) for e in pairings) or not pool.can_fall_back)
+        able = [each for each in pairings if each.serves(job.split, job.excluded)]
+        job.group = self._choose(job, able) if able and (group is not None or pool.settings.groups) else group
+        if able:
+            waiter.lacking = None
+        else:
+            has_decode = any(each.serves(False, job.excluded) for each in pairings)
+            waiter.lacking = Role.PREFILL if has_decode else Role.DECODE
+
+    def _choose(self, job: Job, pairings: list[Pairing]) -> str:
+        pairings = [each for each in pairings if each.serves(job.split, job.avoid | job.excluded)] or pairings
+        warm = [each for each in pairings if job.warmed and job.warmed[0] in each.prefills]
+        return choose(warm or pairings, self.pool.settings.groups, job.session).name
+
+    def _pair_all_again(self) -> None:
+        """A pairing has gained or lost a role, or the wait for an outage is over."""
+        if self._pairing_timer is not None:
+            self._pairing_timer.cancel()
+        self._unpaired = list(reversed(self._waiters))
+        self._pair_some()
+
+    def _pair_some(self) -> None:
+        self._pairing_timer = None
+        for _ in range(min(_PAIRED_PER_TURN, len(self._unpaired))):
+            job = self._unpaired.pop()
+            if (waiter := self._waiters.get(job)) and waiter.queued:
+                self._enqueue(job, waiter)
+        if self._unpaired:
+            if self._pairing_timer is not None:
+                self._pairing_timer.cancel()
+            self._pairing_timer = self._loop.call_soon(self._pair_some)
+        elif (
+            self._pairing_timer is None
+            and self._waiters
+            and (left_s := self._outage_ends_at - monotonic()) > 0
+        ):
+            self._pairing_timer = self._loop.call_later(left_s + 0.002, self._pair_all_again)
+        self._run()
+
+
+def _queue_limits(settings: FlowSettings) -> QueueLimits:
+    """An operator who has set `max_wait_s` expects no request to wait longer, for whatever reason."""
+    is_default = settings.max_wait_s == FlowSettings.model_fields["max_wait_s"].default
+    admission_wait_s = ADMISSION_WAIT_S if is_default else settings.max_wait_s
+    return QueueLimits(settings.max_queued_requests, settings.max_queued_bytes, admission_wait_s)
+
+
+def _refusal(refuse: Refuse, lacking: Role | None) -> Refusal:
+    if refuse.code == "line_full":
+        return busy(
+            429, "line_full", "Too many requests are waiting. Try again shortly.", refuse.retry_after_s
+        )
+    if lacking:
+        return _no_endpoint(lacking)
+    message = "The engines are too busy to take this request now."
+    if refuse.for_cache_room:
+        message = "The engines' caches are full. Send this request again, and it keeps its place."
+    return busy(503, "wait_too_long", message, refuse.retry_after_s)
+
+
+def _no_endpoint(role: Role) -> Refusal:
+    return busy(503, "no_endpoint", f"No {role} engine is available for this model.", 2)

@@ -19,7 +19,9 @@ def make_job(context: RequestContext, pool: Pool, split: bool) -> Job:
         context.tenant,
         context.priority,
         context.share,
+        excluded=pool.lacking.get(context.model, frozenset()),
     )
     if (parent := context.parent_job) is not None:
         job.avoid, job.arrived_at, job.sliceable = parent.avoid, parent.arrived_at, False
+        job.admitted_at, job.reason = parent.admitted_at, parent.reason
     return job

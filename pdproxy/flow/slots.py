@@ -33,7 +33,7 @@ class _Use(NamedTuple):
 
 
 @dataclass
-class _Line:
+class _SlotQueue:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     freed: asyncio.Event = field(default_factory=asyncio.Event)
     uses: dict[int, _Use] = field(default_factory=dict)
@@ -48,30 +48,34 @@ class _Line:
 class Slots:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._lines: defaultdict[str, _Line] = defaultdict(_Line)
+        self._queues: defaultdict[str, _SlotQueue] = defaultdict(_SlotQueue)
 
     async def book(self, endpoint: Endpoint, job: Job, wait_s: float) -> tuple[int, Booking]:
         """Wait for a slot, in order of arrival. The caller must `release` it."""
-        line = self._lines[endpoint.name]
+        queue = self._queues[endpoint.name]
         with suppress(TimeoutError):
-            async with asyncio.timeout(max(wait_s, _SHORTEST_WAIT_S)), line.turn:
+            async with asyncio.timeout(max(wait_s, _SHORTEST_WAIT_S)), queue.turn:
                 while True:
-                    line.freed.clear()
-                    if booked := await self._try(endpoint, job, line):
+                    queue.freed.clear()
+                    if booked := await self._try(endpoint, job, queue):
                         return booked
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_LOOK_S):
-                            await line.freed.wait()
+                            await queue.freed.wait()
         raise busy(503, "wait_too_long", "The engines are too busy to take this request now.", 5)
 
     def release(self, endpoint: Endpoint, booking: Booking) -> None:
         self._ledger.release(booking)
-        self._lines[endpoint.name].freed.set()
+        self._queues[endpoint.name].freed.set()
 
-    async def _try(self, endpoint: Endpoint, job: Job, line: _Line) -> tuple[int, Booking] | None:
+    def forget(self, endpoint: Endpoint) -> None:
+        """The endpoint has left the pool."""
+        self._queues.pop(endpoint.name, None)
+
+    async def _try(self, endpoint: Endpoint, job: Job, queue: _SlotQueue) -> tuple[int, Booking] | None:
         ledger = self._ledger
         ranked = sorted(
-            range(endpoint.facts.slots or 1), key=lambda slot: line.merit(slot, job), reverse=True
+            range(endpoint.facts.slots or 1), key=lambda slot: queue.merit(slot, job), reverse=True
         )
         slots = {f"{endpoint.name}#slot{slot}": slot for slot in ranked}
         free = [Candidate(name, 0, 0, ceiling=0) for name in slots if not ledger.mirror.loads[name].requests]
@@ -88,5 +92,5 @@ class Slots:
         if not confirmed:
             return None
         slot = slots[booking.endpoint]
-        line.uses[slot] = _Use(job.session, job.prompt.chain, monotonic())
+        queue.uses[slot] = _Use(job.session, job.prompt.chain, monotonic())
         return slot, booking

@@ -1,10 +1,10 @@
 -- Applies one call of one replica to a pool's ledger, and publishes what changed.
 -- wire.py describes the messages and sets the limits; docs/redis.md describes the keys.
 
-local state = KEYS[1]
-local base = string.sub(state, 1, -#'state' - 1) -- Every key here starts so, and shares the slot.
+-- After these four come two keys of prompts, young and old, for each forgotten endpoint and then each prompt.
+local state, endpoints, pins_young, pins_old = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local channel, me, sequence = ARGV[1], ARGV[2], tonumber(ARGV[3])
-local kind, deltas, orders, line, forgotten, prompts, spare_pins = unpack(cmsgpack.unpack(ARGV[4]))
+local kind, deltas, orders, line, forgotten, prompts, spare_pins, places = unpack(cmsgpack.unpack(ARGV[4]))
 
 local GAUGES = {requests = 1, tokens = 2, work = 3}
 local PROMPT_OVERHEAD_BYTES = 256
@@ -90,7 +90,7 @@ local function renew_leases()
   redis.call('HSET', state, 'leases', cmsgpack.pack(leases), 'replicas', replicas)
   if #gone > 0 or replicas ~= before then publish('', replicas, gone, undone, {}, false, {}, {}) end
 
-  redis.call('ZREMRANGEBYSCORE', base .. 'endpoints', '-inf', now_ms - KEEP_S * 1000)
+  redis.call('ZREMRANGEBYSCORE', endpoints, '-inf', now_ms - KEEP_S * 1000)
   redis.call('EXPIRE', state, KEEP_S)
 end
 
@@ -105,47 +105,46 @@ end
 -- Each lives in two generations of a hash. When the young one holds half the limit it replaces the
 -- old one, which drops what was least recently used without keeping an order.
 
-local function retire(key)
-  redis.call('UNLINK', key .. ':old')
-  redis.call('RENAME', key, key .. ':old')
+local function retire(young, old)
+  redis.call('UNLINK', old)
+  redis.call('RENAME', young, old)
 end
 
 local function read_pin(role, session)
   if session == '' then return '' end
   local field = role .. ' ' .. session
-  return redis.call('HGET', base .. 'pins', field) or redis.call('HGET', base .. 'pins:old', field) or ''
+  return redis.call('HGET', pins_young, field) or redis.call('HGET', pins_old, field) or ''
 end
 
 local function write_pin(role, session, endpoint)
-  local key = base .. 'pins'
-  local added = redis.call('HSET', key, role .. ' ' .. session, endpoint)
-  redis.call('EXPIRE', key, KEEP_S)
-  if added == 1 and redis.call('HLEN', key) * 2 >= MAX_PINS then retire(key) end
+  local added = redis.call('HSET', pins_young, role .. ' ' .. session, endpoint)
+  redis.call('EXPIRE', pins_young, KEEP_S)
+  if added == 1 and redis.call('HLEN', pins_young) * 2 >= MAX_PINS then retire(pins_young, pins_old) end
 end
 
 -- Returns the bytes that this frees in the young generation.
-local function drop_prompt(key, tip)
+local function drop_prompt(key, old, tip)
   local bytes = redis.call('HSTRLEN', key, tip)
-  redis.call('HDEL', bytes > 0 and key or key .. ':old', tip)
+  redis.call('HDEL', bytes > 0 and key or old, tip)
   return bytes > 0 and bytes + PROMPT_OVERHEAD_BYTES or 0
 end
 
-local function store_prompt(prompt)
+local function store_prompt(prompt, key, old)
   local endpoint, extends, tip = prompt[1], prompt[4], prompt[5]
-  local key, packed = base .. 'prompts:' .. endpoint, cmsgpack.pack({now_ms, prompt})
+  local packed = cmsgpack.pack({now_ms, prompt})
   if #packed * 2 > MAX_PROMPT_BYTES then return end
-  local freed = drop_prompt(key, tip)
-  if extends ~= '' and extends ~= tip then freed = freed + drop_prompt(key, extends) end
+  local freed = drop_prompt(key, old, tip)
+  if extends ~= '' and extends ~= tip then freed = freed + drop_prompt(key, old, extends) end
   local grown = #packed + PROMPT_OVERHEAD_BYTES - freed
   if redis.call('HINCRBY', key, 'bytes', grown) * 2 > MAX_PROMPT_BYTES then
     redis.call('EXPIRE', key, KEEP_S)
-    retire(key)
+    retire(key, old)
     redis.call('HSET', key, 'bytes', #packed + PROMPT_OVERHEAD_BYTES)
   end
   redis.call('HSET', key, tip, packed)
   redis.call('EXPIRE', key, KEEP_S)
-  redis.call('ZADD', base .. 'endpoints', now_ms, endpoint)
-  redis.call('EXPIRE', base .. 'endpoints', KEEP_S)
+  redis.call('ZADD', endpoints, now_ms, endpoint)
+  redis.call('EXPIRE', endpoints, KEEP_S)
 end
 
 -- Orders --------------------------------------------------------------------------------------------
@@ -169,7 +168,7 @@ local function pick(claim, pin, insist)
 end
 
 -- Books all of a request's claims or none, adding to `deltas` and `moved_pins`.
-local function settle(claims, insist, moved_pins)
+local function book_order(claims, insist, moved_pins)
   local picks, pins, refused = {}, {}, false
   for i, claim in ipairs(claims) do
     pins[i] = read_pin(claim[1], claim[4])
@@ -194,15 +193,15 @@ end
 
 -- The call ------------------------------------------------------------------------------------------
 
-for _, endpoint in ipairs(forgotten) do
-  redis.call('UNLINK', base .. 'prompts:' .. endpoint, base .. 'prompts:' .. endpoint .. ':old')
-end
-for _, prompt in ipairs(prompts) do store_prompt(prompt) end
+local function prompt_keys(position) return KEYS[3 + 2 * position], KEYS[4 + 2 * position] end
+
+for i = 1, #forgotten do redis.call('UNLINK', prompt_keys(i)) end
+for i, prompt in ipairs(prompts) do store_prompt(prompt, prompt_keys(#forgotten + i)) end
 
 if kind ~= 'change' then renew_leases() end
 local others = kind == 'join' and snapshot()
 
-local verdicts, moved_pins = {}, {}
+local verdicts, moved_pins = {}, places
 if kind == 'leave' then
   deltas, line = {}, false
 else
@@ -215,7 +214,7 @@ else
       moved_pins[#moved_pins + 1] = pin
     end
   end
-  for i, order in ipairs(orders) do verdicts[i] = settle(order[1], order[2], moved_pins) end
+  for i, order in ipairs(orders) do verdicts[i] = book_order(order[1], order[2], moved_pins) end
 end
 
 local listeners = kind == 'leave' and replicas or replicas - 1

@@ -23,17 +23,17 @@ class Membership:
         self._base = base
         self._replica = replica
         self._sequence = sequence
-        self._command: tuple[str | bytes | int, ...] = ()
+        self._script_sha = b""
+        self._channel = ""
         self._version: int | None = None
         self._unanswered_beats = 0
 
     async def join(self, script: str, db: int) -> None:
         """Replace this replica's share in Redis, and the other replicas' in the mirror."""
-        channel = f"{self._base}:events:{db}"  # Unlike keys, channels span databases.
+        self._channel = f"{self._base}:events:{db}"  # Unlike keys, channels span databases.
         self.link.on_event = self._on_event
         self.link.on_end = self._ledger.detach
-        sha, _ = await self.link.ask(("SCRIPT", "LOAD", script), ("SSUBSCRIBE", channel))
-        self._command = ("EVALSHA", sha, 1, f"{self._base}:state", channel, self._replica)
+        self._script_sha, _ = await self.link.ask(("SCRIPT", "LOAD", script), ("SSUBSCRIBE", self._channel))
         joined: asyncio.Future[None] = asyncio.Future()
 
         def on_snapshot(reply: bytes) -> None:
@@ -54,14 +54,16 @@ class Membership:
 
     async def leave(self) -> None:
         """Release this replica's share, even if its join is still unanswered."""
-        if self._command:
+        if self._script_sha:
             self.link.ignore_pending()
             self._send(self._ledger.leaving_call(), lambda reply: None)
             await self.link.ask(("PING",))
 
     def _send(self, call: wire.Call, on_reply: Callable[[Any], None]) -> None:
         try:
-            self.link.send((*self._command, next(self._sequence), wire.encode(call)), on_reply)
+            keys = call.keys(self._base)
+            arguments = (self._channel, self._replica, next(self._sequence), wire.encode(call))
+            self.link.send(("EVALSHA", self._script_sha, len(keys), *keys, *arguments), on_reply)
         except (UnicodeError, OverflowError) as error:
             self.link.end(f"a call could not be encoded: {type(error).__name__}")
 

@@ -1,4 +1,4 @@
-"""The ledger of a replica on its own, where the mirror is the whole truth."""
+"""The ledger of a replica on its own, where the mirror is the ledger."""
 
 import itertools
 import time
@@ -37,7 +37,7 @@ class Ledger:
         return bookings
 
     async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
-        """Settle what `hold` booked with the other replicas, all of it or none.
+        """Agree what `hold` booked with the other replicas, all of it or none.
 
         True: the bookings stand, though each may have moved to another of its claim's candidates.
         False: the mirror was behind and is now fresh; release the bookings and choose again.
@@ -66,6 +66,14 @@ class Ledger:
 
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
         """Tell the other replicas what waits here, by endpoint, in place of the last announcement."""
+
+    def keep_place(self, conversation: str, since: float | None) -> None:
+        """Record since when a conversation has waited for admission, or with None that it no longer does."""
+        self.mirror.places.set(conversation, since)
+
+    def work_elsewhere(self, endpoint: str) -> int:
+        """The prompt tokens that other replicas have booked on an endpoint."""
+        return 0
 
     def _count(self, booking: Booking, sign: int) -> None:
         load = self.mirror.loads[booking.endpoint]

@@ -1,4 +1,4 @@
-"""The other replicas' part of a mirror: their loads and their waiting lines."""
+"""The other replicas' part of a mirror: their loads and their queues."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ class Peers:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self._loads: dict[str, Load] = {}
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, dict[str, Waiting]] = {}
         self._hidden: set[str] | None = None
         """While in doubt, the endpoints whose entry in `_loads` is left out of the mirror."""
 
@@ -25,20 +25,25 @@ class Peers:
                 del self._loads[endpoint]
             if not self._hidden or endpoint not in self._hidden:
                 _add(self._mirror.loads[endpoint], requests, tokens, work)
+                self._mirror.changed.add(endpoint)
             fell = fell or requests < 0 or tokens < 0 or work < 0
         return fell
 
+    def work(self, endpoint: str) -> int:
+        return load.work if (load := self._loads.get(endpoint)) else 0
+
     def set_line(self, replica: str, line: Line) -> None:
-        self._lines[replica] = line
-        if not line:
-            del self._lines[replica]
-        self._merge_lines()
+        before = self._lines.pop(replica, {})
+        after = {endpoint: Waiting(requests, work, rank) for endpoint, requests, work, rank in line}
+        if after:
+            self._lines[replica] = after
+        self._merge_lines({endpoint for endpoint, _ in before.items() ^ after.items()})
 
     def replace(self, snapshot: Snapshot) -> None:
         self.clear()
         self.add_loads(snapshot.loads)
-        self._lines = dict(snapshot.lines)
-        self._merge_lines()
+        for replica, line in snapshot.lines:
+            self.set_line(replica, line)
 
     def clear(self) -> None:
         self.trust()
@@ -48,7 +53,7 @@ class Peers:
         self._merge_lines()
 
     def doubt(self) -> None:
-        """Hide prefills and waiting lines, lest a request wait for news of their end that cannot come.
+        """Hide prefills and queues, lest a request wait for news of their end that cannot come.
 
         Decode loads stay, since they change slowly.
         """
@@ -67,16 +72,21 @@ class Peers:
         for endpoint in endpoints:
             if load := self._loads.get(endpoint):
                 _add(self._mirror.loads[endpoint], sign * load.requests, sign * load.tokens, sign * load.work)
+                self._mirror.changed.add(endpoint)
 
-    def _merge_lines(self) -> None:
+    def _merge_lines(self, endpoints: set[str] | None = None) -> None:
+        """Sum the other replicas' queues for these endpoints, or for all."""
         merged = self._mirror.waiting_elsewhere
-        merged.clear()
-        for line in self._lines.values() if self._hidden is None else ():
-            for endpoint, requests, work, rank in line:
-                sums = merged.get(endpoint) or Waiting(0, 0, rank)
-                merged[endpoint] = Waiting(
-                    sums.requests + requests, sums.work + work, min(sums.best_rank, rank)
-                )
+        if endpoints is None:
+            endpoints = set(merged).union(*self._lines.values())
+        lines = self._lines.values() if self._hidden is None else ()
+        for endpoint in endpoints:
+            if queues := [line[endpoint] for line in lines if endpoint in line]:
+                requests, work, ranks = zip(*queues, strict=True)
+                merged[endpoint] = Waiting(sum(requests), sum(work), min(ranks))
+            else:
+                merged.pop(endpoint, None)
+        self._mirror.changed |= endpoints
 
 
 def _add(load: Load, requests: int, tokens: int, work: int) -> None:

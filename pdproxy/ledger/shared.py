@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.outbox import Order, Outbox
 from pdproxy.ledger.peers import Peers
-from pdproxy.ledger.wire import Call, Event, Kind, Prompt, Snapshot, Verdict
+from pdproxy.ledger.wire import PLACE, Call, Event, Kind, Prompt, Snapshot, Verdict, place_as_pin
 from pdproxy.routing.claims import Booking, CachedPrompt, Candidate, Claim, Role, Waiting
 from pdproxy.routing.mirror import Mirror
 
@@ -119,6 +119,14 @@ class SharedLedger(Ledger):
             self._outbox.waiting = dict(waiting)
             self._flush(urgent=False)
 
+    def keep_place(self, conversation: str, since: float | None) -> None:
+        super().keep_place(conversation, since)
+        self._outbox.add_place(place_as_pin(conversation, None if since is None else self.clock() - since))
+        self._flush(urgent=False)
+
+    def work_elsewhere(self, endpoint: str) -> int:
+        return self.peers.work(endpoint)
+
     # What the keeper calls.
 
     def joining_call(self) -> Call:
@@ -182,7 +190,11 @@ class SharedLedger(Ledger):
         if isinstance(event.line, list):
             self.peers.set_line(event.sender, event.line)
         for role, session, endpoint in event.pins:
-            self.mirror.pins.set(Role(role), session, endpoint)
+            if session.startswith(PLACE):
+                since = self.clock() - float(endpoint) if endpoint else None
+                super().keep_place(session.removeprefix(PLACE), since)
+            else:
+                self.mirror.pins.set(Role(role), session, endpoint)
         for endpoint in event.forgotten:
             super().forget(endpoint)
         for prompt in event.prompts:

@@ -24,6 +24,15 @@ Line = list[tuple[str, int, int, float]]
 Pin = tuple[str, str, str]
 """Role, session and endpoint."""
 
+PLACE = "#place "
+"""The start of a pin's session if the pin carries a conversation's place. Sessions are hashes, never this."""
+
+
+def place_as_pin(conversation: str, waited_s: float | None) -> Pin:
+    """A place travels as a pin, which releases that have no admission control can read and will not use."""
+    return "prefill", PLACE + conversation, "" if waited_s is None else f"{waited_s:.3f}"
+
+
 WireClaim = tuple[str, Gauge, Sequence[Candidate], str, str]
 """The fields of a `Claim`."""
 
@@ -83,6 +92,14 @@ class Call(Struct, array_like=True):
     prompts: list[Prompt]
     pins: list[Pin] = []
     """To set where Redis has none."""
+    places: list[Pin] = []
+    """To publish, and not to store."""
+
+    def keys(self, base: str) -> list[str]:
+        """Every key that the script may use for this call, in the order in which it expects them."""
+        endpoints = [*self.forgotten, *(prompt.endpoint for prompt in self.prompts)]
+        prompts = [f"{base}:prompts:{endpoint}{age}" for endpoint in endpoints for age in ("", ":old")]
+        return [f"{base}:state", f"{base}:endpoints", f"{base}:pins", f"{base}:pins:old", *prompts]
 
 
 class Reply(Struct, array_like=True):

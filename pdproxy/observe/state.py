@@ -8,7 +8,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
-from pdproxy.observe.saturation import saturation
+from pdproxy.routing.saturation import saturation
 
 
 def fleet_state(pools: Pools, ledgers: Ledgers) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class _PoolView:
     def summary(self) -> dict[str, Any]:
         pool, router = self.pool, self._router
         elsewhere = sum(each.requests for each in self._mirror.waiting_elsewhere.values())
-        ratios = saturation(router, self._waiting_work, self._now)
+        ratios = saturation(router, self._now)
         return {
             "name": pool.name,
             "engine": pool.settings.engine,

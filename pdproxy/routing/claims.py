@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """One leg's wish: the first of the ranked candidates whose `gauge` is within its ceiling."""
+    """A request to book one leg on the first of the ranked candidates whose `gauge` is within its ceiling."""
 
     role: Role
     gauge: Gauge
@@ -44,7 +44,7 @@ class Claim(NamedTuple):
     session: str | None = None
     """The session to pin to the booked endpoint, for this role."""
     pinned: str | None = None
-    """The pin that the policy saw. Any other pin in the ledger got there first, and wins."""
+    """The pin that the policy saw. If another replica has set a different one meanwhile, that one wins."""
 
 
 class Booking(Struct, eq=False):
@@ -63,6 +63,10 @@ class Waiting(NamedTuple):
     work: int
     best_rank: float
     """The rank of the request that would go first; lower goes earlier. Comparable between replicas."""
+
+
+ADMISSION_QUEUE = "#admission"
+"""Announced in place of an endpoint's name, for the conversations that wait for room in any cache."""
 
 
 class CachedPrompt(NamedTuple):

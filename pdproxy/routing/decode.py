@@ -1,16 +1,33 @@
-"""The default choice of decode endpoint: the one that holds the prompt if at ease, else the emptiest."""
+"""Where a request is decoded: where its prompt is cached if there is room, else on the emptiest endpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
 
 AT_EASE = 0.7
 """The share of its KV, and of the target time per token, up to which an endpoint keeps its sessions."""
 
 
+class Seats:
+    """Whether a decode endpoint can take one more request."""
+
+    def __init__(self, tpot_target_s: float) -> None:
+        self.overloaded = False
+        """Under sustained overload, a bigger batch would only make every stream miss its target."""
+        self._tpot_target_s = tpot_target_s
+
+    def has_seat(self, job: Job, decode: Endpoint) -> bool:
+        if not decode.fits(job.prompt.tokens):
+            return False
+        return not (
+            self.overloaded and decode.decode_speed.is_crowded(decode.load.requests, self._tpot_target_s)
+        )
+
+
 def rank_decodes(
-    job: Job, endpoints: Sequence[Endpoint], hits: Mapping[str, int], pin: str | None, tpot_target_s: float
+    job: Job, endpoints: Sequence[Endpoint], match: Match, pin: str | None, tpot_target_s: float
 ) -> list[Endpoint]:
     """The endpoints that will do, best first."""
     if len(endpoints) < 2:
@@ -18,12 +35,12 @@ def rank_decodes(
     prompt, count = job.prompt, len(endpoints)
     mean_requests = sum([each.load.requests for each in endpoints]) / count + 1
 
-    def holds_well(endpoint: Endpoint) -> bool:
+    def is_at_ease(endpoint: Endpoint) -> bool:
         load, size = endpoint.load, endpoint.spec.capacity_tokens
         calm = endpoint.tpot_s < AT_EASE * tpot_target_s and load.requests <= 1.25 * mean_requests + 4
         return endpoint.spec.caches and calm and (not size or load.tokens < AT_EASE * size)
 
-    if pinned := [each for each in endpoints if each.name == pin and holds_well(each)]:
+    if pinned := [each for each in endpoints if each.name == pin and is_at_ease(each)]:
         return pinned
     mean_tokens = sum([each.load.tokens for each in endpoints]) / count + prompt.tokens
     sizes = [each.spec.capacity_tokens for each in endpoints if each.spec.capacity_tokens]
@@ -38,6 +55,9 @@ def rank_decodes(
         ) * slowness / endpoint.weight, endpoint.cache.tokens
 
     ranked = sorted(endpoints, key=burden)
-    warmest = max(ranked, key=lambda each: hits.get(each.name, 0))
-    gain = prompt.tokens_in(hits.get(warmest.name, 0)) - prompt.tokens_in(hits.get(ranked[0].name, 0))
-    return [warmest] if gain > prompt.tokens / 4 and holds_well(warmest) else ranked
+    if 4 * prompt.tokens_in(match.known_blocks) <= prompt.tokens:
+        return ranked
+    hits = {each: match.blocks(each.cache)[1] if each.spec.caches else 0 for each in ranked}
+    warmest = max(ranked, key=hits.__getitem__)
+    gain = prompt.tokens_in(hits[warmest]) - prompt.tokens_in(hits[ranked[0]])
+    return [warmest] if gain > prompt.tokens / 4 and is_at_ease(warmest) else ranked

@@ -1,132 +1,160 @@
-"""A pool's usable endpoints, which of them a job may use, and what their answers teach."""
+"""A pool's usable endpoints, and which of them may serve a job."""
 
-import math
-from collections.abc import Sequence
-from statistics import median
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain, count, islice
+from operator import attrgetter
 
-from pdproxy.routing.capacity import Capacity
 from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.jobs import Job, Placement, Spec
+from pdproxy.routing.jobs import Job, Spec
 from pdproxy.routing.mirror import Mirror
-from pdproxy.routing.settings import RoutingSettings
 
-_TOKENS_PER_TARGET = 50_000  # until a speed is known, assume that this many tokens take the TTFT target
-_SHORT_TOKENS = 4096  # the response time of so little work tells an endpoint's latency
-_TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
-_DECODES_PER_PASSAGE = 4
+SHORTLIST = 16
+"""In a large fleet, a request is compared on about this many endpoints besides those that cache it."""
+
+_MOST_NAMED = 8
+_DECODES_PER_SHARED = 4
+_ABSENT_S = 600.0  # what was learned about an unusable endpoint is kept for this long
+
+
+class Members:
+    """Some endpoints, in the order of their names, which is the same on every replica."""
+
+    __slots__ = ("all", "by_name")
+
+    def __init__(self, endpoints: Iterable[Endpoint] = ()) -> None:
+        self.all = list(endpoints)
+        self.by_name = {each.name: each for each in self.all}
+
+    def __bool__(self) -> bool:
+        return bool(self.all)
+
+    def without(self, names: Collection[str]) -> "Members":
+        if not names or self.by_name.keys().isdisjoint(names):
+            return self
+        return Members([each for each in self.all if each.name not in names])
+
+
+_NOBODY = Members()
 
 
 class Fleet:
-    def __init__(self, settings: RoutingSettings, mirror: Mirror) -> None:
+    def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
         self.endpoints: dict[str, Endpoint] = {}
+        """The usable ones."""
         self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
-        self.avoid_pairs: set[tuple[str, str]] = set()
-        self._pairable: list[Endpoint] = []
-        self._usual_capacity = Capacity()
-        self._usual_speed = _TOKENS_PER_TARGET / settings.ttft_target
-
-    def set_endpoints(self, specs: Sequence[Spec]) -> None:
-        known, self.endpoints = self.endpoints, {}
-        if measured := [endpoint.tokens_per_s for endpoint in known.values()]:
-            self._usual_speed = median(measured)
-        for spec in specs:
-            endpoint = known.get(spec.name) or Endpoint(spec, self.mirror, self._usual_speed)
-            endpoint.spec, endpoint.weight = spec, max(0.01, spec.weight)
-            endpoint.tokens_per_s = spec.tokens_per_s or endpoint.tokens_per_s
-            self.endpoints[spec.name] = endpoint
-        for role in Role:
-            self.by_role[role] = [each for each in self.endpoints.values() if each.spec.role is role]
-        for endpoint in self.endpoints.values():
-            self._size_cache(endpoint)
-        groups = {each.spec.group for each in self.by_role[Role.DECODE]}
-        for group in groups:
-            decodes = [each for each in self.by_role[Role.DECODE] if each.spec.group == group]
-            for at, endpoint in enumerate(sorted(decodes, key=lambda each: each.name)):
-                endpoint.passage = at % _DECODES_PER_PASSAGE == 0
-        self._pairable = [each for each in self.by_role[Role.PREFILL] if each.spec.group in groups]
+        self.known: dict[str, Endpoint] = {}
+        """Those too that are unusable for now, and may come back."""
+        self._prefills: dict[str | None, Members] = {}
+        self._decodes: dict[str | None, Members] = {}
+        self._wholes: dict[str | None, Members] = {}
+        self._avoid_pairs: set[tuple[str, str]] = set()
+        self._bad_partners: dict[str, set[str]] = {}
+        self._draws = {role: count() for role in Role}
 
     @property
     def computing(self) -> list[Endpoint]:
         """The endpoints that compute most prompts."""
         return self.by_role[Role.PREFILL] or self.by_role[Role.DECODE]
 
-    def prefills(self, job: Job) -> list[Endpoint]:
-        """The prefill endpoints open to a job, leaving out those with only bad partners if others exist."""
-        found = _open_to(job, self._pairable)
-        if self.avoid_pairs or job.avoid:
-            return [each for each in found if self._good_partners(job, each)] or found
-        return found
+    @property
+    def avoid_pairs(self) -> set[tuple[str, str]]:
+        return self._avoid_pairs
 
-    def wholes(self, job: Job) -> list[Endpoint]:
-        """The decode endpoints that can serve a job alone."""
-        return _open_to(job, [each for each in self.by_role[Role.DECODE] if each.spec.serves_whole])
+    @avoid_pairs.setter
+    def avoid_pairs(self, pairs: set[tuple[str, str]]) -> None:
+        self._avoid_pairs, self._bad_partners = pairs, {}
+        for prefill, decode in pairs:
+            self._bad_partners.setdefault(prefill, set()).add(decode)
 
-    def partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
-        """The decode endpoints that can take a job over from `prefill`."""
-        return self._good_partners(job, prefill) or _open_to(job, self._group_of(prefill))
+    def set_endpoints(self, specs: Sequence[Spec], usual_tokens_per_s: float, now: float) -> None:
+        before, self.endpoints = self.endpoints, {}
+        for spec in specs:
+            endpoint = self.known.get(spec.name) or Endpoint(spec, self.mirror, usual_tokens_per_s)
+            endpoint.spec, endpoint.weight, endpoint.absent_since = spec, max(0.01, spec.weight), None
+            endpoint.tokens_per_s = spec.tokens_per_s or endpoint.tokens_per_s
+            self.endpoints[spec.name] = self.known[spec.name] = endpoint
+        for name in before.keys() - self.endpoints.keys():
+            before[name].absent_since = now
+        ordered = sorted(self.endpoints.values(), key=attrgetter("name"))
+        self.by_role = {role: [each for each in ordered if each.spec.role is role] for role in Role}
+        decodes = self.by_role[Role.DECODE]
+        self._decodes = _by_group(decodes)
+        self._wholes = _by_group([each for each in decodes if each.spec.serves_whole])
+        self._prefills = _by_group([e for e in self.by_role[Role.PREFILL] if e.spec.group in self._decodes])
+        for group in self._decodes.keys() - {None}:
+            for at, endpoint in enumerate(self._decodes[group].all):
+                endpoint.is_shared_decode = at % _DECODES_PER_SHARED == 0
+        servers: defaultdict[str, list[Endpoint]] = defaultdict(list)
+        for endpoint in ordered:
+            endpoint.ranks = servers[endpoint.spec.server] if endpoint.spec.server else []
+            endpoint.ranks.append(endpoint)
 
-    def _group_of(self, prefill: Endpoint) -> list[Endpoint]:
-        return [each for each in self.by_role[Role.DECODE] if each.spec.group == prefill.spec.group]
+    def left(self, name: str) -> None:
+        """The endpoint has left the pool for good."""
+        if name not in self.endpoints:
+            self.known.pop(name, None)
 
-    def _good_partners(self, job: Job, prefill: Endpoint) -> list[Endpoint]:
-        group = self._group_of(prefill)
-        if not (self.avoid_pairs or job.avoid):
-            return group
-        pairs = self.avoid_pairs
-        return [
-            each for each in group if each.name not in job.avoid and (prefill.name, each.name) not in pairs
-        ]
+    def prune(self, now: float) -> None:
+        """Give back the memory of the endpoints that have left, or have long been unusable."""
+        for name, endpoint in list(self.known.items()):
+            if endpoint.absent_since is not None and now - endpoint.absent_since > _ABSENT_S:
+                del self.known[name]
+        self.mirror.prune(self.known, now)
 
-    def learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, seconds: float) -> None:
-        if work <= 0 or seconds <= 0 or endpoint.spec.tokens_per_s:
-            return
-        if (tokens := work + placement.ahead_tokens) < _SHORT_TOKENS:
-            endpoint.latency_s += 0.1 * (
-                max(0.0, seconds - tokens / endpoint.tokens_per_s) - endpoint.latency_s
-            )
-        seconds = max(seconds - endpoint.latency_s, seconds / 4)
-        # The work ahead is only an estimate, so a sample counts by the share that was its own.
-        weight = (work / tokens) ** 2 * min(1.0, work / 8192)
-        endpoint.speed.learn(weight * tokens, weight * seconds)
-        endpoint.tokens_per_s = endpoint.speed.tokens_per_s(self._usual_speed)
-        self._usual_speed += 0.05 * weight * (endpoint.tokens_per_s - self._usual_speed)
+    def computing_for(self, job: Job) -> Members:
+        """The endpoints that may compute a job's prompt."""
+        return self._prefills_for(job) if job.split else self.wholes(job)
 
-    def learn_capacity(self, endpoint: Endpoint, job: Job, cached_share: float, sent_share: float) -> None:
-        """Compare a reported hit with where the prompt stood in the endpoint's eviction order."""
-        index, prompt = self.mirror.index, job.prompt
-        if not (last := index.last_use(endpoint.name, prompt.chain)):
-            return
-        span, blocks = last
-        known = min(prompt.tokens_in(blocks), round(sent_share * prompt.tokens))
-        cached = round(cached_share * prompt.tokens)
-        own = min(known, span.tokens)
-        if own < _TELLING_TOKENS:
-            return
-        depth = index.cache(endpoint.name).tokens_newer_than(span) + max(0, own - max(0, known - cached))
-        reported, usual = endpoint.spec.capacity_tokens or 0, self._usual_capacity.at_most
-        for capacity in (endpoint.capacity, self._usual_capacity):
-            if known - cached <= max(_TELLING_TOKENS, 0.2 * own):
-                capacity.hit(depth)
-            elif depth >= reported / 2:  # a shallower prompt was not lost for lack of room
-                capacity.miss(max(depth, _TELLING_TOKENS))
-        for each in self.computing if self._usual_capacity.at_most != usual else [endpoint]:
-            self._size_cache(each)
+    def wholes(self, job: Job) -> Members:
+        """The decode endpoints that may serve a job alone."""
+        return _open_to(job, self._wholes.get(job.group, _NOBODY))
 
-    def _size_cache(self, endpoint: Endpoint) -> None:
-        """A cache that has shown no limit yet is taken to be like the others."""
-        reported, own = endpoint.spec.capacity_tokens, endpoint.capacity
-        if endpoint.spec.role is Role.DECODE and self.by_role[Role.PREFILL]:
-            endpoint.cache.resize(reported or math.inf)  # after a transfer, its hits say nothing
-        else:
-            seen = max(own.at_least, min(own.at_most, self._usual_capacity.at_most))
-            endpoint.cache.resize(max(reported or 0, seen))
+    def partners(self, job: Job, prefill: Endpoint) -> Members:
+        """The decode endpoints that may take a job over from `prefill`."""
+        decodes = _open_to(job, self._decodes.get(prefill.spec.group, _NOBODY))
+        return decodes.without(self._bad_partners.get(prefill.name, ())) or decodes
+
+    def _prefills_for(self, job: Job) -> Members:
+        """Those that have only bad partners are left out, if there are others."""
+        found = self._prefills.get(job.group, _NOBODY)
+        if not (job.avoid or job.excluded or self._bad_partners):
+            return found
+        able = {group: members.by_name.keys() - job.excluded for group, members in self._decodes.items()}
+        good = {group: names - job.avoid for group, names in able.items()}
+        found = _open_to(job, Members([each for each in found.all if able[each.spec.group]]))
+        nothing: set[str] = set()
+        paired = [e for e in found.all if not good[e.spec.group] <= self._bad_partners.get(e.name, nothing)]
+        return Members(paired) or found
+
+    def shortlist(
+        self, members: Members, named: Iterable[str], suits: Callable[[Endpoint], bool] | None = None
+    ) -> list[Endpoint]:
+        """The members that are worth comparing, among those that suit.
+
+        In a small fleet that is all of them. In a large one it is the first few of the `named` ones and a
+        sample of the rest, which changes with each call. The best of 16 is nearly as good as the best of
+        all, and costs the same at any size.
+        """
+        stride = len(members.all) // SHORTLIST
+        if stride < 2:
+            return members.all if suits is None else list(filter(suits, members.all))
+        wanted = islice(filter(None, map(members.by_name.get, named)), _MOST_NAMED)
+        sample = members.all[next(self._draws[members.all[0].spec.role]) % stride :: stride]
+        found = list(filter(suits, dict.fromkeys(chain(wanted, sample))))
+        return found or list(islice(filter(suits, members.all), SHORTLIST))
 
 
-def _open_to(job: Job, endpoints: list[Endpoint]) -> list[Endpoint]:
-    if job.group is not None:
-        endpoints = [each for each in endpoints if each.spec.group == job.group]
-    if job.avoid:
-        return [each for each in endpoints if each.name not in job.avoid] or endpoints
-    return endpoints
+def _by_group(endpoints: list[Endpoint]) -> dict[str | None, Members]:
+    """The key None has the endpoints of all groups."""
+    groups: defaultdict[str | None, list[Endpoint]] = defaultdict(list, {None: endpoints})
+    for endpoint in endpoints:
+        groups[endpoint.spec.group].append(endpoint)
+    return {group: Members(members) for group, members in groups.items()}
+
+
+def _open_to(job: Job, members: Members) -> Members:
+    able = members.without(job.excluded)
+    return able.without(job.avoid) or able

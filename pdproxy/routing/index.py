@@ -1,229 +1,192 @@
-"""Which endpoint holds which prefix: one radix tree of chains, and each endpoint's eviction order."""
+"""Which endpoint holds which prefix: one radix tree over the fingerprint chains of served prompts."""
 
-import math
-from collections import OrderedDict
+from collections import deque
+from collections.abc import Container, Iterator
+from itertools import islice
+from operator import attrgetter
 
-from msgspec import Struct
-
+from pdproxy.routing.cache import Cache, Node, Span
 from pdproxy.routing.claims import CachedPrompt
 from pdproxy.routing.prompts import FINGERPRINT_BYTES as WIDTH
 from pdproxy.routing.prompts import OFFSETS
 
-_SPAN_BYTES = 1000  # measured cost of a span with its nodes, without their fingerprints
+_SPAN_BYTES = 1000  # the measured cost of a span with its nodes, without their fingerprints
+_REMEMBERED_CAPACITIES = 3  # evicted prompts are remembered up to this many times the cache's capacity
+_SWEPT_SPANS = 16  # of forgotten caches, with each change, so that forgetting never stalls the event loop
+_UNUSED_S = 600.0  # after this long without a prompt, the cache of an endpoint that is not ours is dropped
+_OWN_FORKS = 2  # a conversation forks when a turn is retried or edited, but seldom more often at one place
 
 
-class _Node(Struct, eq=False):
-    """A run of blocks that every holder of one of them holds in full."""
+class Match:
+    """Where one prompt stands in the index. It is valid until the index changes."""
 
-    parent: "_Node | None"
-    chain: bytes
-    end: int
-    """The number of blocks from the root to the end of this run."""
-    holders: "dict[str, Span]" = {}
-    children: "dict[bytes, _Node]" = {}
+    __slots__ = ("_path", "known_blocks")
 
+    def __init__(self, path: list[tuple[Node, int]]) -> None:
+        self._path = path[::-1]
+        self.known_blocks = path[-1][1] if path else 0
+        """The longest prefix that some endpoint holds, or has lately evicted."""
 
-class Span(Struct, eq=False):
-    """The tail of a cached prompt that no later prompt on its endpoint has used. It ages as one."""
+    def blocks(self, cache: Cache) -> tuple[int, int, int]:
+        """The prefix that a cache has on its GPU, has in any tier, and has had at all, in blocks."""
+        held = had = 0
+        for node, blocks in self._path:
+            if span := node.holders.get(cache):
+                had = had or blocks
+                left = cache.blocks_left(span, blocks)
+                if left > held:
+                    held = left
+                if left == blocks and span in cache.on_gpu:
+                    return blocks, held, had
+        return 0, held, had
 
-    tip: _Node
-    used_at: float
-    tokens_per_byte: float
-    tokens: int
-    size_bytes: int
-    evicted: bool = False
+    def last_use(self, cache: Cache) -> tuple[Span, int] | None:
+        """The span in which the cache's longest prefix ends, evicted or not, and that prefix's blocks."""
+        for node, blocks in self._path:
+            if span := node.holders.get(cache):
+                return span, blocks
+        return None
 
+    def holders(self, limit: int) -> Iterator[str]:
+        """Endpoints that have had a prefix, longest first, and at most `limit` for each length."""
+        for node, _ in self._path:
+            for cache in islice(node.holders, limit):
+                yield cache.endpoint
 
-class Cache:
-    """One endpoint's prefix cache, taken to evict the least recently used tokens first.
+    def shared_blocks(self) -> int:
+        """The opening that many conversations have in common, such as a system prompt."""
+        for node, blocks in self._path:
+            if len(node.children) > _OWN_FORKS:
+                return blocks
+        return 0
 
-    Evicted spans are remembered for a while, because a hit on one shows that the capacity is too low.
-    """
+    def sharers(self) -> int:
+        """How many conversations go on from the longest known prefix, and would gain from a copy of it."""
+        if not self._path or self.known_blocks < self._path[0][0].end:
+            return 1
+        return max(1, len(self._path[0][0].children) - _OWN_FORKS)
 
-    def __init__(self) -> None:
-        self.capacity_tokens = math.inf
-        self.tokens = 0
-        """In `held`. What exceeds the capacity is gone from the end of the oldest span."""
-        self.held: OrderedDict[Span, None] = OrderedDict()
-        self.evicted: OrderedDict[Span, None] = OrderedDict()
-        self.evicted_tokens = 0
-        self.size_bytes = 0
-
-    def resize(self, capacity_tokens: float) -> None:
-        self.capacity_tokens = capacity_tokens
-        while self.evicted and self.tokens < capacity_tokens:
-            span, _ = self.evicted.popitem()
-            span.evicted = False
-            self.evicted_tokens -= span.tokens
-            self.tokens += span.tokens
-            self.held[span] = None
-            self.held.move_to_end(span, last=False)
-        while self.held and self.tokens - (span := next(iter(self.held))).tokens >= capacity_tokens:
-            del self.held[span]
-            span.evicted = True
-            self.tokens -= span.tokens
-            self.evicted_tokens += span.tokens
-            self.evicted[span] = None
-
-    def add(self, span: Span) -> None:
-        self.held[span] = None
-        self.tokens += span.tokens
-        self.size_bytes += span.size_bytes
-
-    def shrink(self, span: Span, tokens: int) -> None:
-        if span.evicted:
-            self.evicted_tokens -= span.tokens - tokens
-        else:
-            self.tokens -= span.tokens - tokens
-        span.tokens = tokens
-
-    def remove(self, span: Span) -> None:
-        self.shrink(span, 0)
-        self.size_bytes -= span.size_bytes
-        del (self.evicted if span.evicted else self.held)[span]
-
-    def blocks_left(self, span: Span, blocks: int) -> int:
-        """How many of a prefix's blocks are left, given that it ends within `span`."""
-        if span.evicted:
-            return 0
-        if self.tokens <= self.capacity_tokens or span is not next(iter(self.held)):
-            return blocks
-        left_bytes = OFFSETS[span.tip.end] - (self.tokens - self.capacity_tokens) / span.tokens_per_byte
-        while blocks and OFFSETS[blocks] > left_bytes:
-            blocks -= 1
-        return blocks
-
-    def lifetime_s(self, now: float) -> float:
-        """How long an unused prompt lasts here, judging by the next to go."""
-        return math.inf if self.tokens < self.capacity_tokens else now - next(iter(self.held)).used_at
-
-    def tokens_newer_than(self, span: Span) -> int:
-        newer = 0
-        for spans in (self.held, self.evicted):
-            for other in reversed(spans):
-                if other is span:
-                    return newer
-                newer += other.tokens
-        return newer
+    def used_at(self) -> float:
+        """When the longest known prefix was last used. There must be one."""
+        return max(span.used_at for span in islice(self._path[0][0].holders.values(), 8))
 
 
 class PrefixIndex:
-    """Costs grow with the forks on a prompt's path, not with its length or the number of prompts."""
+    """The cost of a look-up grows with the forks on a prompt's path, and with nothing else."""
 
     def __init__(self, max_bytes: int = 128 * 2**20) -> None:
         self.max_bytes = max_bytes
         self.size_bytes = 0
-        self.reuse_gap_s: float | None = None
-        """The recent mean time from a prompt's use to its next, weighted by tokens."""
-        self._reuse_tokens = 0.0
-        self._root = _Node(None, b"", 0)
+        self._root = Node(None, b"", 0)
         self._caches: dict[str, Cache] = {}
+        self._forgotten: deque[Cache] = deque()
 
     def __len__(self) -> int:
         return sum(len(cache.held) + len(cache.evicted) for cache in self._caches.values())
 
     def cache(self, endpoint: str) -> Cache:
         if endpoint not in self._caches:
-            self._caches[endpoint] = Cache()
+            self._caches[endpoint] = Cache(endpoint)
         return self._caches[endpoint]
 
+    def find(self, chain: bytes) -> Match:
+        return Match(self._path(chain))
+
     def match(self, chain: bytes) -> dict[str, int]:
-        """For each endpoint that holds a prefix of `chain`, its length in blocks."""
-        found: dict[str, int] = {}
-        whole: set[str] = set()
-        for node, blocks in reversed(self._path(chain)):
-            for endpoint in node.holders.keys() - whole:
-                left = self._caches[endpoint].blocks_left(node.holders[endpoint], blocks)
-                if left == blocks:
-                    whole.add(endpoint)
-                if left > found.get(endpoint, 0):
-                    found[endpoint] = left
-        return found
-
-    def known_blocks(self, chain: bytes) -> int:
-        """The longest prefix of `chain` that some endpoint holds or has lately evicted."""
-        path = self._path(chain)
-        return path[-1][1] if path else 0
-
-    def forks(self, chain: bytes) -> int:
-        """In how many ways known prompts go on from where `chain` leaves them."""
-        path = self._path(chain)
-        return len(path[-1][0].children) if path and path[-1][1] == path[-1][0].end else 0
+        """For each endpoint that holds a prefix of `chain`, the length of that prefix in blocks."""
+        found = self.find(chain)
+        return {name: held for name, cache in self._caches.items() if (held := found.blocks(cache)[1])}
 
     def last_use(self, endpoint: str, chain: bytes) -> tuple[Span, int] | None:
         """The span in which the endpoint's longest prefix of `chain` ends, evicted or not, and its blocks."""
-        for node, blocks in reversed(self._path(chain)):
-            if span := node.holders.get(endpoint):
-                return span, blocks
-        return None
+        return self.find(chain).last_use(cache) if (cache := self._caches.get(endpoint)) else None
 
     def add(self, prompt: CachedPrompt, now: float) -> int:
         """The endpoint has just used the whole prompt. Returns how many of its blocks were known there."""
         blocks = len(prompt.chain) // WIDTH
         if not 0 < blocks < len(OFFSETS) or prompt.tokens <= 0:
             return 0
-        endpoint, cache = prompt.endpoint, self.cache(prompt.endpoint)
+        self._sweep()
+        cache = self.cache(prompt.endpoint)
         before = cache.size_bytes
         path = self._grow(prompt.chain[: blocks * WIDTH])
         density = prompt.tokens / OFFSETS[blocks]
         span = Span(path[-1], now, density, prompt.tokens, _SPAN_BYTES + len(prompt.chain))
         taken: dict[Span, int] = {}
         for node in path:
-            if older := node.holders.get(endpoint):
+            if older := node.holders.get(cache):
                 taken[older] = node.end
-            node.holders[endpoint] = span
+            node.holders[cache] = span
         for older, end in taken.items():
-            left = round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte)
-            self._note_reuse(now - older.used_at, older.tokens - left, left)
             if end == older.tip.end:
                 cache.remove(older)
                 _merge(older.tip)
             else:
-                cache.shrink(older, left)
+                cache.shrink(older, round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte))
         cache.add(span)
-        cache.resize(cache.capacity_tokens)
         self.size_bytes += cache.size_bytes - before
-        while cache.evicted_tokens > 2 * cache.capacity_tokens:
-            self._drop_oldest(endpoint)
-        while self.size_bytes > self.max_bytes:
-            self._drop_oldest(max(self._caches, key=lambda name: self._caches[name].size_bytes))
+        self._trim(cache)
         return max(taken.values(), default=0)
 
     def forget(self, endpoint: str) -> None:
-        cache = self._caches.get(endpoint)
-        while cache and (cache.held or cache.evicted):
-            self._drop_oldest(endpoint)
+        """The endpoint's cache is empty, as after a restart."""
+        if (cache := self._caches.get(endpoint)) and cache.size_bytes:
+            self._caches[endpoint] = cache.emptied()
+            self._forgotten.append(cache)
+            self._sweep()
+
+    def prune(self, keep: Container[str], now: float) -> None:
+        """Drop the caches of endpoints that are not in `keep`, unless other replicas still fill them."""
+        for _ in range(16):
+            self._sweep()
+        for name, cache in list(self._caches.items()):
+            if name not in keep and (not cache.size_bytes or now - cache.used_at > _UNUSED_S):
+                self.forget(name)
+                del self._caches[name]
 
     def evict(self, endpoint: str, chain: bytes) -> None:
         """The endpoint has lost the last block of `chain`, and so everything that follows that block."""
         path, blocks = self._path(chain), len(chain) // WIDTH
-        if not path or path[-1][1] < blocks or endpoint not in path[-1][0].holders:
+        cache = self._caches.get(endpoint)
+        if not path or path[-1][1] < blocks or cache is None or cache not in path[-1][0].holders:
             return
-        cache, lost = self._caches[endpoint], path[-1][0]
+        lost = path[-1][0]
         assert lost.parent is not None
         kept = lost.parent if lost.parent.end == blocks - 1 else _split(lost, blocks - 1)
         below = [lost]
         for node in below:
-            below.extend(child for child in node.children.values() if endpoint in child.holders)
+            below.extend(child for child in node.children.values() if cache in child.holders)
         for node in reversed(below):
-            span = node.holders[endpoint]
-            if span.tip is node and span is kept.holders.get(endpoint):
+            span = node.holders[cache]
+            if span.tip is node and span is kept.holders.get(cache):
                 lost_tokens = round((OFFSETS[node.end] - OFFSETS[kept.end]) * span.tokens_per_byte)
                 cache.shrink(span, max(0, span.tokens - lost_tokens))
                 span.tip = kept
             elif span.tip is node:
                 cache.remove(span)
                 self.size_bytes -= span.size_bytes
-            _let_go(node, endpoint)
+            _let_go(node, cache)
 
-    def _note_reuse(self, gap_s: float, tokens: int, left: int) -> None:
-        if tokens <= left or gap_s <= 0:  # a shared opening, not a conversation's next turn
-            return
-        self._reuse_tokens = 0.999 * self._reuse_tokens + tokens
-        mean = self.reuse_gap_s or 0.0
-        self.reuse_gap_s = mean + (gap_s - mean) * tokens / self._reuse_tokens
+    def _sweep(self) -> None:
+        for _ in range(_SWEPT_SPANS if self._forgotten else 0):
+            if self._forgotten[0].size_bytes:
+                self._drop_oldest(self._forgotten[0])
+            else:
+                self._forgotten.popleft()
+                return
 
-    def _path(self, chain: bytes) -> list[tuple[_Node, int]]:
+    def _trim(self, cache: Cache) -> None:
+        for _ in range(_SWEPT_SPANS):
+            if cache.evicted_tokens <= _REMEMBERED_CAPACITIES * cache.capacity_tokens:
+                break
+            self._drop_oldest(cache)
+        while self.size_bytes > self.max_bytes:
+            if self._forgotten:
+                self._sweep()
+            else:
+                self._drop_oldest(max(self._caches.values(), key=attrgetter("size_bytes")))
+
+    def _path(self, chain: bytes) -> list[tuple[Node, int]]:
         """The nodes that `chain` enters, each with the number of blocks matched so far."""
         path = []
         node, at = self._root, 0
@@ -235,7 +198,7 @@ class PrefixIndex:
             node, at = child, child.end * WIDTH
         return path
 
-    def _grow(self, chain: bytes) -> list[_Node]:
+    def _grow(self, chain: bytes) -> list[Node]:
         """The nodes that spell `chain` exactly, made where they are missing."""
         matched = self._path(chain)
         path = [node for node, _ in matched]
@@ -243,32 +206,31 @@ class PrefixIndex:
             path[-1] = _split(*matched[-1])
         last = path[-1] if path else self._root
         if rest := chain[last.end * WIDTH :]:
-            leaf = last.children[rest[:WIDTH]] = _Node(last, rest, len(chain) // WIDTH)
+            leaf = last.children[rest[:WIDTH]] = Node(last, rest, len(chain) // WIDTH)
             path.append(leaf)
         return path
 
-    def _drop_oldest(self, endpoint: str) -> None:
-        cache = self._caches[endpoint]
+    def _drop_oldest(self, cache: Cache) -> None:
         span = next(iter(cache.evicted or cache.held))
         cache.remove(span)
         self.size_bytes -= span.size_bytes
         node = span.tip
-        while (parent := node.parent) and node.holders.get(endpoint) is span:
-            _let_go(node, endpoint)
+        while (parent := node.parent) and node.holders.get(cache) is span:
+            _let_go(node, cache)
             node = parent
         _merge(node)
 
 
-def _let_go(node: _Node, endpoint: str) -> None:
+def _let_go(node: Node, cache: Cache) -> None:
     assert node.parent is not None
-    del node.holders[endpoint]
+    del node.holders[cache]
     if node.holders:
         _merge(node)
     else:
         del node.parent.children[node.chain[:WIDTH]]
 
 
-def _merge(node: _Node) -> None:
+def _merge(node: Node) -> None:
     """Fold a node into its only child if nothing tells them apart, which keeps paths short."""
     if node.parent is None or len(node.children) != 1:
         return
@@ -278,11 +240,11 @@ def _merge(node: _Node) -> None:
         node.parent.children[node.chain[:WIDTH]] = child
 
 
-def _split(node: _Node, end: int) -> _Node:
+def _split(node: Node, end: int) -> Node:
     """Cut a node after `end` blocks from the root, and return the upper part."""
     assert node.parent is not None
     cut = (end - node.parent.end) * WIDTH
-    upper = _Node(node.parent, node.chain[:cut], end, dict(node.holders))
+    upper = Node(node.parent, node.chain[:cut], end, dict(node.holders))
     node.parent.children[upper.chain[:WIDTH]] = upper
     node.parent, node.chain = upper, node.chain[cut:]
     upper.children[node.chain[:WIDTH]] = node

@@ -1,15 +1,16 @@
-"""One pool's router: jobs wait in its line, leave with booked endpoints, and report back."""
+"""One pool's router: jobs wait in its queue, leave with booked endpoints, and report back."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from pdproxy.routing.binding import Binder
-from pdproxy.routing.claims import Booking, CachedPrompt, Claim, Waiting
+from pdproxy.routing.claims import ADMISSION_QUEUE, Booking, CachedPrompt, Claim, Waiting
 from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.jobs import Job, Placement, Reason, Spec
+from pdproxy.routing.learning import Learning
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.planner import Plan
+from pdproxy.routing.release import Releaser
 from pdproxy.routing.settings import RoutingSettings
 
 __all__ = ["Job", "Ledger", "Placement", "Reason", "Router", "Spec"]
@@ -32,10 +33,14 @@ class Router:
     def __init__(self, settings: RoutingSettings, ledger: Ledger) -> None:
         self.settings = settings
         self.ledger = ledger
-        self.fleet = Fleet(settings, ledger.mirror)
-        self._binder = Binder(settings, self.fleet)
-        self._line = self._binder.line
-        self._announced: dict[str, tuple[int, int]] = {}
+        self.fleet = Fleet(ledger.mirror)
+        self.learning = Learning(settings, self.fleet)
+        # A ledger that cannot share places with other replicas keeps them in its mirror.
+        self._releaser = Releaser(self.learning, getattr(ledger, "keep_place", ledger.mirror.places.set))
+        self.admission = self._releaser.admission
+        self.pacing = self._releaser.pacing
+        self._queue = self._releaser.queue
+        self._announced: dict[str, Waiting] = {}
 
     @property
     def avoid_pairs(self) -> set[tuple[str, str]]:
@@ -48,64 +53,65 @@ class Router:
 
     @property
     def queued_requests(self) -> int:
-        return len(self._binder.waiting)
+        """The requests that wait in this replica, those held by admission included."""
+        return len(self._releaser.waiting) + len(self.admission)
 
     @property
     def idle(self) -> bool:
         """Nothing waits, and the other replicas know it, so `next_placement` has nothing to do."""
-        return not (self._binder.waiting or self._line.lanes or self._announced)
+        return not (self._releaser.waiting or self.admission or self._queue.entries or self._announced)
 
     def waiting(self, now: float) -> dict[str, Waiting]:
         """What waits in this replica, by the endpoint that it waits for."""
-        return self._line.summary(now)
+        return {name: self._queue.summary(name, now) for name in self._queue.by_endpoint}
 
     def longest_wait_s(self, now: float) -> float:
-        return self._binder.longest_wait_s(now)
+        firsts = (next(iter(self._releaser.waiting), None), self.admission.first())
+        return max((job.waited_s(now) for job in firsts if job), default=0.0)
 
     def set_endpoints(self, specs: Sequence[Spec], now: float) -> None:
         """Name the endpoints that are usable from now on."""
-        self.fleet.set_endpoints(specs)
-        self._binder.fleet_changed()
+        gained = any(spec.name not in self.fleet.endpoints for spec in specs)
+        self.fleet.set_endpoints(specs, self.learning.usual_tokens_per_s, now)
+        self.learning.fleet_changed(now)
+        self._releaser.fleet_changed(gained)
 
     def restarted(self, endpoint: str) -> None:
         self.ledger.forget(endpoint)
+        if known := self.fleet.known.get(endpoint):
+            self.learning.restarted(known)
 
     def submit(self, job: Job, now: float) -> None:
         """Queue a job. One that was here before keeps its age."""
-        if job.arrived_at is None:
-            job.arrived_at = now
-            self._binder.planner.note_arrival(now)
-        self._binder.add(job)
+        self._releaser.add(job, now)
 
     def withdraw(self, job: Job) -> None:
-        self._binder.remove(job)
+        self._releaser.withdraw(job)
 
     def wake_at(self) -> float | None:
-        return self._binder.wake_at if self._binder.wake_at < math.inf else None
+        return self._releaser.wake_at if self._releaser.wake_at < math.inf else None
 
-    def next_placement(self, now: float) -> Placement | None:
-        if plan := self._binder.next_plan(now):
+    def next_placement(self, now: float, *, max_choices: float = math.inf) -> Placement | None:
+        """`max_choices` bounds the work of this call. If it is not enough, `wake_at` is `now`."""
+        if plan := self._releaser.next_plan(now, max_choices):
             return self._book(plan, now)
-        sizes = {name: (lane.requests, lane.work) for name, lane in self._line.lanes.items()}
-        if sizes != self._announced:
-            self._announced = sizes
-            self.ledger.announce(self._line.summary(now))
+        self._announce(now)
         return None
 
-    def _book(self, plan: Plan, now: float) -> Placement:
-        job, endpoint = plan.job, plan.endpoint
-        ahead = endpoint.backlog_s(now) * endpoint.tokens_per_s
-        bookings = self.ledger.hold(plan.claims)
-        endpoint.observe(now)
-        endpoint.room_since = None
-        self._binder.tenants.served(job, bookings[0].work / endpoint.tokens_per_s, now)
-        if plan.slice_tokens is not None:
-            self._line.join(job, endpoint, job.prompt.tokens - plan.slice_tokens, now, running=True)
-        return Placement(job, plan.claims, bookings, plan.reason, now, plan.cached, plan.slice_tokens, ahead)
+    def confirmed(self, placement: Placement) -> None:
+        """The ledger has accepted a placement, perhaps on another of its candidates."""
+        claim, booking = placement.claims[0], placement.bookings[0]
+        if booking.endpoint != claim.candidates[0].endpoint:
+            cached = max(0, placement.job.prompt.tokens - booking.work)
+            if placement.reason in (Reason.SESSION, Reason.CACHE, Reason.LOAD):
+                placement.reason = Reason.SPILL if cached < placement.expected_cached else Reason.LOAD
+            placement.expected_cached, placement.sighting = cached, None
 
     def retract(self, placement: Placement, now: float) -> None:
         """Take back a placement that the ledger refused. Its job keeps its place."""
+        reason = placement.job.reason
         self.finished(placement, now)
+        placement.job.reason = reason
         self.submit(placement.job, now)
 
     def prefilled(
@@ -119,22 +125,20 @@ class Router:
         if placement.prefill is None:
             self.ledger.update(booking, booking.tokens, 0)
         else:
-            self._learn(placement, prompt_tokens, cached_tokens, now - placement.placed_at)
+            self.learning.answered(placement, prompt_tokens, cached_tokens)
             self.ledger.release(booking)
-        if endpoint := self.fleet.endpoints.get(booking.endpoint):
-            endpoint.observe(now)
-        if placement.slice_tokens is not None:
-            job.warmed = booking.endpoint, placement.slice_tokens
-            self._remember(
-                booking.endpoint, job.prompt.chain_of(placement.slice_tokens), placement.slice_tokens
-            )
-            self.finished(placement, now)
+        self._load_changed(booking, now)
+        if (end := placement.slice_tokens) is not None:
+            job.warmed, job.reason = (booking.endpoint, end), placement.reason
+            self._remember(booking.endpoint, job.prompt.chain_of(end), end)
+            if placement.decode is None:
+                self.finished(placement, now)
             return
+        job.warmed = None
         for each in placement.bookings:
             self._remember(each.endpoint, job.prompt.chain, prompt_tokens or job.prompt.tokens)
         if prompt_tokens and placement.decode is not None:
-            decode = placement.bookings[-1]
-            self.ledger.update(decode, prompt_tokens + placement.output_tokens, 0)
+            self.ledger.update(placement.bookings[-1], prompt_tokens + placement.output_tokens, 0)
 
     def decoded(self, placement: Placement, output_tokens: int, now: float) -> None:
         """`output_tokens` have been streamed so far."""
@@ -144,7 +148,7 @@ class Router:
         self.ledger.update(booking, booking.tokens + grown, booking.work)
         endpoint = self.fleet.endpoints.get(booking.endpoint)
         if endpoint and placement.decoded_at is not None:
-            endpoint.learn_tpot((now - placement.decoded_at) / grown)
+            endpoint.decode_speed.learn((now - placement.decoded_at) / grown, endpoint.load.requests)
         placement.decoded_at, placement.output_tokens = now, output_tokens
 
     def finished(
@@ -156,40 +160,62 @@ class Router:
         cached_tokens: int | None = None,
         output_tokens: int | None = None,
     ) -> None:
-        """Release whatever is left, on any exit. The counts are decode's, given on success."""
+        """Release whatever is left, however the attempt ended. The counts are decode's, given on success."""
         if placement.done:
             return
         if placement.prefill is None and prompt_tokens:
             self.prefilled(placement, None, None, now)
-            if placement.decoded_at is not None and placement.prefilled_at is not None:
-                seconds = placement.prefilled_at - placement.placed_at
-                self._learn(placement, prompt_tokens, cached_tokens, seconds)
-        placement.done = True
+            was_timed = placement.decoded_at is not None  # Only a stream shows when the prompt was done.
+            self.learning.answered(placement, prompt_tokens, cached_tokens, timed=was_timed)
+        placement.done, placement.job.reason = True, placement.reason
         for booking in placement.bookings:
             self.ledger.release(booking)
-        if placement.slice_tokens is not None and placement.job not in self._binder.waiting:
-            self._line.leave(placement.job)
+            self._load_changed(booking, now)
+        if placement.slice_tokens is not None:
+            self._releaser.slice_ended(placement, now)
 
-    def _learn(self, placement: Placement, prompt: int | None, cached: int | None, seconds: float) -> None:
-        job, booking = placement.job, placement.bookings[0]
-        endpoint = self.fleet.endpoints.get(booking.endpoint)
-        if endpoint is None:
-            return
-        if job.warmed and job.warmed[0] == endpoint.name:
-            lost = (cached or 0) - placement.expected_cached < -0.5 * job.warmed[1]
-            endpoint.keeps_slices = not lost
-            job.sliceable &= not lost
-        elif cached:
-            endpoint.keeps_slices = True
-        work = booking.work
-        if prompt and cached is not None and not self.settings.shared_store:
-            work = prompt - cached
-            if endpoint.spec.role is self.fleet.computing[0].spec.role and not job.warmed:
-                share = (placement.slice_tokens or job.prompt.tokens) / job.prompt.tokens
-                self.fleet.learn_capacity(endpoint, job, share * cached / prompt, share)
-        self.fleet.learn_speed(endpoint, placement, work, seconds)
+    def _book(self, plan: Plan, now: float) -> Placement:
+        job, endpoint = plan.job, plan.endpoint
+        ahead = endpoint.backlog_s(now) * endpoint.tokens_per_s
+        bookings = self.ledger.hold(plan.claims)
+        endpoint.observe(now)
+        endpoint.yielding_since = None
+        self._releaser.tenants.served(job, bookings[0].work / endpoint.tokens_per_s, now)
+        placement = Placement(
+            job, plan.claims, bookings, plan.reason, now, plan.cached, plan.slice_tokens, ahead
+        )
+        if not job.warmed:
+            placement.sighting = self.learning.sighting(endpoint, job.prompt, plan.match)
+        self._releaser.started(placement, endpoint, now)
+        return placement
+
+    def _load_changed(self, booking: Booking, now: float) -> None:
+        if endpoint := self.fleet.endpoints.get(booking.endpoint):
+            self._releaser.load_changed(endpoint, now)
+
+    def _announce(self, now: float) -> None:
+        """Tell the other replicas what waits here, if that has changed."""
+        queue, announced, changed = self._queue, self._announced, False
+        for name in self._releaser.take_changed_queues():
+            before = announced.pop(name, None)
+            if name in queue.by_endpoint:
+                announced[name] = queue.summary(name, now)
+            changed |= _differs(before, announced.get(name), math.inf)
+        before, held = announced.get(ADMISSION_QUEUE), self.admission.summary(now)
+        if _differs(before, held, self.settings.ttft_target / 2):
+            changed = True
+            announced.pop(ADMISSION_QUEUE, None)
+            announced.update({ADMISSION_QUEUE: held} if held else {})
+        if changed:
+            self.ledger.announce(dict(announced))
 
     def _remember(self, name: str, chain: bytes, tokens: int) -> None:
         endpoint = self.fleet.endpoints.get(name)
         if chain and endpoint and endpoint.spec.caches:
             self.ledger.remember(CachedPrompt(name, chain, tokens))
+
+
+def _differs(one: Waiting | None, other: Waiting | None, rank_tolerance: float) -> bool:
+    if one is None or other is None:
+        return one is not other
+    return one[:2] != other[:2] or abs(one.best_rank - other.best_rank) > rank_tolerance

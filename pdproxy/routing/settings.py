@@ -29,9 +29,39 @@ class RoutingSettings(BaseModel):
     )
     slicing: bool = Field(
         default=True,
-        description="On a busy pool, compute a long cold prompt in steps so that short ones can pass.",
+        description="On a busy pool whose engines serve in arrival order, compute a long cold prompt in "
+        "slices, so that short ones can pass.",
     )
     shared_store: bool = Field(
         default=False,
-        description="The prefill endpoints share a KV store, so any of them can load a cached prefix.",
+        description="The prefill endpoints share a KV store, so any of them can load a cached prefix. "
+        "When this is off, a store is still recognised from the engines' reports and hits.",
+    )
+    cache_tokens: int | None = Field(
+        default=None,
+        gt=0,
+        description="How many tokens the prefix cache of each endpoint that computes prompts holds, over all "
+        "of its tiers. It is learned from reported hits when not set.",
+    )
+    engine_scheduling: Literal["auto", "arrival_order", "interleaved", "shortest_first"] = Field(
+        default="auto",
+        description="The order in which the engines compute prompts. With `auto` it is read from the engine, "
+        "or observed.",
+    )
+    step_tokens: int | None = Field(
+        default=None,
+        gt=0,
+        description="The most prompt tokens that an endpoint computes in one step. Slices are a whole number "
+        "of steps. It is read from the engine when not set.",
+    )
+    admission: bool = Field(
+        default=True,
+        description="When the live conversations fill the caches, make new and cold ones wait, so that the "
+        "others stay cached.",
+    )
+    admission_wait_s: float | None = Field(
+        default=None,
+        gt=0,
+        description="How long a request may wait for room in the caches before it gets a 503. When not set, "
+        "this is 240 s, or `max_wait_s` if that was changed from its default.",
     )

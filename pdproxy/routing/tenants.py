@@ -1,4 +1,8 @@
-"""Fair shares: which tenants flood the line, in what order they go, and what is kept from them."""
+"""Fair shares between tenants.
+
+A tenant *floods* when it has many more requests waiting than there are endpoints. Its requests then go after
+the others of their priority, and some endpoints are kept from it.
+"""
 
 import math
 from collections import OrderedDict
@@ -8,8 +12,10 @@ from msgspec import Struct
 from pdproxy.routing.jobs import Job
 
 _MEMORY_TARGETS = 24  # demand and service are averaged over this many TTFT targets
-_FLOOD_REQUESTS = 4  # waiting, for each endpoint
-_HEADROOM = 25.0  # endpoints kept for each that is busy, since caches and short queues need idle time
+_FLOOD_REQUESTS = 4  # a tenant floods when it has more than this many requests waiting for each endpoint
+# The other tenants get this many endpoints for each endpoint's worth of time that they use, up to their
+# share. Conversations need far more endpoints for their caches than for their computing.
+_HEADROOM = 25.0
 _MAX_TENANTS = 1024
 
 
@@ -26,9 +32,11 @@ class Tenants:
         self._waiting: dict[str, int] = {}
         self._flooding: set[str] = set()
         self._recent: OrderedDict[str, _Tenant] = OrderedDict()
+        self._demand = (0.0, 0.0)
+        self._demand_key: tuple[float, frozenset[str]] | None = None
 
     def count(self, job: Job, change: int) -> None:
-        """A job joins or leaves the line. A flood lasts until its part of the line is short again."""
+        """A job joins or leaves the queue. A flood lasts until its part of the queue is short again."""
         name = job.tenant
         waiting = self._waiting[name] = self._waiting.get(name, 0) + change
         if waiting > _FLOOD_REQUESTS * self.endpoints:
@@ -59,10 +67,18 @@ class Tenants:
     def kept_from_floods(self, endpoints: int, now: float) -> int:
         """How many endpoints the flooding tenants leave to the others: what they need, up to their share.
 
-        Going first in the line is not enough for them, because a flood also empties the caches.
+        Going first in the queue is not enough for them, because a flood also empties the caches.
         """
         if not self._flooding:
             return 0
+        key = (now // (self._memory_s / 100), frozenset(self._flooding))
+        if key != self._demand_key or len(self._recent) < 16:  # With many tenants, the sums are reused.
+            self._demand_key, self._demand = key, self._calm_demand(now)
+        share, busy = self._demand
+        return min(math.ceil(min(endpoints * share, _HEADROOM * busy)), endpoints - 1)
+
+    def _calm_demand(self, now: float) -> tuple[float, float]:
+        """The fair share of the tenants that do not flood, and how many endpoints they keep busy."""
         flood_share = calm_share = busy = 0.0
         for name, tenant in self._recent.items():
             if name in self._flooding:
@@ -70,5 +86,4 @@ class Tenants:
             elif now - tenant.served_at < self._memory_s:
                 calm_share += tenant.share
                 busy += self._served_s(tenant, now) / self._memory_s
-        fair = endpoints * calm_share / (calm_share + (flood_share or 1.0))
-        return min(math.ceil(min(fair, _HEADROOM * busy)), endpoints - 1)
+        return calm_share / (calm_share + (flood_share or 1.0)), busy

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pdproxy.routing import homes
+from pdproxy.routing import decode_affinity
 from pdsim.cli import main
 from pdsim.model.goodput import find_goodput
 from pdsim.model.scenario import DECODE_H200, PREFILL_H200, Hardware, Scenario
@@ -84,7 +84,7 @@ def test_auto_adds_the_decode_caches_to_the_prefill_caches(monkeypatch):
         return simulate(BUILT_IN["agents"], 80, "pdproxy", scenario, 1).summary()["cache_hits"]
 
     with_homes = hits("auto")
-    monkeypatch.setattr(homes, "LONGEST_GAPS", 0)
+    monkeypatch.setattr(decode_affinity, "LONGEST_GAPS", 0)
     assert with_homes > max(hits("auto"), hits("always")) + 0.01
 
 

@@ -81,7 +81,7 @@ def slices(rig, job, cached=None):
 def test_a_long_cold_prompt_is_sliced_only_on_a_busy_pool():
     rig = Rig()
     assert slices(rig, rig.submit(text(1, 60_000), sliceable=True)) == []
-    assert slices(rig, rig.submit(text(2, 60_000), sliceable=True)) == [15_000, 30_000, 45_000]
+    assert slices(rig, rig.submit(text(2, 60_000), sliceable=True)) == [15_104, 30_208, 45_312]
     assert slices(rig, rig.submit(text(3, 60_000))) == []
     assert rig.is_idle()
 

@@ -9,7 +9,8 @@ import math
 from bisect import bisect_left
 
 from pdproxy.fleet.kv_events.blocks import Loss
-from pdproxy.routing.index import PrefixIndex, Span
+from pdproxy.routing.cache import Span
+from pdproxy.routing.index import PrefixIndex
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
 
 

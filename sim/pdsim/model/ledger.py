@@ -79,7 +79,14 @@ class LaggingLedger(Ledger):
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
         self._truth.tell_others(self, lambda other: other._hear_waiting(self, waiting))
 
+    def keep_place(self, conversation: str, since: float | None) -> None:
+        super().keep_place(conversation, since)
+        self._truth.tell_others(self, lambda other: other.mirror.places.set(conversation, since))
+
     def _hear_waiting(self, sender: "LaggingLedger", waiting: Mapping[str, Waiting]) -> None:
+        self.mirror.changed.update(
+            name for name, _ in self._waiting.get(sender, {}).items() ^ waiting.items()
+        )
         self._waiting[sender] = waiting
         merged = self.mirror.waiting_elsewhere
         merged.clear()
@@ -99,6 +106,7 @@ class LaggingLedger(Ledger):
 
         def hear(other: LaggingLedger) -> None:
             apply(other.mirror.loads[endpoint])
+            other.mirror.changed.add(endpoint)
             if requests < 0 or work < 0:
                 other.on_room()
 

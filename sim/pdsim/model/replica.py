@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from pdproxy.routing.claims import Role
+from pdproxy.routing.jobs import Job, Placement, Scheduling, Slicing, Spec
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Placement, Router, Spec
+from pdproxy.routing.scheduler import ADMISSION_WAIT_S, QueueLimits, Refuse, Scheduler, Start
 from pdproxy.routing.settings import RoutingSettings
 from pdsim.model.engine import Engine, Stream
 from pdsim.model.flight import Flight
@@ -15,9 +17,6 @@ from pdsim.model.legs import send_slice, send_split, send_whole
 from pdsim.model.prompts import read_prompt
 from pdsim.model.scenario import Scenario
 
-_ATTEMPTS = 3
-_RETRY_AFTER_S = 1.0
-
 
 class Replica:
     def __init__(self, scenario: Scenario, truth: Truth) -> None:
@@ -25,36 +24,49 @@ class Replica:
         self._clock = truth.clock
         self._engines: dict[str, Engine] = {}
         self._ledger = LaggingLedger(truth, self._now)
-        self._ledger.on_room = self._pump
+        self._ledger.on_room = self._run
         self._estimator = Estimator()
         self._flights: dict[Job, Flight] = {}
-        self._refusals: dict[Job, int] = {}
-        self._unstarted: set[Job] = set()
         self._alarm_at = math.inf
         settings = {
             "disaggregate": scenario.disaggregate,
             "ttft_target": scenario.ttft_target_s / scenario.speed,
             "tpot_target": scenario.tpot_target_s / scenario.speed,
         }
-        self.router = Router(RoutingSettings.model_validate(settings | scenario.routing), self._ledger)
+        self.scheduler = Scheduler(
+            RoutingSettings.model_validate(settings | scenario.routing),
+            self._ledger,
+            QueueLimits(admission_wait_s=ADMISSION_WAIT_S / scenario.speed),
+        )
+        self.router = self.scheduler.router
 
     def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
         self._engines |= {engine.name: engine for engine in (*prefills, *decodes)}
         specs = [self._spec(engine, Role.PREFILL) for engine in prefills]
-        self.router.set_endpoints(
+        self.scheduler.set_endpoints(
             specs + [self._spec(engine, Role.DECODE) for engine in decodes], self._now()
         )
-        self._pump()
+        self._run()
 
     def _spec(self, engine: Engine, role: Role) -> Spec:
         """What the real proxy would read from the engine."""
         scenario, hardware = self._scenario, engine.hardware
-        return Spec(
+        spec = Spec(
             engine.name,
             role,
             capacity_tokens=hardware.kv_tokens if scenario.reports_capacity else None,
             caches=hardware.prefix_cache,
             serves_whole=scenario.engine == "vllm" or not scenario.prefills,
+            server=engine.server.name,
+            slices=Slicing.PREFILL_ONLY,
+        )
+        if not scenario.reports_settings:
+            return spec
+        return replace(
+            spec,
+            offload_tokens=hardware.host_tokens or None,
+            scheduling=Scheduling.SHORTEST_FIRST if scenario.shortest_first else Scheduling.ARRIVAL_ORDER,
+            step_tokens=scenario.batch_tokens,
         )
 
     def end_session(self, session: str) -> None:
@@ -73,50 +85,43 @@ class Replica:
             tenant=request.tenant,
         )
         self._flights[job] = flight
-        self._unstarted.add(job)
-        self.router.submit(job, self._now())
-        self._pump()
-        if job in self._unstarted:
-            self._clock.after(self._scenario.max_wait_s, self._refuse, job)
+        self._submit(job)
 
-    def _refuse(self, job: Job) -> None:
-        if job in self._unstarted:
-            self._unstarted.remove(job)
-            self.router.withdraw(job)
-            flight = self._flights.pop(job)
-            flight.on_refusal(flight, _RETRY_AFTER_S)
-            self._pump()
+    def _submit(self, job: Job) -> None:
+        self.scheduler.submit(job, self._now(), self._scenario.max_wait_s / self._scenario.speed)
+        self._run()
 
-    def _pump(self) -> None:
-        while placement := self.router.next_placement(self._now()):
-            self._unstarted.discard(placement.job)
-            if self._scenario.replicas > 1:
-                self._clock.after(self._scenario.lag_s / 2, self._confirm, placement)
+    def _run(self) -> None:
+        for command in self.scheduler.commands(self._now()):
+            if isinstance(command, Refuse):
+                flight = self._flights.pop(command.job)
+                self._clock.after(0, flight.on_refusal, flight, command.retry_after_s)
+            elif self._scenario.replicas > 1:
+                self._clock.after(self._scenario.lag_s / 2, self._confirm, command)
             else:
-                self._send(placement)
-        wake_at = self.router.wake_at()
-        if wake_at is not None and (at := wake_at * self._scenario.speed + 1e-9) < self._alarm_at:
+                self._send(command.placement)
+        if (at := self.scheduler.wake_at * self._scenario.speed + 1e-9) < self._alarm_at:
             self._alarm_at = at
             self._clock.after(at - self._clock.now, self._ring, at)
 
     def _ring(self, at: float) -> None:
         if at == self._alarm_at:
             self._alarm_at = math.inf
-            self._pump()
+            self._run()
 
-    def _confirm(self, placement: Placement) -> None:
-        attempt = self._refusals.pop(placement.job, 0) + 1
-        if self._ledger.settle(placement.claims, placement.bookings, insist=attempt >= _ATTEMPTS):
+    def _confirm(self, start: Start) -> None:
+        placement = start.placement
+        if self._ledger.settle(placement.claims, placement.bookings, insist=start.force):
             self._clock.after(self._scenario.lag_s / 2, self._send, placement)
         else:
-            self._refusals[placement.job] = attempt
-            self._clock.after(self._scenario.lag_s, self._retract, placement)
+            self._clock.after(self._scenario.lag_s, self._reject, placement)
 
-    def _retract(self, placement: Placement) -> None:
-        self.router.retract(placement, self._now())
-        self._pump()
+    def _reject(self, placement: Placement) -> None:
+        self.scheduler.rejected(placement, self._now())
+        self._run()
 
     def _send(self, placement: Placement) -> None:
+        self.scheduler.confirmed(placement)
         job, engines = placement.job, self._engines
         flight = self._flights[job]
         tokens = flight.request.input_tokens
@@ -125,9 +130,8 @@ class Replica:
             send_whole(engines[placement.decode], self._stream(placement))
         elif placement.slice_tokens:
             page = self._scenario.page_tokens  # The model's coarse pages would otherwise waste half of one.
-            tokens = min(
-                tokens, max(page, placement.slice_tokens * tokens // job.prompt.tokens // page * page)
-            )
+            job.measured(tokens)
+            tokens = placement.slice_tokens = min(tokens, max(page, placement.slice_tokens // page * page))
             done = partial(self._prefilled, placement, tokens)
             send_slice(engines[placement.prefill], flight, tokens, done, first=job.warmed is None)
         else:
@@ -139,29 +143,27 @@ class Replica:
         return cached if self._scenario.reports_cached else None
 
     def _prefilled(self, placement: Placement, tokens: int, cached: int) -> None:
-        self.router.prefilled(placement, tokens, self._reported(cached), self._now())
+        self.scheduler.prefilled(placement, tokens, self._reported(cached), self._now())
         if placement.slice_tokens:
-            self.router.submit(placement.job, self._now())
+            self._submit(placement.job)
         else:
             self._estimator.learn(placement.job.prompt, tokens)
-        self._pump()
+            self._run()
 
     def _stream(self, placement: Placement) -> Stream:
-        router, flight, whole = self.router, self._flights.pop(placement.job), placement.prefill is None
-        tokens, output = flight.request.input_tokens, flight.request.output_tokens
+        scheduler, flight, whole = self.scheduler, self._flights.pop(placement.job), placement.prefill is None
+        tokens = flight.request.input_tokens
 
         def first_token() -> None:
             if whole:
-                router.prefilled(placement, None, None, self._now())
-                self._pump()
+                scheduler.prefilled(placement, None, None, self._now())
+                self._run()
 
         def end(cached: int) -> None:
             if whole:
                 self._estimator.learn(placement.job.prompt, tokens)
             reported = self._reported(cached)
-            router.finished(
-                placement, self._now(), prompt_tokens=tokens, cached_tokens=reported, output_tokens=output
-            )
-            self._pump()
+            scheduler.finished(placement, self._now(), prompt_tokens=tokens, cached_tokens=reported)
+            self._run()
 
-        return Stream(flight, first_token, end, lambda sent: router.decoded(placement, sent, self._now()))
+        return Stream(flight, first_token, end, lambda sent: scheduler.decoded(placement, sent, self._now()))

@@ -1,0 +1,29 @@
+"""What routing is told about each usable endpoint: the engine's facts, overridden by its settings."""
+
+from pdproxy.fleet.pool import Pool
+from pdproxy.routing.jobs import Scheduling, Slicing, Spec
+
+_SCHEDULING = {None: Scheduling.UNKNOWN, False: Scheduling.ARRIVAL_ORDER, True: Scheduling.INTERLEAVED}
+
+
+def usable_specs(pool: Pool, now: float) -> list[Spec]:
+    return [
+        Spec(
+            endpoint.name,
+            endpoint.role,
+            weight=endpoint.health.weight(now),
+            capacity_tokens=endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
+            tokens_per_s=endpoint.settings.tokens_per_s,
+            caches=endpoint.facts.caches,
+            serves_whole=pool.handshake.serves_whole,
+            group=endpoint.pairing,
+            offload_tokens=endpoint.facts.host_capacity_tokens,
+            has_store=endpoint.facts.shared_store,
+            scheduling=_SCHEDULING[endpoint.facts.interleaves],
+            step_tokens=endpoint.facts.step_tokens,
+            server="" if endpoint.facts.lockstep is False else endpoint.server.url,
+            slices=Slicing.PREFILL_ONLY if pool.handshake.slices_alone(endpoint.peer) else Slicing.BOTH_LEGS,
+        )
+        for usable in pool.usable.values()
+        for endpoint in usable
+    ]

@@ -1,0 +1,150 @@
+"""The cost model: what it costs, in seconds, to compute a prompt on an endpoint.
+
+The cost adds up waiting, work, cache space and the risk of missing the TTFT target.
+"""
+
+import math
+
+from msgspec import Struct
+
+from pdproxy.routing.claims import Role
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.index import Match
+from pdproxy.routing.jobs import Job
+from pdproxy.routing.learning import Learning
+from pdproxy.routing.queue import Queue
+
+# What one second costs, if it is a second of:
+WAIT_PRICE = 3.0  # waiting
+WORK_PRICE = 4.0  # computing
+EVICTION_PRICE = 8.0  # computing again what this prompt pushes out of the cache
+BALANCE_PRICE = 0.4  # computing new tokens on an endpoint that has an average share of the live ones
+STALL_PRICE = 0.1  # computing on a decode endpoint, for each stream that has to stop meanwhile
+
+# In TTFT targets:
+IN_TIME = 0.9  # the predicted TTFT from which a request is taken to miss, since the transfer needs the rest
+STUCK = 0.25  # how overdue an endpoint may be before it is expected to take as long again
+RETEST = 2.0  # how long an overdue endpoint is avoided before one request tries it
+MISS_PRICE = 3.0  # the cost of missing the target
+REQUEST_PRICE = 0.01  # for each request that is booked there, since tiny prompts cost more than their tokens
+HARM = 2.0  # the extra work that it counts as, to evict so much of a prompt that its next turn misses
+
+# What loading a cached token takes, as a share of the time to compute it:
+HOST_LOAD = 0.01
+STORE_LOAD = 0.1
+
+DOUBT = 0.05
+"""The chance that a prompt is still cached where it is believed evicted. Sending it there tests that."""
+
+EVICTION_GAPS = 3.5  # cached tokens lose their worth over this many mean gaps between turns
+_MAX_VICTIMS = 6
+
+
+class Demand(Struct):
+    """A job, and what the index knows of its prompt."""
+
+    job: Job
+    match: Match
+    longest_hit: int
+    """The most tokens of it that one endpoint, or a shared store, holds."""
+    sharers: int = 1
+    """The conversations that would gain from another copy of that prefix, and so share the cost of it."""
+    mean_live_tokens: float = 0.0
+
+
+class Estimate(Struct):
+    endpoint: Endpoint
+    cached: int
+    work: int
+    """The tokens to compute. The time to load cached ones is counted in as tokens."""
+    ttft_s: float
+    cost_s: float
+
+
+class CostModel:
+    def __init__(self, learning: Learning, queue: Queue) -> None:
+        self._learning = learning
+        self._queue = queue
+        self._mirror = learning.fleet.mirror
+        self._target_s = learning.settings.ttft_target
+
+    def demand(self, job: Job, match: Match, endpoints: list[Endpoint]) -> Demand:
+        if self._learning.has_store:  # It still has what the endpoints have evicted.
+            blocks = match.known_blocks
+        else:
+            blocks = max([match.blocks(each.cache)[1] for each in endpoints], default=0)
+        return Demand(job, match, job.prompt.tokens_in(blocks))
+
+    def estimate(self, demand: Demand, endpoint: Endpoint, now: float) -> Estimate:
+        job, prompt, cache = demand.job, demand.job.prompt, endpoint.cache
+        speed, target_s = endpoint.tokens_per_s, self._target_s
+        on_gpu, cached, had = map(prompt.tokens_in, demand.match.blocks(cache))
+        if job.warmed and job.warmed[0] == endpoint.name:
+            on_gpu = cached = max(cached, job.warmed[1])
+        is_local = job.split and endpoint.spec.role is Role.DECODE
+        has_store = self._learning.has_store and not is_local
+        offload = STORE_LOAD if has_store and not endpoint.spec.offload_tokens else HOST_LOAD
+        loading = offload * (cached - on_gpu)
+        elsewhere = max(0, demand.longest_hit - cached)
+        if has_store:
+            loading, cached, elsewhere = loading + STORE_LOAD * elsewhere, cached + elsewhere, 0
+        work = max(1, prompt.tokens - cached + round(loading))
+        charged = work - elsewhere * (1 - 1 / demand.sharers) - DOUBT * max(0, had - cached)
+
+        wait_s, coming = self._wait_s(endpoint, work, now)
+        ttft_s = wait_s + work / speed
+        cost = WORK_PRICE * charged
+        if endpoint.spec.caches and demand.mean_live_tokens:
+            new = max(1, prompt.tokens - cached - elsewhere)
+            cost += BALANCE_PRICE * new * cache.live_tokens(now) / demand.mean_live_tokens
+        if cache.tokens + coming + charged > cache.capacity_tokens and not has_store:
+            cost += EVICTION_PRICE * self._evicted(endpoint, coming, charged, now)
+        if endpoint.spec.role is Role.DECODE:
+            cost += STALL_PRICE * work * sum([each.load.requests for each in endpoint.ranks])
+        cost_s = WAIT_PRICE * wait_s + cost / speed
+        if not is_local:
+            cost_s += REQUEST_PRICE * target_s * endpoint.load.requests
+        if job.waited_s(now) + ttft_s > IN_TIME * target_s:
+            cost_s += MISS_PRICE * target_s
+        return Estimate(endpoint, cached, work, ttft_s, cost_s / endpoint.weight)
+
+    def _wait_s(self, endpoint: Endpoint, work: int, now: float) -> tuple[float, int]:
+        """The delay that this work suffers or causes there, and the tokens that will be computed first."""
+        speed, load = endpoint.tokens_per_s, endpoint.load
+        wait_s, coming = endpoint.backlog_s(now), load.work
+        if coming:
+            if endpoint.lets_short_work_pass:
+                wait_s = min(wait_s, load.requests * work / speed)
+            if (overdue_s := endpoint.overdue_s(now, RETEST * self._target_s)) > STUCK * self._target_s:
+                wait_s += overdue_s
+        name = endpoint.name
+        for waiting in (self._queue.by_endpoint.get(name), self._mirror.waiting_elsewhere.get(name)):
+            if waiting:  # Of two jobs, the shorter goes first and delays the other.
+                wait_s += min(waiting.work, waiting.requests * work) / speed
+                coming += waiting.work
+        return wait_s, coming
+
+    def _evicted(self, endpoint: Endpoint, coming: int, fresh: float, now: float) -> float:
+        """The worth, in tokens to compute again, of what `fresh` tokens push out after the `coming` ones.
+
+        Old tokens are worth less. Those whose loss takes their next turn past the target are worth more.
+        """
+        cache, gap_s = endpoint.cache, self._learning.reuse.gap_s
+        if not gap_s:
+            return 0.0
+        start = cache.tokens + coming - cache.capacity_tokens
+        in_time = IN_TIME * self._target_s * endpoint.tokens_per_s
+        worth, low, end = 0.0, max(0.0, start), start + fresh
+        # The oldest spans stand for the rest, which bounds the walk when prompts are small.
+        for at, span in enumerate(cache.held):
+            high = end if at == _MAX_VICTIMS else min(span.tokens, end)
+            if low < high:
+                harm = (
+                    min(1.0, high / in_time) ** 3 - min(1.0, low / in_time) ** 3 if at < _MAX_VICTIMS else 0
+                )
+                youth = math.exp(min(0.0, span.used_at - now) / (EVICTION_GAPS * gap_s))
+                worth += youth * (high - low + HARM * in_time * harm)
+            low, end = max(0.0, low - high), end - high
+            if end <= 0:
+                return worth
+        return worth + end - low

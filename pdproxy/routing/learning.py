@@ -1,0 +1,208 @@
+"""What arrivals and the engines' answers teach. This feeds the estimators in `beliefs/`."""
+
+import math
+from statistics import median
+
+from pdproxy.routing.beliefs.capacity import Capacity
+from pdproxy.routing.beliefs.order import Order, Run, passed
+from pdproxy.routing.beliefs.reuse import Reuse
+from pdproxy.routing.beliefs.speed import DecodeSpeed, PrefillSpeed
+from pdproxy.routing.beliefs.store import SharedStore
+from pdproxy.routing.claims import Role
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.index import Match
+from pdproxy.routing.jobs import Job, Placement, Scheduling, Sighting
+from pdproxy.routing.prompts import Prompt
+from pdproxy.routing.settings import RoutingSettings
+
+# In TTFT targets:
+_LIVE = 24.0  # the time constant over which a cached conversation stops counting as live
+_LONGEST_GAP = 60.0  # a longer pause between turns counts as this long
+_RETEST = 3.0  # how long a slow endpoint goes unmeasured before it is tried again; it doubles each time
+_PASSING = 0.3  # how much of a long prompt's time must be left for a short one to be able to pass it
+
+_TOKENS_PER_TARGET = 50_000  # until a speed is known, this many tokens are taken to need the TTFT target
+_TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
+_TOKENIZING = 25  # an engine is taken to tokenize at least this many times faster than it computes
+_SLOW = 0.7  # of the usual speed
+_MOST_RETESTS = 5
+
+
+class Learning:
+    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
+        self.settings = settings
+        self.fleet = fleet
+        self.reuse = Reuse()
+        self.usual_tokens_per_s = _TOKENS_PER_TARGET / settings.ttft_target
+        # Evidence from the whole pool stands in for an endpoint that has too little of its own.
+        self._capacity = Capacity()
+        self._order = Order()
+        self._store = SharedStore()
+        self._store_is_reported = False
+        self._aged_at = -math.inf
+
+    @property
+    def has_store(self) -> bool:
+        return self.settings.shared_store or self._store_is_reported or self._store.is_seen
+
+    def fleet_changed(self, now: float) -> None:
+        self._store_is_reported = any(each.spec.has_store for each in self.fleet.computing)
+        for endpoint in self.fleet.endpoints.values():
+            endpoint.cache.memory_s = _LIVE * self.settings.ttft_target
+            self._apply(endpoint)
+        self.age(now)
+
+    def restarted(self, endpoint: Endpoint) -> None:
+        """It may have come back with other flags."""
+        endpoint.capacity, endpoint.order, endpoint.keeps_slices = Capacity(), Order(), True
+        self._apply(endpoint)
+
+    def arrived(self, job: Job, match: Match, now: float) -> None:
+        prompt = job.prompt
+        shared = prompt.tokens_in(match.shared_blocks())
+        reused = prompt.tokens_in(match.known_blocks) - shared
+        gap_s = min(now - match.used_at(), _LONGEST_GAP * self.settings.ttft_target) if reused else 0.0
+        self.reuse.learn(prompt.tokens - shared, reused, max(0.0, gap_s))
+
+    def age(self, now: float) -> None:
+        """Doubt the figures that keep traffic away from an endpoint, since only traffic can correct them."""
+        target_s = self.settings.ttft_target
+        if now < self._aged_at + target_s:
+            return
+        self._aged_at = now
+        self.fleet.prune(now)
+        computing = self.fleet.computing
+        if known := [e.tokens_per_s for e in computing if e.spec.tokens_per_s or e.prefill_speed.tokens]:
+            self.usual_tokens_per_s = median(known)
+        fastest = max(known, default=0.0)
+        for endpoint in computing:
+            endpoint.keeps_slices |= now - endpoint.lost_slice_at > _LONGEST_GAP * target_s
+            if endpoint.tokens_per_s < _SLOW * fastest and not endpoint.spec.tokens_per_s:
+                if now > endpoint.measured_at + _RETEST * target_s * 2**endpoint.retests:
+                    endpoint.prefill_speed, endpoint.tokens_per_s = PrefillSpeed(), fastest
+                    endpoint.retests = min(_MOST_RETESTS, endpoint.retests + 1)
+            elif endpoint.prefill_speed.tokens > _TOKENS_PER_TARGET:
+                endpoint.retests = 0
+        for endpoint in self.fleet.by_role[Role.DECODE]:
+            if endpoint.tpot_s and not endpoint.load.requests:
+                endpoint.decode_speed = DecodeSpeed()
+
+    def answered(
+        self,
+        placement: Placement,
+        prompt_tokens: int | None,
+        cached_tokens: int | None,
+        *,
+        timed: bool = True,
+    ) -> None:
+        """Learn from a prefill. Counts that cannot be true are ignored."""
+        job, booking = placement.job, placement.bookings[0]
+        endpoint = self.fleet.endpoints.get(booking.endpoint)
+        if endpoint is None or placement.prefilled_at is None:
+            return
+        work, sent, cached = booking.work, placement.slice_tokens or job.prompt.tokens, None
+        if prompt_tokens and cached_tokens is not None and 0 <= cached_tokens <= prompt_tokens:
+            # The index counts in estimated tokens, so the hit is taken as a share of what was sent.
+            work, cached = prompt_tokens - cached_tokens, sent * cached_tokens // prompt_tokens
+            if placement.sighting is not None:
+                self._learn_cache(endpoint, placement.sighting, sent, cached)
+        seconds = placement.prefilled_at - placement.placed_at
+        if job.warmed and job.warmed[0] == endpoint.name:
+            if cached is None:  # Without a count, only the time can show that it computed everything again.
+                own_s = seconds - (placement.ahead_tokens + 3 * work) / endpoint.tokens_per_s
+                lost = own_s > max(self.settings.ttft_target / 2, job.warmed[1] / endpoint.tokens_per_s / 2)
+            else:
+                lost = cached < job.warmed[1] / 2
+            endpoint.keeps_slices = not lost
+            if lost:
+                job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
+        elif cached:
+            endpoint.keeps_slices = True
+        if timed and work > 0 and seconds > 0:
+            self._learn_order(endpoint, placement, work, placement.prefilled_at)
+            self._learn_speed(endpoint, placement, work, placement.prefilled_at)
+
+    def sighting(self, endpoint: Endpoint, prompt: Prompt, match: Match) -> Sighting | None:
+        """None if the hit that the endpoint reports for this prompt would teach nothing."""
+        if not endpoint.spec.caches or endpoint.spec.role is not self.fleet.computing[0].spec.role:
+            return None
+        anywhere = prompt.tokens_in(match.known_blocks)
+        if anywhere < _TELLING_TOKENS:
+            return None
+        if not (last := match.last_use(endpoint.cache)):
+            return Sighting(anywhere)
+        span, blocks = last
+        here = prompt.tokens_in(blocks)
+        own = min(here, span.tokens)
+        depth = endpoint.cache.tokens_used_since(span.used_at) if own >= _TELLING_TOKENS else 0.0
+        return Sighting(anywhere, here, own, depth)
+
+    def _learn_cache(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
+        anywhere, here = min(seen.anywhere, sent), min(seen.here, sent)
+        own = seen.own - (seen.here - here)
+        if anywhere - here > 2 * _TELLING_TOKENS:
+            self._store.vote(cached > (here + anywhere) / 2)
+        if own < _TELLING_TOKENS:
+            return
+        missing = max(0, here - cached)
+        depth = seen.depth + max(0, own - missing)
+        usual = self._capacity.at_most
+        for capacity in (endpoint.capacity, self._capacity):
+            if missing <= max(_TELLING_TOKENS, 0.2 * own):
+                capacity.hit(depth)
+            elif depth >= _reported_tokens(endpoint) / 2:  # A shallower prompt was not lost for lack of room.
+                capacity.miss(max(depth, _TELLING_TOKENS))
+        for each in self.fleet.computing if self._capacity.at_most != usual else [endpoint]:
+            self._apply(each)
+
+    def _learn_order(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
+        if endpoint.spec.scheduling is not Scheduling.UNKNOWN:
+            return
+        sent_at, margin_s = placement.placed_at, _PASSING * self.settings.ttft_target
+        tokenizing_s = placement.job.prompt.tokens / _TOKENIZING / endpoint.tokens_per_s
+        if work > _TELLING_TOKENS and work / endpoint.tokens_per_s < (done_at - sent_at) / 8:
+            return  # Something other than computing held it up.
+        run, usual = Run(sent_at, sent_at + tokenizing_s, done_at, work), self._order.scheduling
+        for other in endpoint.runs:
+            short, long = (run, other) if work < other.work else (other, run)
+            if long.work >= 4 * _TELLING_TOKENS and (verdict := passed(short, long, margin_s)) is not None:
+                endpoint.order.vote(verdict)
+                self._order.vote(verdict)
+                for each in self.fleet.computing if self._order.scheduling is not usual else [endpoint]:
+                    self._apply(each)
+                break
+        endpoint.runs.append(run)
+
+    def _learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
+        ahead = placement.ahead_tokens
+        if endpoint.lets_short_work_pass:
+            ahead = min(ahead, work)
+        speed = endpoint.prefill_speed
+        weight = speed.learn(work, ahead, done_at - placement.placed_at, endpoint.tokens_per_s)
+        if not endpoint.spec.tokens_per_s:
+            endpoint.tokens_per_s = speed.tokens_per_s(self.usual_tokens_per_s)
+        if weight > 0.25:
+            endpoint.measured_at = done_at
+
+    def _apply(self, endpoint: Endpoint) -> None:
+        """Settle what is believed about an endpoint: by a setting, by its report, or by the evidence."""
+        settings, spec, cache = self.settings, endpoint.spec, endpoint.cache
+        if settings.engine_scheduling != "auto":
+            endpoint.scheduling = Scheduling(settings.engine_scheduling)
+        else:
+            sources = (spec.scheduling, endpoint.order.scheduling, self._order.scheduling)
+            endpoint.scheduling = next((e for e in sources if e is not Scheduling.UNKNOWN), sources[0])
+        cache.gpu_capacity_tokens = spec.capacity_tokens or math.inf
+        if spec.role is Role.DECODE and self.fleet.by_role[Role.PREFILL]:
+            # After a transfer, a decode engine's count of cached tokens says nothing about its own cache.
+            cache.resize(_reported_tokens(endpoint) or math.inf)
+        else:
+            own = endpoint.capacity
+            seen = max(own.at_least, min(own.at_most, self._capacity.at_most))
+            cache.resize(settings.cache_tokens or max(_reported_tokens(endpoint), seen))
+
+
+def _reported_tokens(endpoint: Endpoint) -> int:
+    """The least that its cache holds. A host tier may only copy the GPU's, so the two are not added."""
+    return max(endpoint.spec.capacity_tokens or 0, endpoint.spec.offload_tokens or 0)

@@ -1,0 +1,102 @@
+"""When an endpoint has room for more work, and how much of a long prompt it gets at a time.
+
+Most engines compute prompts in arrival order, so work that has been sent can no longer be passed or moved.
+Long work therefore leaves the proxy just in time, and in slices. An engine that lets short prompts pass
+needs neither for short work, which is then sent at once.
+"""
+
+from collections import deque
+
+from pdproxy.routing.claims import Role
+from pdproxy.routing.costs import Estimate
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.jobs import Job, Slicing
+from pdproxy.routing.settings import RoutingSettings
+
+# In TTFT targets:
+SHORT = 0.25  # work up to this long is short, on an engine that serves in arrival order
+SHORT_PASSING = 1.0  # the same on an engine that lets short work pass
+WINDOW = 0.6  # short work is sent while the endpoint would finish it within this time
+LEAD = 0.03  # how early long work leaves, so that it is tokenized before the endpoint is free
+SLICE_LEAD = 0.25  # the same for a slice, which may queue behind the short work that has passed it
+SLICE = 0.3  # the work in one slice
+SLICE_FROM = 0.9  # less work than this could meet the target, which the gaps between slices would spoil
+
+BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
+BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
+_PASSING_REQUESTS = 16  # with more than this in flight, an engine that lets short work pass is overloaded
+_SHORTEST_SLICE = 1024  # unless the engine's step is known to be shorter
+_BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger than this
+
+
+class Pacing:
+    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
+        self._settings = settings
+        self._target_s = settings.ttft_target
+        self._fleet = fleet
+        self._arrivals: deque[float] = deque(maxlen=16)
+
+    def note_arrival(self, now: float) -> None:
+        self._arrivals.append(now)
+
+    def is_short(self, endpoint: Endpoint, work: int) -> bool:
+        limit = SHORT_PASSING if endpoint.lets_short_work_pass else SHORT
+        return work <= limit * self._target_s * endpoint.tokens_per_s
+
+    def delay_s(self, job: Job, endpoint: Endpoint, work: int, now: float) -> float:
+        """How long it will be until the endpoint has room for this work. 0 or less means now."""
+        load = endpoint.load
+        if not load.work or load.work + work <= BATCH_TOKENS:
+            return 0.0
+        if not self.is_short(endpoint, work):
+            room_s = (SLICE_LEAD if job.warmed else LEAD) * self._target_s
+        elif endpoint.lets_short_work_pass and load.requests < _PASSING_REQUESTS:
+            return 0.0
+        else:
+            room_s = max(LEAD * self._target_s, WINDOW * self._target_s - work / endpoint.tokens_per_s)
+        early_s = 2 * max(0.0, endpoint.prefill_speed.latency_s - LEAD * self._target_s)
+        return endpoint.backlog_s(now) - room_s - early_s
+
+    def spare_tokens(self, endpoint: Endpoint, work: int, now: float) -> float:
+        """How much work another replica may book first, with the endpoint still having room for this."""
+        if not self.is_short(endpoint, work):
+            return max(0.0, BATCH_TOKENS - endpoint.load.work - work)
+        if endpoint.lets_short_work_pass:
+            return float("inf")
+        spare_s = WINDOW * self._target_s - endpoint.backlog_s(now)
+        return max(0.0, spare_s * endpoint.tokens_per_s - work, BATCH_TOKENS - endpoint.load.work - work)
+
+    def slice_end(self, job: Job, estimate: Estimate, now: float) -> int | None:
+        """How many tokens of the prompt the next slice covers. None if the job is to be sent in full."""
+        endpoint, left = estimate.endpoint, job.prompt.tokens - estimate.cached
+        if not (job.sliceable and left > _BLOCK_TOKENS and self.can_slice(endpoint)):
+            return None
+        size = self.slice_tokens(endpoint)
+        if left < 1.5 * size or not (
+            job.warmed or left > SLICE_FROM * self._target_s * endpoint.tokens_per_s
+        ):
+            return None
+        return estimate.cached + size if self._is_busy(estimate, now) else None
+
+    def slice_tokens(self, endpoint: Endpoint) -> int:
+        """The size of a slice: a whole number of the engine's steps, if their size is known."""
+        size = SLICE * self._target_s * endpoint.tokens_per_s
+        step = self._settings.step_tokens or endpoint.spec.step_tokens
+        if not step or step > 2 * max(size, _SHORTEST_SLICE):
+            step, size = _BLOCK_TOKENS, max(size, _SHORTEST_SLICE)
+        return max(_BLOCK_TOKENS, step * max(1, round(size / step)))
+
+    def can_slice(self, endpoint: Endpoint) -> bool:
+        spec = endpoint.spec
+        able = spec.slicing is not Slicing.NONE and spec.caches and endpoint.keeps_slices
+        return self._settings.slicing and able and not endpoint.lets_short_work_pass
+
+    def _is_busy(self, estimate: Estimate, now: float) -> bool:
+        """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""
+        others = len(self._arrivals) - 1
+        if others <= 0:
+            return False
+        work_s = estimate.work / estimate.endpoint.tokens_per_s
+        per_endpoint = others / len(self._fleet.by_role[Role.PREFILL])
+        return per_endpoint * work_s >= BUSY * (now - self._arrivals[0])
