@@ -196,6 +196,8 @@ class Pipeline:
             writer.keep_stream_alive(self._settings.keep_alive_s)
             if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
                 context.body, context.hides_usage = with_usage, True
+        elif context.wants_heartbeat:
+            writer.keep_reply_alive(self._settings.keep_alive_s)
 
     async def _serve(self, context: RequestContext) -> None:
         if self._pools.on_call is not None:
@@ -225,7 +227,9 @@ class Pipeline:
             if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
                 meter.counted = Usage(context.prompt.tokens if context.prompt else None)
             elif len(self._counts) < counting.MAX_AT_ONCE:
-                self._counts.spawn(self._count_and_record(context, ending), f"count {context.id}")
+                task = self._counts.spawn(self._count_and_record(context, ending), f"count {context.id}")
+                self.drain.open[task] = context
+                task.add_done_callback(self.drain.open.pop)
                 return
         self._record(context, ending)
 

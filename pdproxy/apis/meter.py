@@ -117,6 +117,9 @@ class UsageMeter:
             if self._parts is None:
                 self._parts = {}
             if part or len(self._parts) > 1 or self.api.prompts(self.body) > 1:
+                if self.expected_hit is not None and usage.prompt:  # Of a batch we know only the share.
+                    expected = self.expected_hit._replace(tokens=0).of(usage.prompt)
+                    usage = usage._replace(cached=self._undisturbed_hit(usage.prompt, usage.cached, expected))
                 self._parts[part] = usage
                 return usage
         usage = self._corrected(usage)

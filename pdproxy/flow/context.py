@@ -52,6 +52,8 @@ class RequestContext:
     """The client's own text. It must not be logged."""
     from_region = ""
     """The region that sent it here, and that counts and bills it."""
+    wants_heartbeat = False
+    """That region can read a deferred reply, which shows that the connection is alive meanwhile."""
     trace_id: str | None = None
 
     # On what terms

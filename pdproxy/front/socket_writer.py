@@ -9,6 +9,7 @@ from aiohttp import web
 
 from pdproxy.apis import sse
 from pdproxy.flow.writer import DONE, IDLE, ResponseWriter
+from pdproxy.front import deferred
 from pdproxy.front.listener import ClientConnection
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
@@ -41,6 +42,7 @@ _WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
 class SocketWriter(ResponseWriter):
     _timer: asyncio.TimerHandle | None = None
     _wrote = True
+    _deferred = False
 
     def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
         self.headers = headers
@@ -63,6 +65,16 @@ class SocketWriter(ResponseWriter):
         self._wrote = False
         self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_stream_alive, quiet_s)
 
+    def keep_reply_alive(self, quiet_s: float, due: bool = False) -> None:
+        """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
+        if self.answered or not self._chunked:
+            return
+        if due:
+            head = b"" if self._deferred else self._head(200, deferred.HEADERS)
+            self._deferred = True
+            self._send(head + b"1\r\n%b\r\n" % deferred.HEARTBEAT)
+        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_reply_alive, quiet_s, True)
+
     def close(self) -> web.StreamResponse:
         if self._timer is not None:
             self._timer.cancel()
@@ -70,10 +82,17 @@ class SocketWriter(ResponseWriter):
         return _WRITTEN[self.keep_alive and self.state is DONE]
 
     def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:
+        if self._deferred:
+            wrapped = deferred.wrap(status, headers or {}, body)
+            self._send(b"%x\r\n%b\r\n0\r\n\r\n" % (len(wrapped), wrapped))
+            return
         self.headers.update(headers or {})
         length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        self._send(self._head(status, length) + (b"" if self._head_only else body))
+
+    def _send(self, data: bytes) -> None:
         if (transport := self._transport) is not None and not transport.is_closing():
-            transport.write(self._head(status, length) + (b"" if self._head_only else body))
+            transport.write(data)
 
     def _send_events(self, events: bytes, first: bool, last: bool) -> None:
         """This runs for every token."""

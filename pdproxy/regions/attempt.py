@@ -15,6 +15,7 @@ from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
+from pdproxy.front import deferred
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import PeerToken, body_digest
 from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
@@ -63,7 +64,6 @@ class PeerDestination:
 class PeerAttempt(Attempt):
     _exchange: Exchange
     _silence: asyncio.TimerHandle | None = None
-    _heard = False
 
     def __init__(self, context: RequestContext, destination: PeerDestination) -> None:
         self._peer = peer = destination.peer
@@ -73,17 +73,20 @@ class PeerAttempt(Attempt):
         self._history = destination.history
         self._must_queue = destination.must_queue
         self._relay = Relay(context.events, context.writer, self._on_progress)
+        self._keep_alive_s = peer.status.keep_alive_s or context.deadlines.settings.silence_timeout_s
         self._overdue = False
 
     async def _carry_out(self) -> None:
         context, deadlines = self.context, self.context.deadlines
         self._exchange = exchange = self._send()
         allowed_s = deadlines.attempt_s(context.body.size_bytes // _BYTES_PER_TOKEN)
-        if context.stream:
-            # That region sends keep-alive comments, so a connection that brings nothing at all is dead.
-            self._silence_s = min(allowed_s, _LOOKS_PER_SILENCE * self._peer.status.keep_alive_s)
-            self._listen(-1)
-            # While it is heard, it gets the time for its own queue and its own retries.
+        if context.stream or self._peer.status.keep_alive_s:
+            # That region sends something every keep_alive_s, so a connection that brings nothing is dead.
+            self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
+            if context.stream:
+                self._silence_s = min(self._silence_s, allowed_s)
+            self._listen(-1, 0)
+        if context.stream:  # While it is heard, it gets the time for its own queue and its own retries.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
         await exchange.wait()
@@ -107,35 +110,28 @@ class PeerAttempt(Attempt):
             self._must_queue,
             context.route,
             body_digest(parts),
+            heartbeat=True,
         )
         headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
         context.events.begin()
-        on_events = self._feed if context.stream else None
+        on_events = self._relay.feed if context.stream else None
         exchange = peer.origin.post(context.route, headers, parts, on_events, fresh=bool(context.retries))
         self._relay.attach(exchange)
         peer.on_silence.add(exchange.abort)
         return exchange
 
-    def _feed(self, data: bytes) -> None:
-        self._heard = True
-        self._relay.feed(data)
-
     def _on_progress(self, tokens: int) -> None:
         if self.record.first_token_at is None:
             self.record.first_token_at = monotonic()
             self._deadline.cancel()
-            keep_alive_s, silence_s = (
-                self._peer.status.keep_alive_s,
-                self.context.deadlines.settings.silence_timeout_s,
-            )
-            self._silence_s = _LOOKS_PER_SILENCE * min(keep_alive_s, silence_s)
+            self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
 
-    def _listen(self, quiet_looks: int) -> None:
-        quiet_looks = 0 if self._heard or self.context.writer.congested else quiet_looks + 1
-        self._heard = False
+    def _listen(self, quiet_looks: int, reads_before: int) -> None:
+        reads = self._exchange.reads()
+        quiet_looks = 0 if reads != reads_before or self.context.writer.congested else quiet_looks + 1
         if quiet_looks < _LOOKS_PER_SILENCE:
             pause_s = self._silence_s / _LOOKS_PER_SILENCE
-            self._silence = asyncio.get_running_loop().call_later(pause_s, self._listen, quiet_looks)
+            self._silence = asyncio.get_running_loop().call_later(pause_s, self._listen, quiet_looks, reads)
         else:
             self._peer.origin.close_idle()  # Whatever cut this connection has probably cut those too.
             self._exchange.abort()
@@ -156,12 +152,19 @@ class PeerAttempt(Attempt):
         if error is not None:
             raise error
         self._peer.health.breaker.succeeded()
-        body = bytes(exchange.body)
-        if exchange.status == _NO_ROOM:
+        status, headers, body = exchange.status, exchange.headers, bytes(exchange.body)
+        if headers.get(b"content-type") == deferred.CONTENT_TYPE:
+            try:
+                status, headers, body = deferred.unwrap(body)
+            except ValueError:
+                raise self._failed() from None
+        if status == _NO_ROOM:
             raise no_room()
-        if exchange.status != 200:
-            found = {name: exchange.headers.get(name.lower().encode(), b"") for name in _PASSED_HEADERS}
-            raise _refusal(exchange.status, body, {k: v.decode() for k, v in found.items() if v.isalnum()})
+        if status != 200:
+            found = {name: headers.get(name.lower().encode(), b"") for name in _PASSED_HEADERS}
+            raise _refusal(
+                status, body, {name: value.decode() for name, value in found.items() if value.isalnum()}
+            )
         if exchange.streaming:
             context.events.close()
         elif context.stream:

@@ -41,6 +41,7 @@ class PeerAuth:
         context.from_region, context.tenant, context.session = token.origin, token.tenant, token.session
         context.priority, context.share, context.group = token.priority, token.share, token.group
         context.must_queue, context.check_body = token.insist, token.check_body
+        context.wants_heartbeat = token.heartbeat
 
     async def admit(self, context: RequestContext) -> None:
         if not context.from_region:

@@ -5,7 +5,6 @@ client calls tries them in turn, and a region that is tried never passes the req
 """
 
 import asyncio
-import ssl
 from collections import deque
 from time import monotonic
 from typing import Any
@@ -14,6 +13,7 @@ import aiohttp
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.meter import ExpectedHit
+from pdproxy.common.tls import client_context
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pairing import rank_by_hash
@@ -48,7 +48,7 @@ class RegionRouter:
         self._weights = {name: region.weight for name, region in settings.regions.items()}
         self._interval_s = probing.probe_interval_s
         self._pools = pools
-        tls = ssl.create_default_context(cafile=settings.region_ca_file) if settings.region_ca_file else None
+        tls = client_context(settings.region_ca_file) if settings.region_ca_file else None
         self.peers = {
             name: Peer(name, region.url, self.signer, probing, tls)
             for name, region in settings.regions.items()

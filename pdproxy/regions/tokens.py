@@ -37,6 +37,8 @@ class PeerToken:
     path: str | None = None
     """The only route that it is good for. The first release set neither this nor `body_sha256`."""
     body_sha256: str | None = None
+    heartbeat: bool = False
+    """The sender can read a deferred reply."""
     issued_at: float = field(default_factory=time.time)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 

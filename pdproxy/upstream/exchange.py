@@ -26,6 +26,8 @@ class UpstreamError(Exception):
 class Carrier(Protocol):
     """What an exchange needs of its connection."""
 
+    reads: int
+
     def abandon(self) -> None: ...
     def linger(self) -> None: ...
     def set_paused(self, paused: bool) -> None: ...
@@ -79,6 +81,10 @@ class Exchange:
         self.settle(None)
         if carrier is not None:
             carrier.linger()
+
+    def reads(self) -> int:
+        """Changes whenever the server sends anything on this connection."""
+        return 0 if self.carrier is None else self.carrier.reads
 
     def set_paused(self, paused: bool) -> None:
         if self.carrier is not None:

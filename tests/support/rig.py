@@ -23,10 +23,12 @@ async def until(condition, timeout_s=15):
 class Rig:
     """`async with Rig(...)`. On the way out it checks that nothing is still booked or open."""
 
-    def __init__(self, engine="vllm", prefills=1, decodes=1, sim=None, **settings):
+    def __init__(self, engine="vllm", prefills=1, decodes=1, sim=None, wholes=0, **settings):
+        """With `wholes`, the pool is that many unsplit engines, which stand in `decodes`."""
         self.engine = engine
         self.prefills = [SimEngine(engine, "prefill", **(sim or {})) for _ in range(prefills)]
         self.decodes = [SimEngine(engine, "decode", **(sim or {})) for _ in range(decodes)]
+        self.decodes += [SimEngine(engine, "whole", **(sim or {})) for _ in range(wholes)]
         self.engines = self.prefills + self.decodes
         self.settings = {
             "port": 0,
@@ -57,6 +59,8 @@ class Rig:
             "prefill": [{"url": e.url, "bootstrap_port": e.bootstrap_port or None} for e in self.prefills],
             "decode": [e.url for e in self.decodes],
         }
+        if any(e.role == "whole" for e in self.engines):
+            endpoints = {"engine": "unsplit", "unsplit": [e.url for e in self.engines]}
         settings = Settings(**{"engine": self.engine} | endpoints | self.settings)
         self.app = await self._stack.enter_async_context(App(settings))
         self.app.observers.append(self.reports.append)

@@ -72,7 +72,9 @@ class Concurrent(GenerationAttempt):
         elif error := self._legs.verdict(self._first, prefill):
             raise error
         else:
-            self.context.editor.prefill_answer = self._take_prefill(self._first, prefill)
+            answer, editor = self._take_prefill(self._first, prefill), self.context.editor
+            if editor.prefill_answer is None:  # A later one would show the cache that the first one warmed.
+                editor.prefill_answer = answer
 
     def _wait_no_longer(self) -> None:
         if self._late_prefill is None and not self._first.done:

@@ -24,7 +24,6 @@ from pdproxy.upstream.exchange import Exchange
 
 FREE_HANG_UP_S = 0.25
 """A client that hangs up this soon after its prompt went to an engine is not charged for that prompt."""
-_NOT_STARTED = (Cause.UNREACHABLE, Cause.STALE, Cause.BUSY)
 
 
 class GenerationAttempt(EngineAttempt):
@@ -169,11 +168,8 @@ class GenerationAttempt(EngineAttempt):
     def _meter_unfinished(self, error: BaseException) -> None:
         """Tell the meter what this attempt did, since no engine will."""
         context, meter = self.context, self.context.meter
-        started = self._legs.reached_engine and not (
-            isinstance(error, Failure) and error.cause in _NOT_STARTED
-        )
-        meter.disturbed(self._expected_hit(), may_have_computed=started or self.flowing)
-        if isinstance(error, asyncio.CancelledError) and started and not context.retries:
+        meter.disturbed(self._expected_hit(), may_have_computed=self._legs.reached_engine)
+        if isinstance(error, asyncio.CancelledError) and self._legs.reached_engine and not context.retries:
             # An unstreamed request that is served whole gives no sign of how far it has come.
             unseen = self.prefill is None and not context.stream
             if unseen or monotonic() - self.record.began_at > FREE_HANG_UP_S:

@@ -1,0 +1,199 @@
+"""The four rules of docs/billing.md, on the paths where they are hardest to keep."""
+
+import asyncio
+import json
+
+import pytest
+
+from pdproxy.apis import APIS, last_resort
+from pdproxy.apis.body import Body
+from pdproxy.flow import counting
+from pdproxy.flow.attempts import generation
+from pdsim.engine import expected_prompt_tokens, expected_text
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, body_for
+from tests.support import wire
+from tests.support.rig import Rig, until
+
+GENERATE = "/generate"
+PRICES = {"*": {"input": 1, "cached_input": 0.1, "output": 4}}
+HISTORY = " ".join(f"Entry {number} of the lighthouse diary." for number in range(600))
+SESSION = {"x-session-id": "keeper"}
+
+
+def billed(engine="vllm", **settings):
+    return Rig(engine, **{"prices": PRICES, "disaggregate": "always"} | settings)
+
+
+def unsplit(endpoints=2, **settings):
+    return Rig("vllm", 0, 0, wholes=endpoints, **{"prices": PRICES} | settings)
+
+
+def turn(number, **more):
+    messages = [{"role": "user", "content": HISTORY}]
+    for earlier in range(number):
+        messages += [
+            {"role": "assistant", "content": "Noted."},
+            {"role": "user", "content": f"Then {earlier}? " * 60},
+        ]
+    return body_for(CHAT, tokens=20, temperature=0, messages=messages, **more)
+
+
+async def charge(rig, path, body, headers=None):
+    before = len(rig.reports)
+    await rig.post(path, body, headers)
+    await until(lambda: len(rig.reports) > before)
+    return rig.reports[-1].charge
+
+
+async def hang_up(rig, hold, path, body, headers=None):
+    before = len(rig.reports)
+    request = rig.start(path, body, headers)
+    await asyncio.wait_for(hold.reached.wait(), 15)
+    request.cancel()
+    await until(lambda: len(rig.reports) > before)
+    hold.release.set()
+    return rig.reports[-1].charge
+
+
+# Our faults never change a bill.
+
+
+@pytest.mark.parametrize("after_tokens", [None, 5], ids=["retried", "resumed"])
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+async def test_a_warm_turn_that_moves_to_a_cold_endpoint_keeps_its_discount(after_tokens, split):
+    charges = []
+    for fails in (False, True):
+        async with billed(prefills=2) if split else unsplit() as rig:
+            await charge(rig, CHAT, turn(0, stream=True), SESSION)
+            if fails:
+                warm = next(engine for engine in rig.engines if engine.requests)
+                (rig.decode if split and after_tokens else warm).inject("error", after_tokens=after_tokens)
+            charges.append(await charge(rig, CHAT, turn(1, stream=True), SESSION))
+            assert bool(rig.reports[-1].retries) == fails
+    undisturbed, disturbed = charges
+    assert undisturbed.cached_tokens > 0.9 * undisturbed.input_tokens
+    assert (disturbed.input_tokens, disturbed.output_tokens) == (undisturbed.input_tokens, 20)
+    assert disturbed.cached_tokens == pytest.approx(undisturbed.cached_tokens, abs=16)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_cold_prompt_that_is_retried_gets_no_discount_for_our_own_work(stream):
+    async with unsplit(1) as rig:
+        rig.decode.inject("error", after_tokens=5)
+        body = turn(0, stream=stream)
+        assert await charge(rig, CHAT, body) == (expected_prompt_tokens(CHAT, body), 0, 20, False)
+        assert rig.decode.counters["cached_tokens"] > 1000
+
+
+@pytest.mark.parametrize("fault", [None, "error"])
+async def test_a_batch_is_billed_for_every_prompt_streamed_or_not(fault):
+    charges = []
+    for stream in (False, True):
+        async with billed("sglang") as rig:
+            if fault:
+                rig.decode.inject(fault, after_tokens=0)
+            texts = [f"{number} {HISTORY[:2000]}" for number in range(10)]
+            charges.append(await charge(rig, GENERATE, body_for(GENERATE, texts, tokens=30, stream=stream)))
+    prompts = sum(expected_prompt_tokens(GENERATE, body_for(GENERATE, text)) for text in texts)
+    assert charges == [(prompts, 0, 300, False)] * 2
+
+
+# Work done for a client is billed, and limited, even if it hangs up.
+
+
+async def test_the_slices_that_were_computed_are_billed(monkeypatch):
+    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 1000)
+    body = body_for(CHAT, "Words and more words. " * 10_000)
+    async with billed() as rig:
+        await charge(rig, CHAT, body_for(CHAT))  # Only a pool with traffic slices.
+        before = rig.prefill.counters["prompt_tokens"] - rig.prefill.counters["cached_tokens"]
+        hold = rig.prefill.inject("hold", containing="do_remote_decode")
+        first = await hang_up(rig, hold, CHAT, body)
+        assert rig.reports[-1].slices
+        second = await charge(rig, CHAT, body)
+    paid_in_full = first.input_tokens - first.cached_tokens + second.input_tokens - second.cached_tokens
+    assert before and paid_in_full == pytest.approx(expected_prompt_tokens(CHAT, body), rel=0.01)
+
+
+async def test_a_prompt_that_an_engine_has_worked_on_is_billed_though_it_never_answered(monkeypatch):
+    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
+    async with billed() as rig:
+        got = await hang_up(rig, rig.prefill.inject("hold"), CHAT, turn(0))
+    assert got == (expected_prompt_tokens(CHAT, turn(0)), 0, 0, True)
+
+
+async def test_hanging_up_on_unstreamed_requests_does_not_get_round_a_rate_limit():
+    prompt, key = expected_prompt_tokens(CHAT, turn(0)), {"x-api-key": "key"}
+    async with unsplit(1, tenants={"acme": {"keys": ["key"], "tokens_per_minute": prompt // 2}}) as rig:
+        got = await hang_up(rig, rig.decode.inject("hold", after_tokens=3), CHAT, turn(0), key)
+        assert got.input_tokens == pytest.approx(prompt, rel=0.15)
+        assert (await rig.post(CHAT, turn(0), key)).status == 429
+
+
+# Routing's estimates are never money.
+
+
+@pytest.mark.parametrize("tokenizer", ["answers", "fails", "stalls"])
+async def test_a_missing_count_comes_from_a_tokenizer_or_else_from_the_body_alone(tokenizer, monkeypatch):
+    monkeypatch.setattr(counting, "TIMEOUT_S", 0.05 if tokenizer == "stalls" else 15)
+    body = turn(0, stream=True)
+    async with unsplit(1) as rig:
+        for _ in range(5):  # Another client teaches routing that a byte is a whole token.
+            rig.decode.inject("misreport", prompt_tokens=len(HISTORY))
+            await charge(rig, CHAT, body_for(CHAT, HISTORY[::-1]))
+        if tokenizer != "answers":
+            rig.decode.inject("refuse" if tokenizer == "fails" else "stall", path="/tokenize", times=None)
+        got = await hang_up(rig, rig.decode.inject("hold", after_tokens=5), CHAT, body)
+        assert rig.reports[-1].prompt.tokens > 3 * got.input_tokens or not got.input_tokens
+    wanted = expected_prompt_tokens(CHAT, body) if tokenizer == "answers" else len("user" + HISTORY) // 4
+    assert (got.input_tokens, got.estimated) == (wanted, True)
+
+
+async def test_an_answer_without_usage_is_counted():
+    answer = {"choices": [{"index": 0, "text": HISTORY[:400], "finish_reason": "stop"}]}
+    async with unsplit(1) as rig:
+        rig.decode.inject("refuse", status=200, body=answer)
+        got = await charge(rig, COMPLETIONS, body_for(COMPLETIONS, HISTORY, tokens=1000))
+    assert got.estimated
+    assert (got.input_tokens, got.output_tokens) == pytest.approx((len(HISTORY) / 4, 100), rel=0.15)
+
+
+def test_the_last_resort_does_not_depend_on_how_the_json_is_written():
+    def tokens(content, **options):
+        raw = json.dumps(body_for(MESSAGES, content), **options).encode()
+        return last_resort.prompt_tokens(APIS[MESSAGES], Body.parse(raw))
+
+    text = "Größe " * 1000
+    plain = tokens(text, ensure_ascii=False)
+    assert tokens(text) == tokens(text, indent=40) == plain == 2001
+    assert tokens("data:" + "x" * 7995) == tokens("x-anthropic-billing-header:" + "x" * 7973) == plain
+    image = [{"type": "image", "source": {"type": "base64", "data": "A" * 400_000}}]
+    assert tokens(image) == last_resort.TOKENS_PER_MEDIA + 1
+    assert tokens([{"type": "image"}] * 100) < 2100
+
+
+# Figures from engines are checked.
+
+
+@pytest.mark.parametrize("liar", ["prefill", "decode", "both"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_impossible_prompt_is_replaced_and_flagged_and_teaches_nothing(liar, stream):
+    body = turn(0, stream=stream, **({"stream_options": {"include_usage": True}} if stream else {}))
+    real = expected_prompt_tokens(CHAT, body)
+    async with billed() as rig:
+        for engine in rig.engines if liar == "both" else [getattr(rig, liar)]:
+            engine.inject("misreport", prompt_tokens=2**31 - 1)
+        answer = await rig.post(CHAT, body)
+        report = await rig.report()
+        assert answer.text == expected_text(CHAT, body) and b"214748" not in answer.raw
+        assert (report.charge.input_tokens, report.anomalies) == (real, ["impossible_usage"])
+        await rig.post(CHAT, body)
+        assert (await rig.report()).prompt.tokens == pytest.approx(real, rel=0.2)
+
+
+async def test_an_impossible_output_is_replaced_by_what_was_sent():
+    chunks = [*[wire.chunk("word")] * 7, wire.chunk(finish="stop"), wire.usage_chunk(output=10**9), wire.DONE]
+    async with unsplit(1) as rig:
+        rig.decode.inject("raw", chunks=chunks)
+        got = await charge(rig, CHAT, turn(0, stream=True))
+    assert got.estimated and got.output_tokens == pytest.approx(7, abs=2)

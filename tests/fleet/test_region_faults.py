@@ -1,0 +1,91 @@
+"""A request that another region serves has the same guarantees as one that is served here."""
+
+import asyncio
+import json
+
+import pytest
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.regions.settings import RegionSettings
+from pdproxy.regions.tokens import PeerToken, Signer, body_digest
+from pdsim.engine import expected_text
+from tests.fleet.test_regions import LONG, homed
+from tests.fleet.world import KEY, World
+from tests.sim.legs import CHAT, body_for
+from tests.support.redis import Relay
+from tests.support.rig import until
+
+
+async def test_choices_that_have_begun_to_stream_are_never_spilled(site):
+    world = await World.start(site, lambda name: {"engine": "sglang"}, dialect="sglang")
+    prefill, decode = world.engines["us"]
+    body = body_for(CHAT, tokens=8, stream=True, n=2, seed=70)
+    prefill.inject("refuse", status=503, times=None, containing='"seed":70')
+    decode.inject("hold", after_tokens=4, containing='"seed":71')
+    answer = await world["us"].call("POST", CHAT, body)
+    assert answer.text and "error" in answer.events[-1]
+    assert not any(engine.requests for name in ("eu", "ap") for engine in world.engines[name])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_silent_connection_has_a_deadline_and_a_slow_region_has_none(site, stream):
+    world = await World.start(site, lambda name: {"keep_alive_s": 0.2})
+    session, (home, second, third) = await homed(world, "eu")
+    relay = await site.enter_async_context(Relay(world[home].app.port))
+    settings = world.settings(third) | {"port": 0, "probe_interval_s": 60}  # The probes notice nothing.
+    settings["regions"][home]["url"] = f"127.0.0.1:{relay.port}"
+    entry = await site.replica(**settings)
+
+    world.engines[home][1].inject("delay", seconds=1.2)
+    assert (await entry.chat(session, stream=stream)).to_region == home
+
+    relay.freeze()
+    report = await asyncio.wait_for(entry.chat(session, stream=stream), 15)
+    assert (report.to_region, report.retries) == (second, ["region_failed"])
+
+
+@pytest.mark.parametrize("slowly", [False, True])
+async def test_a_regions_refusal_keeps_its_status_and_its_advice(site, slowly):
+    world = await World.start(site, lambda name: {"keep_alive_s": 0.05 if slowly else 15})
+    session, _ = await homed(world, "eu")
+
+    async def refuse(context):
+        async def give_up(ending):
+            await asyncio.sleep(0.2 * slowly)
+            raise Refusal(502, "engines_died", "Two engines died.", headers={"X-Should-Retry": "false"})
+
+        context.finalize = give_up
+
+    world["eu"].app.preparers.append(refuse)
+    url, headers = world["us"].url + CHAT, {"x-session-id": session}
+    async with site.http.post(url, json=body_for(CHAT), headers=headers) as answer:
+        assert (answer.status, answer.headers["X-Should-Retry"]) == (502, "false")
+        assert (await answer.json())["error"]["code"] == "engines_died"
+
+
+async def test_a_spill_does_not_cost_the_client_its_discount(site):
+    world = await World.start(site, lambda name: {"prices": {"*": {"input": 1, "output": 1}}})
+    session, (home, second, third) = await homed(world, "eu")
+    await world[third].chat(session, text=LONG)
+    warm = await world[third].chat(session, text=LONG)
+    await world[home].stop()
+    spilled = await world[third].chat(session, text=LONG)
+    assert (spilled.to_region, spilled.charge.estimated) == (second, True)
+    assert spilled.charge.cached_tokens == pytest.approx(warm.charge.cached_tokens, abs=16)
+
+
+async def test_a_token_is_good_once_and_only_for_its_own_route_and_body(site):
+    world = await World.start(site, lambda name: {"api_keys": ["client-key"]})
+    signer, body = Signer(RegionSettings(region_keys=[KEY])), body_for(CHAT)
+
+    def token(path=CHAT, of=body):
+        return signer.headers(
+            PeerToken("us", "eu", path=path, body_sha256=body_digest([json.dumps(of).encode()]))
+        )
+
+    good = token()
+    assert (await world["eu"].call("POST", CHAT, body, good)).text == expected_text(CHAT, body)
+    for bad in (good, token("/pdproxy/v1/region"), token(of=body_for(CHAT, "Another."))):
+        assert (await world["eu"].call("POST", CHAT, body, bad)).status == 401
+    await until(lambda: len(world["eu"].reports) == 4)
+    assert len(world.engines["eu"][1].requests) == 1
