@@ -4,7 +4,8 @@ from typing import Any, NoReturn
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import Body
-from pdproxy.engines.base import Handshake, Peer, Request
+from pdproxy.engines import vllm_tokens
+from pdproxy.engines.base import Ask, Handshake, Peer, Request, Tokens
 
 
 class Unsplit(Handshake):
@@ -14,6 +15,10 @@ class Unsplit(Handshake):
 
     def can_split(self, api: Api, body: Body) -> bool:
         return False
+
+    async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        """The engine is unknown, so vLLM's routes are tried. A server without them refuses."""
+        return await vllm_tokens.tokenize(request, ask)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> NoReturn:
         raise AssertionError("an unsplit endpoint has no prefill leg")

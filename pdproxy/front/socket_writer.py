@@ -67,7 +67,7 @@ class SocketWriter(ResponseWriter):
 
     def keep_reply_alive(self, quiet_s: float, due: bool = False) -> None:
         """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
-        if self.answered or not self._chunked:
+        if self.state is DONE or not self._chunked:
             return
         if due:
             head = b"" if self._deferred else self._head(200, deferred.HEADERS)

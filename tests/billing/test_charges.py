@@ -11,6 +11,7 @@ from pdproxy import config
 from pdproxy.billing import money
 from pdproxy.billing.records import Charge, Tariff
 from pdproxy.billing.settings import Price
+from pdproxy.flow.attempts import generation
 from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
@@ -37,7 +38,7 @@ def tokens(record):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
 async def test_cached_tokens_cost_less(tmp_path, engine, path):
-    async with Billed(tmp_path, engine) as rig:
+    async with Billed(tmp_path, engine, disaggregate="always") as rig:
         for stream in (False, True):
             answer = await rig.post(path, body_for(path, LONG, stream=stream), {"x-request-id": "same"})
     assert path not in (CHAT, COMPLETIONS) or not any(event.get("usage") for event in answer.events)
@@ -57,7 +58,7 @@ async def test_a_second_attempt_is_not_charged(tmp_path, after_tokens):
     async with Billed(tmp_path) as rig:
         rig.decode.inject("reset", after_tokens=after_tokens)
         assert (await rig.post(CHAT, body)).text == expected_text(CHAT, body)
-        assert len(rig.prefill.requests) > 1
+        assert (await rig.report()).retries
     (record,) = rig.records
     assert (tokens(record), record["estimated"]) == ((expected_prompt_tokens(CHAT, body), 0, 20), False)
 
@@ -98,7 +99,8 @@ async def test_a_broken_stream_is_charged_for_what_it_gave(tmp_path):
 
 
 @pytest.mark.parametrize(("role", "after_tokens"), [("prefill", None), ("decode", None), ("decode", 10)])
-async def test_a_client_that_hangs_up_pays_for_what_was_done(tmp_path, role, after_tokens):
+async def test_a_client_that_hangs_up_pays_for_what_was_done(tmp_path, role, after_tokens, monkeypatch):
+    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 1000)
     body = body_for(COMPLETIONS, LONG, tokens=50, stream=True)
     async with Billed(tmp_path) as rig:
         hold = getattr(rig, role).inject("hold", after_tokens=after_tokens)

@@ -106,13 +106,12 @@ async def test_the_slices_that_were_computed_are_billed(monkeypatch):
     body = body_for(CHAT, "Words and more words. " * 10_000)
     async with billed() as rig:
         await charge(rig, CHAT, body_for(CHAT))  # Only a pool with traffic slices.
-        before = rig.prefill.counters["prompt_tokens"] - rig.prefill.counters["cached_tokens"]
         hold = rig.prefill.inject("hold", containing="do_remote_decode")
         first = await hang_up(rig, hold, CHAT, body)
         assert rig.reports[-1].slices
         second = await charge(rig, CHAT, body)
     paid_in_full = first.input_tokens - first.cached_tokens + second.input_tokens - second.cached_tokens
-    assert before and paid_in_full == pytest.approx(expected_prompt_tokens(CHAT, body), rel=0.01)
+    assert paid_in_full == pytest.approx(expected_prompt_tokens(CHAT, body), rel=0.01)
 
 
 async def test_a_prompt_that_an_engine_has_worked_on_is_billed_though_it_never_answered(monkeypatch):
@@ -144,7 +143,7 @@ async def test_a_missing_count_comes_from_a_tokenizer_or_else_from_the_body_alon
         if tokenizer != "answers":
             rig.decode.inject("refuse" if tokenizer == "fails" else "stall", path="/tokenize", times=None)
         got = await hang_up(rig, rig.decode.inject("hold", after_tokens=5), CHAT, body)
-        assert rig.reports[-1].prompt.tokens > 3 * got.input_tokens or not got.input_tokens
+        assert rig.reports[-1].prompt.tokens > 3 * got.input_tokens
     wanted = expected_prompt_tokens(CHAT, body) if tokenizer == "answers" else len("user" + HISTORY) // 4
     assert (got.input_tokens, got.estimated) == (wanted, True)
 

@@ -12,7 +12,7 @@ from pdsim.engine import SimEngine, expected_text
 from tests.sim.legs import CHAT, Answer, body_for
 from tests.support.rig import until
 
-QUICK = {"port": 0, "admin_port": 0, "probe_interval_s": 0.1, "disaggregate": "always"}
+QUICK = {"port": 0, "admin_port": 0, "probe_interval_s": 0.1}
 
 
 class Site(AsyncExitStack):

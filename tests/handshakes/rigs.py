@@ -20,6 +20,7 @@ def example(name):
 
 
 def rig_for(name, folder, sim=None, **options):
+    options.setdefault("disaggregate", "always")  # These tests are about the handover.
     rig = Rig(DECLARED.get(name, name), sim={"shared_dir": str(folder)} | (sim or {}), **options)
     if name in DECLARED:
         rig.settings = {key: example(name)[key] for key in ("engine", "handshake")} | rig.settings

@@ -72,7 +72,7 @@ async def test_the_stages_fill_the_request(collector, stream):
 
 
 async def test_a_failure_marks_the_span_and_an_unsampled_request_has_none(collector):
-    async with Rig(otel_url=collector.url, max_attempts=1) as rig:
+    async with Rig(otel_url=collector.url, max_attempts=1, disaggregate="always") as rig:
         await rig.post(CHAT, chat(), {"traceparent": f"00-{TRACE}-{PARENT}-00"})
         assert all(each.startswith(f"00-{TRACE}-") and each.endswith("-00") for each in traceparents(rig))
         assert (await rig.report()).trace_id is None

@@ -83,7 +83,7 @@ SDK = {CHAT: chat, COMPLETIONS: completion, RESPONSES: response, MESSAGES: messa
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", SDK)
 async def test_a_cold_and_then_a_warm_turn_report_the_prefills_count(engine, path, stream):
-    async with Rig(engine) as rig:
+    async with Rig(engine, disaggregate="always") as rig:
         for text in (LONG, LONG + "And the cafe?"):
             body, hits_before = body_for(path, text), rig.prefill.counters["cached_tokens"]
             got = await SDK[path](rig, body, stream)

@@ -99,7 +99,7 @@ async def test_a_client_that_asked_for_no_usage_sees_none_and_the_report_has_the
 
 
 async def test_a_retry_does_not_count_the_cache_that_the_first_attempt_warmed():
-    async with Rig() as rig:
+    async with Rig(disaggregate="always") as rig:
         rig.decode.inject("error")
         answer = await rig.post(CHAT, body_for(CHAT, "long " * 200))
         assert rig.prefill.counters["cached_tokens"] > 200

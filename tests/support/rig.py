@@ -21,7 +21,11 @@ async def until(condition, timeout_s=15):
 
 
 class Rig:
-    """`async with Rig(...)`. On the way out it checks that nothing is still booked or open."""
+    """`async with Rig(...)`. On the way out it checks that nothing is still booked or open.
+
+    Routing has its defaults, so a warm prompt may skip prefill. A test that needs both legs every time says
+    `disaggregate="always"`.
+    """
 
     def __init__(self, engine="vllm", prefills=1, decodes=1, sim=None, wholes=0, **settings):
         """With `wholes`, the pool is that many unsplit engines, which stand in `decodes`."""
@@ -34,7 +38,6 @@ class Rig:
             "port": 0,
             "admin_port": 0,
             "probe_interval_s": 0.1,
-            "disaggregate": "always",
         } | settings
         self.reports = []
         self.wait_until_ready = True
