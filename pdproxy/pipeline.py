@@ -27,11 +27,11 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import Usage
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.private import without_private_fields
-from pdproxy.flow import counting
+from pdproxy.flow import counting, resume
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.deadlines import Deadlines
-from pdproxy.flow.failure import AttemptFailed, broken_stream
+from pdproxy.flow.failure import AttemptFailed
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord, Ending, build_record
 from pdproxy.flow.settings import FlowSettings
@@ -82,9 +82,9 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
                 if not writer.can_restart:
                     await destination.plan_resume(context, run_attempts)
     except Refusal as refusal:
-        if context.splice is not None and refusal.status < 500:
-            raise broken_stream() from None  # The request that was refused was ours, not the client's.
-        raise
+        if writer.can_restart:
+            raise
+        raise resume.ending_of(context, refusal) from None
     finally:
         destination.leave(context)
 

@@ -1,75 +1,154 @@
-"""Planning how a broken stream goes on."""
+"""Planning how a broken stream goes on: continue it if that is proven right, else replay it, else end it.
 
-from collections.abc import Awaitable, Callable
+docs/resuming.md has the rules, and apis/continuation.py the proof. This file makes the calls that it needs.
+"""
+
 from typing import TYPE_CHECKING
 
+import structlog
+
+from pdproxy.apis import APIS, continuation
 from pdproxy.apis.body import Body
+from pdproxy.apis.continuation import NotProven, Probe, Reason
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.splice import Splice, Transcript
+from pdproxy.apis.splice import Splice, Transcript, is_repeatable
 from pdproxy.apis.usage import Usage
 from pdproxy.engines.base import one_token
 from pdproxy.flow.attempt import RunAttempts
+from pdproxy.flow.attempts.forward import least_busy
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import broken_stream
+from pdproxy.flow.tokenizer import tokenize
 from pdproxy.flow.writer import BufferWriter
 
 if TYPE_CHECKING:
     from pdproxy.flow.pool_flow import Flow
 
-Measure = Callable[[Body], Awaitable[Usage]]
-"""Has the pool compute a request's prompt, and returns the usage."""
+_TOKENIZE_TIMEOUT_S = 10.0
+_MAX_LOGGED_FIELD_LENGTH = 64
+
+log = structlog.get_logger()
+
+
+class NotResumed(Refusal):
+    """The error that ends a stream in mid-answer. The client is not told `why`."""
+
+    def __init__(self, why: Reason) -> None:
+        broken = broken_stream()
+        super().__init__(broken.status, broken.reason, broken.message)
+        self.why = why
+
+
+def ending_of(context: RequestContext, refusal: Refusal) -> Refusal:
+    """The error for a client that already has output. The reason goes into the request's log line."""
+    if context.splice is not None and not isinstance(refusal, NotResumed):
+        if refusal.status < 500:  # The request that the engine refused was ours, not the client's.
+            refusal = NotResumed(Reason.UNSUPPORTED)
+        elif refusal.reason == "stream_broken":
+            refusal = NotResumed(Reason.DIVERGED)
+    context.not_resumed = refusal.why if isinstance(refusal, NotResumed) else Reason.ENGINES_FAILED
+    return refusal
 
 
 async def plan_resume(context: RequestContext, flow: "Flow", run: RunAttempts) -> None:
     """Set the request up for its next attempt, or raise the Refusal that ends the stream."""
+    api, body, transcript = context.api, context.body, context.events.transcript
+    if not context.deadlines.settings.resume:
+        raise NotResumed(Reason.TURNED_OFF)
+    if api.choices(body) * api.prompts(body) > 1:
+        raise NotResumed(Reason.SEVERAL_CHOICES)
+    if api.name == "generate":  # Its events are not taken apart, so a replay could not be checked.
+        raise NotResumed(Reason.UNSUPPORTED)
+    if transcript is None:
+        raise NotResumed(Reason.TOO_LONG)
+    try:
+        await _Continuation(context, flow, run, transcript).plan()
+    except NotProven as doubt:
+        replays = is_repeatable(body, transcript)
+        field = doubt.field and doubt.field[:_MAX_LOGGED_FIELD_LENGTH]
+        log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
+        if not replays:
+            raise NotResumed(doubt.reason) from None
+        context.splice, context.engine_body = Splice(api, body, transcript), body
+        context.meter.resumed_output = 0
+        context.resumes.append("replay")
+    else:
+        context.resumes.append("continue")
 
-    async def measure(body: Body) -> Usage:
-        helper = context.helper(one_token(context.api, body), BufferWriter())
-        await run(helper, flow)
-        return helper.meter.usage
 
-    api, original, transcript = context.api, context.body, context.events.transcript
-    enabled = context.deadlines.settings.resume
-    if transcript is None or not enabled or api.choices(original) * api.prompts(original) > 1:
-        raise broken_stream()
-    replay = Splice.replay(api, original, transcript)
-    # A continuation would restart a seed's sequence, and a stop string may have cut the text inside a token.
-    if replay is None or not (original.raw("seed") or original.raw("stop")):
+class _Continuation:
+    def __init__(
+        self, context: RequestContext, flow: "Flow", run: RunAttempts, transcript: Transcript
+    ) -> None:
+        self._context = context
+        self._flow = flow
+        self._run = run
+        self._transcript = transcript
+
+    async def plan(self) -> None:
+        """Raises NotProven, having changed nothing that a replay depends on."""
+        context = self._context
+        if not self._flow.pool.handshake.can_continue(context.api):
+            raise NotProven(Reason.UNSUPPORTED)
+        text = continuation.plain_text(context.body, self._transcript)
+        body = self._continued(text)
+        text_ids = await self._token_ids(text)
+        original, usage = await self._probe(context.body)
+        context.meter.add_prefill(
+            usage
+        )  # If the broken attempt was not split, nothing has counted the prompt.
+        continuation.check_nothing_hidden(original, text_ids, context.events.token_events)
         try:
-            if flow.pool.handshake.can_continue(api) and await _continue(
-                context, original, transcript, measure
-            ):
-                context.resumes.append("continue")
-                return
-        except Refusal as refusal:
-            if refusal.reason != "engine_refused":
+            await self._go_on_from(text, text_ids, body, original)
+        except NotProven as doubt:
+            # Some templates trim a message. The engine must then generate the same whitespace again.
+            lead = text.rstrip()
+            if doubt.reason is not Reason.PROMPT_DIFFERS or lead in ("", text):
                 raise
-    if replay is None:
-        raise broken_stream()
-    context.splice, context.engine_body, context.meter.resumed_output = replay, original, 0
-    context.resumes.append("replay")
+            await self._go_on_from(lead, await self._token_ids(lead), self._continued(lead), original)
 
+    async def _go_on_from(self, lead: str, lead_ids: list[int], body: Body, original: Probe) -> None:
+        context, api = self._context, self._context.api
+        limit = api.limit(context.body)
+        if limit is not None and len(lead_ids) >= limit:
+            raise NotProven(Reason.LIMIT_REACHED)
+        continued, _ = await self._probe(body)
+        continuation.check_continued_prompt(original, continued, lead_ids)
+        context.meter.resumed_output = len(lead_ids)
+        context.splice = Splice(api, context.body, self._transcript, lead)
+        context.engine_body = body if limit is None else api.with_limit(body, limit - len(lead_ids))
 
-async def _continue(
-    context: RequestContext, original: Body, transcript: Transcript, measure: Measure
-) -> bool:
-    api, meter = context.api, context.meter
-    splice = Splice.continuation(api, original, transcript)
-    if splice is None or not splice.lead:
-        return False
-    # The engines count tokens and we cannot. The output so far is what the prompt has grown by.
-    if meter.prefill is None:
-        meter.add_prefill(await measure(original))
-    before, after = meter.prefill and meter.prefill.prompt, (await measure(splice.body)).prompt
-    if splice.lead[-1].isspace() and (padded := api.continued(original, splice.lead + " \n" * 8)):
-        trimmed = (await measure(padded)).prompt == after
-        splice = Splice.continuation(api, original, transcript, trimmed=trimmed)
-    limit = api.limit(original)
-    if splice is None or not before or not after or after < before or (limit and after - before >= limit):
-        return False
-    meter.resumed_output = after - before
-    context.splice = splice
-    context.engine_body = (
-        splice.body if limit is None else api.with_limit(splice.body, limit - meter.resumed_output)
-    )
-    return True
+    def _continued(self, text: str) -> Body:
+        body = self._context.api.continued(self._context.body, text)
+        if body is None:
+            raise NotProven(Reason.UNSUPPORTED)
+        return body
+
+    async def _token_ids(self, text: str) -> list[int]:
+        context, flow = self._context, self._flow
+        body = Body({}).edited(
+            {"model": context.body.raw("model"), "prompt": text, "add_special_tokens": False}
+        )
+        timeout_s = min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))
+        avoid = context.avoid
+        for _ in range(min(2, context.deadlines.settings.max_attempts)):
+            endpoint = least_busy(flow.dispatcher, avoid)
+            tokens = await tokenize(
+                flow.pool.handshake, endpoint, APIS["/v1/completions"], body, timeout_s=timeout_s
+            )
+            if tokens and tokens.ids:
+                return tokens.ids
+            avoid |= {endpoint.name}
+        raise NotProven(Reason.NO_TOKEN_IDS)
+
+    async def _probe(self, body: Body) -> tuple[Probe, Usage]:
+        """Ask the pool for one token. That also warms the cache for the attempt that follows."""
+        api, writer = self._context.api, BufferWriter()
+        helper = self._context.helper(one_token(api, body).edited(continuation.probe_fields(api)), writer)
+        try:
+            await self._run(helper, self._flow)
+        except Refusal as refusal:
+            if refusal.reason == "engine_refused":
+                raise NotProven(Reason.UNSUPPORTED) from None
+            raise
+        return continuation.read_probe(api, writer.body), helper.meter.usage

@@ -7,6 +7,7 @@ import json
 from pdproxy.apis import APIS
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body
+from pdproxy.apis.continuation import NotProven, plain_text
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.meter import UsageMeter
@@ -45,7 +46,9 @@ def _use(body):
         assert api.choices(body) * api.prompts(body) >= 1
         api.needs_prompt_pass(body)
         api.with_usage(body)
-        Splice.continuation(api, body, transcript)
+        api.continued(body, "so far")
+    with contextlib.suppress(NotProven):
+        plain_text(body, transcript)
 
 
 def new_stream(api, **options):
@@ -76,7 +79,7 @@ def check_stream(api, wire, cut):
         stream.feed(wire[:cut])
         if not stream.ended:
             body = Body.parse(b'{"temperature":0}')
-            stream.begin(Splice.replay(api, body, stream.transcript))
+            stream.begin(Splice(api, body, stream.transcript))
             stream.feed(wire)
     except (EngineError, Diverged):
         pass

@@ -76,7 +76,7 @@ def test_a_replay_from_any_point_gives_the_undisturbed_stream(path, data):
     api, _, wire = capture(path)
     stream, out = new_stream(api)
     stream.feed(wire[: data.draw(st.integers(0, len(wire) - 1))])
-    stream.begin(Splice.replay(api, Body.parse(b'{"temperature":0}'), stream.transcript))
+    stream.begin(Splice(api, Body.parse(b'{"temperature":0}'), stream.transcript))
     stream.feed(wire)
     assert Answer(200, b"".join(out)).text == Answer(200, wire).text
     assert stream.ended
@@ -109,26 +109,28 @@ def test_events_that_skip_the_parser_are_recorded_as_those_that_do_not(runs, crl
     assert b"".join(out) == b"".join(chunk(delta=DELTAS[channel](text)) for channel, text in pieces)
 
 
-def resumed(first, second, plan, **options):
+def resumed(first, second, lead=""):
     stream, out = new_stream(APIS[CHAT])
     stream.feed(b"".join(map(chunk, first)))
     body = Body.parse(json.dumps({"messages": [{"role": "user", "content": "?"}], "temperature": 0}).encode())
-    stream.begin(plan(APIS[CHAT], body, stream.transcript, **options))
+    stream.begin(Splice(APIS[CHAT], body, stream.transcript, lead))
     stream.feed(b"".join(chunk(text, id="c2") for text in second) + chunk(finish="stop", id="c2") + DONE)
     assert b"c2" not in b"".join(out)
     return Answer(200, b"".join(out)).text
 
 
 def test_a_replay_may_be_cut_differently_but_must_say_the_same():
-    assert resumed(["ab", "c"], ["a", "bcd", "e"], Splice.replay) == "abcde"
+    assert resumed(["ab", "c"], ["a", "bcd", "e"]) == "abcde"
     for second in (["abX", "d"], ["ab"]):
         with pytest.raises(Diverged):
-            resumed(["ab", "c"], second, Splice.replay)
+            resumed(["ab", "c"], second)
 
 
-@pytest.mark.parametrize(("trimmed", "second"), [(False, ["b"]), (True, ["\n\n", "b"]), (True, [" b"])])
-def test_whitespace_that_a_template_trims_is_not_sent_twice(trimmed, second):
-    assert resumed(["a", "\n\n"], second, Splice.continuation, trimmed=trimmed) == "a\n\nb"
+def test_whitespace_that_a_template_trims_must_be_repeated_and_is_not_sent_twice():
+    assert resumed(["a", "\n\n"], ["b"], lead="a\n\n") == "a\n\nb"
+    assert resumed(["a", "\n\n"], ["\n", "\nb"], lead="a") == "a\n\nb"
+    with pytest.raises(Diverged):  # The model would go on from another indentation than the client has.
+        resumed(["a", "\n\n"], [" b"], lead="a")
 
 
 def test_usage_that_only_the_proxy_asked_for_is_hidden():

@@ -328,6 +328,8 @@ class Responses(Writer):
                 events += self.event(
                     "content_part.added", part=self.part("") | {"logprobs": []}, **self.place()
                 )
+        if not text:
+            return events
         if self.call.tool:
             return events + self.event("function_call_arguments.delta", delta=text, **self.place())
         return events + self.event("output_text.delta", delta=text, logprobs=[], **self.place())

@@ -1,0 +1,115 @@
+"""A stream is continued only if the engine's token ids prove that right. If not, the log says why."""
+
+import pytest
+from structlog.testing import capture_logs
+
+from pdsim.engine import expected_text
+from tests.combinations import answers
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.support.rig import Rig
+from tests.support.wire import chunk
+
+THINKS = {"reasoning_tokens": 3}
+UNPROVEN = {
+    "closed turn": ({"final_message": "closed"}, {}, "prompt_differs"),
+    "trimmed start": ({"final_message": "trimmed"}, {}, "prompt_differs"),
+    "rewritten think block": ({"final_message": "rewritten", "reasoning_tokens": 9}, {}, "prompt_differs"),
+    "reasoning hidden by the server": (THINKS | {"reasoning_parser": "hidden"}, {}, "hidden_tokens"),
+    "reasoning hidden by the client": (
+        THINKS | {"reasoning_parser": "shown"},
+        {"include_reasoning": False},
+        "request_field",
+    ),
+    "shown reasoning": (THINKS | {"reasoning_parser": "shown"}, {}, "not_plain_text"),
+    "special first token": ({"special_token_at": 1}, {}, "hidden_tokens"),
+}
+
+
+async def cut(rig, path, body, after_tokens=8):
+    rig.decode.inject("reset", after_tokens=after_tokens)
+    said = answers.read(path, (await rig.post(path, body)).raw, stream=True)
+    return said, await rig.report()
+
+
+@pytest.mark.parametrize(("engine", "path"), [("vllm", CHAT), ("vllm", RESPONSES), ("sglang", CHAT)])
+@pytest.mark.parametrize("kind", UNPROVEN)
+async def test_what_is_not_proven_is_replayed_if_greedy_and_otherwise_ends_in_an_error(engine, path, kind):
+    sim, fields, reason = UNPROVEN[kind]
+    body = body_for(path, tokens=16, stream=True, **fields)
+    async with Rig(engine, sim=sim) as rig:
+        right = answers.read(path, (await rig.post(path, body)).raw, stream=True)
+        said, report = await cut(rig, path, body)
+        assert said.error and said.is_start_of(right)
+        assert (report.outcome, report.not_resumed) == ("stream_broken", reason)
+        said, report = await cut(rig, path, body | {"temperature": 0})
+        assert (said.parts, said.finishes, report.resumes) == (right.parts, right.finishes, ["replay"])
+
+
+async def test_a_special_token_inside_the_text_is_noticed():
+    async with Rig(sim={"special_token_at": 4}) as rig:
+        _, report = await cut(rig, COMPLETIONS, body_for(COMPLETIONS, tokens=16, stream=True))
+        assert report.not_resumed == "hidden_tokens"
+
+
+async def test_a_think_block_that_has_ended_is_continued_since_the_template_keeps_it():
+    sim, body = THINKS | {"final_message": "rewritten"}, body_for(CHAT, tokens=16, stream=True)
+    async with Rig(sim=sim) as rig:
+        said, report = await cut(rig, CHAT, body)
+        assert (said.parts[0, "text"], report.resumes) == (expected_text(CHAT, body, **sim), ["continue"])
+
+
+async def test_a_message_is_replayed_past_its_signature_and_keeps_the_first():
+    body = body_for(MESSAGES, tokens=16, stream=True, temperature=0)
+    async with Rig(sim=THINKS | {"reasoning_parser": "shown"}) as rig:
+        right = answers.read(MESSAGES, (await rig.post(MESSAGES, body)).raw, stream=True)
+        said, _ = await cut(rig, MESSAGES, body)
+        assert said.parts == right.parts and said.parts[0, "signatures"] == "+"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("stop", ["END"]), ("repetition_penalty", 1.1), ("ignore_eos", True), ("a_field_of_next_year", 3)],
+)
+async def test_the_log_names_the_field_that_ruled_a_continuation_out(field, value):
+    async with Rig() as rig:
+        with capture_logs() as logs:
+            await cut(rig, CHAT, body_for(CHAT, tokens=16, stream=True) | {field: value})
+    (line,) = (line for line in logs if line["event"] == "not_continued")
+    assert (line["reason"], line["field"], line["replayed"]) == ("request_field", field, False)
+
+
+async def test_fields_with_their_neutral_values_do_not_rule_it_out():
+    neutral = {
+        "stop": [],
+        "frequency_penalty": 0.0,
+        "n": 1,
+        "seed": None,
+        "echo": False,
+        "tool_choice": "auto",
+    }
+    async with Rig() as rig:
+        _, report = await cut(
+            rig, CHAT, body_for(CHAT, tokens=16, stream=True, user="u", top_p=0.9, **neutral)
+        )
+        assert report.resumes == ["continue"]
+
+
+async def test_an_engine_that_gives_no_token_ids_is_not_believed():
+    async with Rig() as rig:
+        for engine in rig.engines:
+            engine.inject("refuse", status=404, path="/tokenize", times=None)
+        _, report = await cut(rig, CHAT, body_for(CHAT, tokens=16, stream=True))
+        assert report.not_resumed == "no_token_ids"
+
+
+async def test_a_replay_that_says_something_else_ends_the_stream():
+    async with Rig() as rig:
+        rig.decode.inject("raw", chunks=[chunk("Something else")])
+        answer = await rig.post(CHAT, body_for(CHAT, stream=True, seed=1))
+        assert (answer.text, (await rig.report()).not_resumed) == ("Something else", "diverged")
+
+
+async def test_generate_is_never_replayed_since_its_events_cannot_be_compared():
+    async with Rig("sglang") as rig:
+        _, report = await cut(rig, "/generate", body_for("/generate", tokens=16, stream=True, seed=1))
+        assert report.not_resumed == "unsupported"
