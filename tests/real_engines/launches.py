@@ -19,6 +19,11 @@ KV_BYTES_PER_TOKEN = 46_080
 LLAMACPP_SLOTS = 2
 STORE_PORT = 50051  # free, since the store has a network namespace of its own
 TEMPLATE = Path(__file__).with_name("reasoning.jinja")
+# The model reasons only if a request asks for it. This tool parser holds a forced call to its schema.
+PARSERS = """
+    --tool-call-parser pythonic
+    --reasoning-parser qwen3 --default-chat-template-kwargs '{"enable_thinking": false}'
+"""
 PORT_NAMES = ("http", "transfer", "events", "replay")
 
 Ports = dict[str, int]
@@ -59,7 +64,7 @@ def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Lau
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --enforce-eager
         --max-model-len {CONTEXT_TOKENS} --max-num-seqs 8 --block-size {VLLM_BLOCK_TOKENS}
         --kv-cache-memory-bytes {VLLM_CACHE_TOKENS * KV_BYTES_PER_TOKEN} --enable-prompt-tokens-details
-        --chat-template '{TEMPLATE}' --enable-auto-tool-choice --tool-call-parser pythonic
+        --chat-template '{TEMPLATE}' --trust-request-chat-template --enable-auto-tool-choice {PARSERS}
         --kv-transfer-config '{json.dumps(transfer)}'
         --kv-events-config '{kv_events(ports, enable_kv_cache_events=True)}'
     """
@@ -81,10 +86,19 @@ def with_render_routes(ports: Ports) -> Launch:
     return launch._replace(command=[*launch.command, "--enable-scale-out"])
 
 
+def vllm_deepseek(ports: Ports) -> Launch:
+    """One server with no connector, whose prompts are built by DeepSeek's renderer instead of a template."""
+    launch = vllm("", "", ports)
+    at = launch.command.index("--kv-transfer-config")
+    launch.command[at : at + 2] = ["--tokenizer-mode", "deepseek_v32"]
+    return launch
+
+
 def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
     flags = f"""
         --served-model-name {MODEL} --host 127.0.0.1 --port {ports["http"]} --dtype float32 --device cpu
-        --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
+        --attention-backend torch_native --sampling-backend pytorch --grammar-backend xgrammar
+        --constrained-json-disable-any-whitespace {PARSERS}
         --disable-overlap-schedule --skip-server-warmup --sleep-on-idle
         --context-length {CONTEXT_TOKENS} --max-total-tokens {2 * CONTEXT_TOKENS} --max-running-requests 8
         --enable-cache-report --enable-metrics --chat-template '{TEMPLATE}'
@@ -163,6 +177,7 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "vllm-prefill": with_render_routes,
     "vllm-decode": partial(vllm, "NixlConnector", "kv_consumer"),
     "vllm-doomed": partial(vllm, "NixlConnector", "kv_consumer"),
+    "vllm-deepseek": vllm_deepseek,
     "sglang-prefill": partial(sglang, "prefill"),
     "sglang-decode": partial(sglang, "decode"),
     "sglang-unsplit": partial(sglang, "null"),
