@@ -70,8 +70,8 @@ class Case:
     strikes: tuple[Strike, ...] = ()
 
     @property
-    def faults(self):
-        return [strike for strike in self.strikes if strike.kind != "hang_up"]
+    def stalls(self):
+        return any(strike.kind == "stall" for strike in self.strikes)
 
     @property
     def undisturbed(self):

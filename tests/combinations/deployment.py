@@ -44,7 +44,7 @@ class Deployment(AsyncExitStack):
     def __init__(self, case):
         super().__init__()
         self.case = case
-        self.apps, self.engines = [], []
+        self.apps, self.engines, self._given = [], [], []
 
     async def open(self):
         case = self.case
@@ -61,10 +61,15 @@ class Deployment(AsyncExitStack):
             if case.region != "none":
                 settings |= {"region": name, "regions": regions, "region_keys": ["a-secret-of-the-regions"]}
             self.apps.append(await self.enter_async_context(App(Settings(**settings))))
+            self._given.append(settings)
             if name == home:
                 self.serving = engines
         self.entry = f"http://127.0.0.1:{ports['entry']}"
         await eventually(self._is_ready)
+
+    async def shorten_deadlines(self):
+        for app, settings in zip(self.apps, self._given, strict=True):
+            await app.reload(Settings(**settings | _SHORT_DEADLINES))
 
     async def engine(self, role):
         settings = {"shared_dir": str(self.folder), "answer_tokens": 24} | MODELS[self.case.model]
@@ -79,11 +84,11 @@ class Deployment(AsyncExitStack):
             "admin_port": 0,
             "probe_interval_s": 0.25,
             "outage_wait_s": 0.3,
-            "max_wait_s": 5,
+            "probe_timeout_s": 10,
+            "max_wait_s": 10,
             "tenants": {"acme": {"keys": [KEY]}},
             "prices": {"*": {"input": 1, "cached_input": 0.1, "output": 4}},
         }
-        settings |= _SHORT_DEADLINES if "stall" in kinds else {}
         settings |= {"keep_alive_s": _KEEP_ALIVE_S} if "late_json" in kinds else {}
         if case.mode == "whole":
             return settings | {"unsplit": [engine.url for engine in engines]}

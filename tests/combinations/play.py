@@ -37,6 +37,8 @@ async def play(case):
         await site.open()
         seen = Seen(*await _ask_directly(site))
         await _lead_up(site)
+        if case.stalls:
+            await site.shorten_deadlines()
         computed_before, tasks = _computed(site), []
         saboteur = Saboteur(case, site.serving, tasks)
         try:

@@ -21,7 +21,7 @@ async def check(case):
     if case.warm:  # What is cached depends on routing, so only a second run can tell.
         twin = await play(case.undisturbed) if seen.strikes else seen
         right = right._replace(cached=_billed(twin).cached if twin.records else 0)
-    return list(_broken(case, seen, right)), seen.features | {_outcome(seen)}
+    return list(broken(case, seen, right)), seen.features | {_outcome(seen)}
 
 
 async def check_all(cases, at_once=6):
@@ -30,10 +30,10 @@ async def check_all(cases, at_once=6):
 
     async def work():
         for case in waiting:
-            broken, taken = await check(case)
+            sentences, taken = await check(case)
             features.update(taken)
-            if broken:
-                failures.append((case, broken))
+            if sentences:
+                failures.append((case, sentences))
 
     await asyncio.gather(*(work() for _ in range(at_once)))
     return failures, features
@@ -45,7 +45,7 @@ def _outcome(seen):
     return "failed cleanly" if seen.status != 200 or b'"error":{' in seen.raw else "answered"
 
 
-def _broken(case, seen, right):
+def broken(case, seen, right):
     if seen.held:
         yield f"leak: still held are {sorted(seen.held)}"
     if seen.ending in ("hung", "cut"):
@@ -90,7 +90,7 @@ def _check_answer(case, seen, said):
 
 def _must_succeed(case, seen, said):
     """One fault is hidden if there is a spare, unless it breaks a stream that cannot be resumed."""
-    if any(strike.kind == "stall" for strike in case.strikes):
+    if case.stalls:
         return False  # Its short deadlines may also pass because the machine is busy.
     if not seen.strikes:
         return True
