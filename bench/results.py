@@ -3,9 +3,11 @@
 import argparse
 import gc
 import heapq
+import io
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -340,15 +342,18 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help=f"the folder that holds {AGENTS} and {MOONCAKE}")
     parser.add_argument("runs", type=Path, help="a file that keeps finished runs, so that none is made twice")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--rivals-only", action="store_true", help="make only the rivals' runs")
+    parser.add_argument(
+        "--rivals-only", action="store_true", help="make only the rivals' runs, and print no table"
+    )
     parser.add_argument("--plots", type=Path, help="a folder for the plots")
     args = parser.parse_args()
     gc.set_threshold(100_000)
     bench = Bench(args)
     try:
         for name in args.only:
-            print(f"## {name}: {SECTIONS[name].__doc__}\n")
-            SECTIONS[name](bench)
+            print(f"## {name}: {SECTIONS[name].__doc__}\n", flush=True)
+            with redirect_stdout(io.StringIO()) if args.rivals_only else nullcontext():
+                SECTIONS[name](bench)
     except WorkloadError as error:
         parser.error(str(error))
 

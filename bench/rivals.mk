@@ -1,5 +1,5 @@
 .PHONY: bench-rivals
 
-# make bench-rivals TRACE=coding-agents.jsonl ARGS='--speed 20 --no-capacity'
+# make bench-rivals TRACE=coding-agents.jsonl ARGS='--cases tier --seeds 1 2 3'
 bench-rivals: $(READY)
-	$(BIN)/python bench/rivals.py $(or $(TRACE),agents) $(ARGS)
+	$(BIN)/python -m bench.rivals $(or $(TRACE),agents) $(ARGS)

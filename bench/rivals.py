@@ -1,19 +1,24 @@
-"""Replays one workload through pdproxy, SMG and vllm-router, each on a fresh simulated reference fleet."""
+"""Replays a workload over real sockets through pdproxy, SMG and vllm-router, on fresh simulated engines."""
 
 import argparse
 import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 import aiohttp
 import uvloop
 
+from bench.tables import print_table
+from pdproxy.routing.settings import RoutingSettings
 from pdsim.engine import SimEngine
 from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, free_ports, running
 from pdsim.model.simulation import quantile
@@ -22,39 +27,104 @@ PACKAGES = ("smg==1.13.0", "vllm-router==0.1.17")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdproxy"
 VENV = CACHE / "-".join(("rivals", *(package.split("==")[1] for package in PACKAGES)))
 PREFILLS, DECODES = 8, 4
-PREFILL_CACHE_CHARACTERS = 686_000 * 4
+DECODE_KV_TOKENS = 1_370_000
+CHARACTERS_PER_TOKEN = 4
 # Every router finds the session under a name that it reads.
 SESSION_HEADERS = ("x-session-id", "x-smg-routing-key")
 
 
+@dataclass(frozen=True)
+class Case:
+    title: str
+    engine: str
+    load: int
+    routers: tuple[str, ...]
+    prefill_settings: dict = field(default_factory=dict)
+
+    @property
+    def cache_characters(self) -> int:
+        """What one prefill endpoint really holds. The rivals are told; pdproxy is not."""
+        return self.prefill_settings.get("host_kv_tokens", 686_000) * CHARACTERS_PER_TOKEN
+
+
+CASES = {
+    "tier": Case(
+        "vLLM reports 300,000 tokens and holds 1.6 million",
+        "vllm",
+        96,
+        ("pdproxy", "vllm-router-sticky", "smg"),
+        {"kv_tokens": 300_000, "host_kv_tokens": 1_600_000, "reports_tiers": False, "step_tokens": 8192},
+    ),
+    # vllm-router has no SGLang handshake. SMG's sticky policy stands in for it.
+    "sglang": Case("SGLang", "sglang", 72, ("pdproxy", "smg-sticky", "smg"), {"step_tokens": 8192}),
+    "overload": Case(
+        "vLLM, overloaded",
+        "vllm",
+        160,
+        ("pdproxy", "vllm-router-sticky", "vllm-router-programs", "smg"),
+        {"step_tokens": 8192},
+    ),
+}
+
+
 def pdproxy(disaggregate: str):
-    def command(speed: float, admin_port: int) -> list[str]:
-        flags = f"serve --disaggregate {disaggregate} --admin-port {admin_port}"
-        flags += f" --ttft-target {5 / speed} --tpot-target {0.05 / speed} --max-wait-s {60 / speed}"
+    def command(case: Case, speed: float, admin_port: int) -> list[str]:
+        # Its times keep their default length in the fleet's time.
+        usual = {name: RoutingSettings.model_fields[name].default for name in RoutingSettings.model_fields}
+        times = {name: usual[name] for name in usual if name.endswith(("_target", "_s"))} | {"max_wait_s": 60}
+        flags = f"serve --engine {case.engine} --disaggregate {disaggregate} --admin-port {admin_port}"
+        flags += "".join(f" --{name.replace('_', '-')} {seconds / speed}" for name, seconds in times.items())
         return [*PDPROXY, *flags.split()]
 
     return command
 
 
 def smg(policy_flags: str):
-    def command(speed: float, admin_port: int) -> list[str]:
+    def command(case: Case, speed: float, admin_port: int) -> list[str]:
         # Its timers keep their default length in the fleet's time, and its tree is as large as the caches.
-        flags = f"launch --pd-disaggregation --backend vllm --disable-tokenizer-autoload {policy_flags}"
+        flags = (
+            f"launch --pd-disaggregation --backend {case.engine} --disable-tokenizer-autoload {policy_flags}"
+        )
         flags += f" --load-monitor-interval {_scaled(10, speed)} --worker-warmup-secs {_scaled(60, speed)}"
         flags += f" --eviction-interval-secs {_scaled(60, speed)}"
-        flags += f" --max-tree-size {PREFILLS * PREFILL_CACHE_CHARACTERS}"
+        flags += f" --max-tree-size {PREFILLS * case.cache_characters}"
         return [installed("smg"), *flags.split(), *_common(admin_port)]
 
     return command
 
 
-def vllm_router(policy_flags: str):
-    def command(speed: float, admin_port: int) -> list[str]:
+def vllm_router(policy_flags: str, *, programs: bool = False):
+    def command(case: Case, speed: float, admin_port: int) -> list[str]:
         flags = f"--vllm-pd-disaggregation {policy_flags} --eviction-interval-secs {_scaled(120, speed)}"
-        flags += f" --max-tree-size {PREFILL_CACHE_CHARACTERS}"
-        return [installed("vllm-router"), *flags.split(), *_common(admin_port)]
+        flags += f" --max-tree-size {case.cache_characters}"
+        more = _program_scheduling(speed) if programs else []
+        return [installed("vllm-router"), *flags.split(), *more, *_common(admin_port)]
 
     return command
+
+
+def _program_scheduling(speed: float) -> list[str]:
+    """Set up as its documentation advises, with sessions that keep their place across a tool call.
+
+    It admits sessions by decode's capacity. So that it also protects prefill's caches, each decode endpoint
+    is limited to its share of the 64 sessions that those hold.
+    """
+    seconds = {
+        "metrics_interval_seconds": 1,
+        "queue_timeout_seconds": 600,
+        "force_resume_timeout_seconds": 300,
+        "paused_retention_ttl_seconds": 1800,
+        "max_acting_ttl_seconds": 60,
+    }
+    config = {name: value / speed for name, value in seconds.items()} | {
+        "program_scheduling_enable_key": "auto",
+        "token_capacity_per_dp_rank": DECODE_KV_TOKENS,
+        "max_active_programs_per_target": 64 // DECODES,
+        "enable_batch_gain_admission": False,
+        "global_queue": True,
+        "pd": {"automatic_ttl": True, "ttl_online": True, "prefill_kv_window_seconds": 10 / speed},
+    }
+    return ["--enable-program-scheduling", "--program-scheduling-config-json", json.dumps(config)]
 
 
 ROUTERS = {
@@ -65,6 +135,7 @@ ROUTERS = {
     "vllm-router-cache": vllm_router("--policy cache_aware"),
     "vllm-router-hash": vllm_router("--policy consistent_hash"),
     "vllm-router-sticky": vllm_router("--policy sticky_least_loaded"),
+    "vllm-router-programs": vllm_router("--policy sticky_least_loaded", programs=True),
 }
 
 
@@ -86,7 +157,7 @@ def installed(program: str) -> str:
     return str(VENV / "bin" / program)
 
 
-async def measure(router: str, seed: int, args: argparse.Namespace) -> dict:
+async def measure(case: Case, router: str, seed: int, args: argparse.Namespace) -> dict:
     # Decode passes on prefill's cached count, as current vLLM does.
     settings = {"speed": args.speed, "carries_cached": True, "log_size": 0}
     # Large blocks and a dozen tokens an event keep the simulation cheap.
@@ -94,22 +165,23 @@ async def measure(router: str, seed: int, args: argparse.Namespace) -> dict:
     async with AsyncExitStack() as stack:
         engines = [
             await stack.enter_async_context(
-                SimEngine("vllm", role, reports_capacity=args.capacity, **settings)
+                SimEngine(case.engine, role, reports_capacity=args.capacity, **settings, **more)
             )
-            for role in ["prefill"] * PREFILLS + ["decode"] * DECODES
+            for role, more in [("prefill", case.prefill_settings)] * PREFILLS + [("decode", {})] * DECODES
         ]
         port, admin_port = free_ports(0, 0)
         url = f"http://{LOOPBACK}:{port}"
-        command = [*ROUTERS[router](args.speed, admin_port), "--host", LOOPBACK, "--port", str(port)]
+        command = [*ROUTERS[router](case, args.speed, admin_port), "--host", LOOPBACK, "--port", str(port)]
         if router.startswith("smg"):
             await stack.enter_async_context(running(command, f"{url}/liveness"))
-            await _register_with_smg(url, engines)
+            await _register_with_smg(url, engines, case.engine)
         else:
             command += [word for engine in engines for word in (f"--{engine.role}", engine.url)]
             ready = "/ready" if router.startswith("pdproxy") else "/readiness"
             await stack.enter_async_context(running(command, url + ready))
-        replay = asyncio.create_task(_replay(url, seed, args))
-        lag_s = await _timer_lag_p99_s(replay) * args.speed
+        async with asyncio.TaskGroup() as group:
+            replay = group.create_task(_replay(url, args.load or case.load, seed, args))
+            lag_s = await _timer_lag_p99_s(replay) * args.speed
         result = await replay | {"engine_lag_p99_s": lag_s}
 
     def total(counter: str) -> int:
@@ -136,12 +208,17 @@ async def _timer_lag_p99_s(until: asyncio.Task) -> float:
     return quantile(sorted(lags_s), 0.99)
 
 
-async def _register_with_smg(url: str, engines: list[SimEngine]) -> None:
+async def _register_with_smg(url: str, engines: list[SimEngine], kind: str) -> None:
     """SMG's flags cannot name the KV connector, and without it SMG has decode compute every prompt again."""
     async with aiohttp.ClientSession(url, raise_for_status=True) as client, asyncio.timeout(60):
         for engine in engines:
-            spec = {"url": engine.url, "worker_type": engine.role, "runtime_type": "vllm"}
-            await client.post("/workers", json=spec | {"kv_connector": "NixlConnector"})
+            spec = {"url": engine.url, "worker_type": engine.role, "runtime_type": kind}
+            spec |= (
+                {"kv_connector": "NixlConnector"}
+                if kind == "vllm"
+                else {"bootstrap_port": engine.bootstrap_port}
+            )
+            await client.post("/workers", json=spec)
         while True:
             workers = (await (await client.get("/workers")).json())["workers"]
             if sum(worker["is_healthy"] for worker in workers) == len(engines):
@@ -149,11 +226,11 @@ async def _register_with_smg(url: str, engines: list[SimEngine]) -> None:
             await asyncio.sleep(0.2)
 
 
-async def _replay(url: str, seed: int, args: argparse.Namespace) -> dict:
+async def _replay(url: str, load: float, seed: int, args: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        flags = f"--url {url} --model sim --seed {seed} --speed {args.speed} --load {args.load}"
-        flags += f" --duration {args.duration} --warm-up {args.duration / 4}"
+        flags = f"--url {url} --model sim --seed {seed} --speed {args.speed} --load {load} --retries 10"
+        flags += f" --duration {args.duration} --warm-up {args.duration / 3}"
         flags += (
             "".join(f" --session-header {name}" for name in SESSION_HEADERS)
             if args.sessions
@@ -166,58 +243,62 @@ async def _replay(url: str, seed: int, args: argparse.Namespace) -> dict:
         return json.loads(report.read_text())
 
 
-def row(result: dict) -> str:
-    times = [result[f"ttft_{name}_s"] for name in ("p50", "p90", "p99", "max")]
-    cells = [result["router"], result["seed"], result["requests"], sum(result["failures"].values())]
-    cells += [f"{result['attainment']:.1%}", f"{result['cache_hits']:.1%}"]
-    cells += ["never" if seconds is None else f"{seconds:.1f}" for seconds in times]
-    cells += [
-        f"{(result['tpot_p90_s'] or 0) * 1000:.0f}",
-        f"{max(result['client_lag_p99_s'], result['engine_lag_p99_s']):.2f}",
+def row(case: Case, router: str, args: argparse.Namespace) -> list:
+    results = []
+    for seed in args.seeds:
+        try:
+            results.append(uvloop.run(measure(case, router, seed, args)))
+        except* LaunchError as problems:
+            sys.exit(f"{router}: {problems.exceptions[0]}")
+        if args.jsonl:
+            with args.jsonl.open("a") as file:
+                conditions = {"case": case.title, "capacity": args.capacity, "sessions": args.sessions}
+                print(json.dumps(results[-1] | conditions), file=file)
+
+    def mean(name: str) -> float:
+        return fmean(math.inf if result[name] is None else result[name] for result in results)
+
+    times = [mean(f"ttft_{name}_s") for name in ("p50", "p99", "max")]
+    return [
+        f"{case.title}, {args.load or case.load:g} conversations",
+        f"`{router}`",
+        f"{mean('attainment'):.1%}",
+        f"{mean('served_per_s'):.2f}",
+        f"{mean('cache_hits'):.1%}",
+        *("never" if seconds == math.inf else f"{seconds:.1f}" for seconds in times),
+        sum(sum(result["failures"].values()) for result in results),
+        f"{max(mean('client_lag_p99_s'), mean('engine_lag_p99_s')):.2f}",
     ]
-    return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", help="a trace file or a built-in workload")
-    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
-    parser.add_argument("--load", type=float, default=64)
-    parser.add_argument("--duration", type=float, default=2400, help="seconds of fleet time")
-    parser.add_argument("--speed", type=float, default=20)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
-    parser.add_argument(
-        "--no-capacity", dest="capacity", action="store_false", help="engines hide their KV size"
-    )
-    parser.add_argument("--no-sessions", dest="sessions", action="store_false", help="send no session header")
-    parser.add_argument("--jsonl", type=Path, help="append each run's figures here")
+    add = parser.add_argument
+    add("workload", help="a trace file or a built-in workload")
+    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--routers", nargs="+", choices=ROUTERS, help="by default, those that suit each case")
+    add("--load", type=float, help="by default, each case's own")
+    add("--duration", type=float, default=1080, help="seconds of fleet time; the first third is not counted")
+    add("--speed", type=float, default=20)
+    add("--seeds", nargs="+", type=int, default=[1])
+    add("--no-capacity", dest="capacity", action="store_false", help="engines hide their KV size")
+    add("--no-sessions", dest="sessions", action="store_false", help="send no session header")
+    add("--jsonl", type=Path, help="append each run's figures here")
     args = parser.parse_args()
     columns = [
+        "Engines",
         "Router",
-        "Seed",
-        "Requests",
-        "Failed",
         "In target",
+        "Requests/s",
         "Cache hits",
-        "TTFT p50, s",
-        "p90",
+        "TTFT p50 (s)",
         "p99",
-        "max",
+        "Max",
+        "Failed",
     ]
-    columns += ["TPOT p90, ms", "Timer lag p99, s"]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
-    for seed in args.seeds:
-        for router in args.routers:
-            try:
-                result = uvloop.run(measure(router, seed, args))
-            except LaunchError as problem:
-                sys.exit(f"{router}: {problem}")
-            print(row(result), flush=True)
-            if args.jsonl:
-                with args.jsonl.open("a") as file:
-                    print(
-                        json.dumps(result | {"capacity": args.capacity, "sessions": args.sessions}), file=file
-                    )
+    cases = [CASES[name] for name in args.cases]
+    rows = (row(case, router, args) for case in cases for router in args.routers or case.routers)
+    print_table([*columns, "Timer lag p99 (s)"], rows)
 
 
 if __name__ == "__main__":
