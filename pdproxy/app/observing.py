@@ -1,20 +1,24 @@
 """Wires up what an operator sees: the request log, the metrics, the status page and the spans."""
 
+import secrets
+import socket
+import time
 from contextlib import AsyncExitStack
-from time import monotonic
 from typing import TYPE_CHECKING
 
+import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
-from pdproxy.apis.rawjson import dumps
-from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.observe import page
 from pdproxy.observe.activity import Activity
+from pdproxy.observe.fleet_view import FleetView
 from pdproxy.observe.gauges import FLEET_WIDE
-from pdproxy.observe.logs import log_request
+from pdproxy.observe.mailbox import Member
 from pdproxy.observe.merge import MergedMetrics
+from pdproxy.observe.request_log import log_request
+from pdproxy.observe.search import Search
 
 if TYPE_CHECKING:
     from pdproxy.app.replica import App
@@ -30,6 +34,7 @@ async def start_observing(app: "App", stack: AsyncExitStack) -> None:
 
 async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
     app.observers.append(app.metrics.observe)
+    app.on_reload.append(lambda settings: app.metrics.tenants.keep_only(settings.tenants))
     registry = app.registry
     merged = None
     if app.worker is not None:
@@ -47,21 +52,35 @@ async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
 
 
 def _serve_page(app: "App", stack: AsyncExitStack) -> None:
-    activity = Activity()
+    process_id, worker = secrets.token_hex(8), app.worker
+    activity = Activity(process_id, lambda: app.clients.open_records())
     app.observers.append(activity.observe)
-    tasks = Tasks()
-    tasks.keep_running(activity.run, "activity")
-    stack.push_async_callback(tasks.close)
+    view = FleetView(activity, app.state, app.ledgers)
+
+    async def join_fleet() -> None:
+        address = f"{socket.gethostname()}:{app.port}"
+        replica, number = (worker.folder.name, worker.number) if worker else (process_id, None)
+        await view.start(Member(process_id, replica, address, number, time.time()), worker and worker.folder)
 
     async def get_page(request: web.Request) -> web.Response:
         body, headers = page.document()
         return web.Response(body=body, headers=headers)
 
     async def get_activity(request: web.Request) -> web.Response:
-        return web.Response(body=dumps(activity.describe(monotonic())), content_type="application/json")
+        return _json(await view.overview())
 
+    async def get_requests(request: web.Request) -> web.Response:
+        return _json(await view.find(Search.of(request.query)))
+
+    stack.push_async_callback(view.close)
+    app.on_listening.append(join_fleet)
     app.admin.router.add_get("/", get_page)
     app.admin.router.add_get("/admin/activity", get_activity)
+    app.admin.router.add_get("/admin/requests", get_requests)
+
+
+def _json(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
 def _trace(app: "App", stack: AsyncExitStack, url: str) -> None:

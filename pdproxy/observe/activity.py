@@ -1,118 +1,144 @@
-"""This replica's latest requests and its last minutes, for the status page."""
+"""What this process remembers of its requests. Every part of it has a fixed size."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 
-from pdproxy.flow.report import Report
+from msgspec import Struct
+from msgspec.structs import replace
 
-STEP_S = 5.0
-_STEPS = 120
-_KEPT_REQUESTS = 500
-_SHOWN_REQUESTS = 100
-_SUMMARY_S = 300.0
+from pdproxy.flow.record import AccessRecord
+from pdproxy.observe.rows import Row, make_row
+from pdproxy.observe.search import Search, is_troubled
+from pdproxy.observe.tally import Tally
+from pdproxy.observe.timeline import STEP_S, Step, Steps, step_at, without_old
+
+KEPT_REQUESTS = 5000
+KEPT_TROUBLED = 1000
+"""Errors and retries are also kept apart, or a busy replica would forget them before anybody looked."""
+_HANDED_OVER = 2000
+_SEARCHED_PER_TURN = 500
+_NOT_TRAFFIC = ("/v1/models", "other")
 
 
-class _Step(NamedTuple):
-    """A stretch of time. The counts are exact; the rest comes from the last requests in it."""
+class Found(Struct):
+    rows: list[Row]
+    matches: int
+    searched: int
+    complete_for_s: float | None
+    """Every request that ended this recently was searched. None if nothing has been forgotten yet."""
 
-    requests_per_s: float
-    output_tokens_per_s: float
-    ttft_p90_s: float | None
-    tpot_p90_s: float | None
-    hit_ratio: float | None
+
+class Handover(Struct, tag="handover"):
+    """What a replica that is shutting down leaves with another, so that its requests can still be found."""
+
+    now: float
+    steps: dict[str, Steps]
+    rows: list[Row]
 
 
 class Activity:
-    def __init__(self) -> None:
-        self._latest: deque[Report] = deque(maxlen=_KEPT_REQUESTS)
-        self._troubled: deque[Report] = deque(maxlen=_SHOWN_REQUESTS)
-        """Kept apart, since on a busy replica they would be gone before anybody looked."""
-        self._steps: deque[_Step] = deque(maxlen=_STEPS)
-        self._step_began_at = time.monotonic()
-        self._requests = self._output_tokens = 0
+    def __init__(self, process_id: str, open_records: Callable[[], Iterable[AccessRecord]]) -> None:
+        """`open_records` makes a record for each open request as it is iterated, oldest first."""
+        self.name = ""
+        self._id = process_id
+        self._open_records = open_records
+        self._latest: deque[AccessRecord] = deque(maxlen=KEPT_REQUESTS)
+        self._troubled: deque[AccessRecord] = deque(maxlen=KEPT_TROUBLED)
+        self._steps: Steps = {}
+        self._step: Step = {}
+        self._step_number = 0
+        self._inherited_steps: dict[str, Steps] = {}
+        self._inherited: list[tuple[float, Row]] = []
+        """The requests of replicas that have shut down, each with the time of its end, newest first."""
 
-    def observe(self, report: Report) -> None:
-        if report.outcome != "ok" or report.retries or report.anomalies:
-            self._troubled.append(report)
-        if report.route not in ("/v1/models", "other"):
-            self._latest.append(report)
-            self._requests += 1
-            self._output_tokens += report.usage.output or 0
+    def observe(self, record: AccessRecord) -> None:
+        if is_troubled(record):
+            self._troubled.append(record)
+        if record.route in _NOT_TRAFFIC:
+            return
+        self._latest.append(record)
+        if (number := step_at(time.time())) != self._step_number:
+            self._steps = without_old(self._steps, number)
+            self._step_number, self._step = number, self._steps.setdefault(number, {})
+        if (tally := self._step.get(record.pool)) is None:
+            tally = self._step[record.pool] = Tally()
+        tally.count(record)
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(STEP_S)
-            self.end_step(time.monotonic())
-
-    def end_step(self, now: float) -> None:
-        self._steps.append(self._step(now))
-        self._step_began_at, self._requests, self._output_tokens = now, 0, 0
-
-    def describe(self, now: float) -> dict[str, Any]:
-        """The answer to /admin/activity. The newest request comes first, and the newest step last."""
-        steps = list(self._steps) or [self._step(now)]
-        recent = [report for report in self._latest if report.ended_at > now - _SUMMARY_S]
+    def steps(self, known: dict[str, int], their_now: float) -> dict[str, Steps]:
+        """The steps that the asker lacks, by the process that counted them, and numbered by its clock."""
+        now = time.time()
         return {
-            "summary": _summary(recent),
-            "history": {"step_s": STEP_S, **dict(zip(_Step._fields, zip(*steps, strict=True), strict=True))},
-            "requests": [_row(report, now) for report in islice(reversed(self._latest), _SHOWN_REQUESTS)],
-            "troubled": [_row(report, now) for report in reversed(self._troubled)],
+            origin: {
+                number: step
+                for number, step in _shifted(without_old(steps, step_at(now)), their_now - now).items()
+                if number >= known.get(origin, 0)
+            }
+            for origin, steps in {self._id: self._steps, **self._inherited_steps}.items()
         }
 
-    def _step(self, now: float) -> _Step:
-        reports = list(islice(reversed(self._latest), self._requests))
-        seconds = max(1.0, now - self._step_began_at)
-        return _Step(
-            self._requests / seconds,
-            self._output_tokens / seconds,
-            _quantiles(report.ttft_s for report in reports)["p90"],
-            _quantiles(report.tpot_s for report in reports)["p90"],
-            _hit_ratio(reports),
-        )
+    def latest(self, limit: int) -> list[Row]:
+        return self._newest(self._latest, self._inherited, limit)
+
+    def troubled(self, limit: int) -> list[Row]:
+        return self._newest(self._troubled, (each for each in self._inherited if is_troubled(each[1])), limit)
+
+    def longest_open(self, limit: int) -> list[Row]:
+        return [make_row(record, self.name, 0.0) for record in islice(self._open_records(), limit)]
+
+    async def find(self, search: Search, limit: int) -> Found:
+        """It gives other tasks a turn as it goes."""
+        now, full = time.monotonic(), len(self._latest) == KEPT_REQUESTS
+        complete_for_s = now - self._latest[0].ended_at if full else None
+        kept = {id(each): each for each in chain(self._troubled, self._latest)}.values()
+        ended_at = {id(row): at for at, row in self._inherited}
+        requests = chain[AccessRecord | Row](self._open_records(), kept, [row for _, row in self._inherited])
+        found, searched = [], 0
+        for searched, request in enumerate(requests, 1):
+            if search.matches(request):
+                at = ended_at[id(request)] if isinstance(request, Row) else request.ended_at
+                found.append((search.is_exact(request), at, request))
+            if searched % _SEARCHED_PER_TURN == 0:
+                await asyncio.sleep(0)
+        found.sort(key=lambda each: each[:2], reverse=True)
+        rows = [self._row(request, at, now) for _, at, request in found[:limit]]
+        return Found(rows, len(found), searched, complete_for_s)
+
+    def hand_over(self) -> Handover:
+        rows = self.latest(_HANDED_OVER)
+        listed = {row.key for row in rows}
+        rows += (row for row in self.troubled(KEPT_TROUBLED) if row.key not in listed)
+        return Handover(time.time(), self.steps({}, time.time()), rows)
+
+    def inherit(self, handover: Handover) -> None:
+        now, wall_now = time.monotonic(), time.time()
+        theirs = {origin: _shifted(each, wall_now - handover.now) for origin, each in handover.steps.items()}
+        self._inherited_steps = {
+            origin: recent
+            for origin, steps in (self._inherited_steps | theirs).items()
+            if (recent := without_old(steps, step_at(wall_now)))
+        }
+        rows = self._inherited + [(now - row.age_s, row) for row in handover.rows]
+        self._inherited = sorted(rows, key=lambda each: each[0], reverse=True)[:KEPT_REQUESTS]
+
+    def _newest(
+        self, own: deque[AccessRecord], inherited: Iterable[tuple[float, Row]], limit: int
+    ) -> list[Row]:
+        now = time.monotonic()
+        both: list[tuple[float, AccessRecord | Row]] = [*islice(inherited, limit)]
+        both += ((record.ended_at, record) for record in islice(reversed(own), limit))
+        both.sort(key=lambda each: each[0], reverse=True)
+        return [self._row(request, at, now) for at, request in both[:limit]]
+
+    def _row(self, request: AccessRecord | Row, ended_at: float, now: float) -> Row:
+        if isinstance(request, Row):
+            return replace(request, age_s=now - ended_at)
+        return make_row(request, self.name, now)
 
 
-def _summary(reports: Sequence[Report]) -> dict[str, Any]:
-    phases = [phases_s for report in reports if (phases_s := report.phases_s)]
-    means = [sum(column) / len(phases) for column in zip(*phases, strict=True)]
-    return {
-        "requests": len(reports),
-        "failed": sum(report.outcome not in ("ok", "client_closed") for report in reports),
-        "with_session": sum(report.session is not None for report in reports),
-        "ttft_s": _quantiles(report.ttft_s for report in reports),
-        "tpot_s": _quantiles(report.tpot_s for report in reports),
-        "mean_phases_s": dict(zip(("waiting", "prefill", "handover"), means, strict=False)),
-        "hit_ratio": _hit_ratio(reports),
-    }
-
-
-def _quantiles(values: Iterable[float | None]) -> dict[str, float | None]:
-    known = sorted(value for value in values if value is not None)
-    return {f"p{share}": known[len(known) * share // 100] if known else None for share in (50, 90, 99)}
-
-
-def _hit_ratio(reports: Sequence[Report]) -> float | None:
-    prompt = sum(report.usage.prompt or 0 for report in reports)
-    return sum(report.usage.cached or 0 for report in reports) / prompt if prompt else None
-
-
-_COPIED = (
-    *("route", "status", "outcome", "tenant", "pool", "model", "session", "prefill", "decode", "mode"),
-    *("placement", "slices", "retries", "resumes", "anomalies", "from_region", "to_region"),
-    *("expected_cached_tokens", "usage_is_estimate", "ttft_s", "phases_s", "tpot_s"),
-)
-
-
-def _row(report: Report, now: float) -> dict[str, Any]:
-    return {
-        "request_id": report.id,
-        "age_s": now - report.ended_at,
-        "duration_s": report.ended_at - report.arrived_at,
-        "prompt_tokens": report.usage.prompt,
-        "cached_tokens": report.usage.cached,
-        "output_tokens": report.usage.output,
-        **{name: getattr(report, name) for name in _COPIED},
-    }
+def _shifted(steps: Steps, seconds: float) -> Steps:
+    """The steps as a clock that is this far ahead numbers them. A few seconds are a message's delay."""
+    shift = int(seconds / STEP_S)
+    return {number + shift: step for number, step in steps.items()}

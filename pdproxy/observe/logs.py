@@ -14,14 +14,8 @@ from typing import Any, BinaryIO
 import orjson
 import structlog
 
-from pdproxy.flow.report import Report
-
 _MAX_WAITING_LINES = 50_000
 _FLUSH_EVERY_S = 0.05
-_ONLY_IF_SET = (
-    *("tenant", "slices", "retries", "resumes", "anomalies", "usage_is_estimate"),
-    *("trace_id", "from_region", "to_region"),
-)
 
 log = structlog.get_logger()
 
@@ -32,7 +26,7 @@ class LineWriter:
     def __init__(self, file: BinaryIO, *, shared: bool = False) -> None:
         """With `shared`, other processes write to the same file, and must not cut into a line."""
         self._batch_bytes = select.PIPE_BUF if shared else sys.maxsize  # A pipe keeps this much together.
-        self._no_room = self._unwritten = 0  # A count for each thread.
+        self._no_room = self._unwritten = 0  # Each thread updates only one of these.
         self._file = file
         self._lines: deque[bytes] = deque()
         self._closing = False
@@ -80,20 +74,20 @@ class LineWriter:
 
 
 _writer: LineWriter | None = None
-_logs_requests = False
+_logs_info = True
 
 
 class _Bridge(logging.Handler):
-    """Libraries' warnings, in the same form as ours."""
+    """Writes the warnings of libraries in the same form as our own lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
         log.warning("library", source=record.name, message=record.getMessage(), exc_info=record.exc_info)
 
 
 def configure(level: str, *, shared: bool = False) -> LineWriter:
-    global _writer, _logs_requests
+    global _writer, _logs_info
     _writer = LineWriter(open(sys.stderr.fileno(), "wb", buffering=0, closefd=False), shared=shared)  # noqa: SIM115
-    _logs_requests = level in ("debug", "info")
+    _logs_info = level in ("debug", "info")
     _configure(level, _writer, cache=True)
     return _writer
 
@@ -138,35 +132,13 @@ def _encodable(value: Any) -> Any:
     return value
 
 
-def log_request(report: Report) -> None:
-    usage, ttft_s = report.usage, report.ttft_s
-    line: dict[str, Any] = {
-        "time": datetime.now(UTC),
-        "level": "info",
-        "event": "request",
-        "request_id": report.id,
-        "route": report.route,
-        "status": report.status,
-        "outcome": report.outcome,
-        "pool": report.pool,
-        "model": report.model,
-        "session": report.session,
-        "stream": report.stream,
-        "prefill": report.prefill,
-        "decode": report.decode,
-        "mode": report.mode,
-        "placement": report.placement,
-        "prompt_tokens": usage.prompt,
-        "cached_tokens": usage.cached,
-        "output_tokens": usage.output,
-        "waited_ms": int(report.waited_s * 1000),
-        "ttft_ms": None if ttft_s is None else int(ttft_s * 1000),
-        "duration_ms": int((report.ended_at - report.arrived_at) * 1000),
-    }
-    for name in _ONLY_IF_SET:
-        if value := getattr(report, name):
-            line[name] = value
+def logs_requests() -> bool:
+    return _logs_info
+
+
+def write_info(line: dict[str, Any]) -> None:
+    """Write a line that has its own time, level and event. Through structlog it would cost twice as much."""
     if _writer is None:
         log.info(**line)
-    elif _logs_requests:
-        _writer.write(_encode(line))  # By way of structlog, the line costs twice as much.
+    else:
+        _writer.write(_encode(line))

@@ -6,16 +6,20 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pdproxy.flow.report import Report
+from pdproxy.flow.record import AccessRecord
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
 from pdproxy.observe.gauges import gauges
-from pdproxy.observe.instruments import Counter, Histogram, Labels
+from pdproxy.observe.instruments import BoundedLabel, Counter, Histogram, Labels
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _MODEL = ("pool", "model")
 _KIND = ("pool", "kind")
+_TENANT_SECONDS = (0.25, 0.5, 1, 2, 5, 10, 30, 60)
+MAX_TENANTS = 200
+MAX_MODELS = 200
+"""Engines can load any number of adapters, and each is a model."""
 
 
 class Metrics(Collector):
@@ -49,65 +53,87 @@ class Metrics(Collector):
         self.phases = histogram("ttft_phase_seconds", "The parts of that time.", labels=("pool", "phase"))
         self.tpot = histogram("tpot_seconds", "A stream's mean time per output token.", _TOKEN_SECONDS)
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.")
+        self.tenant_requests = counter("tenant_requests", "A tenant's ended requests.", ("tenant", "outcome"))
+        self.tenant_tokens = counter("tenant_tokens", "The tokens charged to a tenant.", ("tenant", "kind"))
+        self.tenant_ttft = histogram(
+            "tenant_ttft_seconds",
+            "The time to first token of a tenant's streams.",
+            _TENANT_SECONDS,
+            ("tenant",),
+        )
+        self.tenants, self._models = BoundedLabel(MAX_TENANTS), BoundedLabel(MAX_MODELS)
 
     def counter(self, name: str, description: str, labels: Labels) -> Counter:
         self._instruments.append(counter := Counter(f"pdproxy_{name}", description, labels))
         return counter
 
-    def observe(self, report: Report) -> None:
-        pool, model = report.pool, (report.pool, report.model)
-        self.requests.add((*model, report.route, str(report.status), report.outcome))
-        if report.outcome not in ("ok", "client_closed"):
-            self.refusals.add((pool, report.outcome))
-        if report.mode:
-            self.placements.add((pool, report.mode, report.placement))
-            self._observe_times(report, model)
-            self._observe_tokens(report, model)
-            self._observe_detours(report, pool)
+    def observe(self, record: AccessRecord) -> None:
+        pool, model = record.pool, (record.pool, self._models(record.model))
+        self.requests.add((*model, record.route, str(record.status), record.outcome))
+        if record.outcome not in ("ok", "client_closed"):
+            self.refusals.add((pool, record.outcome))
+        if record.tenant and not record.from_region:  # The region that sent it counts it.
+            self._observe_tenant(record)
+        if record.mode:
+            self.placements.add((pool, record.mode, record.placement))
+            self._observe_times(record, model)
+            self._observe_tokens(record, model)
+            self._observe_detours(record, pool)
 
-    def _observe_times(self, report: Report, model: Labels) -> None:
-        self.duration.observe(model, report.ended_at - report.arrived_at)
-        if report.first_token_at is None:
+    def _observe_tenant(self, record: AccessRecord) -> None:
+        tenant, charge = self.tenants(record.tenant), record.charge
+        self.tenant_requests.add((tenant, record.outcome))
+        self.tenant_tokens.add((tenant, "prompt"), charge.input_tokens)
+        self.tenant_tokens.add((tenant, "cached"), charge.cached_tokens)
+        self.tenant_tokens.add((tenant, "output"), charge.output_tokens)
+        if (ttft_s := record.ttft_s) is not None:
+            self.tenant_ttft.observe((tenant,), ttft_s)
+
+    def _observe_times(self, record: AccessRecord, model: Labels) -> None:
+        self.duration.observe(model, record.ended_at - record.arrived_at)
+        if record.first_token_at is None:
             return
-        self.ttft.observe(model, report.first_token_at - report.arrived_at)
-        if phases_s := report.phases_s:
-            self.phases.observe((report.pool, "waiting"), phases_s[0])
-            self.phases.observe((report.pool, "prefill"), phases_s[1])
-            self.phases.observe((report.pool, "handover"), phases_s[2])
-        if (tpot_s := report.tpot_s) is not None:
+        self.ttft.observe(model, record.first_token_at - record.arrived_at)
+        if phases_s := record.phases_s:
+            self.phases.observe((record.pool, "waiting"), phases_s[0])
+            self.phases.observe((record.pool, "prefill"), phases_s[1])
+            self.phases.observe((record.pool, "handover"), phases_s[2])
+        if (tpot_s := record.tpot_s) is not None:
             self.tpot.observe(model, tpot_s)
 
-    def _observe_tokens(self, report: Report, model: Labels) -> None:
-        prompt, cached, _, output = report.usage
-        if not report.from_region:
+    def _observe_tokens(self, record: AccessRecord, model: Labels) -> None:
+        prompt, cached, _, output = record.usage
+        if not record.from_region:
             self.prompt_tokens.add(model, prompt or 0)
             self.cached_tokens.add(model, cached or 0)
             self.output_tokens.add(model, output or 0)
-        if prompt and report.prompt is not None and (cached is not None or not report.usage_is_estimate):
-            self._compare((report.pool, "prompt"), report.prompt.tokens, prompt)
+        if prompt and record.prompt is not None and (cached is not None or not record.usage_is_estimate):
+            self._compare((record.pool, "prompt"), record.prompt.tokens, prompt)
             # Some engines leave the count out when it is 0.
-            self._compare((report.pool, "cached"), report.expected_cached_tokens, cached or 0)
+            self._compare((record.pool, "cached"), record.expected_cached_tokens, cached or 0)
 
     def _compare(self, labels: Labels, predicted: int, reported: int) -> None:
         self.predicted.add(labels, predicted)
         self.reported.add(labels, reported)
         self.mispredicted.add(labels, abs(predicted - reported))
 
-    def _observe_detours(self, report: Report, pool: str) -> None:
-        if report.mode == "fallback":
-            self.fallbacks.add((pool, "no_handoff" if "no_handoff" in report.anomalies else "no_prefill"))
-        if report.slices:
-            self.slices.add((pool,), report.slices)
-        for cause in report.retries:
+    def _observe_detours(self, record: AccessRecord, pool: str) -> None:
+        if record.mode == "fallback":
+            self.fallbacks.add((pool, "no_handoff" if "no_handoff" in record.anomalies else "no_prefill"))
+        if record.slices:
+            self.slices.add((pool,), record.slices)
+        for cause in record.retries:
             self.retries.add((pool, cause))
-        for method in report.resumes:
+        for method in record.resumes:
             self.resumes.add((pool, method))
-        for kind in report.anomalies:
+        for kind in record.anomalies:
             self.anomalies.add((pool, kind))
 
     def collect(self) -> Iterator[Metric]:
         state, ledger = self._state(), self._ledgers.counters
         self.kv_events.keep_only({endpoint["url"] for endpoint in state["endpoints"]})
+        for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft):
+            of_tenants.keep_only(self.tenants)
         for instrument in self._instruments:
             yield instrument.collect()
         yield from gauges(state)

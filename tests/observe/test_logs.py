@@ -7,8 +7,10 @@ import select
 import threading
 from types import SimpleNamespace
 
-from pdproxy.flow.report import Report
+from pdproxy.flow.record import AccessRecord
 from pdproxy.observe import logs
+from pdproxy.observe.request_log import log_request
+from tests.observe.traffic import CHAT, chat
 from tests.support.rig import Rig, until
 
 
@@ -65,11 +67,39 @@ def test_a_request_is_one_line_of_json_whatever_its_id(monkeypatch):
     file = io.BytesIO()
     writer = logs.LineWriter(file)
     monkeypatch.setattr(logs, "_writer", writer)
-    monkeypatch.setattr(logs, "_logs_requests", True)
+    monkeypatch.setattr(logs, "_logs_info", True)
     for request_id in ('a"\n', "\udcff"):
-        logs.log_request(Report(request_id, "/v1/messages", 1.0, ended_at=1.5, retries=["busy"]))
+        log_request(AccessRecord(request_id, "/v1/messages", 1.0, ended_at=1.5, retries=["busy"]))
     writer.close()
     first, second = map(json.loads, file.getvalue().splitlines())
     assert (first["event"], first["request_id"], first["retries"]) == ("request", 'a"\n', ["busy"])
     assert (second["request_id"], second["status"], second["duration_ms"]) == ("\\udcff", 200, 500)
     assert "resumes" not in first
+
+
+async def test_a_line_says_who_called_where_the_time_went_and_which_endpoint_failed(monkeypatch):
+    lines = []
+    monkeypatch.setattr(logs, "write_info", lines.append)
+    headers = {"x-api-key": "secret-key", "x-session-id": "secret-session"}
+    async with Rig(api_keys=["secret-key"]) as rig:
+        for engine, fault in (
+            (rig.prefill, {"kind": "delay", "seconds": 0.2}),
+            (rig.decode, {"kind": "delay", "seconds": 0.2, "after_tokens": 2}),
+            (rig.decode, {"kind": "refuse", "status": 503}),
+        ):
+            engine.inject(**fault, path=CHAT)
+            await rig.post(CHAT, chat("a secret prompt"), headers)
+        await rig.get("/v1/nothing?key=secret", headers)
+        await until(lambda: len(lines) == 4)
+    slow_prefill, slow_decode, retried, unknown = lines
+    assert min(slow_prefill["phases_ms"]["prefill"], slow_decode["phases_ms"]["decode"]) >= 150
+    failed, second = retried["attempts"]
+    assert (failed["failed_endpoint"], failed["outcome"], failed["engine_status"]) == (
+        rig.decode.url,
+        "busy",
+        503,
+    )
+    assert (second["outcome"], "attempts" in slow_decode) == ("ok", False)
+    assert (unknown["status"], unknown["method"], unknown["path"]) == (404, "GET", "/v1/nothing")
+    assert {line["client"] for line in lines} == {"127.0.0.1"}
+    assert "secret" not in str(lines)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from pdproxy.observe import metrics
 from tests.observe.traffic import CHAT, admin, chat, families
 from tests.support.rig import Rig, until
 
@@ -94,10 +95,35 @@ async def test_clients_cannot_add_series():
         assert await series_after(range(2)) == await series_after(range(2, 12))
 
 
+async def test_each_tenant_has_its_own_series_up_to_a_limit_and_loses_them_when_it_is_removed(monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_TENANTS", 2)
+    tenants = {name: {"keys": [f"key-{name}"]} for name in "abcd"}
+    async with Rig(tenants=tenants) as rig:
+        for name in "aabcd":
+            await rig.post(CHAT, chat(), {"x-api-key": f"key-{name}"})
+        await rig.report()
+
+        async def requests():
+            (family,) = [each for each in await families(rig) if each.name == "pdproxy_tenant_requests"]
+            return {sample.labels["tenant"]: sample.value for sample in family.samples}
+
+        assert await requests() == {"a": 2, "b": 1, "(others)": 2}
+        assert await rig.metric("pdproxy_tenant_tokens_total", tenant="a", kind="output") == 16
+        assert await rig.metric("pdproxy_tenant_tokens_total") == sum(
+            sum(each.charge[:3]) for each in rig.reports
+        )
+        assert await rig.metric("pdproxy_tenant_ttft_seconds_count", tenant="b") == 1
+        kept = {name: rig.app.settings.tenants[name] for name in "bcd"}
+        await rig.app.reload(rig.app.settings.model_copy(update={"tenants": kept}))
+        await rig.post(CHAT, chat(), {"x-api-key": "key-d"})
+        await rig.report()
+        assert await requests() == {"b": 1, "d": 1, "(others)": 2}
+
+
 async def test_saturation_rises_with_the_work_that_waits_for_prefill():
     async def waiting(count):
         before = rig.app.state()["open_requests"]
-        requests.extend(rig.start(CHAT, chat(f"{before + n} " + "word " * 8000)) for n in range(count))
+        requests.extend(rig.start(CHAT, chat(f"{before + n} " + "word " * 16000)) for n in range(count))
         await until(lambda: rig.app.state()["queued_requests"] == before + count - 1)
         return await rig.metric("pdproxy_saturation_ratio", role="prefill")
 
@@ -106,9 +132,9 @@ async def test_saturation_rises_with_the_work_that_waits_for_prefill():
         assert await rig.metric("pdproxy_saturation_ratio") == 0
         held = rig.prefill.inject("hold", times=None, path=CHAT)
         few, many = await waiting(4), await waiting(12)
-        # 10,000 tokens each, at the 50,000 tokens per target that routing assumes at first.
-        assert few == pytest.approx(0.8, rel=0.3)
-        assert many == pytest.approx(3.2, rel=0.3)
+        # 20,000 tokens each, at the 50,000 tokens per target that routing assumes at first.
+        assert few == pytest.approx(1.6, rel=0.3)
+        assert many == pytest.approx(6.4, rel=0.3)
         assert rig.state_of(rig.prefill)["queued_requests"] == 15
         held.release.set()
         await asyncio.gather(*requests)
@@ -141,6 +167,6 @@ async def test_errors_outlast_the_requests_after_them():
         activity = await admin(rig, "/admin/activity")
         assert [row["request_id"] for row in activity["troubled"]] == ["bad"]
         assert {row["request_id"] for row in activity["requests"]} == {good.id}
-        assert (len(activity["requests"]), activity["summary"]["requests"]) == (100, 500)
-        assert activity["summary"]["ttft_s"]["p90"] == good.ttft_s
+        assert (len(activity["requests"]), activity["summary"]["requests"]) == (100, 1002)
+        assert activity["summary"]["ttft_s"]["p90"] == pytest.approx(good.ttft_s, rel=0.021)
         assert "secret" not in str(activity)

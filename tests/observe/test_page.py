@@ -7,8 +7,10 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+from tests.fleet.site import Site
 from tests.observe.browser import chromium
-from tests.observe.traffic import CHAT, admin, chat
+from tests.observe.traffic import CHAT, admin, chat, two_replicas
+from tests.support.redis import RedisServer
 from tests.support.rig import Rig
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -25,25 +27,27 @@ async def browser():
 
 
 @asynccontextmanager
-async def status_page(browser, rig, **options):
+async def status_page(browser, proxy, **options):
     """On the way out it checks that no script failed, no policy was broken, and nothing else was asked."""
+    admin_url = f"http://127.0.0.1:{proxy.app.admin_port}"
     page, errors, urls = await browser.new_page(**options), [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
     page.on("request", lambda request: urls.append(request.url))
     try:
-        await page.goto(rig.admin_url)
+        await page.goto(admin_url)
         yield page
     finally:
         await page.close()
     assert errors == []
-    assert {url.removeprefix(rig.admin_url) for url in urls} <= {"/", "/admin/state", "/admin/activity"}
+    paths = {url.removeprefix(admin_url).partition("?")[0] for url in urls}
+    assert paths <= {"/", "/admin/state", "/admin/activity", "/admin/requests"}
 
 
 async def test_it_follows_requests_and_endpoints_and_keeps_names_as_text(browser):
     async with Rig(decodes=2, sim={"model": MARKUP}) as rig, status_page(browser, rig) as page:
         await expect(page.locator("#requests")).to_contain_text("No requests yet")
-        await expect(page.locator("#badges")).to_contain_text("Ready")
+        await expect(page.locator("#headline")).to_have_text("Ready")
         for request_id in ("first", MARKUP):
             await rig.post(
                 CHAT, chat(model=MARKUP), {"x-session-affinity": MARKUP, "x-request-id": request_id}
@@ -69,7 +73,7 @@ async def test_it_follows_requests_and_endpoints_and_keeps_names_as_text(browser
         await page.route("**/admin/state", lambda route: route.abort())
         await expect(page.locator("#problems")).to_contain_text("pdproxy does not answer")
         await page.unroute("**/admin/state")
-        await expect(page.locator("#problems")).to_be_empty()
+        await expect(page.locator("#problems")).not_to_contain_text("pdproxy does not answer")
 
 
 async def test_with_an_admin_token_it_shows_nothing_until_it_is_given(browser):
@@ -82,6 +86,7 @@ async def test_with_an_admin_token_it_shows_nothing_until_it_is_given(browser):
         await token.fill(" open-sesame ")
         await token.press("Enter")
         await expect(page.locator(".pool")).to_contain_text(str(rig.prefill.port))
+        await expect(page.locator("#filter")).to_be_focused()
         await page.reload()
         await expect(page.locator(".pool")).to_contain_text(str(rig.prefill.port))
         assert "sesame" not in page.url
@@ -106,3 +111,71 @@ async def test_200_endpoints_fit_a_phone_in_the_dark_with_the_broken_one_on_top(
             await decodes.locator(".cell").nth(3).click()
             await expect(rows).to_have_count(1)
             await expect(rows).to_contain_text(str(rig.decodes[3].port))
+
+
+async def test_by_keyboard_on_a_phone_it_explains_a_request_that_the_other_replica_served(browser):
+    async def send(request_id, **headers):
+        await second.call("POST", CHAT, chat(), {"x-request-id": request_id, **headers})
+
+    async with Site() as site:
+        redis = site.enter_context(RedisServer())
+        first, second, _, decode = await two_replicas(site, redis_url=redis.url)
+        await send("checkout-0001", session_id="cart")
+        decode.inject("refuse", status=500, path=CHAT)
+        await send("checkout-0002")
+        finish = await second.held_stream(decode)
+        async with status_page(browser, first, viewport={"width": 390, "height": 800}) as page:
+            openers, requests = page.locator(".opener"), page.locator("#requests")
+            await expect(openers).to_have_text(["checkout-0002", "checkout-0001"])
+            await expect(page.locator("#badges")).to_contain_text("2 replicas")
+            await expect(page.locator(".tile").first).to_contain_text("1 open")
+
+            await page.get_by_text("Errors and retries only").focus()
+            await page.keyboard.press("Tab")
+            await page.keyboard.press("Enter")
+            attempts = page.locator(".detail li")
+            await expect(attempts).to_contain_text(
+                [f"{decode.url} reported an error (HTTP 500)", "Succeeded"]
+            )
+            await finish()
+            await expect(page.locator(".tile").first).to_contain_text("0 open")
+            await expect(page.locator(":focus")).to_have_text("checkout-0002")
+            overflows = (
+                "[...document.querySelectorAll('html, .scroll')].some(e => e.scrollWidth > e.clientWidth)"
+            )
+            assert not await page.evaluate(overflows)
+            await page.keyboard.press("Escape")
+            await expect(openers).to_have_count(3)
+
+            await page.keyboard.type("/cart")
+            await expect(openers).to_have_text(["checkout-0001"])
+            redis.kill()
+            await expect(requests).to_contain_text("0 found among 0 requests on only this replica")
+            await expect(page.locator("#problems")).to_contain_text("shown for only this replica")
+
+
+async def test_each_pool_is_held_to_its_own_target_and_a_paused_page_still_tells_the_truth(browser):
+    async with Site() as site:
+        engines = {name: await site.engine("whole", model=name) for name in ("strict", "loose")}
+        targets = {"strict": 0.001, "loose": 100}
+        pools = {
+            name: {"unsplit": [each.url], "ttft_target": targets[name]} for name, each in engines.items()
+        }
+        replica = await site.replica(pools=pools, max_attempts=1)
+        engines["strict"].inject("delay", seconds=0.01, path=CHAT)
+        await replica.call("POST", CHAT, chat(model="strict", stream_options=None))
+        async with status_page(browser, replica) as page:
+            headline = page.locator("#headline .badge")
+            await expect(page.locator(".tile", has_text="Time to first")).to_contain_text(
+                "1 pool over target"
+            )
+            await expect(page.locator(".pool > .facts")).to_contain_text(["of 1 ms", "\N{EN DASH} of 2 min"])
+            await expect(page.locator(".tile", has_text="Cache hits")).to_contain_text("\N{EN DASH}unknown")
+            await page.get_by_text("Pause").click()
+            engines["loose"].inject("refuse", status=500, path=CHAT)
+            await replica.call("POST", CHAT, chat(model="loose"))
+            await expect(headline).to_have_text("Requests are failing")
+            await expect(headline).to_have_css("background-color", "rgb(194, 43, 43)")
+            await expect(page.locator(".opener")).to_have_count(1)
+            await replica.stop()
+            await expect(headline).to_have_text("No contact")

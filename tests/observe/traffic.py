@@ -1,5 +1,8 @@
 """Requests for the tests of what an operator sees, and ways to read it."""
 
+import asyncio
+import json
+
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT = "/v1/chat/completions"
@@ -18,3 +21,31 @@ async def admin(rig, path):
 
 async def families(rig):
     return list(text_string_to_metric_families(await admin(rig, "/metrics")))
+
+
+async def read(replica, path):
+    answer = await replica.admin("GET", path)
+    assert answer.status == 200, answer.raw
+    return json.loads(answer.raw)
+
+
+async def once(replica, path, condition):
+    """The first answer that meets the condition. On a loaded machine a replica can miss a round."""
+    async with asyncio.timeout(30):
+        while not condition(answer := await read(replica, path)):
+            await asyncio.sleep(0.05)
+    return answer
+
+
+def covers(count):
+    return lambda answer: answer["coverage"] == {"complete": True, "replicas": count, "problem": None}
+
+
+async def two_replicas(site, decodes=1, **settings):
+    """Two replicas that see each other, then the engines, of which the first is the prefill."""
+    engines = [await site.engine(role) for role in ("prefill", *["decode"] * decodes)]
+    settings |= {"prefill": [engines[0].url], "decode": [each.url for each in engines[1:]]}
+    replicas = [await site.replica(**settings) for _ in range(2)]
+    for replica in replicas:
+        await once(replica, "/admin/activity", covers(2))
+    return *replicas, *engines

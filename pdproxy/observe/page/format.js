@@ -1,6 +1,6 @@
 // Numbers as text, and elements from data. Strings only ever become text nodes and attribute values.
 
-const NONE = "–";
+const NONE = "–"; // Stands for a figure that is unknown, which is not the same as zero.
 const SVG_TAGS = new Set(["svg", "path"]);
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -8,6 +8,9 @@ const count = (value) => (value == null ? NONE : compact.format(Math.round(value
 const percent = (ratio) => (ratio == null ? NONE : `${Math.round(ratio * 100)}%`);
 const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+const words = (code) => code.replaceAll("_", " ");
+/** Ids often differ only at the end, so a long one loses its middle. */
+const shortId = (id) => (id.length <= 20 ? id : `${id.slice(0, 8)}…${id.slice(-6)}`);
 const shortUrl = (url) => url.replace(/^http:\/\//, "");
 
 function duration(seconds) {
@@ -56,6 +59,16 @@ function patchElement(node, wanted) {
   patch(node, [...wanted.childNodes]);
 }
 
+/** Patch, and keep the focus on the control with the same `data-key`, even if that control has moved. */
+function patchKeepingFocus(parent, children) {
+  const key = document.activeElement?.dataset.key;
+  patch(parent, children);
+  if (!key || document.activeElement?.dataset.key === key) return;
+  const same = [...parent.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key);
+  (same ?? parent).focus({ preventScroll: true });
+}
+
+const toggle = (view, key, label) => h("button", { "data-key": key, "data-toggle": key, "aria-pressed": view.on.has(key) }, label);
 const name = (text, title = text) => h("span.name", { title }, text);
 
 /** Each part is a class and a share of the whole. */
@@ -78,10 +91,15 @@ function sparkline(values, label, { target, top } = {}) {
     points.length > 0 && h("path", { d: `M${points.join("L")}h0` }));
 }
 
-/** Each column is a heading, a class, an explanation, and a function from a row to the cell's content. */
-function table(columns, rows, instead = () => null) {
-  const cell = (row) => ([, kind, , content]) => h(`td.${kind}`, content(row));
+/**
+ * Each column is a heading, a class, an explanation, and a function from a row to the cell's content.
+ * `cells` may change a row's cells, and `below` may give content for a line under it.
+ * On a narrow screen the cells wrap and show their headings, and those of the class `wide` are left out.
+ */
+function table(columns, rows, { cells = (_, usual) => usual, below = () => null } = {}) {
+  const cell = (row) => ([heading, kind, , content]) => h(`td.${kind}`, { "data-label": heading }, content(row));
+  const under = (content) => content && h("tr.below", h("td", { colspan: columns.length }, content));
   return h("div.scroll", h("table",
-    h("thead", h("tr", columns.map(([heading, kind, title]) => h(`th.${kind}`, { title }, heading)))),
-    h("tbody", rows.map((row) => h("tr", instead(row) ?? columns.map(cell(row)))))));
+    h("thead", h("tr", columns.map(([heading, kind, title]) => h(`th.${kind}`, { title, scope: "col" }, heading)))),
+    h("tbody", rows.map((row) => [h("tr", cells(row, columns.map(cell(row)))), under(below(row))]))));
 }

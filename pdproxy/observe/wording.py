@@ -1,0 +1,45 @@
+"""Routing's reasons and the causes of failures, in the words that the page and `pdproxy explain` show."""
+
+from pdproxy.flow.record import AttemptRecord
+
+REASONS = {
+    "session": "Its session is there",
+    "cache": "Its prefix is cached there",
+    "load": "Least loaded",
+    "spill": "The endpoint with its cache was too busy",
+    "moved": "Its session's endpoint could not serve it",
+    "retry": "Placed again after a failure",
+    "local": "Cheaper on decode",
+    "round_robin": "Round robin",
+    "hash": "Hash of its session",
+}
+CAUSES = {
+    "unreachable": "could not be reached",
+    "stale": "had closed the connection",
+    "dropped": "dropped the connection",
+    "malformed": "sent an answer that makes no sense",
+    "busy": "was too busy",
+    "error": "reported an error",
+    "timeout": "sent no first token in time",
+    "silent": "froze, hung or fell asleep",
+    "refused": "refused the request",
+    "lease": "could not be called before the prefill's KV expired",
+}
+_RESULTS = {"ok": "Succeeded", "open": "Under way", "client_closed": "The client hung up"}
+
+
+def reason(code: str) -> str:
+    return REASONS.get(code) or _words(code)
+
+
+def result(attempt: AttemptRecord) -> str:
+    """How an attempt ended, such as "http://d1:8000 reported an error (HTTP 500)"."""
+    code, status = attempt.outcome, f" (HTTP {attempt.engine_status})" if attempt.engine_status else ""
+    if attempt.failed_endpoint:
+        cause = CAUSES.get(code) or f"failed: {_words(code).lower()}"
+        return f"{attempt.failed_endpoint} {cause}{status}"
+    return _RESULTS.get(code) or _words(code) + status
+
+
+def _words(code: str) -> str:
+    return code.replace("_", " ").capitalize()

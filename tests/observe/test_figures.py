@@ -1,0 +1,100 @@
+"""The figures that replicas add up, and the headline that is made from them."""
+
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from pdproxy.apis.usage import Usage
+from pdproxy.flow.record import AccessRecord
+from pdproxy.observe import activity
+from pdproxy.observe.tally import Tally, total, total_of_pools
+from pdproxy.observe.timeline import FleetTimeline, step_at
+from tests.observe.traffic import CHAT, chat, once, read
+
+
+def record(ttft_s=0.1, usage=(100, 50, None, 10), **fields):
+    times = {"first_token_at": 1 + ttft_s, "ended_at": 2 + ttft_s}
+    return AccessRecord("id", CHAT, 1.0, usage=Usage(*usage), **times | fields)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_percentiles_of_unequal_replicas_are_within_2_percent_of_the_true_ones(seed):
+    rng, tallies, every = random.Random(seed), [], []
+    for _ in range(rng.randint(1, 6)):
+        tallies.append(Tally())
+        middle = rng.uniform(-4, 3)
+        for _ in range(rng.randint(1, 400)):
+            every.append(rng.lognormvariate(middle, 1))
+            tallies[-1].count(record(every[-1]))
+    every.sort()
+    true = {f"p{share}": every[len(every) * share // 100] for share in (50, 90, 99)}
+    assert total(tallies).describe()["ttft_s"] == pytest.approx(true, rel=0.021)
+
+
+def test_what_no_engine_reported_is_unknown_and_does_not_dilute_the_rest():
+    tally = Tally()
+    tally.count(record(usage=(1000, None, None, None)))
+    assert (tally.hit_ratio, tally.output_tokens_per_s(1)) == (None, None)
+    tally.count(record(usage=(100, 91, None, 7)))
+    assert (tally.hit_ratio, tally.output_tokens_per_s(1), tally.with_cached) == (0.91, 7, 1)
+
+
+def test_a_missing_cached_count_is_zero_only_in_a_pool_that_reports_others():
+    omits_zero, never_reports = Tally(), Tally()
+    for tally, cached in ((omits_zero, None), (omits_zero, 80), (never_reports, None)):
+        tally.count(record(usage=(100, cached, None, 1)))
+    assert total_of_pools([never_reports]).hit_ratio is None
+    assert total_of_pools([omits_zero, never_reports]).hit_ratio == 0.4
+
+
+@pytest.mark.parametrize("skew_s", [0, 1.3, -3600, 86_400])
+async def test_each_step_counts_once_however_often_it_is_asked_for_and_whatever_the_clocks_say(
+    monkeypatch, skew_s
+):
+    now, timeline, theirs = 1_000_000.0, FleetTimeline(), activity.Activity("other", list)
+    monkeypatch.setattr(
+        activity, "time", SimpleNamespace(time=lambda: now + skew_s, monotonic=time.monotonic)
+    )
+    for second in range(1, 901):
+        now += 1
+        theirs.observe(record())
+        if second % 7 == 0 or second in (200, 900):
+            await timeline.update(theirs.steps(timeline.newest_known(), now), step_at(now))
+        if second == 200:
+            assert timeline.describe(now, second)["summary"]["requests"] == 200
+    seen = timeline.describe(now, 900)
+    assert 300 <= seen["summary"]["requests"] <= 305
+    assert seen["history"]["requests_per_s"] == [1] * 120
+    assert len(theirs.steps({}, now)["other"]) == 121
+
+
+async def test_streams_without_usage_show_unknown_cache_hits(site):
+    replica = await site.replica(unsplit=[(await site.engine("whole")).url])
+    for _ in range(2):
+        await replica.call("POST", CHAT, chat(stream_options=None))
+    seen = await read(replica, "/admin/activity")
+    assert (seen["summary"]["requests"], seen["summary"]["hit_ratio"]) == (2, None)
+    assert seen["requests"][0]["cached_tokens"] is None
+
+
+async def test_the_headline_is_red_when_requests_fail_but_not_when_a_client_errs(site):
+    engine = await site.engine("whole")
+    replica = await site.replica(unsplit=[engine.url], max_attempts=1)
+    await replica.call("POST", CHAT, chat(max_tokens=10**9))
+    assert (await read(replica, "/admin/activity"))["headline"] == {"level": "good", "text": "Ready"}
+    engine.inject("refuse", status=500, path=CHAT)
+    assert (await replica.call("POST", CHAT, chat())).status >= 500
+    seen = await read(replica, "/admin/activity")
+    assert seen["headline"] == {"level": "bad", "text": "Requests are failing"}
+    assert "1 of the 2 requests" in seen["problems"][0]["text"]
+
+
+async def test_the_headline_is_red_when_every_prefill_is_down_though_decode_still_serves(site):
+    prefill, decode = await site.pair()
+    replica = await site.replica(prefill=[prefill.url], decode=[decode.url])
+    await prefill.kill()
+    seen = await once(replica, "/admin/activity", lambda seen: seen["headline"]["level"] != "good")
+    assert seen["headline"] == {"level": "bad", "text": "No prefill endpoint is up"}
+    assert (await replica.chat()).mode == "fallback"
