@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from pdproxy import __version__
+from pdproxy.commands import admin_client, drain, explain, status
 from pdproxy.config import ConfigError, Source, compat, flags
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
@@ -14,6 +15,7 @@ _TAKING_SETTINGS = {
     "serve": "Run the proxy.",
     "check": "Try the settings and the engines, and say what is wrong.",
 }
+_ASKING_A_PROXY = {"status": status, "drain": drain, "explain": explain}
 _ABOUT_SETTINGS = """
 A setting has one name as a flag (--ttft-target), as a variable (PDPROXY_TTFT_TARGET)
 and in the config file (ttft_target). A flag beats a variable, which beats the file.
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["usage"]:
             return _usage(words[1:])
+        if words and words[0] in _ASKING_A_PROXY:
+            return _ask_a_proxy(words[0], words[1:])
         command, source = read_command(words)
         settings = source.load()
         if command == "check":
@@ -47,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from pdproxy.process.serve import serve
 
         return serve(settings, source)
-    except ConfigError as error:
+    except (ConfigError, admin_client.AdminError) as error:
         print(f"pdproxy: {error}", file=sys.stderr)
         return 2
 
@@ -73,8 +77,29 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         flags.add_flags(command)
+    for name, module in _ASKING_A_PROXY.items():
+        commands.add_parser(name, help=module.PURPOSE)
     commands.add_parser("usage", help="Add up usage records.")
     return parser
+
+
+def _ask_a_proxy(name: str, words: list[str]) -> int:
+    command = _ASKING_A_PROXY[name]
+    parser = argparse.ArgumentParser(
+        f"pdproxy {name}",
+        description=f"{command.PURPOSE}\n\n{command.DETAILS}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    admin_client.add_arguments(parser)
+    arguments = parser.parse_args(words)
+    try:
+        return int(command.run(arguments, admin_client.AdminClient(arguments)))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `pdproxy status | head`.
+        return 141
 
 
 def _usage(words: list[str]) -> int:

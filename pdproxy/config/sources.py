@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from pdproxy.config import yaml_text
+from pdproxy.front.settings import FrontSettings
 from pdproxy.settings import Settings
 
 PREFIX = "PDPROXY_"
@@ -21,6 +22,8 @@ CONFIG_VARIABLE = PREFIX + "CONFIG"
 # Kubernetes sets these in every pod of a namespace that has a Service whose name starts with "pdproxy".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
+
+T = typing.TypeVar("T")
 
 
 class ConfigError(Exception):
@@ -39,10 +42,23 @@ class Source:
 
 
 def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
+    return _load(Settings, flags, file)
+
+
+def load_admin(flags: Mapping[str, Any], file: Path | None) -> FrontSettings:
+    """Only the admin listener's settings, for the commands that call it. The others are not checked."""
+
+    def admin_only(**values: Any) -> FrontSettings:
+        return FrontSettings(**{name: value for name, value in values.items() if name.startswith("admin_")})
+
+    return _load(admin_only, flags, file)
+
+
+def _load(build: Callable[..., T], flags: Mapping[str, Any], file: Path | None) -> T:
     from_file = _read_file(file) if file else {}
     from_environment = _as_written(Settings, _read_environment(), Path())
     try:
-        return Settings(**from_file | from_environment | _as_written(Settings, dict(flags), Path()))
+        return build(**from_file | from_environment | _as_written(Settings, dict(flags), Path()))
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
         key, *rest = problem["loc"] or ("",)
