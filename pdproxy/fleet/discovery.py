@@ -8,7 +8,7 @@ import structlog
 
 from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.dns import watch_dns
-from pdproxy.fleet.endpoint import Offer
+from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.kubernetes import Cluster, PodWatch
 from pdproxy.fleet.settings import DNS, PoolSettings
 
@@ -21,19 +21,19 @@ class Discovery:
         pool: str,
         settings: PoolSettings,
         session: aiohttp.ClientSession,
-        offer: Callable[[str, list[Offer]], None],
+        set_source: Callable[[str, list[EndpointSpec]], None],
     ) -> None:
         """Raises a ValueError if the settings cannot work here."""
         self._pool = pool
-        self._offer = offer
+        self._set_source = set_source
         self._tasks = Tasks()
         self._problems: dict[str, str | None] = {}
-        """By giver, once it has reported."""
+        """By source, once it has reported."""
         if selectors := settings.selectors():
             cluster = Cluster(settings, session)
             for role in selectors:
-                giver = f"pods {role}"
-                self._start(giver, PodWatch(cluster, settings, role, partial(self._report, giver)).run)
+                source = f"pods {role}"
+                self._start(source, PodWatch(cluster, settings, role, partial(self._report, source)).run)
         for role, endpoint in settings.listed():
             if endpoint.url.startswith(DNS):
                 self._start(
@@ -52,12 +52,12 @@ class Discovery:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _start(self, giver: str, watch: Callable[[], Coroutine[None, None, None]]) -> None:
-        self._tasks.keep_running(watch, f"discover {giver}")
+    def _start(self, source: str, watch: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._tasks.keep_running(watch, f"discover {source}")
 
-    def _report(self, giver: str, offers: list[Offer] | None, problem: str | None) -> None:
-        if problem and problem != self._problems.get(giver):
+    def _report(self, source: str, specs: list[EndpointSpec] | None, problem: str | None) -> None:
+        if problem and problem != self._problems.get(source):
             log.warning("discovery_failed", pool=self._pool, problem=problem)
-        self._problems[giver] = problem
-        if offers is not None:
-            self._offer(giver, offers)
+        self._problems[source] = problem
+        if specs is not None:
+            self._set_source(source, specs)

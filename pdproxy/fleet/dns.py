@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from yarl import URL
 
-from pdproxy.fleet.endpoint import Offer
+from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.settings import DNS, EndpointSettings
 
 INTERVAL_S = 1.0
@@ -22,9 +22,11 @@ async def resolve(host: str) -> list[str]:
 
 
 async def watch_dns(
-    role_name: str, settings: EndpointSettings, report: Callable[[list[Offer] | None, str | None], None]
+    role_name: str,
+    settings: EndpointSettings,
+    report: Callable[[list[EndpointSpec] | None, str | None], None],
 ) -> None:
-    """`report` gets the offers, or None to keep the last ones, and what went wrong."""
+    """`report` gets the specs, or None to keep the last ones, and what went wrong."""
     url, misses = URL(settings.url.removeprefix(DNS)), 0
     while True:
         try:
@@ -39,5 +41,7 @@ async def watch_dns(
         else:
             misses = 0
             urls = [str(url.with_host(address)).rstrip("/") for address in addresses]
-            report([Offer(role_name, settings.model_copy(update={"url": u}), "dns") for u in urls], None)
+            report(
+                [EndpointSpec(role_name, settings.model_copy(update={"url": u}), "dns") for u in urls], None
+            )
         await asyncio.sleep(INTERVAL_S)

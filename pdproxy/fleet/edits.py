@@ -11,15 +11,15 @@ from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.common.values import canonical_url
 from pdproxy.fleet.changes import Changes
-from pdproxy.fleet.endpoint import Endpoint, Offer
-from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.endpoint import Endpoint, EndpointSpec
+from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.fleet.settings import DNS, ROLES, UNSPLIT, EndpointSettings
 from pdproxy.ledger.store import Ledgers
 
 log = structlog.get_logger()
 
 
-class Edits:
+class Edits(PoolListener):
     """Each answer's `shared` is false while Redis is away; the change then follows when it is back."""
 
     def __init__(self, ledgers: Ledgers) -> None:
@@ -34,31 +34,31 @@ class Edits:
         await self._changes.close()
 
     def attach(self, pool: Pool) -> None:
-        pool.on_left.append(self._on_left)
+        pool.subscribe(self)
         self.apply_to(pool)
 
     def apply_to(self, pool: Pool) -> None:
-        offers = []
+        specs = []
         for subject, value in self._changes.items("endpoint"):
             with suppress(*SHAPE_ERRORS):
                 if subject[0] == pool.name and value["role"] in ROLES:
                     # A newer replica may have stored settings that this one does not know.
                     known = {key: value[key] for key in value.keys() & EndpointSettings.model_fields}
-                    offers.append(Offer(value["role"], EndpointSettings(**known), "admin"))
+                    specs.append(EndpointSpec(value["role"], EndpointSettings(**known), "admin"))
         pool.set_drained(self._drained)
-        pool.offer("admin", offers)
+        pool.set_source("admin", specs)
 
     async def add(self, request: dict[str, Any]) -> dict[str, Any]:
         """`request` has an endpoint's settings, its `role` and, among several pools, its `pool`."""
         pool = self._pool(request.pop("pool", None))
         role = str(request.pop("role", UNSPLIT)).strip().lower()
         settings = _endpoint_settings(request)
-        if role not in ROLES or not pool.takes(Offer(role, settings, "admin")):
+        if role not in ROLES or not pool.takes(EndpointSpec(role, settings, "admin")):
             roles = "`unsplit`" if pool.unsplit else "`prefill` or `decode`"
             raise Refusal(400, "invalid_request", f"In this pool, `role` must be {roles}.")
         if settings.ranks and settings.ranks > 1 and not pool.handshake.pins_ranks:
             raise Refusal(400, "invalid_request", "This pool's handshake cannot address a rank.")
-        if (known := pool.roster.offered.get(settings.url)) and known.source == "config":
+        if (known := pool.registry.listed.get(settings.url)) and known.source == "config":
             raise Refusal(409, "not_ours", "The config lists that endpoint. Change it there.")
         await self._changes.sync()
         value = {"role": role, **settings.model_dump(exclude_defaults=True)}
@@ -103,7 +103,7 @@ class Edits:
         for pool in self.pools.values():
             self.apply_to(pool)
 
-    def _on_left(self, endpoint: Endpoint) -> None:
+    def endpoint_left(self, endpoint: Endpoint) -> None:
         """A discovered address will be some other pod's next, and that one must not start drained."""
         if endpoint.source in ("dns", "kubernetes") and not self._named(endpoint.server.url):
             self._undrain(endpoint.server.url)

@@ -1,19 +1,19 @@
-"""An engine server, and the endpoints that it is: one, or one for each data-parallel rank."""
+"""An engine server, and its endpoints: one, or one for each data-parallel rank."""
 
-import copy
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from yarl import URL
 
 from pdproxy.engines.base import Facts, Peer
-from pdproxy.fleet.health import Health
+from pdproxy.fleet.health import Health, State
+from pdproxy.fleet.outliers import Results, Standing
+from pdproxy.fleet.progress import Progress
 from pdproxy.fleet.settings import ROLES, EndpointSettings
 from pdproxy.upstream.origin import Origin
 
 
-class Offer(NamedTuple):
-    """A server as some source describes it."""
+class EndpointSpec(NamedTuple):
+    """A server as a source describes it."""
 
     role_name: str
     settings: EndpointSettings
@@ -22,13 +22,13 @@ class Offer(NamedTuple):
 
 
 class Server:
-    def __init__(self, offer: Offer, origin: Origin, health: Health) -> None:
-        self.offer = offer
-        self.url = offer.settings.url
-        self.role = ROLES[offer.role_name]
+    def __init__(self, spec: EndpointSpec, origin: Origin, health: Health) -> None:
+        self.spec = spec
+        self.url = spec.settings.url
+        self.role = ROLES[spec.role_name]
         self.origin = origin
         self.health = health
-        """By the probes alone. Each endpoint adds what its own requests show."""
+        """What its health checks show. Each endpoint adds what its own requests show."""
         self.facts = Facts()
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
@@ -38,7 +38,49 @@ class Server:
         self._host = f"[{host}]" if ":" in host else host
 
     def peer(self, rank: int | None, facts: Facts) -> Peer:
-        return Peer(self._host, self.offer.settings.bootstrap_port, facts, rank, self.url)
+        return Peer(self._host, self.spec.settings.bootstrap_port, facts, rank, self.url)
+
+
+class EndpointHealth:
+    """All that is known of an endpoint's health: its server's health checks, its results and its progress."""
+
+    def __init__(self, checks: Health) -> None:
+        self.checks = checks
+        self.results = Results()
+        self.progress = Progress()
+        self.in_service = False
+        """Whether routing may choose it, if only because nothing better is left."""
+        self.is_last_resort = False
+        """It is ejected, and in service all the same."""
+
+    @property
+    def state(self) -> State | Standing:
+        standing = self.results.standing
+        if self.checks.state is not State.UP or standing is Standing.GOOD:
+            return self.checks.state
+        return Standing.FAILING if standing is Standing.EJECTED and self.is_last_resort else standing
+
+    @property
+    def problem(self) -> str | None:
+        return (self.checks.state is State.UP and self.results.problem) or self.checks.problem
+
+    def is_healthy(self, now: float) -> bool:
+        return self.state in (State.UP, Standing.SUSPECT)
+
+    def weight(self, now: float) -> float:
+        return min(self.checks.weight(now), self.results.weight(now))
+
+    def describe(self, now: float) -> dict[str, Any]:
+        """For operators: the state, its cause, its age, and the time until an ejection is reviewed."""
+        state, results, checked_at = self.state, self.results, self.checks.changed_at
+        under_review = state in (Standing.EJECTED, Standing.FAILING)
+        return {
+            "healthy": self.is_healthy(now),
+            "state": state,
+            "problem": self.problem,
+            "since_s": 0.0 if checked_at is None else now - max(checked_at, results.changed_at),
+            "retry_in_s": max(0.0, results.recheck_at - now) if under_review else None,
+        }
 
 
 class Endpoint:
@@ -48,24 +90,22 @@ class Endpoint:
         self.name = server.url if rank is None else f"{server.url}@{rank}"
         """Its name in the ledger, in logs and in metrics."""
         self.role = server.role
-        self.role_name = server.offer.role_name
+        self.role_name = server.spec.role_name
         self.origin = server.origin
-        self.health = copy.deepcopy(server.health)
+        self.health = EndpointHealth(server.health)
         self.leaving = False
-        """No source offers it any more. It stays until its open requests have ended."""
+        """No source lists it any more. It stays until its open requests have ended."""
         self.draining = False
         self.pairing = ""
         """Its group, narrowed to the endpoints that it can exchange KV with."""
-        self.on_silence: set[Callable[[Endpoint], None]] = set()
-        """One for each attempt that depends on it now."""
 
     @property
     def settings(self) -> EndpointSettings:
-        return self.server.offer.settings
+        return self.server.spec.settings
 
     @property
     def source(self) -> str:
-        return self.server.offer.source
+        return self.server.spec.source
 
     @property
     def group(self) -> str:
@@ -82,3 +122,8 @@ class Endpoint:
     @property
     def peer(self) -> Peer:
         return self.server.peer(self.rank, self.server.facts)
+
+    @property
+    def open_calls(self) -> int:
+        """This replica's."""
+        return len(self.health.progress.calls)

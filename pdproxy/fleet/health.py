@@ -1,4 +1,7 @@
-"""Whether an endpoint gets requests, judged from probes and from the requests themselves. No I/O."""
+"""Health checks and circuit breakers: whether a server is up, judged from its health route. No I/O.
+
+What requests show about an endpoint is judged in `outliers.py` and `progress.py`.
+"""
 
 from enum import StrEnum
 
@@ -6,7 +9,7 @@ FAILURES_TO_EJECT = 3
 FIRST_EJECTION_S = 2.0
 LONGEST_EJECTION_S = 30.0
 SLOW_START_S = 10.0
-_LEAST_WEIGHT = 0.2
+LEAST_WEIGHT = 0.2
 
 
 class State(StrEnum):
@@ -14,13 +17,15 @@ class State(StrEnum):
     UP = "up"
     DOWN = "down"
     SILENT = "silent"
-    """It answers nothing at all: frozen, or its machine is gone."""
+    """It answers nothing at all: the process is frozen, or its machine is gone."""
 
 
 class Signal(StrEnum):
+    """The result of one health check."""
+
     OK = "ok"
     REFUSED = "refused"
-    """Conclusive: nothing listens, or a request and the probe after it both failed."""
+    """Conclusive: nothing listens, or a request and the check after it both failed."""
     FAILED = "failed"
     TIMED_OUT = "timed_out"
 
@@ -34,13 +39,24 @@ _VERDICTS = {
 }
 
 
-class Breaker:
-    """Opens after a streak of failures, for twice as long each time. Only a success ends the streak."""
+def ejection_s(earlier_ejections: int) -> float:
+    """Each ejection lasts twice as long as the one before it: 2 s, 4 s, and so on up to 30 s."""
+    return min(FIRST_EJECTION_S * 2.0 ** min(earlier_ejections, 10), LONGEST_EJECTION_S)
 
-    __slots__ = ("_failures", "_openings", "open_until")
+
+def slow_start_weight(back_for_s: float) -> float:
+    """The share of a full load for something that came back this long ago. It grows in steps of 0.1."""
+    ramp = back_for_s / SLOW_START_S
+    return 1.0 if ramp >= 1 else max(LEAST_WEIGHT, round(ramp, 1))
+
+
+class Breaker:
+    """A circuit breaker. It opens after three failures in a row, and only a success ends the streak."""
+
+    __slots__ = ("_failures", "_openings", "failed_at", "open_until")
 
     def __init__(self) -> None:
-        self.open_until = float("-inf")
+        self.open_until = self.failed_at = float("-inf")
         self._failures = 0
         self._openings = 0
 
@@ -52,9 +68,10 @@ class Breaker:
         if self.is_open(now):
             return False
         self._failures += 1
+        self.failed_at = now
         if self._failures < FAILURES_TO_EJECT:
             return False
-        self.open_until = now + min(FIRST_EJECTION_S * 2 ** min(self._openings, 10), LONGEST_EJECTION_S)
+        self.open_until = now + ejection_s(self._openings)
         self._openings += 1
         return True
 
@@ -63,11 +80,15 @@ class Breaker:
 
 
 class Health:
+    """The health checks of an engine server, or of another region."""
+
     def __init__(self, *, slow_start: bool) -> None:
         self.state = State.UNKNOWN
+        self.changed_at: float | None = None
         self.problem: str | None = None
-        """What the last probe found wrong."""
+        """What the last check found wrong."""
         self.breaker = Breaker()
+        """For a region. An engine's requests are judged by outlier detection instead."""
         self._slow_start = slow_start
         self._up_since = float("-inf")
         self._last = Signal.OK
@@ -77,20 +98,22 @@ class Health:
         self._streak = self._streak + 1 if signal is self._last else 1
         self._last, self.problem = signal, problem
         needed, state = _VERDICTS[signal]
-        if self.state is State.UNKNOWN:
+        before = self.state
+        if before is State.UNKNOWN:
             self.state = State.UP if signal is Signal.OK else State.DOWN
             if self._slow_start:
                 self._up_since = now
-        elif self._streak >= needed and not (state is State.SILENT and self.state is State.DOWN):
-            if state is State.UP and self.state is not State.UP:
+        elif self._streak >= needed and not (state is State.SILENT and before is State.DOWN):
+            if state is State.UP and before is not State.UP:
                 self._up_since = now
                 self.breaker = Breaker()
             self.state = state
+        if self.state is not before:
+            self.changed_at = now
 
     def is_healthy(self, now: float) -> bool:
         return self.state is State.UP and not self.breaker.is_open(now)
 
     def weight(self, now: float) -> float:
-        """Its share of a full load, which grows in steps after it comes back."""
-        ramp = (now - max(self._up_since, self.breaker.open_until)) / SLOW_START_S
-        return 1.0 if ramp >= 1 else max(_LEAST_WEIGHT, round(ramp, 1))
+        """Its share of a full load, which grows after it comes back."""
+        return slow_start_weight(now - max(self._up_since, self.breaker.open_until))

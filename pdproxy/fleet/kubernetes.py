@@ -15,7 +15,7 @@ from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
 from pdproxy.common.tasks import Tasks
 from pdproxy.common.tls import client_context
-from pdproxy.fleet.endpoint import Offer
+from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.pods import Pod, read_pod
 from pdproxy.fleet.settings import KubernetesSettings
 
@@ -91,7 +91,7 @@ class PodWatch:
         cluster: Cluster,
         settings: KubernetesSettings,
         role_name: str,
-        report: Callable[[list[Offer] | None, str | None], None],
+        report: Callable[[list[EndpointSpec] | None, str | None], None],
     ) -> None:
         """`report` gets the offers, or None to keep the last ones, and what went wrong."""
         self._cluster = cluster
@@ -189,7 +189,7 @@ class PodWatch:
         serving.sort(key=lambda settings: settings.drain)
         problems = (f"kubernetes: {pod.problem}" for pod in self._pods.values() if pod.problem)
         problem = self._problem or next(problems, None)
-        self._report([Offer(self._role_name, settings, "kubernetes") for settings in serving], problem)
+        self._report([EndpointSpec(self._role_name, settings, "kubernetes") for settings in serving], problem)
 
     async def _confirm(self, key: tuple[str, str]) -> None:
         """Ask an uncertain address until it answers like an engine. A rank can open its port late."""

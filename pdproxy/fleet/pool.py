@@ -1,29 +1,56 @@
-"""The endpoints that can hand KV to each other, and which of them are usable now."""
+"""The endpoints that serve a model together, and which of them may get requests now."""
 
 import asyncio
-import ssl
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 
 import aiohttp
 import structlog
 
+from pdproxy.common.tasks import Tasks
+from pdproxy.common.tls import client_context
 from pdproxy.engines.settings import make_handshake
 from pdproxy.fleet import catalogue
 from pdproxy.fleet.discovery import Discovery
-from pdproxy.fleet.endpoint import Endpoint, Offer, Server
-from pdproxy.fleet.health import Breaker, Health, State
+from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
+from pdproxy.fleet.health import LONGEST_EJECTION_S, Breaker, Health, State
+from pdproxy.fleet.monitor import Monitor
+from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pairing import Pairing, pair
-from pdproxy.fleet.probe import Access, Prober
-from pdproxy.fleet.roster import Roster
+from pdproxy.fleet.probe import Access, Checked, Prober
+from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
 
 _LIVE = {*ROLES, "models", "shape", "groups", "ranks", "converts_kv", "start_empty", "strip_billing_line"}
 """The settings that a running pool can take on."""
+_PAUSE_PER_REFRESH = 10
+"""Refreshes take at most about a tenth of the event loop's time."""
+_PAIR_KEPT_S = 4 * LONGEST_EJECTION_S
 
 log = structlog.get_logger()
+
+
+class PoolListener:
+    """What a pool tells, and asks of, the parts that `subscribe` to it. Each overrides what it needs."""
+
+    def endpoints_changed(self) -> None:
+        """`usable`, the pairings, the weights or the avoided pairs may have changed."""
+
+    def endpoint_restarted(self, name: str) -> None:
+        """Its cache is empty."""
+
+    def endpoint_left(self, endpoint: Endpoint) -> None:
+        """It is gone, and everything kept about it can be dropped."""
+
+    def booked_endpoints(self) -> Collection[str]:
+        """The endpoints that this replica has booked. They cannot leave yet."""
+        return ()
+
+    def prefill_tokens_elsewhere(self, name: str) -> int:
+        """The uncached prompt tokens that other replicas are waiting for on an endpoint."""
+        return 0
 
 
 class Pool:
@@ -33,27 +60,46 @@ class Pool:
         self.settings = settings
         self.handshake = make_handshake(settings)
         self.unsplit = settings.engine == UNSPLIT
-        self.roster = Roster(name, self._start, self._ranks)
-        self.endpoints = self.roster.endpoints
+        self.registry = Registry(name, self._start, self._ranks)
+        self.endpoints = self.registry.endpoints
         self.usable: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         self.pairings: list[Pairing] = []
         self.models: catalogue.Models = {}
         self.lacking: dict[str, frozenset[str]] = {}
         """By model, the endpoints that do not serve it."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Called soon after anything that routing should know may have changed."""
-        self.on_restart: Callable[[str], None] = lambda name: None
-        self.on_left: list[Callable[[Endpoint], None]] = []
-        self.is_booked: Callable[[str], bool] = lambda name: False
-        self._access = _access(settings, session)
+        self._tasks = Tasks()
+        self.access = _access(settings, session, self._tasks)
+        self._listeners: list[PoolListener] = []
         self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
+        """The circuit breakers of the prefill and decode pairs whose last transfer failed."""
+        self._all_failing: set[Role] = set()
         self._next_refresh: asyncio.TimerHandle | None = None
-        self._started = self._mismatched = False
-        self._discovery = Discovery(name, settings, session, self.offer)
+        self._may_refresh_at = 0.0
+        self._fleet_changed = True
+        """The endpoints, their models or their facts have changed since the last refresh."""
+        self._started = self._mismatched = self._closed = False
+        self._discovery = Discovery(name, settings, session, self.set_source)
+        self.monitor = Monitor(self, self._tasks)
         self.configure(settings)
 
+    def subscribe(self, listener: PoolListener) -> None:
+        self._listeners.append(listener)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._discovery.close()
+        for prober in self.registry.probers.values():
+            prober.stop()
+        await self._tasks.close()
+        if self._next_refresh is not None:
+            self._next_refresh.cancel()
+
+    # Which endpoints exist
+
     def can_take_on(self, settings: PoolSettings) -> bool:
+        """Whether a reload can change this pool in place."""
+
         def fixed(of: PoolSettings) -> list[object]:
             dns = [each for each in of.listed() if each[1].url.startswith(DNS)]
             return [dns, {name: value for name, value in of if name not in _LIVE}]
@@ -62,17 +108,19 @@ class Pool:
 
     def configure(self, settings: PoolSettings) -> None:
         self.settings = settings
-        listed = [Offer(*each, "config") for each in settings.listed() if not each[1].url.startswith(DNS)]
-        self.roster.offer("config", listed)
+        listed = (each for each in settings.listed() if not each[1].url.startswith(DNS))
+        self.registry.set_source("config", (EndpointSpec(*each, "config") for each in listed))
+        self._fleet_changed = True
         self.refresh()
 
-    def offer(self, giver: str, offers: Iterable[Offer]) -> None:
-        """Replace the endpoints that one giver offers."""
-        if self.roster.offer(giver, filter(self.takes, offers)):
+    def set_source(self, source: str, specs: Iterable[EndpointSpec]) -> None:
+        """Replace the endpoints that one source lists."""
+        if self.registry.set_source(source, filter(self.takes, specs)):
+            self._fleet_changed = True
             self.refresh()
 
-    def takes(self, offer: Offer) -> bool:
-        return self.unsplit == (offer.role_name == UNSPLIT)
+    def takes(self, spec: EndpointSpec) -> bool:
+        return self.unsplit == (spec.role_name == UNSPLIT)
 
     def set_drained(self, names: frozenset[str]) -> None:
         """Name the endpoints, or whole servers, that an operator has drained."""
@@ -80,18 +128,16 @@ class Pool:
             self._drained = names
             self.refresh()
 
-    async def close(self) -> None:
-        await self._discovery.close()
-        await self.roster.close()
-        if self._next_refresh is not None:
-            self._next_refresh.cancel()
+    # How the pool is
 
     @property
     def probed(self) -> bool:
-        """Every endpoint known at the start has had its first probe."""
+        """Every endpoint known at the start has had its first health check."""
         self._started = self._started or (
             self._discovery.looked
-            and all(endpoint.health.state is not State.UNKNOWN for endpoint in self.endpoints.values())
+            and self._next_refresh is None
+            and not self._fleet_changed
+            and all(each.server.health.state is not State.UNKNOWN for each in self.endpoints.values())
         )
         return self._started
 
@@ -100,72 +146,111 @@ class Pool:
         return self._discovery.problem
 
     @property
+    def problem(self) -> str | None:
+        if not self._all_failing:
+            return None
+        roles = "" if self.unsplit else " and ".join(sorted(self._all_failing)) + " "
+        return f"every {roles}endpoint is failing; requests still try them"
+
+    @property
     def can_fall_back(self) -> bool:
         return self.unsplit or (self.handshake.serves_whole and self.settings.decode_fallback)
 
     @property
     def can_serve(self) -> bool:
         split = not (self.can_fall_back or self.settings.allowed_prefills)
-        return any(pairing.serves(split) for pairing in self.pairings)
+        return not self._all_failing and any(pairing.serves(split) for pairing in self.pairings)
+
+    def prober(self, endpoint: Endpoint) -> Prober:
+        return self.registry.probers[endpoint.server.url]
+
+    async def is_dead(self, endpoint: Endpoint) -> bool:
+        prober = self.registry.probers.get(endpoint.server.url)
+        return prober is None or await prober.is_dead()
+
+    def prefill_tokens_elsewhere(self, endpoint: Endpoint) -> int:
+        return sum(each.prefill_tokens_elsewhere(endpoint.name) for each in self._listeners)
+
+    # Pairs that cannot transfer KV
 
     def avoided_pairs(self, now: float) -> set[tuple[str, str]]:
         return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)}
 
-    def prober(self, endpoint: Endpoint) -> Prober:
-        return self.roster.probers[endpoint.server.url]
-
-    async def is_dead(self, endpoint: Endpoint) -> bool:
-        prober = self.roster.probers.get(endpoint.server.url)
-        return prober is None or await prober.is_dead()
-
-    def succeeded(self, prefill: Endpoint | None, decode: Endpoint | None) -> None:
-        for endpoint in (prefill, decode):
-            if endpoint is not None:
-                endpoint.health.breaker.succeeded()
-        if self._pairs and prefill is not None and decode is not None:
+    def transfer_succeeded(self, prefill: Endpoint, decode: Endpoint) -> None:
+        if self._pairs:
             self._pairs.pop((prefill.name, decode.name), None)
 
-    def failed(self, endpoint: Endpoint) -> None:
-        if endpoint.health.breaker.failed(time.monotonic()):
-            log.warning("endpoint_ejected", pool=self.name, endpoint=endpoint.name)
-            self.refresh()
-
-    def transfer_failed(self, prefill: Endpoint, decode: Endpoint) -> None:
+    def transfer_failed(self, one: Endpoint, other: Endpoint) -> None:
+        prefill, decode = (one, other) if one.role is Role.PREFILL else (other, one)
         if self._pairs.setdefault((prefill.name, decode.name), Breaker()).failed(time.monotonic()):
             log.warning("pair_avoided", pool=self.name, prefill=prefill.name, decode=decode.name)
+            self.refresh_soon()
+
+    # Working out what is usable
+
+    def refresh_soon(self) -> None:
+        """At once in a small pool. In a large one, changes that come together share a refresh."""
+        if self._next_refresh is not None or self._closed:
+            return
+        if (wait_s := self._may_refresh_at - time.monotonic()) > 0:
+            self._next_refresh = asyncio.get_running_loop().call_later(wait_s, self.refresh)
+        else:
             self.refresh()
 
     def refresh(self) -> None:
+        now, cpu_s = time.monotonic(), time.thread_time()
         if self._next_refresh is not None:
             self._next_refresh.cancel()
             self._next_refresh = None
-        left = self.roster.settle(self.is_booked)
-        self._find_usable(time.monotonic())
+        left = self._update_endpoints()
+        self._find_usable()
         self._pair()
-        staying = [endpoint for endpoint in self.endpoints.values() if not endpoint.leaving]
-        # While a pool has no endpoint at all, its models are unavailable rather than unknown.
-        self.models = catalogue.served(self.settings.models, staying) or self.models
-        self.lacking = catalogue.lacking(staying)
-        self.on_change()
+        self._pairs = {
+            pair: breaker
+            for pair, breaker in self._pairs.items()
+            if now - breaker.failed_at < _PAIR_KEPT_S and self.endpoints.keys() >= set(pair)
+        }
+        for listener in self._listeners:
+            listener.endpoints_changed()
         for endpoint in left:
-            self._pairs = {pair: each for pair, each in self._pairs.items() if endpoint.name not in pair}
-            for notify in self.on_left:
-                notify(endpoint)
+            for listener in self._listeners:
+                listener.endpoint_left(endpoint)
+        self._may_refresh_at = now + _PAUSE_PER_REFRESH * (time.thread_time() - cpu_s)
+        self._started = self._started or (bool(self.endpoints) and self.probed)
         if left:
-            self.refresh()
+            self._fleet_changed = True
+            self.refresh_soon()
 
-    def _find_usable(self, now: float) -> None:
+    def _update_endpoints(self) -> list[Endpoint]:
+        """Returns those that have left."""
+        if self._fleet_changed:
+            self._fleet_changed = False
+            self.registry.add_listed()
+            staying = [each for each in self.endpoints.values() if not each.leaving]
+            # While a pool has no endpoint at all, its models are unavailable rather than unknown.
+            self.models = catalogue.served(self.settings.models, staying) or self.models
+            self.lacking = catalogue.lacking(staying)
+        leaving = [each for each in self.endpoints.values() if each.leaving]
+        if not leaving:
+            return []
+        booked = {name for listener in self._listeners for name in listener.booked_endpoints()}
+        return self.registry.remove_idle(leaving, booked)
+
+    def _find_usable(self) -> None:
+        enabled: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         for endpoint in self.endpoints.values():
             drained = endpoint.name in self._drained or endpoint.server.url in self._drained
             endpoint.draining = drained or endpoint.leaving or endpoint.settings.drain
-        for role in Role:
-            enabled = [e for e in self.endpoints.values() if e.role is role and not e.draining]
-            healthy = [endpoint for endpoint in enabled if endpoint.health.is_healthy(now)]
-            # Silence may be our own blindness, so the silent are tried when nothing else can serve.
-            last_resort = role is Role.DECODE or not self.can_fall_back
-            self.usable[role] = healthy or [
-                e for e in enabled if last_resort and e.health.state is State.SILENT
-            ]
+            endpoint.health.in_service = endpoint.health.is_last_resort = False
+            if not endpoint.draining:
+                enabled[endpoint.role].append(endpoint)
+        for role, endpoints in enabled.items():
+            usable = self.usable[role] = _best(endpoints, role is Role.DECODE or not self.can_fall_back)
+            proved = [e.health.state is Standing.EJECTED and e.health.results.probe_failed for e in usable]
+            (self._all_failing.add if proved and all(proved) else self._all_failing.discard)(role)
+            for endpoint in usable:
+                endpoint.health.in_service = True
+                endpoint.health.is_last_resort = endpoint.health.state is Standing.EJECTED
 
     def _pair(self) -> None:
         usable = [*self.usable[Role.PREFILL], *self.usable[Role.DECODE]]
@@ -176,42 +261,56 @@ class Pool:
             log.warning("kv_mismatch", pool=self.name, without_partner=unpaired, fix=fix)
         self._mismatched = bool(unpaired)
 
-    def _start(self, offer: Offer) -> Prober:
-        access, settings = self._access, self.settings
-        origin = Origin(offer.settings.url, access.headers, access.tls, settings.connect_timeout_s)
-        server = Server(offer, origin, Health(slow_start=self._started))
-        return Prober(server, self.handshake, settings, access, self._probed)
+    # Its servers
+
+    def _start(self, spec: EndpointSpec) -> Prober:
+        access, settings = self.access, self.settings
+        origin = Origin(spec.settings.url, access.headers, access.tls, settings.connect_timeout_s)
+        server = Server(spec, origin, Health(slow_start=self._started))
+        return Prober(server, self.handshake, settings, access, self._checked)
 
     def _ranks(self, server: Server) -> int:
-        ranks = server.offer.settings.ranks or self.settings.ranks or server.facts.ranks
+        ranks = server.spec.settings.ranks or self.settings.ranks or server.facts.ranks
         return min(ranks, MAX_RANKS) if self.handshake.pins_ranks else 1
 
-    def _probed(self, server: Server, before: State, restarted: bool) -> None:
-        state = server.health.state
-        if restarted:
+    def _checked(self, checked: Checked) -> None:
+        server, state = checked.server, checked.server.health.state
+        changed = state is not checked.state_before
+        if checked.restarted:
             log.info("endpoint_restarted", pool=self.name, endpoint=server.url)
             for endpoint in server.endpoints.values():
-                self.on_restart(endpoint.name)
-        if state is before:
-            # Ejections end and slow starts go on by the clock. One refresh serves a whole round of probes.
-            if self._next_refresh is None:
-                delay_s = self.settings.probe_interval_s / 2
-                self._next_refresh = asyncio.get_running_loop().call_later(delay_s, self.refresh)
-            return
-        say = log.info if state is State.UP else log.warning
-        say(f"endpoint_{state}", pool=self.name, endpoint=server.url, problem=server.health.problem)
-        self.refresh()
-        self._started = self.probed
-        if state is State.SILENT:
-            for endpoint in list(server.endpoints.values()):
-                for notify in list(endpoint.on_silence):
-                    notify(endpoint)
+                for listener in self._listeners:
+                    listener.endpoint_restarted(endpoint.name)
+        if changed:
+            say = log.info if state is State.UP else log.warning
+            say(f"endpoint_{state}", pool=self.name, endpoint=server.url, problem=server.health.problem)
+        self._fleet_changed |= checked.learned or checked.restarted
+        if checked.restarted or (changed and state is State.UP):
+            self.monitor.restarted(server)
+        if checked.vitals:
+            self.monitor.read(server, checked.vitals)
+        if changed or self._fleet_changed:
+            self.refresh_soon()
 
 
-def _access(settings: PoolSettings, session: aiohttp.ClientSession) -> Access:
+def _best(endpoints: list[Endpoint], last_resort: bool) -> list[Endpoint]:
+    """The endpoints of a role that get requests: the best kind that there is.
+
+    When all look bad the verdicts themselves may be wrong, and a request that tries loses nothing. So with
+    `last_resort` the ejected are used, and the silent, whose silence may be a fault of our own network.
+    Hung and sleeping endpoints are never used, since requests would only wait there.
+    """
+    kinds = [(State.UP, Standing.FAILING), (Standing.SUSPECT,)]
+    for kind in [*kinds, (Standing.EJECTED,), (State.SILENT,)] if last_resort else kinds:
+        if found := [each for each in endpoints if each.health.state in kind]:
+            return found
+    return []
+
+
+def _access(settings: PoolSettings, session: aiohttp.ClientSession, tasks: Tasks) -> Access:
     key, ca_file = settings.engine_api_key, settings.engine_ca_file
     try:
-        tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
+        tls = client_context(ca_file) if ca_file else None
     except OSError:
         raise ValueError(f"engine_ca_file: {ca_file} holds no PEM certificate") from None
-    return Access(session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls)
+    return Access(session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls, tasks)

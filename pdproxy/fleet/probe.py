@@ -1,38 +1,63 @@
-"""Asking a server how it is. No probe generates a token, unless the engine's own health route does."""
+"""A server's health checks, and the reading of its models, facts and counters. Nothing here generates."""
 
 import asyncio
 import ssl
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import aiohttp
+import structlog
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
+from pdproxy.apis.usage import count
 from pdproxy.common.tasks import Tasks
-from pdproxy.engines.base import Handshake
+from pdproxy.engines.base import Facts, Handshake
+from pdproxy.engines.vitals import Vitals, read_vitals
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import IDLE_S
 
-_PROBES_BETWEEN_READINGS = 5
-_CHECK_S = 0.5
+_CHECKS_BETWEEN_READINGS = 5
+_QUICK_CHECK_S = 0.5
 _MAX_BYTES = 16 * 1024 * 1024
+_NO_SUCH_ROUTE = (404, 405)
 _UNREADABLE = (aiohttp.ClientError, TimeoutError, *SHAPE_ERRORS)
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
 class Access:
-    """How a pool's engines are reached."""
+    """How a pool's engines are reached, and what its probers share."""
 
     session: aiohttp.ClientSession
     headers: Mapping[str, str]
     tls: ssl.SSLContext | None
+    tasks: Tasks
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def take_turn(self) -> None:
+        """Lets one check start in each turn of the event loop, so that hundreds of them cannot stall it."""
+        async with self._turn:
+            await asyncio.sleep(0)
+
+
+class Checked(NamedTuple):
+    """What a health check has changed."""
+
+    server: Server
+    state_before: State
+    restarted: bool = False
+    learned: bool = False
+    """Its models or facts are new."""
+    vitals: list[Vitals] | None = None
+    """Where they come with its facts."""
 
 
 class Prober:
@@ -42,34 +67,47 @@ class Prober:
         handshake: Handshake,
         settings: PoolSettings,
         access: Access,
-        on_probed: Callable[[Server, State, bool], None],
+        on_checked: Callable[[Checked], None],
     ) -> None:
-        """`on_probed` gets the server, its state before the probe, and whether it has restarted."""
         self.server = server
         self._handshake = handshake
         self._settings = settings
         self._access = access
-        self._on_probed = on_probed
+        self._on_checked = on_checked
         self._health_paths = list(handshake.health_paths)
-        self._was_refused = False
-        self._check: asyncio.Task[bool] | None = None
-        self._tasks = Tasks()
-        self._task = self._tasks.keep_running(self._run, f"probe {server.url}")
+        self._vitals_paths = list(handshake.vitals_paths)
+        self._was_refused = self._facts_settled = self._reader_failed = False
+        self._extra_facts: bytes | None = None
+        self._lacks_extra_facts = False
+        self._vitals_in_facts: list[Vitals] | None = None
+        self._quick_check: asyncio.Task[bool] | None = None
+        self._task = access.tasks.keep_running(self._run, f"probe {server.url}")
 
-    def stop(self) -> list[asyncio.Task[bool] | asyncio.Task[None]]:
-        """Cancel its tasks, and return them."""
-        tasks = [task for task in (self._task, self._check) if task is not None]
-        for task in tasks:
-            task.cancel()
-        return tasks
+    def stop(self) -> None:
+        self._task.cancel()
+        if self._quick_check is not None:
+            self._quick_check.cancel()
+        self.server.origin.close_idle()
 
     async def is_dead(self) -> bool:
-        """A quick verdict after a request has failed. Requests that fail together share one."""
-        if self._check is None or self._check.done():
-            self._check = self._tasks.spawn(self._find_dead(), f"check {self.server.url}")
-        check = self._check
+        """A quick verdict after a request has failed. Requests that fail together share one check."""
+        if self._quick_check is None or self._quick_check.done():
+            self._quick_check = self._access.tasks.spawn(self._find_dead(), f"check {self.server.url}")
+        check = self._quick_check
         await asyncio.wait([check])
         return not check.cancelled() and check.result()
+
+    async def vitals(self) -> list[Vitals]:
+        """The engine's progress counters, by rank. Empty if it has none, or does not answer."""
+        await self._access.take_turn()
+        for path in list(self._vitals_paths):
+            with suppress(*_UNREADABLE):
+                status, raw = await self.get(path, self._settings.probe_timeout_s)
+                if status in _NO_SUCH_ROUTE:
+                    self._vitals_paths.remove(path)
+                elif status == 200 and (readings := read_vitals(path, raw)):
+                    return readings
+        return []
 
     async def get_json(self, path: str) -> Any:
         """None if the engine has no such route, or does not answer."""
@@ -78,41 +116,57 @@ class Prober:
             return loads(raw) if status == 200 else None
         return None
 
-    async def _find_dead(self) -> bool:
-        signal, problem = await self._ask_health(_CHECK_S)
-        if signal in (Signal.REFUSED, Signal.FAILED):
-            self._record(Signal.REFUSED, problem)
-        return self.server.health.state is not State.UP
+    async def get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
+        return await self._fetch(self.server.url + path, self._access.headers, timeout_s)
+
+    # Health checks
 
     async def _run(self) -> None:
-        server, rounds = self.server, 0
+        rounds = 0
         while True:
-            reads = server.origin.reads()
-            signal, problem = await self._ask_health(self._settings.probe_timeout_s)
-            if signal is Signal.TIMED_OUT and (server.origin.reads() != reads or await self._answers()):
-                signal = Signal.OK  # Busy is not dead.
-            boot_id = server.facts.boot_id
-            due = rounds % _PROBES_BETWEEN_READINGS == 0 or server.health.state is not State.UP
-            if signal is Signal.OK and due and (denial := await self._read_about()):
-                signal, problem = Signal.REFUSED, denial
-            known = boot_id is not None and server.facts.boot_id is not None
-            restarted = (
-                server.facts.boot_id != boot_id if known else self._was_refused and signal is Signal.OK
-            )
-            self._record(signal, problem, restarted)
-            server.origin.close_idle(IDLE_S)
+            await self._access.take_turn()
+            await self._check(read=rounds % _CHECKS_BETWEEN_READINGS == 0)
+            self.server.origin.close_idle(IDLE_S)
             rounds += 1
             await asyncio.sleep(self._settings.probe_interval_s)
 
-    def _record(self, signal: Signal, problem: str | None, restarted: bool = False) -> None:
-        server, now = self.server, time.monotonic()
-        before = server.health.state
-        for health in (server.health, *(each.health for each in server.endpoints.values())):
-            health.probed(signal, problem, now)
-        # One that was down before we first saw it up may hold what other replicas sent it.
+    async def _check(self, *, read: bool) -> None:
+        server = self.server
+        reads, facts, models = server.origin.reads(), server.facts, server.models.keys()
+        signal, problem = await self._ask_health(self._settings.probe_timeout_s)
+        if signal is Signal.TIMED_OUT and (server.origin.reads() != reads or await self._answers()):
+            signal = Signal.OK  # A busy engine can be slow to answer its health route.
+        read = read or server.health.state is not State.UP
+        if signal is Signal.OK and read and (unusable := await self._read_about()):
+            signal, problem = Signal.REFUSED, unusable
+        if facts.boot_id is not None and server.facts.boot_id is not None:
+            restarted = server.facts.boot_id != facts.boot_id
+        else:
+            restarted = self._was_refused and signal is Signal.OK
+        if restarted:
+            self._vitals_paths, self._lacks_extra_facts = list(self._handshake.vitals_paths), False
+        learned = server.facts != facts or server.models.keys() != models
+        vitals, self._vitals_in_facts = self._vitals_in_facts, None
+        self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, vitals))
+
+    async def _find_dead(self) -> bool:
+        await self._access.take_turn()
+        signal, problem = await self._ask_health(_QUICK_CHECK_S)
+        if signal in (Signal.REFUSED, Signal.FAILED):
+            self._on_checked(Checked(self.server, self._record(Signal.REFUSED, problem)))
+        return self.server.health.state is not State.UP
+
+    def _record(self, signal: Signal, problem: str | None) -> State:
+        """Returns the state before."""
+        health = self.server.health
+        before = health.state
+        health.probed(signal, problem, time.monotonic())
+        # One that was down before we first saw it up may still hold what other replicas sent it.
         if signal is Signal.OK or (signal is Signal.REFUSED and before is State.UP):
             self._was_refused = signal is Signal.REFUSED
-        self._on_probed(self.server, before, restarted)
+        if health.state is State.DOWN:
+            self._facts_settled = False  # It may come back with another bootstrap port.
+        return before
 
     async def _ask_health(self, timeout_s: float) -> tuple[Signal, str | None]:
         path = self._health_paths[0]
@@ -124,8 +178,8 @@ class Prober:
             return Signal.REFUSED, f"cannot connect: {error.os_error}"
         except aiohttp.ClientError as error:
             return Signal.FAILED, f"{path} failed: {type(error).__name__}"
-        if status in (404, 405) and len(self._health_paths) > 1:
-            self._health_paths = self._health_paths[1:]
+        if status in _NO_SUCH_ROUTE and path != self._health_paths[-1]:
+            self._health_paths = [each for each in self._health_paths if each != path]
             return await self._ask_health(timeout_s)
         return (Signal.OK, None) if status == 200 else (Signal.FAILED, _complaint(path, status))
 
@@ -135,32 +189,61 @@ class Prober:
             return True
         return False
 
+    # What the engine says about itself
+
     async def _read_about(self) -> str | None:
-        """Refresh its models and facts. Returns a complaint if it cannot be used."""
-        server, timeout_s = self.server, self._settings.probe_timeout_s
+        """Refresh its models and facts. Returns the reason if it cannot be used."""
+        server = self.server
         with suppress(*_UNREADABLE):
-            status, raw = await self.get("/v1/models", timeout_s)
+            status, raw = await self.get("/v1/models", self._settings.probe_timeout_s)
             if status in (401, 403):
                 return _complaint("/v1/models", status)
             server.models = {str(model["id"]): model for model in loads(raw)["data"]}
-        facts, prefill = server.facts, server.role is Role.PREFILL
-        if self._handshake.facts_path is not None:
-            with suppress(*_UNREADABLE):
-                status, raw = await self.get(self._handshake.facts_path, timeout_s)
-                if status == 200:
-                    facts = self._handshake.read_facts(raw, prefill=prefill)
+        facts = server.facts
+        try:
+            facts = await self._read_facts()
+        except _UNREADABLE:
+            pass
+        except Exception:  # A bug in a handshake. Facts are optional, so it must not cost the endpoint.
+            if not self._reader_failed:
+                log.exception("facts_unreadable", endpoint=server.url)
+            self._reader_failed = True
+        prefill = server.role is Role.PREFILL
+        if not self._facts_settled and self._handshake.needs_facts(server.peer(None, facts), prefill=prefill):
+            return f"cannot read {self._handshake.facts_path}; set its bootstrap port"
         if prefill and (url := self._handshake.bootstrap_url(server.peer(None, facts))):
             try:
-                status, raw = await self._fetch(url, {}, timeout_s)
+                status, raw = await self._fetch(url, {}, self._settings.probe_timeout_s)
                 facts = self._handshake.read_bootstrap(raw if status == 200 else b"", facts)
             except _UNREADABLE:
                 # What it said last holds for as long as it stays up.
                 return None if server.health.state is State.UP else f"cannot read {url}; check bootstrap_port"
-        server.facts = facts
+        limits = filter(None, (count(model, "max_model_len") for model in server.models.values()))
+        server.facts = replace(facts, context_tokens=facts.context_tokens or max(limits, default=None))
         return None
 
-    async def get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
-        return await self._fetch(self.server.url + path, self._access.headers, timeout_s)
+    async def _read_facts(self) -> Facts:
+        """The facts that it gave last, unless it gives new ones."""
+        handshake, path = self._handshake, self._handshake.facts_path
+        if path is None:
+            return Facts()
+        status, raw = await self.get(path, self._settings.probe_timeout_s)
+        self._facts_settled |= status in _NO_SUCH_ROUTE
+        if status != 200:
+            return self.server.facts
+        if path in handshake.vitals_paths:
+            self._vitals_in_facts = read_vitals(path, raw)
+        facts = handshake.read_facts(raw, prefill=self.server.role is Role.PREFILL)
+        self._facts_settled = True
+        with suppress(*_UNREADABLE):
+            if handshake.extra_facts_path is not None and not self._lacks_extra_facts:
+                status, raw = await self.get(handshake.extra_facts_path, self._settings.probe_timeout_s)
+                self._lacks_extra_facts = status in _NO_SUCH_ROUTE
+                self._extra_facts = raw if status == 200 else self._extra_facts
+        with suppress(*SHAPE_ERRORS):
+            if self._extra_facts is not None and not self._lacks_extra_facts:
+                return handshake.read_extra_facts(self._extra_facts, facts)
+        return facts
 
     async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:
         session, tls = self._access.session, self._access.tls

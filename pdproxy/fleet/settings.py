@@ -141,6 +141,12 @@ class FleetSettings(EngineSettings):
     )
     connect_timeout_s: float = Field(3.0, gt=0, description="The wait for a connection to an engine.")
     probe_interval_s: float = Field(1.0, gt=0, description="The time between health probes of an endpoint.")
+    hang_timeout_s: float = Field(
+        10.0,
+        gt=0,
+        description="An endpoint that owes an answer and shows no progress for this many seconds is hung, "
+        "unless a long prompt explains it. It gets a one-token probe after half of that time.",
+    )
     probe_timeout_s: float = Field(2.0, gt=0, description="The wait for a probe's answer.")
 
 

@@ -15,6 +15,9 @@ from pdproxy.flow.legs import Legs
 from pdproxy.flow.record import CLIENT_CLOSED, OK, AttemptRecord
 from pdproxy.flow.watch import AttemptWatch
 
+_TIMER_SLACK_S = 0.01
+"""A timer may fire this much early."""
+
 RunAttempts = Callable[[RequestContext, "Destination"], Awaitable[None]]
 """The retry loop, for the parts that make requests of their own."""
 
@@ -93,6 +96,7 @@ class EngineAttempt(Attempt):
         self.pool = pool
         self.prefill = prefill
         self.decode = decode
+        self.prompt_tokens = prompt_tokens
         self._watch = AttemptWatch(pool, self)
         self._legs = Legs(pool, context, self._watch)
         allowed_s = context.deadlines.attempt_s(prompt_tokens)
@@ -114,12 +118,18 @@ class EngineAttempt(Attempt):
         del self._watch, self._legs, self._deadline  # A cycle would keep the prompt in memory.
 
     def _on_deadline(self) -> None:
-        waits_for_prefill = self.prefill and not (self.record.prefilled_at or self.flowing)
-        awaited = self.prefill if waits_for_prefill else self.decode
-        if self.context.deadlines.streamed and awaited is not None:
-            self.abort(Failure(Cause.TIMEOUT, awaited))
-        else:
+        deadlines = self.context.deadlines
+        prefilling = (
+            self.context.generates and self.prefill and not (self.record.prefilled_at or self.flowing)
+        )
+        awaited = self.prefill if prefilling else self.decode or self.prefill
+        if awaited is None or (not deadlines.streamed and deadlines.request_left_s() < _TIMER_SLACK_S):
             self.abort(timed_out())
+        elif not prefilling and self._watch.keeps_waiting(awaited):
+            pause_s = min(deadlines.settings.silence_timeout_s, deadlines.request_left_s())
+            self._deadline = asyncio.get_running_loop().call_later(pause_s, self._on_deadline)
+        else:
+            self.abort(Failure(Cause.TIMEOUT, awaited))
 
 
 def timed_out() -> Refusal:

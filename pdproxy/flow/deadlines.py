@@ -28,13 +28,12 @@ class Deadlines:
 
     def queue_left_s(self) -> float:
         left_s = self.settings.max_wait_s - self.queued_s
-        return max(0.0, left_s if self.streamed else min(left_s, self._request_left_s()))
+        return max(0.0, left_s if self.streamed else min(left_s, self.request_left_s()))
 
     def attempt_s(self, prompt_tokens: int) -> float:
-        """How long an attempt may take to give a stream's first token, or an unstreamed answer."""
-        if self.streamed:
-            return self.settings.first_token_timeout_s * (1 + prompt_tokens / _TOKENS_PER_TIMEOUT)
-        return self._request_left_s()
+        """How long an attempt may take to finish its prefill leg, or to give a stream's first token."""
+        allowed_s = self.settings.first_token_timeout_s * (1 + prompt_tokens / _TOKENS_PER_TIMEOUT)
+        return allowed_s if self.streamed else min(allowed_s, self.request_left_s())
 
-    def _request_left_s(self) -> float:
+    def request_left_s(self) -> float:
         return self._arrived_at + self.settings.request_timeout_s - monotonic()

@@ -12,7 +12,7 @@ from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
-from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slots import Slots
 from pdproxy.flow.specs import usable_specs
@@ -47,7 +47,7 @@ class _Waiter(Struct):
             self.woken.set_result(None)
 
 
-class Dispatcher:
+class Dispatcher(PoolListener):
     def __init__(self, pool: Pool, ledger: Ledger, settings: FlowSettings, events: "KvEvents | None") -> None:
         self.pool = pool
         self.events = events
@@ -67,10 +67,7 @@ class Dispatcher:
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = math.inf
         self._busy_s = 0.0
-        pool.on_change = self.endpoints_changed
-        pool.on_restart = self.endpoint_restarted
-        pool.on_left.append(self.endpoint_left)
-        pool.is_booked = lambda name: name in self.booked_endpoints()
+        pool.subscribe(self)
         ledger.on_room = self._run
         self.endpoints_changed()
 
@@ -153,8 +150,8 @@ class Dispatcher:
         self.router.restarted(name)
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
-        # An endpoint that is still offered has only been replaced, and its engine keeps its cache.
-        if endpoint.server.url not in self.pool.roster.offered:
+        # An endpoint that is still listed has only been replaced, and its engine keeps its cache.
+        if endpoint.server.url not in self.pool.registry.listed:
             self.router.restarted(endpoint.name)
             self.router.fleet.left(endpoint.name)
             self.slots.forget(endpoint)

@@ -24,6 +24,9 @@ class Cause(StrEnum):
     """The engine said that it failed."""
     TIMEOUT = "timeout"
     SILENT = "silent"
+    """The endpoint froze, hung or fell asleep, so the request was taken off it."""
+    REFUSED = "refused"
+    """A 4xx that another endpoint may not give."""
     LEASE = "lease"
     """Decode could not be called while prefill still kept the KV."""
 
@@ -35,9 +38,11 @@ class AttemptFailed(Exception):
 
 
 class Failure(AttemptFailed):
-    """An endpoint failed the attempt. What its engine said about that is never shown to the client."""
+    """An endpoint failed the attempt. `message` is what its engine said, and may name internal addresses."""
 
     cause: Cause
+    refusal: Refusal | None = None
+    """With `Cause.REFUSED`, what the client gets unless another endpoint serves it."""
 
     def __init__(self, cause: Cause, endpoint: Endpoint, status: int = 0, message: str = "") -> None:
         super().__init__(f"{cause} at {endpoint.name}")
@@ -62,7 +67,9 @@ def classified(error: Exception, endpoint: Endpoint) -> Exception:
     if isinstance(error, UpstreamError):
         return Failure(Cause(error.fault), endpoint)
     if isinstance(error, EngineError):
-        return _by_status(error.status, dumps(error.payload), endpoint, {})
+        return _by_status(
+            error.status, dumps(error.payload or {"error": {"message": str(error)}}), endpoint, {}
+        )
     if isinstance(error, Diverged):
         return broken_stream()
     return error
@@ -75,13 +82,13 @@ def broken_stream() -> Refusal:
 def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, str]) -> Exception:
     text = body[:_MAX_ERROR_BYTES].decode(errors="replace")
     message, intact = _message(text), len(body) <= _MAX_ERROR_BYTES
-    if not 400 <= status < 500:
-        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
     # A validation error can quote the whole body, and with it the handshake's addresses.
     if any(word in text for word in _HANDSHAKE_WORDS):
         intact = False
         for word in _HANDSHAKE_WORDS:
             message = message.partition(word)[0]
+    if not 400 <= status < 500:
+        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
     return Refusal(status, "engine_refused", message, headers=headers, engine_body=body if intact else None)
 
 

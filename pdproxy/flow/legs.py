@@ -59,7 +59,11 @@ class Legs:
         for field in handshake.private_fields:  # A validation error can quote the whole leg.
             if field.encode() in exchange.body:
                 error = Refusal(error.status, error.reason, error.message.partition(field)[0])
-        return error
+        if not self._watch.refused(endpoint, error.status):
+            return error
+        failure = Failure(Cause.REFUSED, endpoint, error.status)
+        failure.refusal = error
+        return failure
 
     def fail(self, error: Exception) -> None:
         if self._error is None:

@@ -39,10 +39,15 @@ class Pools:
         """The replica's one estimate of each model's bytes per token."""
         self.history = PromptHistory()
         self._ledgers = ledgers
+        self._started = False
 
     @property
     def started(self) -> bool:
-        return self._ledgers.synced and all(flow.pool.probed for flow in self.flows.values())
+        """Once true it stays so, or a reload that adds a pool would take the replica out of service."""
+        self._started = self._started or (
+            self._ledgers.synced and all(flow.pool.probed for flow in self.flows.values())
+        )
+        return self._started
 
     @property
     def ready(self) -> bool:

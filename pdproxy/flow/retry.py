@@ -1,25 +1,40 @@
-"""The retry policy. After a failed attempt: who is to blame, and whether to try again."""
+"""The retry policy. After a failed attempt: whose fault it may be, and whether to try again."""
 
 import asyncio
 import random
+from time import monotonic
 
 import structlog
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure
-from pdproxy.flow.retry_state import RetryState
+from pdproxy.flow.redact import for_client
+from pdproxy.flow.retry_state import FailedAttempt
 from pdproxy.routing.claims import Role
 
 _BUDGET_LIMIT = 200.0
 _EARNED_PER_REQUEST = 0.2
 _MAX_FAILURES = 10
 _DEATHS_TO_GIVE_UP = 2
+_SAME_FAILURES_ALONE = 3
 _PAUSE_S = 0.05
+_NO_RETRY = {"X-Should-Retry": "false"}
 _NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
+_TURNED_AWAY = (Cause.BUSY, Cause.REFUSED)
+"""A sound engine does this too, and at no cost."""
+_MAY_BE_THE_REQUEST = (Cause.ERROR, Cause.MALFORMED, Cause.DROPPED)
+_WHAT_HAPPENED = {
+    Cause.UNREACHABLE: "could not connect",
+    Cause.STALE: "lost its connection",
+    Cause.DROPPED: "lost its connection",
+    Cause.MALFORMED: "got a malformed answer",
+    Cause.TIMEOUT: "timed out",
+}
 
 log = structlog.get_logger()
 
@@ -53,8 +68,9 @@ class RetryPolicy:
     async def check(self, context: RequestContext, attempt: EngineAttempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
         state, cause = context.retry, failure.cause
-        suspects = _suspects(attempt, failure)
-        dead = [] if cause is Cause.BUSY else await _dead_among(attempt, suspects)
+        partner = _partner(attempt, failure)
+        failed = FailedAttempt(self._pool, failure.endpoint, partner, cause, failure.status, monotonic())
+        dead = [] if cause in (*_TURNED_AWAY, Cause.SILENT) else await self._dead_among(failed.suspects)
         log.warning(
             "attempt_failed",
             request_id=context.id,
@@ -63,25 +79,18 @@ class RetryPolicy:
             engine_status=failure.status or None,
             dead=[endpoint.name for endpoint in dead],
         )
-        if dead:
-            context.avoid_endpoints(endpoint.name for endpoint in dead)
+        state.failures += 1
+        state.attempts += cause not in _NEVER_ARRIVED
+        if dead or cause is Cause.SILENT:
+            self._note_outage(context, failed, dead)
         elif cause is Cause.STALE:
             state.stale[failure.endpoint] = self._pool
         elif cause is not Cause.LEASE:
-            # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
-            context.avoid_endpoints(each.name for each in (suspects if state.attempts else suspects[:1]))
-            if cause is not Cause.BUSY:
-                self._blame(state, attempt, suspects)
+            self._note_failure(context, attempt, failed)
+            await self._stop_if_at_fault(context, failed, failure)
 
-        state.failures += 1
-        state.attempts += cause not in _NEVER_ARRIVED
-        if dead and cause is not Cause.UNREACHABLE:
-            state.deaths.add(dead[0].server.url)
-        if len(state.deaths) >= _DEATHS_TO_GIVE_UP:
-            message = "Two engines died while serving this request, so it was not sent to a third."
-            raise Refusal(502, "engines_died", message, headers={"X-Should-Retry": "false"})
-        # An engine's death fails all its requests at once, and moving them adds no load.
-        free = bool(dead) or cause in _NEVER_ARRIVED
+        # Moving the requests of one bad endpoint to its peers adds no load, however many there are.
+        free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT) or self._is_alone_in_failing(failed)
         spent = state.attempts >= context.deadlines.settings.max_attempts or state.failures >= _MAX_FAILURES
         if spent or not (free or self._budget.spend()):
             raise _refusal(failure)
@@ -93,36 +102,90 @@ class RetryPolicy:
         stale = context.retry.stale
         while stale:
             endpoint, pool = stale.popitem()
-            pool.failed(endpoint)
+            pool.monitor.failed(endpoint, _WHAT_HAPPENED[Cause.STALE], is_error=True)
 
-    def _blame(self, state: RetryState, attempt: EngineAttempt, suspects: tuple[Endpoint, ...]) -> None:
-        """Once for each request, so that one bad request cannot eject anything."""
-        if suspects in state.blamed:
+    async def _dead_among(self, suspects: tuple[Endpoint, ...]) -> list[Endpoint]:
+        verdicts = await asyncio.gather(*map(self._pool.is_dead, suspects))
+        return [endpoint for endpoint, dead in zip(suspects, verdicts, strict=True) if dead]
+
+    def _note_outage(self, context: RequestContext, failed: FailedAttempt, dead: list[Endpoint]) -> None:
+        """A request that seems to kill or hang the engines that it reaches must not reach them all."""
+        state, endpoint = context.retry, failed.endpoint
+        context.avoid_endpoints(each.name for each in dead or [endpoint])
+        if dead and failed.cause is not Cause.UNREACHABLE:
+            state.deaths.add(dead[0].server.url)
+        elif not dead and endpoint.health.state not in (Standing.SUSPECT, Standing.ASLEEP):
+            state.hangs.append(failed)
+        hung = {each.endpoint.server for each in state.hangs if each.endpoint.role is endpoint.role}
+        if max(len(state.deaths), len(hung)) >= _DEATHS_TO_GIVE_UP:
+            message = "Two engines died while serving this request, so it was not sent to a third."
+            raise Refusal(502, "engines_died", message, headers=_NO_RETRY)
+
+    def _note_failure(self, context: RequestContext, attempt: EngineAttempt, failed: FailedAttempt) -> None:
+        state, endpoint, monitor = context.retry, failed.endpoint, self._pool.monitor
+        # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
+        context.avoid_endpoints(each.name for each in (failed.suspects if state.attempts > 1 else [endpoint]))
+        if not context.is_metered:  # A route that an engine lacks says nothing about its health.
             return
-        state.blamed.add(suspects)
-        if len(suspects) == 2 and attempt.prefill and attempt.decode:
-            self._pool.transfer_failed(attempt.prefill, attempt.decode)
-        else:
-            self._pool.failed(suspects[0])
+        if not attempt.flowing:
+            state.unexplained.append(failed)
+        if endpoint not in state.counted:
+            state.counted.add(endpoint)
+            what = _WHAT_HAPPENED.get(failed.cause) or f"failed with status {failed.status or 500}"
+            monitor.failed(endpoint, what, is_error=failed.cause not in _TURNED_AWAY)
+            if attempt.flowing:  # The engine had accepted the request, and no peer may get to confirm this.
+                monitor.blame(endpoint, failed.at)
+
+    async def _stop_if_at_fault(
+        self, context: RequestContext, failed: FailedAttempt, failure: Failure
+    ) -> None:
+        """Raises a Refusal if the request fails in the same way on endpoints that serve others."""
+        state, monitor = context.retry, self._pool.monitor
+        if failure.refusal is not None and not self._has_untried(context, failed.endpoint):
+            raise failure.refusal
+        alike = [each for each in state.unexplained if each.is_like(failed)]
+        if failure.refusal is not None and not context.is_metered and state.attempts > 1:
+            raise failure.refusal
+        if failed not in alike or not self._failed_everywhere(context, alike):
+            return
+        if failure.refusal is not None:
+            if not any(each.endpoint.health.results.standing is Standing.EJECTED for each in alike):
+                raise failure.refusal
+        elif failed.cause in _MAY_BE_THE_REQUEST and await monitor.is_sound(failed.endpoint, failed.partner):
+            cause = for_client(failure.message, context.body) or "The engine gave no reason."
+            message = f"This request fails on engines that serve others, so a retry will not help. {cause}"
+            raise Refusal(502, "request_failed", message, headers=_NO_RETRY)
+
+    def _failed_everywhere(self, context: RequestContext, alike: list[FailedAttempt]) -> bool:
+        """No one endpoint can explain these failures, unless there is no other to try in its place."""
+        common = set.intersection(*(set(each.suspects) for each in alike))
+        if len(alike) < 2 or any(self._has_untried(context, each) for each in common):
+            return False
+        return len(common) < len(alike[-1].suspects) or len(alike) >= _SAME_FAILURES_ALONE
+
+    def _has_untried(self, context: RequestContext, endpoint: Endpoint) -> bool:
+        peers = self._pool.usable[endpoint.role]
+        return any(each is not endpoint and each.name not in context.avoid for each in peers)
+
+    def _is_alone_in_failing(self, failed: FailedAttempt) -> bool:
+        """Most of its peers have had no failure since their last success."""
+        peers = [each for each in self._pool.usable[failed.endpoint.role] if each is not failed.endpoint]
+        return 2 * sum(not each.health.results.streak for each in peers) > len(peers)
 
 
-def _suspects(attempt: EngineAttempt, failure: Failure) -> tuple[Endpoint, ...]:
-    """The endpoint that failed, then its partner if the fault may lie in the transfer between them."""
-    endpoint = failure.endpoint
-    partner = attempt.prefill if endpoint.role is Role.DECODE else attempt.decode
-    transferring = not attempt.flowing and (endpoint.role is Role.DECODE or attempt.pool.handshake.concurrent)
-    if partner is not None and transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT):
-        return endpoint, partner
-    return (endpoint,)
-
-
-async def _dead_among(attempt: EngineAttempt, suspects: tuple[Endpoint, ...]) -> list[Endpoint]:
-    verdicts = await asyncio.gather(*map(attempt.pool.is_dead, suspects))
-    return [endpoint for endpoint, dead in zip(suspects, verdicts, strict=True) if dead]
+def _partner(attempt: EngineAttempt, failure: Failure) -> Endpoint | None:
+    """The endpoint at the other end of the transfer, if the failure may have come from there."""
+    role = failure.endpoint.role
+    transferring = not attempt.flowing and (role is Role.DECODE or attempt.pool.handshake.concurrent)
+    if transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT):
+        return attempt.prefill if role is Role.DECODE else attempt.decode
+    return None
 
 
 def _refusal(failure: Failure) -> Refusal:
     role = failure.endpoint.role
+    if failure.refusal is not None:
+        return failure.refusal
     if failure.cause is Cause.BUSY:
         return busy(503, "engine_busy", f"The {role} engines are too busy to take this request now.")
     if failure.cause in (Cause.TIMEOUT, Cause.SILENT):

@@ -1,7 +1,32 @@
-"""What the retry policy remembers about one request."""
+"""What the retry policy remembers about one request, and whom its failures count against in the end."""
+
+from typing import NamedTuple
 
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pool import Pool
+from pdproxy.flow.failure import Cause
+
+_BACK_AT_ONCE_S = 2.0
+
+
+class FailedAttempt(NamedTuple):
+    pool: Pool
+    endpoint: Endpoint
+    partner: Endpoint | None
+    """The other end of the KV transfer, if the fault may lie there."""
+    cause: Cause
+    status: int
+    at: float
+
+    def is_like(self, other: "FailedAttempt") -> bool:
+        """Either leg may be the first to report the failure of a transfer."""
+        same_leg = self.endpoint.role is other.endpoint.role or bool(self.partner and other.partner)
+        return same_leg and (self.cause, self.status) == (other.cause, other.status)
+
+    @property
+    def suspects(self) -> tuple[Endpoint, ...]:
+        return (self.endpoint, self.partner) if self.partner else (self.endpoint,)
 
 
 class RetryState:
@@ -13,11 +38,38 @@ class RetryState:
         """The failures that reached an engine."""
         self.deaths: set[str] = set()
         """The servers that died while they had this request."""
-        self.blamed: set[tuple[Endpoint, ...]] = set()
+        self.hangs: list[FailedAttempt] = []
+        self.unexplained: list[FailedAttempt] = []
+        """Failures that may be the endpoints' fault or the request's."""
+        self.counted: set[Endpoint] = set()
+        """A request counts against an endpoint once, so that one bad request cannot eject it."""
         self.stale: dict[Endpoint, Pool] = {}
 
     def for_sample(self) -> "RetryState":
         """One choice of a fan-out has its own attempts, since one fault can fail all the choices at once."""
         state = RetryState()
-        state.deaths, state.blamed = self.deaths, self.blamed
+        state.deaths, state.counted = self.deaths, self.counted
         return state
+
+    @property
+    def looks_like_a_hang(self) -> bool:
+        """An endpoint that seemed hung worked again as soon as this request had left it."""
+        return any(
+            (results := each.endpoint.health.results).standing is Standing.GOOD
+            and results.changed_at - each.at < _BACK_AT_ONCE_S
+            for each in self.hangs
+        )
+
+    def served_by(self, *endpoints: Endpoint | None) -> None:
+        """The request is sound, so its failures count against the endpoints that did not serve it."""
+        failures, self.unexplained = self.unexplained, []
+        for failure in {each.suspects: each for each in failures}.values():
+            pool, endpoint, partner = failure.pool, failure.endpoint, failure.partner
+            if partner is None or endpoint.health.results.probe_failed:
+                if endpoint not in endpoints:
+                    pool.monitor.blame(endpoint, failure.at)
+            elif endpoint not in endpoints or partner not in endpoints:
+                pool.transfer_failed(endpoint, partner)
+                for one, other in ((endpoint, partner), (partner, endpoint)):
+                    if one not in endpoints:
+                        pool.monitor.blame(one, failure.at, other)

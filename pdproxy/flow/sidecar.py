@@ -6,7 +6,7 @@ from time import monotonic
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.fleet.allow_list import AllowList
-from pdproxy.fleet.endpoint import Offer
+from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.settings import EndpointSettings
@@ -56,10 +56,12 @@ class Sidecar:
             del named[next(iter(named))]
             changed = True
         if changed:
-            self._pool.offer("header", [Offer("prefill", EndpointSettings(url=u), "header") for u in named])
+            self._pool.set_source(
+                "header", [EndpointSpec("prefill", EndpointSettings(url=u), "header") for u in named]
+            )
 
     async def _first_probe(self, url: str) -> None:
-        probers = self._pool.roster.probers
+        probers = self._pool.registry.probers
         with suppress(TimeoutError):
             async with asyncio.timeout(self._pool.settings.probe_timeout_s):
                 while url in probers and probers[url].server.health.state is State.UNKNOWN:

@@ -1,70 +1,165 @@
 """What an attempt tells the fleet about its endpoints, and how the fleet stops an attempt that is stuck."""
 
 import asyncio
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.progress import Call
 from pdproxy.flow.failure import Cause, Failure
 
 if TYPE_CHECKING:
     from pdproxy.flow.attempt import EngineAttempt
 
 _LOOKS_PER_SILENCE = 4
+_ABOUT_THE_ENDPOINT = (401, 403, 404, 405, 408, 429)
+"""The 4xx statuses that another endpoint may well not give."""
 
 
 class AttemptWatch:
-    """One for each attempt on a pool. Its methods are called in the order in which they stand here."""
+    """One for each attempt on a pool. The attempt's methods are called in the order in which they stand."""
 
-    __slots__ = ("_attempt", "_pool", "_timer", "_watched")
+    __slots__ = ("_attempt", "_calls", "_pool", "_timer")
 
     def __init__(self, pool: Pool, attempt: "EngineAttempt") -> None:
         self._pool = pool
         self._attempt = attempt
-        self._watched: list[Endpoint] = []
+        self._calls: dict[Endpoint, Call] = {}
         self._timer: asyncio.TimerHandle | None = None
+
+    # For the attempt
 
     def sent(self, endpoint: Endpoint) -> None:
         """A leg is on its way to this endpoint."""
-        self._watched.append(endpoint)
-        endpoint.on_silence.add(self._on_silence)
+        if endpoint in self._calls:
+            return
+        attempt = self._attempt
+        call = self._calls[endpoint] = Call(self, monotonic())
+        if endpoint is attempt.prefill or attempt.record.mode != "split":
+            call.prompt_tokens = attempt.prompt_tokens
+            call.uncached_tokens = max(0, attempt.prompt_tokens - attempt.record.expected_cached_tokens)
+        endpoint.health.progress.opened(call)
+
+    def refused(self, endpoint: Endpoint, status: int) -> bool:
+        """It has answered with a 4xx. True if a peer should be asked before the client is told."""
+        context, monitor = self._attempt.context, self._pool.monitor
+        if status == 404 and not context.model:  # No endpoint lists the model.
+            return False
+        if status in _ABOUT_THE_ENDPOINT or monitor.doubts_refusals(endpoint):
+            return True
+        if context.is_metered:
+            monitor.failed(endpoint, f"was refused with status {status}", is_error=False)
+        return False
 
     def prefilled(self, endpoint: Endpoint) -> None:
-        """The prefill leg has answered well."""
-        endpoint.health.breaker.succeeded()
+        """The prefill leg has answered well. It is still needed until decode has the KV."""
+        self._answered(endpoint)
+        if self._pool.handshake.concurrent:
+            self.let_go(endpoint)
+        elif call := self._calls.get(endpoint):
+            call.keeps_kv = True
 
     def let_go(self, endpoint: Endpoint) -> None:
         """The attempt no longer depends on this endpoint."""
-        endpoint.on_silence.discard(self._on_silence)
+        if call := self._calls.pop(endpoint, None):
+            self._pool.monitor.closed(endpoint, call, given_up=False)
 
     def first_token(self) -> None:
         """The stream has begun. From here on the attempt has no deadline, other than what is set here."""
+        self._served()
         if not self._attempt.context.events.ended:
             self._look(0)
 
     def ended(self, error: BaseException | None) -> None:
         """`error` is None, a Failure, a Refusal, or a CancelledError if the client has hung up."""
+        attempt = self._attempt
         if self._timer is not None:
             self._timer.cancel()
-        for endpoint in self._watched:
-            self.let_go(endpoint)
-        if error is None:
-            self._pool.succeeded(self._attempt.prefill, self._attempt.decode)
+        hung_up = isinstance(error, asyncio.CancelledError)
+        if error is None and attempt.context.is_metered:
+            if attempt.context.writer.answered:
+                self._served()
+            elif attempt.prefill is not None and attempt.record.prefilled_at:  # A slice.
+                self._answered(attempt.prefill)
+        elif hung_up and not attempt.flowing:
+            self._abandoned()
+        given_up = hung_up or (isinstance(error, Failure) and error.cause in (Cause.TIMEOUT, Cause.SILENT))
+        for endpoint, call in self._calls.items():
+            self._pool.monitor.closed(endpoint, call, given_up=given_up)
+        self._calls.clear()
+
+    def keeps_waiting(self, endpoint: Endpoint) -> bool:
+        """Whether a long silence is normal for this request, on an endpoint that still works.
+
+        An unstreamed answer is silent until its end. So is a stream while a parser holds back a tool
+        call's arguments or hides the model's reasoning, which can take many minutes.
+        """
+        context = self._attempt.context
+        body = context.body
+        holds_back = (body.raw("tools") or b"[]") not in (b"[]", b"null") or (
+            body.get("include_reasoning") is False
+        )
+        if context.deadlines.streamed and (context.is_helper or not holds_back):
+            return False
+        return context.deadlines.request_left_s() > 0 and self._pool.monitor.is_working(endpoint)
+
+    # For the fleet, as a `Caller`
+
+    @property
+    def events_relayed(self) -> int:
+        return self._attempt.context.events.position
+
+    @property
+    def holds_kv_lease(self) -> bool:
+        return self._attempt.holds_kv_lease
+
+    @property
+    def looks_like_a_hang(self) -> bool:
+        context = self._attempt.context
+        return bool(context.retries) and context.retry.looks_like_a_hang
+
+    def leave(self, endpoint_name: str) -> None:
+        self._attempt.abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
+
+    # Its own
+
+    def _answered(self, endpoint: Endpoint) -> None:
+        call = self._calls.get(endpoint)
+        if call is not None and call.answered_at is None:
+            self._pool.monitor.answered(endpoint, call, self._attempt.record.cached_tokens or 0)
+
+    def _served(self) -> None:
+        attempt = self._attempt
+        context, prefill, decode = attempt.context, attempt.prefill, attempt.decode
+        if (endpoint := decode or prefill) is not None:
+            self._answered(endpoint)
+        if prefill is not None and decode is not None:
+            self._pool.transfer_succeeded(prefill, decode)
+        if context.retries:
+            context.retry.served_by(prefill, decode)
+
+    def _abandoned(self) -> None:
+        """Only a leg that should have answered soon counts: an unstreamed decode may be at work."""
+        attempt = self._attempt
+        prefill, decode = attempt.prefill, attempt.decode
+        for endpoint, call in self._calls.items():
+            if call.answered_at is not None or not attempt.context.generates:
+                continue
+            if endpoint is prefill:
+                self._pool.monitor.abandoned(endpoint, call, decode if decode in self._calls else None)
+            elif attempt.context.stream and (prefill is None or attempt.record.prefilled_at):
+                self._pool.monitor.abandoned(endpoint, call, prefill)
 
     def _look(self, quiet_looks: int) -> None:
         """Look for silence a few times in each `silence_timeout_s`, which costs nothing for each token."""
         attempt = self._attempt
-        context, events = attempt.context, attempt.context.events
+        context, events, decode = attempt.context, attempt.context.events, attempt.decode
         # While the client is slow we do not read, and the engine is not to blame.
         quiet_looks = 0 if events.saw_activity or context.writer.congested else quiet_looks + 1
         events.saw_activity = False
-        if quiet_looks < _LOOKS_PER_SILENCE:
+        if quiet_looks < _LOOKS_PER_SILENCE or (decode is not None and self.keeps_waiting(decode)):
             pause_s = context.deadlines.settings.silence_timeout_s / _LOOKS_PER_SILENCE
             self._timer = asyncio.get_running_loop().call_later(pause_s, self._look, quiet_looks)
-        elif attempt.decode is not None:
-            attempt.abort(Failure(Cause.TIMEOUT, attempt.decode))
-
-    def _on_silence(self, endpoint: Endpoint) -> None:
-        # With nowhere else to go, waiting on is the request's best chance.
-        if self._attempt.holds_kv_lease or endpoint not in self._pool.usable[endpoint.role]:
-            self._attempt.abort(Failure(Cause.SILENT, endpoint))
+        elif decode is not None:
+            attempt.abort(Failure(Cause.TIMEOUT, decode))

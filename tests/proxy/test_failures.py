@@ -218,9 +218,9 @@ async def test_a_stream_whose_first_token_never_comes_is_retried(engine, role):
         assert (await rig.report()).retries[0] == "timeout"
 
 
-async def test_an_unstreamed_request_has_only_a_total_deadline():
-    async with Rig(first_token_timeout_s=0.01, silence_timeout_s=0.01, request_timeout_s=1.5) as rig:
-        rig.decode.inject("delay", seconds=0.1)
+async def test_an_unstreamed_decode_has_only_a_total_deadline():
+    async with Rig(first_token_timeout_s=0.5, silence_timeout_s=0.01, request_timeout_s=1.5) as rig:
+        rig.decode.inject("delay", seconds=0.6)
         assert (await rig.post(CHAT, BODY)).status == 200
         rig.decode.inject("stall")
         assert (await rig.post(CHAT, BODY)).status == 504

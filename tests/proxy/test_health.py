@@ -25,31 +25,30 @@ async def test_refusals_and_busy_replies_eject_nobody(status):
 
 async def test_refusals_do_not_hide_a_streak_of_resets():
     async with Rig() as rig:
-        for _ in range(3):
+        for _ in range(20):
             rig.prefill.inject("reset")
             rig.prefill.inject("refuse", status=400)
-            await rig.post(CHAT, BODY)
-        assert rig.state_of(rig.prefill)["state"] == "ejected"
-
-
-async def test_an_ejected_prefill_leaves_no_decode_waiting_and_comes_back_after_a_cancelled_trial(
-    monkeypatch,
-):
-    monkeypatch.setattr(health, "FIRST_EJECTION_S", 1.0)
-    async with Rig("sglang", outage_wait_s=0) as rig:
         for _ in range(3):
-            rig.pool.failed(rig.pool.endpoints[rig.prefill.url])
-        assert (await rig.post(CHAT, BODY)).status == 503
-        assert not rig.decode.requests
-        await until(lambda: rig.pool.can_serve)
-        stall = rig.prefill.inject("stall")
+            await rig.post(CHAT, BODY)
+        await until(lambda: rig.state_of(rig.prefill)["state"] == "ejected")
+
+
+async def test_the_only_prefill_leaves_no_decode_waiting_while_it_fails_and_serves_again_at_once():
+    async with Rig("sglang") as rig:
+        rig.prefill.sicken("errors")
+        while rig.state_of(rig.prefill)["state"] != "failing":
+            assert (await rig.post(CHAT, BODY)).status == 502
+        await until(lambda: not rig.decode.open_requests)
+        rig.prefill.heal()
+        stall = rig.prefill.inject("stall", path=CHAT)
         trial = rig.start(CHAT, BODY)
         await stall.reached.wait()
         trial.cancel()
         assert (await rig.post(CHAT, BODY)).text == RIGHT
+        assert rig.state_of(rig.prefill)["healthy"]
 
 
-def test_ejections_grow_and_an_endpoint_comes_back_slowly():
+def test_a_circuit_breaker_opens_for_longer_each_time_and_is_followed_by_a_slow_start():
     endpoint = health.Health(slow_start=False)
     endpoint.probed(health.Signal.OK, None, 0)
     assert endpoint.weight(0) == 1
@@ -79,12 +78,17 @@ async def test_a_prefill_that_dies_before_the_transfer_is_not_blamed_on_decode()
 
 async def test_a_pair_whose_transfers_keep_failing_is_avoided_as_a_pair():
     async with Rig(decodes=2, **IN_TURN) as rig:
-        rig.decode.inject("error", after_tokens=0, times=None)
-        while len(rig.decode.requests) < 3:
+        rig.decode.inject("error", after_tokens=0, containing="remote_block_ids", times=None)
+
+        def transfers():
+            return sum("kv_transfer_params" in each.body for each in rig.decode.requests)
+
+        while transfers() < 3:
             assert (await rig.post(CHAT, BODY)).text == RIGHT
+        await until(lambda: rig.app.state()["pools"][0]["avoided_pairs"])
         assert rig.app.state()["pools"][0]["avoided_pairs"] == [(rig.prefill.url, rig.decode.url)]
         await asyncio.gather(*(rig.post(CHAT, BODY) for _ in range(4)))
-        assert len(rig.decode.requests) == 3
+        assert transfers() == 3
         assert all(rig.state_of(each)["healthy"] for each in rig.engines)
 
 

@@ -22,7 +22,7 @@ PATHS = frozenset(
 
 class Forward(EngineAttempt):
     def __init__(self, context: RequestContext, dispatcher: Dispatcher) -> None:
-        self._endpoint = endpoint = least_busy(dispatcher, context.avoid)
+        self._endpoint = endpoint = least_busy(dispatcher, context.avoid, context.model)
         prefill, decode = (endpoint, None) if endpoint.role is Role.PREFILL else (None, endpoint)
         record = AttemptRecord("measure" if context.is_helper else "forward", now := monotonic(), now)
         record.prefill, record.decode = prefill.name if prefill else None, decode.name if decode else None
@@ -38,12 +38,14 @@ class Forward(EngineAttempt):
             raise classified(error, endpoint) from None
 
 
-def least_busy(dispatcher: Dispatcher, avoid: frozenset[str]) -> Endpoint:
-    loads = dispatcher.ledger.mirror.loads
-    usable = [endpoint for endpoints in dispatcher.pool.usable.values() for endpoint in endpoints]
+def least_busy(dispatcher: Dispatcher, avoid: frozenset[str], model: str = "") -> Endpoint:
+    """Among the endpoints that serve `model`, which may be an adapter that only some of them hold."""
+    pool, loads = dispatcher.pool, dispatcher.ledger.mirror.loads
+    lacking = pool.lacking.get(model, ())
+    usable = [each for endpoints in pool.usable.values() for each in endpoints if each.name not in lacking]
     if not usable:
         raise busy(503, "no_endpoint", "No engine is available for this model.", 2)
-    return min(usable, key=lambda each: (each.name in avoid, loads[each.name].requests, len(each.on_silence)))
+    return min(usable, key=lambda each: (each.name in avoid, loads[each.name].requests, each.open_calls))
 
 
 def deliver(context: RequestContext, raw: bytes) -> None:

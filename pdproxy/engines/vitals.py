@@ -1,0 +1,82 @@
+"""What an engine publishes about its own progress. It tells a quiet engine from a hung one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pdproxy.apis.rawjson import loads
+from pdproxy.apis.usage import count
+
+# Only the engine's core changes these. vLLM counts a prompt's tokens when it is complete, but its KV
+# usage grows with every chunk of it.
+_WORK = (
+    b"generation_tokens_total",
+    b"prompt_tokens_total",
+    b"kv_cache_usage_perc",
+    b"realtime_tokens_total",
+    b"token_usage",
+)
+_REQUESTS = (b"num_requests_running", b"num_requests_waiting", b"num_running_reqs", b"num_queue_reqs")
+_SLEEP = b"engine_sleep_state"
+_SAMPLE = re.compile(rb"\n(?:vllm|sglang):(%b)\{(.*)\} (\S+)" % b"|".join((*_WORK, *_REQUESTS, _SLEEP)))
+_RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
+
+
+class Vitals(NamedTuple):
+    """One reading of one data-parallel rank."""
+
+    work: tuple[object, ...]
+    """Differs from an earlier reading if the engine's core has run since."""
+    requests: float
+    """Those that it is running or has queued."""
+    asleep: bool = False
+
+
+def read_vitals(path: str, raw: bytes) -> list[Vitals]:
+    """A reading for each rank, in order, from the answer of one of a handshake's `vitals_paths`."""
+    if path == "/v1/loads":
+        return _from_loads(raw)
+    return _from_slots(raw) if path == "/slots" else _from_metrics(raw)
+
+
+def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
+    """Without a rank, the server as a whole."""
+    if rank is not None:
+        return readings[rank] if rank < len(readings) else None
+    if not readings:
+        return None
+    work, requests, asleep = zip(*readings, strict=True)
+    return Vitals(work, sum(requests), all(asleep))
+
+
+def _from_metrics(raw: bytes) -> list[Vitals]:
+    ranks: dict[int, list[tuple[bytes, bytes, float]]] = defaultdict(list)
+    for name, labels, value in _SAMPLE.findall(b"\n" + raw):
+        ranks[int(rank[1]) if (rank := _RANK.search(labels)) else 0].append((name, labels, float(value)))
+    return [
+        Vitals(
+            tuple(repr(value) for name, _, value in samples if name in _WORK),  # NaN must equal itself.
+            sum(value for name, _, value in samples if name in _REQUESTS),
+            any(name == _SLEEP and b'"awake"' in labels and not value for name, labels, value in samples),
+        )
+        for _, samples in sorted(ranks.items())
+    ]
+
+
+def _from_loads(raw: bytes) -> list[Vitals]:
+    """SGLang's scheduler stamps this snapshot after its steps, and while it waits for a transfer."""
+    return [
+        Vitals(
+            (load.get("timestamp"), load.get("num_used_tokens")),
+            (count(load, "num_running_reqs") or 0) + (count(load, "num_waiting_reqs") or 0),
+        )
+        for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
+    ]
+
+
+def _from_slots(raw: bytes) -> list[Vitals]:
+    """llama.cpp shows each slot's task, and how many tokens that has generated."""
+    slots = loads(raw)
+    work = tuple((slot.get("id_task"), slot.get("next_token")) for slot in slots)
+    return [Vitals(work, sum(bool(slot.get("is_processing")) for slot in slots))]

@@ -1,0 +1,183 @@
+"""Whether an endpoint is getting on with its calls, and how long it may rightly be quiet. No I/O.
+
+Progress is a token on any of its streams, a complete answer, or a change in the engine's own counters.
+Headers, keep-alive comments and errors are not: an engine's HTTP server sends those without its core.
+"""
+
+from typing import Protocol
+
+from pdproxy.engines.vitals import Vitals
+
+SLOWEST_PREFILL_TOKENS_PER_S = 250.0
+"""What is assumed of an endpoint until it has been measured on a prompt of similar length."""
+_MARGIN = 3.0
+_MOST_SPEED_UP = 4.0
+_LEAST_MEASURED_TOKENS = 256
+_MEASURE_KEPT_S = 600.0
+_UNANSWERED_TO_DOUBT = 3
+
+
+class Caller(Protocol):
+    """The attempt that a call belongs to."""
+
+    @property
+    def events_relayed(self) -> int:
+        """Grows with the tokens of its stream. It is polled, so that a token costs nothing."""
+
+    @property
+    def holds_kv_lease(self) -> bool:
+        """Its decode has transfer params, which would give a wrong answer if used after their lease."""
+
+    @property
+    def looks_like_a_hang(self) -> bool:
+        """Its request has made another endpoint seem hung that was not, so its silence proves nothing."""
+
+    def leave(self, endpoint_name: str) -> None:
+        """Give up on this endpoint, so that the request can go elsewhere."""
+
+
+class Call:
+    """One attempt's dependence on one endpoint."""
+
+    __slots__ = (
+        *("answered_at", "caller", "events_seen", "keeps_kv", "opened_at", "prompt_tokens"),
+        "uncached_tokens",
+    )
+
+    def __init__(self, caller: Caller, now: float, prompt_tokens: int = 0, uncached_tokens: int = 0) -> None:
+        """The tokens are those that this endpoint may have to compute, and those that it is expected to."""
+        self.caller = caller
+        self.opened_at = now
+        self.prompt_tokens = prompt_tokens
+        self.uncached_tokens = uncached_tokens
+        self.answered_at: float | None = None
+        """When its first token or its whole answer came."""
+        self.events_seen = 0
+        self.keeps_kv = False
+        """Prefill has answered, and is needed only until decode has fetched the KV."""
+
+
+class PrefillTimes:
+    """An upper bound on how long an endpoint takes to compute a prompt."""
+
+    def __init__(self) -> None:
+        self._tokens = 0
+        self._took_s = self._measured_at = 0.0
+
+    def measured(self, tokens: int, took_s: float, now: float) -> None:
+        """Keeps a recent one of its longest prefills. Time in the engine's queue only adds to the margin.
+
+        A prefill may owe its speed to a cache hit that nobody reported, so each is believed only in part.
+        """
+        if tokens < _LEAST_MEASURED_TOKENS:
+            return
+        if 2 * tokens >= self._tokens or now - self._measured_at > _MEASURE_KEPT_S:
+            token_s = self._took_s / self._tokens if self._tokens else 1 / SLOWEST_PREFILL_TOKENS_PER_S
+            self._took_s = max(took_s, tokens * token_s / _MOST_SPEED_UP)
+            self._tokens, self._measured_at = tokens, now
+
+    def longest_s(self, prompt_tokens: int, uncached_tokens: int) -> float:
+        """With a margin for the expected work, and enough for the whole prompt if the cache has lost it."""
+        return max(self._bound_s(uncached_tokens, _MARGIN), self._bound_s(prompt_tokens, _MARGIN / 2))
+
+    def _bound_s(self, tokens: int, margin: float) -> float:
+        unmeasured_s = tokens / SLOWEST_PREFILL_TOKENS_PER_S
+        if not self._tokens:
+            return unmeasured_s
+        ratio = tokens / self._tokens
+        linear_s = margin * self._took_s * ratio
+        return max(linear_s, min(linear_s * ratio, unmeasured_s))  # Attention grows with the square.
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.calls: set[Call] = set()
+        self.quiet_since: float | None = None
+        """Since when it has owed an answer and shown no progress. None while it owes nothing."""
+        self.made_at = float("-inf")
+        self.probed_since: float | None = None
+        """Since when one-token probes have brought no token."""
+        self.idle_since: float | None = None
+        """Since when the engine has said that it holds no request, although calls are open."""
+        self.prefill_times = PrefillTimes()
+        self._unanswered = 0
+        self._work: object = None
+        self._counts_requests = False
+
+    def opened(self, call: Call) -> None:
+        self.calls.add(call)
+        self.idle_since = None
+        if self.quiet_since is None:
+            self.quiet_since = call.opened_at
+
+    def made(self, now: float) -> None:
+        self.made_at = now
+        self.excuse(now)
+
+    def excuse(self, now: float) -> None:
+        """Start the wait for progress anew."""
+        self._unanswered = 0
+        self.quiet_since = now if self.calls else None
+        self.probed_since = self._work = None
+
+    def closed(self, call: Call, now: float, *, given_up: bool, long_s: float) -> None:
+        """`given_up` means that the call was ended from our side. After a long wait, or after several such
+        calls, the endpoint still owes an answer: clients that give up early must not hide a hang."""
+        self.calls.discard(call)
+        self._unanswered += given_up
+        if self.calls or self.quiet_since is None or self.probed_since is not None:
+            return
+        if self._unanswered < _UNANSWERED_TO_DOUBT and not (
+            self._unanswered and now - self.quiet_since >= long_s
+        ):
+            self.quiet_since = None
+
+    def streams_moved(self) -> bool:
+        """Whether any of its streams has had a token since this was last asked."""
+        moved = False
+        for call in self.calls:
+            if call.events_seen and (events := call.caller.events_relayed) != call.events_seen:
+                call.events_seen, moved = events, True
+        return moved
+
+    def release_kv(self, after_s: float) -> None:
+        """Drop the calls that only keep KV, once it has worked for long enough for decode to fetch that."""
+        kept = (each for each in self.calls if each.keeps_kv)
+        fetched = [each for each in kept if self.made_at - (each.answered_at or 0.0) >= after_s]
+        self.calls.difference_update(fetched)
+        if not self.calls:
+            self.quiet_since = None
+
+    def counters_moved(self, vitals: Vitals, now: float) -> bool:
+        """An idle core shows no progress on our calls, however its counters move."""
+        before, self._work = self._work, vitals.work
+        self._counts_requests |= vitals.requests > 0
+        if vitals.requests or not self._counts_requests:
+            self.idle_since = None
+        elif self.idle_since is None:
+            self.idle_since = now
+        return before is not None and before != vitals.work and vitals.requests > 0
+
+    def needs_s(self, call: Call) -> float:
+        """How long this call alone could rightly keep the endpoint quiet."""
+        if call.answered_at is not None:
+            return 0.0
+        if call.caller.looks_like_a_hang:
+            return float("inf")
+        return self.prefill_times.longest_s(call.prompt_tokens, call.uncached_tokens)
+
+    def may_be_quiet_s(self, tokens_elsewhere: int) -> float:
+        """An engine that works in arrival order answers nothing until its longest prompt is computed.
+        `tokens_elsewhere` are the uncached prompt tokens that other replicas have sent it."""
+        ahead = (each for each in self.calls if not self._is_behind_probe(each))
+        elsewhere_s = self.prefill_times.longest_s(0, tokens_elsewhere)
+        return max(elsewhere_s, max(map(self.needs_s, ahead), default=0.0))
+
+    def held_up(self, now: float) -> list[Call]:
+        """The calls that have no token yet, and whose own prompts do not explain the silence."""
+        quiet_s = now - (self.quiet_since or now)
+        waiting = (each for each in self.calls if each.answered_at is None)
+        return [each for each in waiting if self._is_behind_probe(each) or self.needs_s(each) <= quiet_s]
+
+    def _is_behind_probe(self, call: Call) -> bool:
+        return self.probed_since is not None and call.opened_at > self.probed_since

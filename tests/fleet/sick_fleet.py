@@ -1,0 +1,89 @@
+"""One sick engine out of four, in either role: does every request succeed, and is the engine taken out?
+
+`python -m tests.fleet.sick_fleet` sends 1,000 requests for each sickness, on the default settings.
+"""
+
+import argparse
+import asyncio
+import itertools
+import logging
+import sys
+from dataclasses import dataclass
+from time import monotonic
+
+import structlog
+
+from pdsim.engine import expected_text
+from pdsim.engine.faults import SICKNESSES
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.support.rig import Rig, until
+
+ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+OUT = ("ejected", "hung", "asleep")
+
+
+@dataclass
+class Run:
+    succeeded: int
+    attempts_on_sick: int
+    out_after_s: float
+    others_ejected: int
+
+
+async def run(engine, role, sickness, *, requests, bare=False, clients=32, **settings):
+    async with Rig(engine, 4, 4, sim={"answer_tokens": 8}, **settings) as rig:
+        for each in rig.engines:
+            each.bare = bare
+        sick, numbers, succeeded = getattr(rig, role), iter(range(requests)), 0
+        health = rig.pool.endpoints[sick.url].health
+
+        async def client():
+            nonlocal succeeded
+            for number in numbers:
+                path = ROUTES[number % len(ROUTES)]
+                body = body_for(path, f"question {number}", stream=number % 3 > 0)
+                answer = await rig.post(path, body)
+                succeeded += answer.status == 200 and answer.text == expected_text(path, body)
+
+        async def time_until_out():
+            await until(lambda: health.state in OUT, 60)
+            return monotonic() - began
+
+        began = monotonic()
+        sick.sicken(sickness)
+        out_after_s, *_ = await asyncio.gather(time_until_out(), *(client() for _ in range(clients)))
+        others = [each for each in rig.pool.endpoints.values() if each.name != sick.url]
+        result = Run(
+            succeeded,
+            sum(sick.url in (a.prefill, a.decode) for record in rig.reports for a in record.attempts),
+            out_after_s,
+            sum(each.health.results.recheck_at > 0 or each.health.state in OUT for each in others),
+        )
+        sick.heal()
+        await until(lambda: health.state == "up", 60)
+        return result
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engines", nargs="+", default=["vllm", "sglang"])
+    parser.add_argument("--sicknesses", nargs="+", default=[*SICKNESSES], choices=SICKNESSES)
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--bare", action="store_true", help="engines without counters or server info")
+    args = parser.parse_args()
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+    print("| Engine | Role | Sickness | Succeeded | Attempts on it | Out after | Others ejected |")
+    print("|---|---|---|---|---|---|---|")
+    failed = False
+    for engine, role, sickness in itertools.product(args.engines, ("prefill", "decode"), args.sicknesses):
+        result = await run(engine, role, sickness, requests=args.requests, bare=args.bare, probe_interval_s=1)
+        figures = f"{result.succeeded} | {result.attempts_on_sick} | {result.out_after_s:.1f} s"
+        print(f"| {engine} | {role} | {sickness} | {figures} | {result.others_ejected} |", flush=True)
+        # An engine's 400 is passed on until there is evidence that the requests are not at fault.
+        lost = result.succeeded < args.requests and sickness != "bad_request"
+        failed |= lost or result.out_after_s > 15 or result.others_ejected > 0
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))

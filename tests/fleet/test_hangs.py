@@ -1,0 +1,134 @@
+"""A hung engine is told from a quiet one. `hang_timeout_s` is a tenth of its default here."""
+
+import asyncio
+
+import pytest
+
+from pdproxy.fleet import progress
+from pdsim.engine import expected_text
+from tests.fleet import sick_fleet
+from tests.sim.legs import CHAT, body_for
+from tests.support.rig import Rig, until
+
+BODY = body_for(CHAT)
+RIGHT = expected_text(CHAT, BODY)
+QUICK = {"hang_timeout_s": 1, "prefill_policy": "round_robin", "decode_policy": "round_robin"}
+TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {}}}]
+
+
+@pytest.fixture(autouse=True)
+def faster_prefills(monkeypatch):
+    monkeypatch.setattr(progress, "SLOWEST_PREFILL_TOKENS_PER_S", 10 * progress.SLOWEST_PREFILL_TOKENS_PER_S)
+
+
+async def together(story, *cases):
+    """These tests mostly wait, so their cases run side by side."""
+    await asyncio.gather(*(story(*case) for case in cases))
+
+
+def probes(engine):
+    return [each for each in engine.requests if b"Hello" in each.raw and each.body.get("max_tokens") == 1]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_stopped_core_costs_no_request_with_or_without_counters(engine):
+    async def story(role, bare):
+        run = await sick_fleet.run(
+            engine, role, "stopped", requests=24, clients=12, bare=bare, hang_timeout_s=2
+        )
+        assert (run.succeeded, run.others_ejected) == (24, 0)
+
+    await together(story, ("prefill", False), ("prefill", True), ("decode", False), ("decode", True))
+
+
+async def test_streams_move_off_an_engine_that_stops_in_mid_answer_despite_its_keep_alives():
+    async with Rig("vllm", 1, 2, **QUICK) as rig:
+        quiet = rig.decode.inject("withhold", after_tokens=2, seconds=60, chunks=[": keep-alive\n\n"])
+        requests = [rig.start(CHAT, BODY | {"stream": True, "temperature": 0}) for _ in range(2)]
+        await quiet.reached.wait()
+        rig.decode.sicken("stopped")
+        assert {answer.text for answer in await asyncio.gather(*requests)} == {RIGHT}
+        assert rig.state_of(rig.decode)["state"] == "hung"
+        assert "no progress" in rig.state_of(rig.decode)["problem"]
+
+
+async def test_a_hang_is_found_even_if_every_client_gives_up_early():
+    async def story(engine):
+        async with Rig(engine, **QUICK) as rig:
+            rig.decode.sicken("stopped")
+            for _ in range(3):
+                request = rig.start(CHAT, BODY)
+                await until(lambda: rig.decode.open_requests)
+                request.cancel()
+                await until(lambda: not rig.app.state()["open_requests"])
+            await until(lambda: rig.state_of(rig.decode)["state"] == "hung")
+            assert (await rig.get("/ready")).status == 503
+            rig.decode.heal()
+            await until(lambda: rig.pool.can_serve)
+            assert (await rig.post(CHAT, BODY)).text == RIGHT
+
+    await together(story, ("vllm",), ("sglang",))
+
+
+async def test_a_sleeping_engine_is_taken_out_before_it_gets_a_request():
+    async with Rig("vllm", 1, 2, probe_interval_s=0.01, **QUICK) as rig:
+        rig.decode.sicken("asleep")
+        await until(lambda: rig.state_of(rig.decode)["state"] == "asleep")
+        assert {(await rig.post(CHAT, BODY)).text for _ in range(2)} == {RIGHT}
+        assert not rig.decode.requests
+        rig.decode.heal()
+        await until(lambda: rig.state_of(rig.decode)["healthy"])
+
+
+async def test_a_tool_call_that_is_held_back_for_longer_than_every_deadline_is_not_cut():
+    async def story(engine, bare, after_tokens, chunks):
+        async with Rig(engine, 1, 2, silence_timeout_s=1, first_token_timeout_s=1, **QUICK) as rig:
+            for each in rig.decodes:
+                each.bare = bare
+                each.inject(
+                    "withhold", after_tokens=after_tokens, seconds=2, chunks=chunks, containing="write"
+                )
+            answer = await rig.post(CHAT, BODY | {"stream": True, "tools": TOOLS})
+            assert answer.raw.endswith(b"[DONE]\n\n") and b"error" not in answer.raw
+            assert not (await rig.report()).retries and not rig.pool.monitor.ejections
+
+    await together(
+        story, ("vllm", False, 2, []), ("vllm", True, 2, [": keep-alive\n\n"]), ("vllm", True, 0, []),
+        ("sglang", False, 2, []), ("sglang", True, 2, []),
+    )  # fmt: skip
+
+
+async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_moves():
+    async def story(engine, bare):
+        async with Rig(engine, 2, 2, sim={"speed": 1, "step_s": 0.001}, **QUICK) as rig:
+            for each in rig.engines:
+                each.bare = bare
+            long = body_for(CHAT, "long " * 20_000)
+            request = rig.start(CHAT, long)
+            await until(lambda: any(each.open_requests for each in rig.prefills))
+            short = await asyncio.gather(*(rig.post(CHAT, BODY) for _ in range(2)))
+            assert {answer.text for answer in short} == {RIGHT}
+            assert (await request).text == expected_text(CHAT, long)
+            assert not max(rig.reports, key=lambda record: record.usage.prompt).retries
+            assert not rig.pool.monitor.ejections
+            await until(lambda: {rig.state_of(each)["state"] for each in rig.engines} == {"up"})
+
+    await together(story, ("vllm", False), ("vllm", True), ("sglang", False), ("sglang", True))
+
+
+async def test_an_engine_whose_counters_move_gets_no_probe():
+    async with Rig(sim={"speed": 1, "step_s": 0.03}, hang_timeout_s=3) as rig:
+        assert (await rig.post(CHAT, body_for(CHAT, tokens=64))).status == 200
+        assert not probes(rig.decode)
+        assert sum(probe.path == "/metrics" for probe in rig.decode.probes) > 2
+
+
+async def test_an_unstreamed_request_that_stalls_in_prefill_is_retried_and_holds_up_nobody():
+    async with Rig(first_token_timeout_s=1) as rig:
+        stall = rig.prefill.inject("stall")
+        long = body_for(CHAT, "long " * 9600)
+        request = rig.start(CHAT, long)
+        await stall.reached.wait()
+        assert (await rig.post(CHAT, BODY)).text == RIGHT
+        assert (await request).text == expected_text(CHAT, long)
+        assert [record.retries for record in rig.reports if record.retries] == [["timeout"]]
