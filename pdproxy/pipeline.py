@@ -114,8 +114,13 @@ class Pipeline:
         self._counts = Tasks()
 
     @property
+    def accepting(self) -> bool:
+        """It has probed its engines and is not draining, so it can at least tell a client to retry."""
+        return self.drain.began_at is None and self._pools.started
+
+    @property
     def ready(self) -> bool:
-        return self.drain.began_at is None and self._pools.ready
+        return self.accepting and self._pools.ready
 
     def open_records(self, wanted: Callable[[RequestContext], bool] = bool) -> Iterator[AccessRecord]:
         """What has happened so far to the requests that are still open."""
@@ -273,8 +278,8 @@ class Pipeline:
     def _answer_probe(self, request: web.BaseRequest, writer: SocketWriter) -> bool:
         """Health checks and CORS preflights need no key, and get no access record."""
         path = request.path.rstrip("/")
-        if path in ("/health", "/ready"):
-            good = path == "/health" or self.ready
+        if path in ("/health", "/ready", "/ready/proxy"):
+            good = path == "/health" or (self.ready if path == "/ready" else self.accepting)
             writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
         elif request.method == "OPTIONS" and self._settings.cors_origins:
             writer.reply(204, b"")
