@@ -23,7 +23,7 @@ from pdproxy.billing.trace import Recorder
 from pdproxy.config import ConfigError
 from pdproxy.flow.record import AccessRecord
 from pdproxy.settings import Settings
-from pdproxy.tenants.gate import Gate
+from pdproxy.tenants.auth import TenantAuth
 from pdproxy.tenants.shared import SharedRates
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 
-async def start_accounting(app: "App", stack: AsyncExitStack) -> Gate:
+async def start_accounting(app: "App", stack: AsyncExitStack) -> TenantAuth:
     accounting = _Accounting(app)
     stack.push_async_callback(accounting.close)
     accounting.start(app.settings)
     app.registry.register(accounting)
-    return accounting.gate
+    return accounting.auth
 
 
 class _Accounting(Collector):
@@ -48,8 +48,7 @@ class _Accounting(Collector):
         self._journals: dict[str, Journal] = {}
         self._biller: Biller | None = None
         self._totals: RunningTotals | None = None
-        self._shared_rates: SharedRates | None = None
-        self.gate = Gate(settings, needs_usage=self._billing or settings.record is not None)
+        self.auth = TenantAuth(settings, needs_usage=self._billing or settings.record is not None)
 
     def start(self, settings: Settings) -> None:
         app = self._app
@@ -68,20 +67,20 @@ class _Accounting(Collector):
         app.live_settings |= {"api_keys", "tenants", *(["prices"] if self._billing else [])}
 
     def configure(self, settings: Settings) -> None:
-        self.gate.configure(settings)
+        self.auth.configure(settings)
         if self._biller is not None:
             self._biller.set_prices(settings.prices)
         limited = any(
             each.requests_per_minute or each.tokens_per_minute for each in settings.tenants.values()
         )
-        if limited and self._shared_rates is None and self._app.ledgers.client is not None:
-            self._shared_rates = SharedRates(self.gate.rates, self._app.ledgers)
+        if limited and self.auth.limiter.shared is None and self._app.ledgers.client is not None:
+            self.auth.limiter.shared = SharedRates(self.auth.limiter.rates, self._app.ledgers)
 
     async def close(self) -> None:
         async with asyncio.TaskGroup() as closing:
             for journal in self._journals.values():
                 closing.create_task(asyncio.to_thread(journal.close))
-            for part in (self._totals, self._shared_rates):
+            for part in (self._totals, self.auth.limiter.shared):
                 if part is not None:
                     closing.create_task(part.close())
 
@@ -112,7 +111,7 @@ class _Accounting(Collector):
         return self._journals[name]
 
     def _account(self, report: AccessRecord) -> None:
-        # What the gate refuses gets no line, or anybody could fill the disk.
+        # A request without a valid key gets no line, or anybody could fill the disk.
         admitted = report.pool or report.to_region
         metered = report.route in APIS or report.charge.input_tokens
         if self._biller is not None and admitted and metered and not report.from_region:

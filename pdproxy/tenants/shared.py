@@ -1,7 +1,14 @@
-"""Keeps a replica's rates in step with the others', behind the requests' backs."""
+"""Keeps a replica's token buckets in step with the other replicas', through Redis.
+
+Spending is sent in batches, off the requests' path. Only a burst waits: once this replica has spent 1% of a
+bucket that Redis has not yet confirmed, that tenant's next request waits for the confirmation. So however
+stale its view is, a replica admits at most one request and 1% of a bucket too much.
+"""
 
 import asyncio
+import secrets
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -11,14 +18,17 @@ import structlog
 from pdproxy.common.tasks import Tasks
 from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
-from pdproxy.tenants.rates import Rates
+from pdproxy.tenants.rates import WINDOW_S, Bucket, Rates
 
+_UNCONFIRMED_S = 0.01 * WINDOW_S
 _GAP_S = 0.02
-"""Between exchanges, so that a busy replica sends its spending in batches."""
+"""The pause between exchanges while no request waits, so that a busy replica sends batches."""
 _POLL_S = 0.25
-"""Between looks at the tenants that only other replicas have served."""
+"""How often a replica reads every bucket, including those that only other replicas have spent from."""
 
-# The key is a sorted set of buckets, scored by the time on Redis's clock when each debt is paid.
+# KEYS[1] is a sorted set of buckets, scored by the time on Redis's clock when each debt is paid.
+# KEYS[2] holds a random id, which changes when Redis has lost its data.
+# ARGV[1] gives each bucket the least that it owes, and the seconds to add to that.
 _EXCHANGE = """
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -39,8 +49,10 @@ if ARGV[2] == 'all' then
   debts = {}
   for at = 1, #all, 2 do tell(all[at], all[at + 1]) end
 end
+local epoch = redis.call('GET', KEYS[2]) or ARGV[3]
+redis.call('SET', KEYS[2], epoch, 'EX', 86400)
 redis.call('EXPIRE', KEYS[1], 86400)
-return debts
+return {epoch, debts}
 """
 
 log = structlog.get_logger()
@@ -52,20 +64,42 @@ class SharedRates:
         self._rates = rates
         self._ledgers = ledgers
         self._unsent_s: defaultdict[str, float] = defaultdict(float)
-        self._spent = asyncio.Event()
+        self._sent_s: dict[str, float] = {}
+        """The batch that is on its way."""
+        self._epoch: bytes | None = None
+        self._due = asyncio.Event()
+        self._awaited = asyncio.Event()
+        self._exchanged = asyncio.Event()
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closing = False
         rates.on_spend = self._note
-        self._task = Tasks().keep_running(self._run, "rates")
+        self._tasks = Tasks()
+        self._tasks.keep_running(self._run, "rates")
 
     async def close(self) -> None:
         self._closing = True
-        self._task.cancel()
-        with suppress(asyncio.CancelledError):
-            await self._task
+        await self._tasks.close()
+        self._exchanged.set()
+
+    async def catch_up(self, buckets: Sequence[Bucket]) -> None:
+        """Return when one tenant's buckets may be spent from. If Redis fails, that is within its timeout."""
+        if not self._is_ahead(buckets):
+            return
+        async with self._turns[buckets[0].name]:  # So that an exchange wakes one request, and not the burst.
+            while self._is_ahead(buckets):
+                self._awaited.set()
+                await self._exchanged.wait()
+
+    def _is_ahead(self, buckets: Sequence[Bucket]) -> bool:
+        return not (self.failing or self._closing) and any(
+            max(0.0, self._unsent_s.get(each.name, 0.0)) + max(0.0, self._sent_s.get(each.name, 0.0))
+            > _UNCONFIRMED_S
+            for each in buckets
+        )
 
     def _note(self, bucket: str, seconds: float) -> None:
         self._unsent_s[bucket] += seconds
-        self._spent.set()
+        self._due.set()
 
     async def _run(self) -> None:
         poll_at = 0.0
@@ -73,34 +107,42 @@ class SharedRates:
             if polling := monotonic() >= poll_at:
                 poll_at = monotonic() + _POLL_S
             try:
-                await self._exchange(polling or self.failing)
+                if self.failing or not await self._exchange(everything=polling):
+                    await self._exchange(everything=True, restoring=True)
             except REDIS_ERRORS as error:
                 self._set_failing(error)
             else:
                 self._set_failing(None)
-            await asyncio.sleep(_POLL_S if self.failing else _GAP_S)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(poll_at - monotonic()):
-                    await self._spent.wait()
+            finally:
+                self._sent_s = {}
+                self._awaited.clear()
+                self._exchanged.set()
+                self._exchanged.clear()
+            await _wait(self._awaited, _POLL_S if self.failing else _GAP_S)
+            await _wait(self._due, poll_at - monotonic())
 
-    async def _exchange(self, everything: bool) -> None:
-        """A batch that fails may have arrived, so it is never repeated. The debts seen here stand for it."""
-        if self.failing:
+    async def _exchange(self, *, everything: bool, restoring: bool = False) -> bool:
+        """Send the spending, and take the fleet's debts. False, without taking them, if Redis was emptied.
+
+        A batch that failed may have arrived, so it is never sent again. Restoring sends the debts that this
+        replica knows instead, as the least that each tenant owes.
+        """
+        if restoring:
             changes = {bucket: (debt_s, 0.0) for bucket, debt_s in self._rates.debts_s(monotonic()).items()}
         else:
             changes = {bucket: (0.0, seconds) for bucket, seconds in self._unsent_s.items()}
-        self._unsent_s.clear()
-        self._spent.clear()
+        self._sent_s, self._unsent_s = self._sent_s | self._unsent_s, defaultdict(float)
+        self._due.clear()
         assert self._ledgers.client is not None
-        reply = await self._ledgers.client.eval(
-            _EXCHANGE,
-            1,
-            self._ledgers.key("rates"),
-            orjson.dumps(changes),
-            "all" if everything else "changed",
-        )
-        debts_s = zip(map(bytes.decode, reply[::2]), map(float, reply[1::2]), strict=True)
+        keys = self._ledgers.key("rates"), self._ledgers.key("rates", "epoch")
+        arguments = orjson.dumps(changes), "all" if everything else "changed", secrets.token_hex(8)
+        epoch, debts = await self._ledgers.client.eval(_EXCHANGE, len(keys), *keys, *arguments)
+        if not restoring and self._epoch not in (None, epoch):
+            return False
+        self._epoch = epoch
+        debts_s = zip(map(bytes.decode, debts[::2]), map(float, debts[1::2]), strict=True)
         self._rates.adopt(debts_s, self._unsent_s, monotonic())
+        return True
 
     def _set_failing(self, error: Exception | None) -> None:
         if error is not None and not self.failing:
@@ -109,3 +151,9 @@ class SharedRates:
             log.info("rates_shared_again")
         self.failing = error is not None
         self._rates.weight = self._ledgers.replicas if self.failing else 1
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

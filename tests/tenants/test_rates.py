@@ -1,5 +1,6 @@
 """Rates alone on a fake clock, and across replicas through a real Redis."""
 
+import asyncio
 import random
 from contextlib import AsyncExitStack
 from time import monotonic
@@ -49,7 +50,7 @@ class Replicas(AsyncExitStack):
     async def __aenter__(self):
         for rig in self.rigs:
             await self.enter_async_context(rig)
-        self.rates = [rig.app.clients._auth.rates for rig in self.rigs]
+        self.rates = [rig.app.clients._auth.limiter.rates for rig in self.rigs]
         await until(lambda: all(rig.app.ledgers.replicas == 2 for rig in self.rigs))
         return self
 
@@ -100,3 +101,59 @@ async def test_requests_pass_a_silent_redis_and_are_counted_once():
             await replicas.weigh(1)
             await replicas.all_know_of(1)
             assert await replicas.served(1, 5) == 5
+
+
+async def test_a_flushed_redis_forgives_nothing():
+    with RedisServer() as redis:
+        async with Replicas(redis.url) as replicas:
+            served = 0
+            for replica in (0, 1, 0):
+                served += await replicas.served(replica, 1)
+                await replicas.all_know_of(served)
+                redis.client.flushall()
+                served += await replicas.served(1 - replica, 1)
+                await replicas.all_know_of(served)
+            assert (served, await replicas.served(0, 3), await replicas.served(1, 3)) == (6, 0, 0)
+
+
+EMBEDDINGS = "/v1/embeddings"
+BURSTS = {
+    "embeddings": (EMBEDDINGS, {"model": "sim", "input": "word " * 1600}),
+    "long answers": (CHAT, body_for(CHAT, tokens=2000)),
+    "several choices": (CHAT, body_for(CHAT, tokens=500, n=4)),
+    "no output limit": (CHAT, body_for(CHAT, tokens=None)),
+}
+
+
+@pytest.mark.parametrize("burst", BURSTS)
+async def test_a_burst_overshoots_by_about_one_request_for_each_replica(burst):
+    path, body = BURSTS[burst]
+    tenants = {"a": {"keys": "key", "tokens_per_minute": 20_000}}
+    async with AsyncExitStack() as stack:
+        url = stack.enter_context(RedisServer()).url
+        rigs = [Rig(redis_url=url, tenants=tenants, sim={"answer_tokens": 2000}) for _ in range(3)]
+        for rig in rigs:
+            await stack.enter_async_context(rig)
+        began = monotonic()
+        answers = await asyncio.gather(*(rigs[number % 3].post(path, body, KEY) for number in range(99)))
+        allowed = 20_000 * (1 + (monotonic() - began) / 60)
+    used = [answer.json["usage"]["total_tokens"] for answer in answers if answer.status == 200]
+    assert {answer.status for answer in answers} == {200, 429}
+    assert max(used) > 1000
+    assert 8000 <= sum(used) <= allowed + (len(rigs) + 1) * max(used)
+
+
+async def test_unused_output_comes_back_and_the_advice_counts_on_it():
+    async with Rig(
+        tenants={"a": {"keys": "key", "tokens_per_minute": 1000}}, sim={"answer_tokens": 8}
+    ) as rig:
+        body = body_for(CHAT, "word " * 100, tokens=30_000, stream=True)
+        hold = rig.decode.inject("hold", after_tokens=1)
+        first = rig.start(CHAT, body, KEY)
+        await hold.reached.wait()
+        refused = await rig.post(CHAT, body, KEY)
+        assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+        hold.release.set()
+        assert (await first).status == 200
+        await rig.report()
+        assert (await rig.post(CHAT, body, KEY)).status == 200

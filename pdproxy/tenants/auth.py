@@ -1,24 +1,20 @@
-"""Lets requests in, on their tenants' terms."""
+"""Authentication, and a tenant's terms: its models, rate limits, priority and cache salt."""
 
 import hashlib
-import math
 from fnmatch import fnmatchcase
-from functools import partial
-from time import monotonic
 from typing import Any
 
 from pdproxy.apis.body import REMOVE
-from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.record import AccessRecord
 from pdproxy.front.keys import Keyring
-from pdproxy.tenants.rates import Bucket, Rates
+from pdproxy.tenants.limits import RateLimiter
 from pdproxy.tenants.settings import Tenant, TenantSettings
 
 
-class Gate:
+class TenantAuth:
     def __init__(self, settings: TenantSettings, *, needs_usage: bool = False) -> None:
-        self.rates = Rates()
+        self.limiter = RateLimiter()
         self._needs_usage = needs_usage
         self._guarded = False
         self.configure(settings)
@@ -49,7 +45,6 @@ class Gate:
         tenant = self._tenants.get(name)
         if tenant is not None:
             _check_model(tenant, context)
-            self._spend(name, tenant, context)
             context.priority, context.share = tenant.priority, tenant.share
         elif name:
             raise Refusal(401, "invalid_api_key", "The key was revoked a moment ago.")
@@ -58,32 +53,8 @@ class Gate:
         if self._salting and context.generates:
             edits["cache_salt"] = _salt(tenant, context)
         context.body = context.body.edited(edits)
-
-    def _settle(self, bucket: Bucket, reserved: int, record: AccessRecord) -> None:
-        """Replace the tokens that were reserved on an estimate with those that the request used."""
-        used = record.charge.input_tokens + record.charge.output_tokens
-        self.rates.spend(bucket, used - reserved, monotonic())
-
-    def _spend(self, name: str, tenant: Tenant, context: RequestContext) -> None:
-        now = monotonic()
-        requests = Bucket.of(name, "request", tenant.requests_per_minute)
-        tokens = Bucket.of(name, "token", tenant.tokens_per_minute)
-        waits = [(self.rates.wait_s(bucket, now), bucket) for bucket in (requests, tokens) if bucket]
-        if waits and (worst := max(waits))[0]:
-            raise _over_rate(*worst)
-        if requests:
-            self.rates.spend(requests, 1, now)
-        if tokens:
-            estimate = context.read_prompt().tokens if context.generates else 0
-            self.rates.spend(tokens, estimate, now)
-            context.on_end.append(partial(self._settle, tokens, estimate))
-            context.needs_usage = True
-
-
-def _over_rate(wait_s: float, bucket: Bucket) -> Refusal:
-    seconds = math.ceil(wait_s)
-    message = f"This key is over its {bucket.per_minute:,} {bucket.unit}s a minute. Try again in {seconds} s."
-    return busy(429, f"{bucket.unit}_rate", message, seconds)
+        if tenant is not None:  # After the edits, so that the prompt is read only once.
+            await self.limiter.reserve(context, tenant)
 
 
 def _allows(tenant: Tenant, model: str) -> bool:
