@@ -111,7 +111,7 @@ class _Accounting(Collector):
         return self._journals[name]
 
     def _account(self, report: AccessRecord) -> None:
-        # A request without a valid key gets no line, or anybody could fill the disk.
+        # A request that was refused for its key or its rate gets no line, or anybody could fill the disk.
         admitted = report.pool or report.to_region
         metered = report.route in APIS or report.charge.input_tokens
         if self._biller is not None and admitted and metered and not report.from_region:

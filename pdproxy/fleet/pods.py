@@ -15,6 +15,7 @@ from pdproxy.fleet.settings import MAX_RANKS, EndpointSettings, KubernetesSettin
 PORT_ANNOTATION = "pdproxy/port"
 _BOOTSTRAP_ANNOTATIONS = ("pdproxy/bootstrap-port", "sglang.ai/bootstrap-port", "vllm.ai/bootstrap-port")
 _WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
+_GROUP_KEY_LABEL = "leaderworkerset.sigs.k8s.io/group-key"
 _MULTI_PORT_FLAG = "--data-parallel-multi-port-external-lb"
 _LOCAL_RANKS = re.compile(r"""(?:--data-parallel-size-local|-dpl)[=\s]+["']?(?:(\d+)|\$[({]?(\w+))""")
 
@@ -49,6 +50,7 @@ def read_pod(pod: dict[str, Any], settings: KubernetesSettings) -> Pod:
                     url=str(URL.build(scheme="http", host=host, port=port)),
                     bootstrap_port=bootstrap_port,
                     group=labels.get(settings.kubernetes_group_label, ""),
+                    lockstep_group=labels.get(_GROUP_KEY_LABEL) or (host if len(ports) > 1 else ""),
                     drain=not ready or bool(meta.get("deletionTimestamp")),
                 ),
                 certain=port in named and not is_worker,

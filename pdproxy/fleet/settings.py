@@ -35,6 +35,11 @@ class EndpointSettings(BaseModel):
         None, gt=0, description="The KV capacity of a rank. Read from the engine, or learned, when not set."
     )
     tokens_per_s: float | None = Field(None, gt=0, description="Its prefill speed. Learned when not set.")
+    lockstep_group: str = Field(
+        "",
+        description="Give the same name to data-parallel ranks that have URLs of their own but run each "
+        "step together. Ranks behind one URL, and those found in Kubernetes, need none.",
+    )
     drain: bool = Field(False, description="Send it no new requests.")
 
     @model_validator(mode="before")

@@ -21,7 +21,8 @@ def usable_specs(pool: Pool, now: float) -> list[Spec]:
             has_store=endpoint.facts.shared_store,
             scheduling=_SCHEDULING[endpoint.facts.interleaves],
             step_tokens=endpoint.facts.step_tokens,
-            server="" if endpoint.facts.lockstep is False else endpoint.server.url,
+            server=endpoint.settings.lockstep_group
+            or ("" if endpoint.facts.lockstep is False else endpoint.server.url),
             slices=Slicing.PREFILL_ONLY if pool.handshake.slices_alone(endpoint.peer) else Slicing.BOTH_LEGS,
         )
         for usable in pool.usable.values()

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from pydantic import SecretStr
 
@@ -15,17 +16,27 @@ def presented_keys(headers: Mapping[str, str]) -> list[str]:
     return [key for key in keys if key]
 
 
+class Owner(NamedTuple):
+    name: str
+    key_id: str
+    """The first 8 hex digits of the key's SHA-256, which tell an owner's keys apart in the log."""
+
+
+_ANYBODY = Owner("", "")
+
+
 class Keyring:
     """Keys are looked up by their SHA-256, so the time taken says nothing about any key."""
 
     def __init__(self, keys: Iterable[tuple[SecretStr, str]], *, open_if_empty: bool = True) -> None:
-        self._owners = {stored_digest(key): owner for key, owner in keys}
+        names = {stored_digest(key): name for key, name in keys}
+        self._owners = {digest: Owner(name, digest.hex()[:8]) for digest, name in names.items()}
         self._open = open_if_empty and not self._owners
 
-    def owner(self, headers: Mapping[str, str]) -> str:
+    def owner(self, headers: Mapping[str, str]) -> Owner:
         """Whose key a request bears. Raises a Refusal if it is nobody's."""
         if self._open:
-            return ""
+            return _ANYBODY
         for key in presented_keys(headers):
             if (owner := self._owners.get(_digest(key))) is not None:
                 return owner

@@ -29,7 +29,7 @@ class TenantAuth:
 
     def identify(self, context: RequestContext) -> None:
         """Find the tenant whose key a request bears. Raises a Refusal, before the body is read."""
-        context.tenant = self._keyring.owner(context.client_headers)
+        context.tenant, context.key_id = self._keyring.owner(context.client_headers)
 
     def visible(self, tenant: str, models: dict[str, Any]) -> dict[str, Any]:
         """Those of the models, by name, that a tenant may use."""

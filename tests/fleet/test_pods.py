@@ -1,11 +1,14 @@
 """Pods with a rank on each of several ports, and the workers of engines that span several nodes."""
 
+from time import monotonic
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from pdproxy.fleet.pods import read_pod
 from pdproxy.fleet.settings import KubernetesSettings
+from pdproxy.flow.specs import usable_specs
 from tests.fleet.api_server import pod
 from tests.fleet.test_discovery import cluster, problem, started  # noqa: F401
 from tests.support.rig import until
@@ -73,6 +76,9 @@ async def test_every_port_of_a_pod_is_an_endpoint(site, cluster):  # noqa: F811
     ports = ",".join(str(each.port) for each in ranks)
     cluster.put(pod("d", ranks[0], annotations={"pdproxy/port": ports}))
     await replica.using(prefill, *ranks)
+    (flow,) = replica.app.pools.flows.values()
+    servers = {spec.name: spec.server for spec in usable_specs(flow.pool, monotonic())}
+    assert len({servers[each.url] for each in ranks}) == 1 and servers[ranks[0].url] != servers[prefill.url]
     cluster.delete("d")
     await replica.using(prefill)
 

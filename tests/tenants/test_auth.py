@@ -159,3 +159,14 @@ def test_the_example_loads(monkeypatch):
     settings = config.load(ENDPOINTS, Path(__file__).parents[2] / "config/tenants.yaml")
     assert settings.tenants["trial"].requests_per_minute == 60
     assert str(settings.prices["*"].cached_input) == "0.02"
+
+
+async def test_the_record_tells_a_tenants_keys_apart():
+    async with Rig(tenants={"acme": {"keys": ["old", "new"]}}) as rig:
+        for key in ("old", "new"):
+            await rig.post(CHAT, body_for(CHAT), {"x-api-key": key})
+        await rig.report()
+    assert [(each.tenant, each.key_id) for each in rig.reports] == [
+        ("acme", "cba06b57"),
+        ("acme", "11507a0e"),
+    ]
