@@ -13,6 +13,7 @@ from pdproxy.front.settings import FrontSettings
 from pdproxy.ledger.settings import RedisSettings
 from pdproxy.observe.settings import ObserveSettings
 from pdproxy.regions.settings import RegionSettings
+from pdproxy.stored.settings import StoredResponsesSettings
 from pdproxy.tenants.settings import TenantSettings
 
 DEFAULT_POOL = "default"
@@ -22,6 +23,7 @@ _REDIS = RedisSettings.model_fields
 
 class Settings(
     BaseSettings,
+    StoredResponsesSettings,
     RegionSettings,
     ObserveSettings,
     BillingSettings,

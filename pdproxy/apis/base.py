@@ -149,10 +149,9 @@ class Api(ABC):
         message, param, code = refusal.message, refusal.param, refusal.reason
         if (overflow := refusal.overflow) is not None:
             param, code = self.prompt_fields[-1], CONTEXT_LENGTH_EXCEEDED
-            # Inside a stream, OpenCode recognises an overflow by these words alone.
-            if "maximum context length is" not in message:
-                limit = f"{overflow.limit} tokens" if overflow.limit else "exceeded (context_length_exceeded)"
-                message = f"This model's maximum context length is {limit}. {message}"
+            # Clients that do not read the code look for these words, which OpenAI uses.
+            if overflow.limit and "maximum context length is" not in message:
+                message = f"This model's maximum context length is {overflow.limit} tokens. {message}"
         return {"message": message, "type": error_type(refusal.status), "param": param, "code": code}
 
     def error_event(self, refusal: Refusal, position: int) -> bytes:

@@ -17,7 +17,8 @@ _OVERFLOW_MESSAGES = tuple(
         r"This model's maximum context length is (?P<limit>#) tokens\. However, you requested (?P<output>#) "
         r"output tokens and your prompt contains (?:at least )?(?P<tokens>#) input tokens",
         # vLLM, and pdproxy itself.
-        r"This model's maximum context length is (?P<limit>#)(?:.{0,80}?\b(?P<tokens>#) input tokens, )?",
+        r"(?:Requested token count exceeds[^.]*\. )?This model's maximum context length is (?P<limit>#)"
+        r"(?:.{0,80}?contains (?:at least )?(?P<tokens>#) input tokens)?",
         r"The \w+ prompt \(length (?P<tokens>#)\).{0,80} maximum model length of (?P<limit>#)",
         r"The engine prompt length (?P<tokens>#) exceeds the max_model_len (?P<limit>#)",
         # SGLang.

@@ -10,7 +10,14 @@ from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, P
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import count
 
-_STATEFUL = "`{}` needs state that one engine keeps, and requests here move between engines. {}"
+_NOT_SERVED = {
+    # With the flag, this field has been replaced by the stored input before a request is checked.
+    "previous_response_id": "`previous_response_id` works only if pdproxy runs with --store-responses. "
+    "Without it, send the whole conversation in `input`.",
+    "conversation": "`conversation` is not supported. Send the whole conversation in `input`, "
+    "or use `previous_response_id` if pdproxy was started with --store-responses.",
+    "background": "`background` is not supported, because the engines keep no state. Use `stream` instead.",
+}
 
 
 class Responses(Api):
@@ -24,13 +31,9 @@ class Responses(Api):
     details_key, written_key = "input_tokens_details", "cache_write_tokens"
 
     def check(self, body: Body) -> None:
-        for field in ("previous_response_id", "conversation"):
-            if body.raw(field):
-                raise Refusal(
-                    400, "unsupported", _STATEFUL.format(field, "Send the whole conversation in `input`.")
-                )
-        if body.flag("background"):
-            raise Refusal(400, "unsupported", _STATEFUL.format("background", "Use `stream` instead."))
+        for field, message in _NOT_SERVED.items():
+            if body.raw(field) not in (None, b'""') and (field != "background" or body.flag(field)):
+                raise Refusal(400, "unsupported", message, param=field)
 
     def continued(self, body: Body, text: str) -> Body | None:
         given = body.raw("input") or b""

@@ -15,6 +15,7 @@ from pdproxy import __version__
 from pdproxy.app.accounting import start_accounting
 from pdproxy.app.keeper import PoolKeeper
 from pdproxy.app.observing import start_observing
+from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError, compat
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
@@ -125,6 +126,7 @@ class App:
             self.settings, limits, routes, auth, pools, regions, self.preparers, self.observers
         )
         stack.push_async_callback(self.clients.close)
+        start_storing(self, regions, stack)
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:
         settings = self.settings

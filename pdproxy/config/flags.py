@@ -24,6 +24,7 @@ _TITLES = {
     "BillingSettings": "Billing",
     "ObserveSettings": "Logs and traces",
     "RegionSettings": "Regions",
+    "StoredResponsesSettings": "Stored Responses",
 }
 """The heading for each class of settings, in the order in which a new user needs them."""
 

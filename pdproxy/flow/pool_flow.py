@@ -1,14 +1,16 @@
 """One pool as a destination: which attempt comes next, on which endpoints, and whether to try again."""
 
 import asyncio
+from collections.abc import Awaitable
 from time import monotonic
 
 from pdproxy.apis.body import HUGE_BYTES
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.prompt import strip_billing_line
 from pdproxy.engines.private import ANSWER_FIELDS
-from pdproxy.flow import resume
+from pdproxy.flow import overflow, resume
 from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts
+from pdproxy.flow.attempts import count_input
 from pdproxy.flow.attempts.concurrent import Concurrent
 from pdproxy.flow.attempts.fanout import FanOut
 from pdproxy.flow.attempts.forward import Forward
@@ -74,13 +76,18 @@ class Flow:
 
     async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
         if not context.generates:
-            return Forward(context, self.dispatcher)
+            kind = count_input.CountInput if context.route == count_input.PATH else Forward
+            return kind(context, self.dispatcher)
         if not (context.splittable or self.pool.handshake.serves_whole):
             return FanOut(context, lambda sample: run(sample, self))
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         queued_at, wait_s = monotonic(), self.limits.max_wait_s
         try:
-            placement = await self.dispatcher.place(context.job, split=context.splittable, wait_s=wait_s)
+            placing: Awaitable[Placement]
+            placing = self.dispatcher.place(context.job, split=context.splittable, wait_s=wait_s)
+            if overflow.is_close_to_limit(context, self.pool):
+                placing = overflow.unless_too_long(placing, context, self.pool)
+            placement = await placing
         finally:
             began_at = monotonic()
             context.waited(began_at - queued_at)

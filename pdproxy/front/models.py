@@ -22,6 +22,6 @@ def models_route(pools: Pools, visible: Callable[[str, dict[str, Any]], dict[str
         models = visible(context.tenant, served)
         if not served or (model and model not in models):
             raise pools.unknown_model()
-        return dumps(models[model] if model else {"object": "list", "data": list(models.values())})
+        return dumps(context.api.describe_models(models, model))
 
     return Route("/v1/models", Chat(), ("GET", "HEAD"), describe)

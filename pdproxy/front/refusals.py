@@ -1,6 +1,11 @@
-"""Telling a client that its request was refused, in the form that its API has at that point."""
+"""Telling a client that its request was refused, in a form that the client acts on.
 
-from pdproxy.apis.errors import Refusal
+The form depends on the API, and on whether a stream's headers have gone out. Two coding agents need more
+than their API's usual form. `make test-agents` checks all of this with the real programs.
+"""
+
+from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
+from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.writer import IDLE
 from pdproxy.front.socket_writer import SocketWriter
@@ -12,9 +17,31 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     """A response with the refusal's status, or an error event if the stream's headers have gone out."""
     api = context.api
     writer.release()
-    if writer.state is not IDLE:
+    if writer.state is not IDLE or _is_codex_overflow(context, refusal):
+        if context.client_headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
+            refusal = _for_opencode(refusal)
         writer.write(api.error_event(refusal, context.events_sent), last=True)
         return
     if refusal.reason in _BODY_UNREAD:
         writer.keep_alive = False
     writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
+
+
+def _is_codex_overflow(context: RequestContext, refusal: Refusal) -> bool:
+    """Codex 0.177 recognises an overflow only as a `response.failed` event. It just prints a 400."""
+    if not (context.stream and context.api.name == "responses" and refusal.overflow):
+        return False
+    headers = context.client_headers
+    return "x-codex-turn-metadata" in headers or "codex" in headers.get("originator", "").lower()
+
+
+def _for_opencode(refusal: Refusal) -> Refusal:
+    """Inside a stream, OpenCode 1.19 acts on an error's code only if it finds it as JSON in the message."""
+    if refusal.overflow:
+        code = CONTEXT_LENGTH_EXCEEDED
+    elif refusal.is_overload:
+        code = "server_is_overloaded"
+    else:
+        return refusal
+    message = dumps({"type": "error", "error": {"code": code, "message": refusal.message}}).decode()
+    return Refusal(refusal.status, code if refusal.overflow else refusal.reason, message)

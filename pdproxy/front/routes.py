@@ -7,7 +7,7 @@ from aiohttp import web
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.errors import Refusal
-from pdproxy.flow.attempts import forward
+from pdproxy.flow.attempts import count_input, forward
 from pdproxy.flow.context import RequestContext
 
 Handler = Callable[[RequestContext, web.BaseRequest], Awaitable[bytes]]
@@ -26,7 +26,7 @@ class Route(NamedTuple):
 
 class Routes:
     def __init__(self) -> None:
-        self.exact = {path: Route(path, _api_of(path)) for path in (*APIS, *forward.PATHS)}
+        self.exact = {path: Route(path, _api_of(path)) for path in (*APIS, *forward.PATHS, count_input.PATH)}
         self.by_prefix: dict[str, Route] = {}
         """Each prefix ends in a slash, and also stands for the path without it."""
 
@@ -35,7 +35,10 @@ class Routes:
         if (route := self.exact.get(path)) is not None:
             return route
         found = (route for prefix, route in self.by_prefix.items() if f"{path}/".startswith(prefix))
-        return next(found, None) or Route("other", _api_of(path), ())
+        route = next(found, None) or Route("other", _api_of(path), ())
+        if route.api.name == "chat" and "anthropic-version" in request.headers:
+            return route._replace(api=APIS["/v1/messages"])  # Both SDKs call /v1/models.
+        return route
 
 
 def check_method(route: Route, request: web.BaseRequest) -> None:
@@ -43,11 +46,12 @@ def check_method(route: Route, request: web.BaseRequest) -> None:
         return
     if not route.methods:
         raise Refusal(404, "unknown_route", f"No such route. The routes that generate are {', '.join(APIS)}.")
+    if request.headers.get("upgrade", "").lower() == "websocket":
+        # At this status Codex changes to HTTP at once. At any other it tries six more times.
+        raise Refusal(426, "upgrade_unsupported", f"WebSockets are not served. Use POST on {route.label}.")
     allow = {"Allow": ", ".join(route.methods)}
     raise Refusal(405, "wrong_method", f"Use {route.methods[0]} on {route.label}.", headers=allow)
 
 
 def _api_of(path: str) -> Api:
-    return (
-        APIS.get(path) or APIS["/v1/messages" if path.startswith("/v1/messages") else "/v1/chat/completions"]
-    )
+    return next((api for start, api in APIS.items() if path.startswith(start)), APIS["/v1/chat/completions"])

@@ -79,7 +79,8 @@ class Llamacpp(Dialect):
 
     def check(self, call: Call) -> None:
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= self.settings.max_model_len:
-            raise EngineError(400, f"request ({tokens} tokens) exceeds the available context size")
+            size = f"the available context size ({self.settings.max_model_len} tokens)"
+            raise EngineError(400, f"request ({tokens} tokens) exceeds {size}, try increasing it")
         if call.api != "messages" and isinstance(limit := call.body.get("n_predict"), int) and limit >= 0:
             call.max_tokens = max(1, limit)
 

@@ -68,7 +68,8 @@ class Sglang(Dialect):
             raise EngineError(400, f"{problem} {context}")
         if (total := tokens + (call.max_tokens or 0)) > longest:
             problem = "Requested token count exceeds the model's maximum context length."
-            raise EngineError(400, f"{problem} {context} You requested a total of {total} tokens.")
+            parts = f"{tokens} tokens from the input messages and {call.max_tokens} tokens for the completion"
+            raise EngineError(400, f"{problem} {context} You requested a total of {total} tokens: {parts}.")
         if (call.max_tokens or 0) < 0:
             raise EngineError(400, f"max_new_tokens must be at least 0, got {call.max_tokens}.")
         if call.max_tokens is not None and call.min_tokens > call.max_tokens:

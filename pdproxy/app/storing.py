@@ -1,0 +1,47 @@
+"""Wires up stored Responses."""
+
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from pdproxy.common.tasks import Tasks
+from pdproxy.fleet.repeat import repeat
+from pdproxy.regions.router import RegionRouter
+from pdproxy.settings import Settings
+from pdproxy.stored import in_region, routes
+from pdproxy.stored.in_memory import MemoryStore
+from pdproxy.stored.in_redis import RedisStore
+from pdproxy.stored.store import Limits, Store
+from pdproxy.stored.turn import StoredResponses, prepare_without_storing
+
+if TYPE_CHECKING:
+    from pdproxy.app.replica import App
+
+_SWEEP_INTERVAL_S = 60.0
+
+
+def start_storing(app: "App", regions: RegionRouter | None, stack: AsyncExitStack) -> None:
+    if not app.settings.store_responses:
+        app.preparers.append(prepare_without_storing)
+        app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(None)
+        return
+    store, body_reader = _open_store(app.settings, stack), app.clients.body_reader
+    others: dict[str, Store] = {}
+    if regions is not None:
+        others = {name: in_region.RegionStore(peer) for name, peer in regions.peers.items()}
+        app.client_routes.exact[in_region.PATH] = in_region.regions_route(store, body_reader)
+    stored = StoredResponses(store, others, regions, body_reader.hold)
+    app.preparers.append(stored.prepare)
+    app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(stored)
+
+
+def _open_store(settings: Settings, stack: AsyncExitStack) -> Store:
+    tenant_bytes = settings.responses_max_bytes
+    limits = Limits(settings.responses_ttl_s, tenant_bytes, min(tenant_bytes, settings.max_body_bytes))
+    if url := settings.responses_redis_url or settings.redis_url:
+        in_redis = RedisStore(url.get_secret_value(), settings.redis_prefix, limits)
+        stack.push_async_callback(in_redis.close)
+        return in_redis
+    in_memory, tasks = MemoryStore(limits), Tasks()
+    tasks.keep_running(lambda: repeat(in_memory.drop_expired, _SWEEP_INTERVAL_S), "stored responses")
+    stack.push_async_callback(tasks.close)
+    return in_memory

@@ -1,0 +1,82 @@
+"""Telling a waiting request that it does not fit the model's context, so that it need not wait to learn that.
+
+A request that goes straight to an engine is refused there at once, and pays nothing for this.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal, too_long
+from pdproxy.common.tasks import Tasks
+from pdproxy.engines.base import Request
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pool import Pool
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.tokenizer import check_length, tokenize
+from pdproxy.routing.claims import Role
+
+_ASK_AFTER_S = 0.1
+_CLOSE_SHARE = 0.8
+"""An engine is asked when the estimated prompt fills this share of the room that its output leaves."""
+
+T = TypeVar("T")
+
+
+def is_close_to_limit(context: RequestContext, pool: Pool) -> bool:
+    """Whether a request that has not been sent to any engine yet may be too long."""
+    if context.attempts or not (prefills := pool.usable[Role.PREFILL]):
+        return False
+    limit, job = prefills[0].facts.context_tokens, context.job
+    return bool(limit and job.prompt.tokens >= _CLOSE_SHARE * (limit - (job.max_output or 0)))
+
+
+async def unless_too_long(waiting: Awaitable[T], context: RequestContext, pool: Pool) -> T:
+    """Wait for `waiting`, but give up with an engine's own Refusal if it finds the request too long."""
+    refusals: list[Refusal] = []
+
+    async def ask(wait: asyncio.Timeout) -> None:
+        await asyncio.sleep(_ASK_AFTER_S)
+        if prefills := pool.usable[Role.PREFILL]:
+            try:
+                await _check(context, pool, max(prefills, key=lambda each: _suitability(each, context)))
+            except Refusal as refusal:
+                refusals.append(refusal)
+                wait.reschedule(0)
+
+    tasks = Tasks()
+    try:
+        async with asyncio.timeout(None) as wait:
+            tasks.spawn(ask(wait), f"length of {context.id}")
+            return await waiting
+    except TimeoutError:
+        if not refusals:
+            raise
+        raise refusals.pop() from None
+    finally:
+        tasks.cancel()
+
+
+def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int, int]:
+    """Ask an endpoint that has the model and the longest context, and spread the calls among those."""
+    return (
+        endpoint.name not in context.avoid,
+        endpoint.facts.context_tokens or 0,
+        hash((endpoint.name, context.id)),
+    )
+
+
+async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> None:
+    api, body, handshake = context.api, context.body, pool.handshake
+    if handshake.length_check_leg(Request(api, body, context.id), endpoint.peer) is not None:
+        if usage := await check_length(handshake, endpoint, api, body):
+            context.meter.add_slice(usage)
+    elif (limit := endpoint.facts.context_tokens) and not _truncates(body):
+        tokens = await tokenize(handshake, endpoint, api, body)
+        if tokens is not None and tokens.exact and tokens.count > limit:
+            raise too_long(tokens.count, limit)
+
+
+def _truncates(body: Body) -> bool:
+    return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"
