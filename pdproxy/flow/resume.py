@@ -132,7 +132,7 @@ class _Continuation:
         timeout_s = min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))
         avoid = context.avoid
         for _ in range(min(2, context.deadlines.settings.max_attempts)):
-            endpoint = least_busy(flow.dispatcher, avoid)
+            endpoint = least_busy(flow.dispatcher, avoid, context.model)
             tokens = await tokenize(
                 flow.pool.handshake, endpoint, APIS["/v1/completions"], body, timeout_s=timeout_s
             )

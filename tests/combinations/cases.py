@@ -150,6 +150,8 @@ def _strikes(rng, case):
 
 def _fault(rng, case, role, skip):
     calls = rng.choice([1, 1, 1, 1, 1, 2, FOREVER])
+    if case.region != "none" and role != "any" and rng.random() < 0.25:
+        return Strike("busy", role, skip, FOREVER)  # It makes the request spill to the other region.
     if rng.random() < 0.05:
         return Strike("misreport", role, skip)
     if rng.random() < (0.15 if role == "decode" else 0.4):

@@ -71,8 +71,8 @@ class Deployment(AsyncExitStack):
         for app, settings in zip(self.apps, self._given, strict=True):
             await app.reload(Settings(**settings | _SHORT_DEADLINES))
 
-    async def engine(self, role):
-        settings = {"shared_dir": str(self.folder), "answer_tokens": 24} | MODELS[self.case.model]
+    async def engine(self, role, shares_kv=True):
+        settings = {"shared_dir": str(self.folder) * shares_kv, "answer_tokens": 24} | MODELS[self.case.model]
         return await self.enter_async_context(SimEngine(self.case.engine, role, **settings))
 
     def _roles(self, spares):

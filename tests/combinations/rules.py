@@ -10,7 +10,7 @@ from tests.combinations.play import play
 _PRIVATE = (b"127.0.0.1", b"kv_transfer_params", b"bootstrap_", b"disaggregated_params", b"Scripted failure")
 _ESTIMATE_SLACK = 0.15
 """How far a count may be off, as a share of the prompt, where no engine could report it."""
-_TOOL_CALL_TOKENS = 6
+_TOOL_CALL_TOKENS = 10
 """A simulated engine does not count the JSON round a tool's argument, but an estimate from the text does."""
 
 
