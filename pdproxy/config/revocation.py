@@ -11,7 +11,7 @@ import re
 
 from pydantic import SecretStr
 
-from pdproxy.config import yaml_text
+from pdproxy.common.text import file_text
 from pdproxy.settings import Settings
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -40,7 +40,7 @@ def without_deleted_keys(settings: Settings, accepted: bytes, rejected: bytes) -
 
 
 def _text(contents: bytes) -> str:
-    return os.path.expandvars(_COMMENT.sub("", yaml_text.decode(contents)))
+    return os.path.expandvars(_COMMENT.sub("", file_text(contents)))
 
 
 def _holds(text: str, key: SecretStr) -> bool:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
+from pdproxy.common.text import file_text
 from pdproxy.config import yaml_text
 from pdproxy.front.settings import FrontSettings
 from pdproxy.settings import Settings
@@ -92,7 +93,7 @@ def _read_environment() -> dict[str, Any]:
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        document = yaml_text.parse(yaml_text.decode(file.read_bytes()))
+        document = yaml_text.parse(file_text(file.read_bytes()))
         if not isinstance(document, dict | None):
             raise ValueError("expected lines such as `engine: vllm` at the top level")
         return dict(_as_written(Settings, _expanded(document or {}), file.parent))

@@ -1,6 +1,5 @@
 """YAML as editors save it and people paste it. No error quotes the text, which may hold a key."""
 
-import json
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -28,13 +27,6 @@ def typed(value: Any) -> Any:
     if isinstance(value, list):
         return [typed(item) for item in value]
     return value.value if isinstance(value, Bare) else value
-
-
-def decode(raw: bytes) -> str:
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def parse(text: str) -> Any:

@@ -1,7 +1,6 @@
 """A profile: what one server of a model on some hardware can do, as a YAML file."""
 
 import difflib
-import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from pdproxy.common.text import file_text
 from pdproxy.common.values import Listed
 from pdsim.model.scenario import Hardware, Scenario
 
@@ -130,12 +130,9 @@ def read_profile(path: Path) -> Profile:
 
 def _read_fields(path: Path) -> dict[str, Any]:
     try:
-        raw = path.expanduser().read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
+        text = file_text(path.expanduser().read_bytes())
     except OSError as error:
         raise PlanError(f"{path}: cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
     try:
         text = text.replace("\t", "  ").replace("\xa0", " ")
         node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)

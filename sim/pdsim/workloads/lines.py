@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from pdproxy.common.text import file_text
 from pdsim.workloads.requests import BLOCK_TOKENS, WorkloadError
 
 Lines = list[tuple[int, str]]
@@ -23,10 +24,11 @@ def read_lines(path: Path) -> Lines:
     try:
         raw = path.read_bytes()
         raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError, EOFError, zlib.error) as error:
-        raise WorkloadError(f"cannot read {path} as text: {error}") from error
-    lines = [(at, line) for at, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
+    except (OSError, EOFError, zlib.error) as error:
+        raise WorkloadError(f"cannot read {path}: {error}") from error
+    lines = [
+        (at, line) for at, line in enumerate(io.StringIO(file_text(raw), newline=None), 1) if line.strip()
+    ]
     if not lines:
         raise WorkloadError(f"{path} holds no requests")
     return lines
