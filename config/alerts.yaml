@@ -65,7 +65,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} endpoint {{ $labels.endpoint }} is down.
-          description: The status page shows what its last probe found.
+          description: Run `pdproxy status` to see its state and the cause.
+
+      - alert: PdproxyEndpointsFlapping
+        expr: max by (pool) (sum by (pool, instance) (increase(pdproxy_ejections_total[30m]))) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: Endpoints of pool {{ $labels.pool }} keep being ejected.
+          description: The log's endpoint_ejected lines name the endpoints and the causes.
+
+      - alert: PdproxyConversationsWaiting
+        expr: max by (pool) (pdproxy_waiting_conversations) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Conversations have been waiting for cache room in pool {{ $labels.pool }} for 10 minutes.
+          description: The live conversations fill the caches. Add endpoints that compute prompts, or KV offloading.
 
       - alert: PdproxySaturated
         expr: max by (pool, role) (avg_over_time(pdproxy_saturation_ratio[5m])) > 0.9
@@ -102,7 +117,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Decode computes {{ $value | humanizePercentage }} of the prompts in pool {{ $labels.pool }} for want of a prefill.
+          summary: Decode computes {{ $value | humanizePercentage }} of the prompts in pool {{ $labels.pool }} because no prefill can.
           description: The prefill endpoints are down, or hand over no KV. Run `pdproxy check`.
 
       - alert: PdproxyCacheMisses
@@ -114,6 +129,29 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} reports {{ $value | humanizePercentage }} of the cache hits that routing expects.
           description: Its engines do not report cached tokens, keep no prefix cache, or get traffic from elsewhere.
+
+      - alert: PdproxyResponsesNotStored
+        # A counter's series starts at 1, which increase() alone would miss.
+        expr: |
+          sum by (pool) (
+            increase(pdproxy_anomalies_total{kind="not_stored"}[15m]) > 0
+            or pdproxy_anomalies_total{kind="not_stored"} unless pdproxy_anomalies_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: Responses of pool {{ $labels.pool }} were delivered but could not be stored.
+          description: Their clients cannot continue from them. The log's response_not_stored lines give the cause.
+
+      - alert: PdproxyImpossibleUsage
+        expr: |
+          sum by (pool) (
+            increase(pdproxy_anomalies_total{kind="impossible_usage"}[15m]) > 0
+            or pdproxy_anomalies_total{kind="impossible_usage"} unless pdproxy_anomalies_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: An engine of pool {{ $labels.pool }} reported a token count that cannot be true.
+          description: The request was billed by an estimate. Its log line has the anomaly and names the endpoints.
 
       - alert: PdproxyLedgerDegraded
         expr: pdproxy_ledger_degraded > 0

@@ -205,8 +205,6 @@ class Pipeline:
             writer.keep_reply_alive(self._settings.keep_alive_s)
 
     async def _serve(self, context: RequestContext) -> None:
-        if self._pools.on_call is not None:
-            self._pools.on_call(context)
         model = self._pools.resolve_alias(context)
         if self._regions is None:
             return await run_attempts(context, self._pools.choose(context, model))

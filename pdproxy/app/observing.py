@@ -89,6 +89,5 @@ def _trace(app: "App", stack: AsyncExitStack, url: str) -> None:
     except ImportError:
         raise ConfigError("otel_url needs OpenTelemetry: pip install 'pdproxy[otel]'") from None
     tracing = Tracing(url)
-    app.pools.on_call = tracing.begin
-    app.observers.append(tracing.end)
+    app.preparers.insert(0, tracing.begin)
     stack.push_async_callback(tracing.close)

@@ -114,7 +114,7 @@ def _explanation(request: Json) -> Iterator[str]:
 
 def _attempt(number: int, attempt: Json) -> Iterator[str]:
     began = duration(attempt["began_s"])
-    yield f"Attempt {number} ({attempt['kind']}), from {began}: {attempt['what_happened']}"
+    yield f"Attempt {number} ({attempt['purpose']}), from {began}: {attempt['what_happened']}"
     cached = f"{count(attempt['cached_tokens'])}; routing expected {count(attempt['expected_cached_tokens'])}"
     facts = {
         "Region": attempt["region"],

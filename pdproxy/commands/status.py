@@ -63,10 +63,22 @@ def _pool(pool: Json, endpoints: list[Json]) -> Iterator[str]:
             ("Cache hits", percent(summary["hit_ratio"])),
         ]
     saturation = ", ".join(f"{role} {percent(ratio)}" for role, ratio in pool["saturation"].items())
-    yield from table([*facts, ("Saturation", saturation or "no endpoints")])
+    yield from table(
+        [*facts, ("Saturation", saturation or "no endpoints"), *_beliefs(pool["routing"], endpoints)]
+    )
     yield ""
     heading = ("ENDPOINT", "ROLE", "STATE", "REQUESTS", "QUEUED", "TOKENS", "CAPACITY", "")
     yield from table([heading, *map(_endpoint, endpoints)])
+
+
+def _beliefs(routing: Json, endpoints: list[Json]) -> Iterator[tuple[str, str]]:
+    source = f" ({routing['scheduling_source']})" if routing["scheduling_source"] else ""
+    yield "Scheduling", routing["scheduling"].replace("_", " ") + source
+    tiers = list(dict.fromkeys(tier["name"] for each in endpoints for tier in each["tiers"] or ()))
+    yield "Cache tiers", ", ".join(tiers + ["shared store"] * routing["shared_store"]) or "unknown"
+    live, capacity = count(routing["working_set_tokens"]), count(routing["cache_capacity_tokens"])
+    waiting = f"{routing['waiting_conversations']:,} waiting for cache room"
+    yield "Conversations", f"{waiting}; live tokens {live}, cache capacity {capacity}"
 
 
 def _latency(seconds: Json, target_s: float) -> str:

@@ -1,7 +1,6 @@
 """All the pools, and which of them serves a request."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
@@ -33,7 +32,6 @@ class Pools:
         self.flows: dict[str, Flow] = {}
         """By the pool's name."""
         self.aliases: dict[str, str] = {}
-        self.on_call: Callable[[RequestContext], None] | None = None
         self.regions: OtherRegions | None = None
         self.estimator = Estimator()
         """The replica's one estimate of each model's bytes per token."""

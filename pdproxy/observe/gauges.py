@@ -21,6 +21,19 @@ _OF_POOLS = {
     "ttft_target_seconds": ("ttft_target_s", "The pool's target for the time to first token."),
     "tpot_target_seconds": ("tpot_target_s", "Its target for the time per output token."),
 }
+_OF_ROUTING = {
+    "waiting_conversations": ("waiting_conversations", "Conversations that wait for room in the caches."),
+    "waiting_conversation_tokens": (
+        "waiting_conversation_tokens",
+        "The prompt tokens of those conversations.",
+    ),
+    "longest_conversation_wait_seconds": (
+        "longest_conversation_wait_s",
+        "The longest of their waits so far.",
+    ),
+    "working_set_tokens": ("working_set_tokens", "The tokens of the conversations that are expected back."),
+    "cache_capacity_tokens": ("cache_capacity_tokens", "What routing believes the prefix caches can hold."),
+}
 _OF_LEDGER = {
     "ledger_degraded": ("degraded", "Whether routing goes on without Redis."),
     "replicas": ("replicas", "Replicas that share the ledger."),
@@ -32,7 +45,9 @@ _OF_REPLICA = {
 
 _OTHERS = ("saturation_ratio", "region_healthy", "build_info", "config_rejected", "config_needs_restart")
 
-FLEET_WIDE = frozenset(f"pdproxy_{name}" for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_LEDGER, *_OTHERS))
+FLEET_WIDE = frozenset(
+    f"pdproxy_{name}" for name in (*_OF_ENDPOINTS, *_OF_POOLS, *_OF_ROUTING, *_OF_LEDGER, *_OTHERS)
+)
 """Gauges that must not be summed over workers or replicas."""
 
 
@@ -43,12 +58,16 @@ def gauges(state: dict[str, Any]) -> Iterator[Metric]:
         yield _gauge(name, description, ("pool", "role", "endpoint"), series)
     for name, (key, description) in _OF_POOLS.items():
         yield _gauge(name, description, ("pool",), (((pool["name"],), pool[key]) for pool in pools))
+    for name, (key, description) in _OF_ROUTING.items():
+        yield _gauge(
+            name, description, ("pool",), (((pool["name"],), pool["routing"][key]) for pool in pools)
+        )
     for table, source in ((_OF_LEDGER, state["ledger"]), (_OF_REPLICA, state)):
         for name, (key, description) in table.items():
             yield _gauge(name, description, (), [((), source[key])])
     yield _gauge(
         "saturation_ratio",
-        "What is asked of a role's endpoints, over what they can take.",
+        "The work asked of a role's endpoints, divided by the work that they can take.",
         ("pool", "role"),
         (((pool["name"], role), value) for pool in pools for role, value in pool["saturation"].items()),
     )

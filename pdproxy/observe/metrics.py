@@ -17,6 +17,8 @@ _TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1,
 _MODEL = ("pool", "model")
 _KIND = ("pool", "kind")
 _TENANT_SECONDS = (0.25, 0.5, 1, 2, 5, 10, 30, 60)
+_EJECTION_CAUSES = ("peers", "probe", "hung", "asleep")
+"""Each starts at 0, so that Prometheus sees the first ejection as an increase."""
 MAX_TENANTS = 200
 MAX_MODELS = 200
 """Engines can load any number of adapters, and each is a model."""
@@ -137,6 +139,7 @@ class Metrics(Collector):
         for instrument in self._instruments:
             yield instrument.collect()
         yield from gauges(state)
+        yield from _counted_by_pools(state["pools"])
         for name, description, value in (
             ("ledger_confirms", "Bookings sent to Redis.", ledger.confirms),
             ("ledger_refusals", "Bookings that Redis sent back to be chosen again.", ledger.refusals),
@@ -151,3 +154,15 @@ class Metrics(Collector):
     ) -> Histogram:
         self._instruments.append(histogram := Histogram(f"pdproxy_{name}", description, labels, bounds))
         return histogram
+
+
+def _counted_by_pools(pools: list[dict[str, Any]]) -> Iterator[Metric]:
+    held = Counter(
+        "pdproxy_conversations_held", "Requests that had to wait for room in the caches.", ("pool",)
+    )
+    ejections = Counter("pdproxy_ejections", "Endpoints that were taken out of service.", ("pool", "cause"))
+    for pool in pools:
+        held.add((pool["name"],), pool["routing"]["conversations_held_total"])
+        for cause in {*_EJECTION_CAUSES, *pool["ejections"]}:
+            ejections.add((pool["name"], cause), pool["ejections"].get(cause, 0))
+    yield from (held.collect(), ejections.collect())

@@ -10,6 +10,7 @@ from pdproxy.observe.tally import is_failure
 
 class AttemptRow(Struct, kw_only=True):
     kind: str
+    purpose: str
     prefill: str | None
     decode: str | None
     region: str | None
@@ -140,6 +141,7 @@ def attempt_phases_s(attempt: AttemptRecord, until: float) -> dict[str, float]:
 def _attempt_row(attempt: AttemptRecord, record: AccessRecord) -> AttemptRow:
     return AttemptRow(
         kind=attempt.kind,
+        purpose=wording.KINDS.get(attempt.kind, attempt.kind),
         prefill=attempt.prefill,
         decode=attempt.decode,
         region=attempt.region or None,

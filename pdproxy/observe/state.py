@@ -1,4 +1,4 @@
-"""The fleet as it is now, for /admin/state and the gauges. Loads and lines cover all replicas."""
+"""The fleet as it is now, for /admin/state and the gauges. Loads and queues cover all replicas."""
 
 from collections import Counter
 from time import monotonic
@@ -8,7 +8,16 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
+from pdproxy.routing.overview import beliefs
 from pdproxy.routing.saturation import saturation
+
+_NO_BELIEFS = dict.fromkeys(
+    (
+        *("backlog_s", "tokens_per_s", "tpot_s", "scheduling", "slice_tokens"),
+        *("cached_tokens", "cache_capacity_tokens", "tiers"),
+    )
+)
+"""Routing has beliefs about the usable endpoints only."""
 
 
 def fleet_state(pools: Pools, ledgers: Ledgers) -> dict[str, Any]:
@@ -28,10 +37,12 @@ class _PoolView:
         self._router = dispatcher.router
         self._mirror = dispatcher.ledger.mirror
         self._now = now
+        self._beliefs = beliefs(self._router, now)
+        self._of_endpoints = self._beliefs.pop("endpoints")
         self._waiting_requests: Counter[str] = Counter()
         self._waiting_work: Counter[str] = Counter()
-        for line in (self._router.waiting(now), self._mirror.waiting_elsewhere):
-            for name, waiting in line.items():
+        for queues in (self._router.waiting(now), self._mirror.waiting_elsewhere):
+            for name, waiting in queues.items():
                 self._waiting_requests[name] += waiting.requests
                 self._waiting_work[name] += waiting.work
 
@@ -44,18 +55,21 @@ class _PoolView:
             "engine": pool.settings.engine,
             "models": list(pool.models),
             "can_serve": pool.can_serve,
+            "problem": pool.problem,
             "discovery_problem": pool.discovery_problem,
             "queued_requests": router.queued_requests + elsewhere,
-            "queued_tokens": self._waiting_work.total(),
+            "queued_tokens": self._waiting_work.total() + router.admission.tokens,
             "saturation": {each.role_name: ratios[each.role] for each in pool.endpoints.values()},
             "ttft_target_s": pool.settings.ttft_target,
             "tpot_target_s": pool.settings.tpot_target,
+            "routing": self._beliefs,
+            "ejections": dict(pool.monitor.ejections),
             "avoided_pairs": sorted(pool.avoided_pairs(self._now)),
         }
 
     def endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
         name, health, now = endpoint.name, endpoint.health, self._now
-        load, learned = self._mirror.loads[name], self._router.fleet.endpoints.get(name)
+        load = self._mirror.loads[name]
         return {
             "url": name,
             "pool": self.pool.name,
@@ -70,9 +84,5 @@ class _PoolView:
             "inflight_tokens": load.tokens,
             "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
             "queued_requests": self._waiting_requests[name],
-            # Routing's estimates, which it keeps for usable endpoints only.
-            "backlog_s": learned and learned.backlog_s(now),
-            "cached_tokens": learned and learned.cache.tokens,
-            "tokens_per_s": learned and learned.tokens_per_s,
-            "tpot_s": (learned and learned.tpot_s) or None,
+            **_NO_BELIEFS | self._of_endpoints.get(name, {}),
         }

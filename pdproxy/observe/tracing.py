@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. They are made from a request's report when it ends. Needs the `otel` extra."""
+"""OpenTelemetry spans. They are made from a request's access record when it ends. Needs the `otel` extra."""
 
 import asyncio
 import os
@@ -32,7 +32,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("pdproxy", __version__)
         self._w3c = TraceContextTextMapPropagator()
 
-    def begin(self, context: RequestContext) -> None:
+    async def begin(self, context: RequestContext) -> None:
         """Open the request's span, and make it the parent of the engines' spans."""
         span = self._tracer.start_span(
             f"POST {context.route}",
@@ -46,12 +46,9 @@ class Tracing:
             context.trace_id = f"{span.get_span_context().trace_id:032x}"
             context.on_end.append(partial(self._end, span))
 
-    def end(self, report: AccessRecord) -> None:
-        """Nothing is left to do here, since `begin` has the request end its own span."""
-
-    def _end(self, span: Span, report: AccessRecord) -> None:
+    def _end(self, span: Span, record: AccessRecord) -> None:
         epoch_ns, parent = _epoch_ns(), set_span_in_context(span)
-        for name, endpoint, began_at, ended_at in _stages(report):
+        for name, endpoint, began_at, ended_at in _stages(record):
             stage = self._tracer.start_span(
                 name,
                 parent,
@@ -59,10 +56,10 @@ class Tracing:
                 start_time=epoch_ns + int(began_at * 1e9),
             )
             stage.end(epoch_ns + int(ended_at * 1e9))
-        span.set_attributes(_attributes(report))
-        if report.status >= 500:
-            span.set_status(StatusCode.ERROR, report.outcome)
-        span.end(epoch_ns + int(report.ended_at * 1e9))
+        span.set_attributes(_attributes(record))
+        if record.status >= 500:
+            span.set_status(StatusCode.ERROR, record.outcome)
+        span.end(epoch_ns + int(record.ended_at * 1e9))
 
     async def close(self) -> None:
         """Send what is left, but don't let a dead collector hold up the exit."""
@@ -76,43 +73,43 @@ def _epoch_ns() -> int:
     return time.time_ns() - time.monotonic_ns()
 
 
-def _stages(report: AccessRecord) -> Iterator[tuple[str, str | None, float, float]]:
+def _stages(record: AccessRecord) -> Iterator[tuple[str, str | None, float, float]]:
     """Each stage's name, endpoint, start and end. They follow each other, and fill the request's span."""
-    prefilled_at, first_token_at = report.prefilled_at, report.first_token_at
-    if report.to_region or not report.mode:
-        yield "region" if report.to_region else "waiting", None, report.arrived_at, report.ended_at
+    prefilled_at, first_token_at = record.prefilled_at, record.first_token_at
+    if record.to_region or not record.mode:
+        yield "region" if record.to_region else "waiting", None, record.arrived_at, record.ended_at
         return
-    at = report.prefill_began_at
-    yield "waiting", None, report.arrived_at, at
+    at = record.prefill_began_at
+    yield "waiting", None, record.arrived_at, at
     if until := prefilled_at or first_token_at:
-        yield "prefill", report.prefill or report.decode, at, until
+        yield "prefill", record.prefill or record.decode, at, until
         at = until
     if prefilled_at and first_token_at:
-        yield "handover", report.decode, at, first_token_at
+        yield "handover", record.decode, at, first_token_at
         at = first_token_at
-    if until or report.prefill is None:
-        yield "decode", report.decode, at, report.ended_at
+    if until or record.prefill is None:
+        yield "decode", record.decode, at, record.ended_at
     else:
-        yield "prefill", report.prefill, at, report.ended_at
+        yield "prefill", record.prefill, at, record.ended_at
 
 
-def _attributes(report: AccessRecord) -> dict[str, Any]:
+def _attributes(record: AccessRecord) -> dict[str, Any]:
     attributes = {
         "http.request.method": "POST",
-        "http.route": report.route,
-        "http.response.status_code": report.status,
-        "gen_ai.request.model": report.model,
-        "gen_ai.usage.input_tokens": report.usage.prompt,
-        "gen_ai.usage.cache_read.input_tokens": report.usage.cached,
-        "gen_ai.usage.output_tokens": report.usage.output,
-        "pdproxy.request_id": report.id,
-        "pdproxy.outcome": report.outcome,
-        "pdproxy.pool": report.pool,
-        "pdproxy.tenant": report.tenant,
-        "pdproxy.session": report.session,
-        "pdproxy.mode": report.mode,
-        "pdproxy.placement": str(report.placement),
-        "pdproxy.retries": [str(cause) for cause in report.retries],
-        "pdproxy.to_region": report.to_region,
+        "http.route": record.route,
+        "http.response.status_code": record.status,
+        "gen_ai.request.model": record.model,
+        "gen_ai.usage.input_tokens": record.usage.prompt,
+        "gen_ai.usage.cache_read.input_tokens": record.usage.cached,
+        "gen_ai.usage.output_tokens": record.usage.output,
+        "pdproxy.request_id": record.id,
+        "pdproxy.outcome": record.outcome,
+        "pdproxy.pool": record.pool,
+        "pdproxy.tenant": record.tenant,
+        "pdproxy.session": record.session,
+        "pdproxy.mode": record.mode,
+        "pdproxy.placement": str(record.placement),
+        "pdproxy.retries": [str(cause) for cause in record.retries],
+        "pdproxy.to_region": record.to_region,
     }
     return {name: value for name, value in attributes.items() if value or value == 0}

@@ -115,7 +115,8 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[_Problem]:
     name = pool["name"]
     own = [each for each in endpoints if each["pool"] == name]
     if not pool["can_serve"]:
-        text = f'The pool "{name}" cannot serve: it lacks usable endpoints. Run pdproxy check to see why.'
+        cause = pool["problem"] or "it lacks usable endpoints. Run pdproxy check to see why"
+        text = f'The pool "{name}" cannot serve: {cause}.'
         yield _Problem(BAD, "Cannot serve", text)
     for role in dict.fromkeys(each["role"] for each in own):
         members = [each for each in own if each["role"] == role]
@@ -131,6 +132,9 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[_Problem]:
             yield _Problem(
                 WARN, "Some endpoints are out", f'Among the {role} endpoints of pool "{name}", {states}.'
             )
+    if waiting := pool["routing"]["waiting_conversations"]:
+        text = f'The caches of pool "{name}" are full. Conversations that wait for room: {waiting:,}.'
+        yield _Problem(WARN, "Conversations are waiting", text)
     if problem := pool["discovery_problem"]:
         yield _Problem(WARN, "Discovery fails", f'Discovery fails in pool "{name}": {problem}')
     if pairs := [" to ".join(pair) for pair in pool["avoided_pairs"]]:

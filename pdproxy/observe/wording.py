@@ -6,7 +6,7 @@ REASONS = {
     "session": "Its session is there",
     "cache": "Its prefix is cached there",
     "load": "Least loaded",
-    "spill": "The endpoint with its cache was too busy",
+    "spill": "The endpoint with its cache was too busy or full",
     "moved": "Its session's endpoint could not serve it",
     "retry": "Placed again after a failure",
     "local": "Cheaper on decode",
@@ -24,6 +24,15 @@ CAUSES = {
     "silent": "froze, hung or fell asleep",
     "refused": "refused the request",
     "lease": "could not be called before the prefill's KV expired",
+}
+KINDS = {
+    "generate": "answer",
+    "slice": "slice of the prompt",
+    "measure": "helper call",
+    "resume": "rest of the answer",
+    "forward": "forwarded call",
+    "fanout": "one request for each choice",
+    "region": "call to another region",
 }
 _RESULTS = {"ok": "Succeeded", "open": "Under way", "client_closed": "The client hung up"}
 

@@ -49,7 +49,11 @@ async def test_a_group_without_weight_serves_only_when_the_other_fails(site):
 async def test_a_call_that_names_a_group_stays_in_it_or_is_refused(site):
     old, new = await site.pair(), await site.pair()
     replica = await site.replica(**grouped(old=old, new=new), groups={"old": 1}, outage_wait_s=0)
-    replica.app.pools.on_call = lambda call: setattr(call, "group", "new")
+
+    async def name_the_group(context):
+        context.group = "new"
+
+    replica.app.preparers.append(name_the_group)
     assert legs(await replica.chat()) == urls(new)
     await new[1].kill()
     await replica.using(*old, new[0])

@@ -42,6 +42,7 @@ async def test_status_shows_the_fleet_and_exits_1_when_it_is_red(site, shared, p
     shown = await pdproxy(first, "status")
     assert (shown.status, shown.out.splitlines()[0]) == (0, "Ready (2 replicas, Redis connected)")
     assert "1 request, 0 failed" in shown.out
+    assert "0 waiting for cache room" in shown.out
     assert [prefill.url, "prefill", "up"] in [line.split()[:3] for line in shown.out.splitlines()]
     await decode.kill()
     await first.using(prefill)
@@ -57,7 +58,7 @@ async def test_explain_tells_each_attempt_of_a_request_that_another_replica_serv
     shown = await pdproxy(first, "explain", "order 7/ü&x")
     assert (shown.status, shown.out.split(" in ")[0]) == (0, "Request order 7/ü&x: 200 ok")
     assert f"{decode.url} dropped the connection" in shown.out
-    assert "Attempt 2 (generate)" in shown.out
+    assert "Attempt 2 (answer)" in shown.out
     assert "order 7/ü&x" in (await pdproxy(first, "explain", "cart")).out
     (request,) = json.loads((await pdproxy(first, "explain", "order 7/ü&x", "--json")).out)["requests"]
     assert [attempt["outcome"] for attempt in request["attempts"]] == ["dropped", "ok"]

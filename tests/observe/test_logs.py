@@ -1,5 +1,6 @@
 """The log's writer, and the request's line."""
 
+import hashlib
 import io
 import json
 import os
@@ -101,5 +102,6 @@ async def test_a_line_says_who_called_where_the_time_went_and_which_endpoint_fai
     )
     assert (second["outcome"], "attempts" in slow_decode) == ("ok", False)
     assert (unknown["status"], unknown["method"], unknown["path"]) == (404, "GET", "/v1/nothing")
-    assert {line["client"] for line in lines} == {"127.0.0.1"}
+    key_id = hashlib.sha256(b"secret-key").hexdigest()[:8]
+    assert {(line["client"], line["key_id"]) for line in lines} == {("127.0.0.1", key_id)}
     assert "secret" not in str(lines)

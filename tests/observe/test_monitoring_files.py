@@ -37,15 +37,21 @@ def exposition(tmp_path_factory):
     """/metrics after a little of everything."""
 
     async def scrape():
-        async with Rig(record=tmp_path_factory.mktemp("record") / "trace.jsonl") as rig:
+        trace, key = tmp_path_factory.mktemp("record") / "trace.jsonl", {"x-api-key": "key"}
+        settings = {"tenants": {"team": {"keys": ["key"]}}, "disaggregate": "always", "record": trace}
+        async with Rig(**settings, store_responses=True, responses_max_bytes=1, cache_tokens=10**6) as rig:
             for engine, fault in (
                 (rig.prefill, {"kind": "null_params"}),
                 (rig.prefill, {"kind": "misreport", "prompt_tokens": 7}),
+                (rig.prefill, {"kind": "misreport", "prompt_tokens": 2**31 - 1}),
                 (rig.decode, {"kind": "reset", "after_tokens": 3}),
             ):
                 engine.inject(**fault, path=CHAT)
-                await rig.post(CHAT, chat())
-            await rig.post(CHAT, chat(max_tokens=10**9))
+                await rig.post(CHAT, chat(), key)
+            await rig.post(CHAT, chat(max_tokens=10**9), key)
+            await rig.post(
+                "/v1/responses", {"model": "sim", "input": "Hello " * 2000, "max_output_tokens": 4}, key
+            )
             await rig.report()
             return await admin(rig, "/metrics")
 
@@ -119,6 +125,8 @@ STORIES = {
     "JournalFailing": {"journal_failing": ("0x60", "1x60")},
     "ConfigRejected": {"config_rejected": ("1x10 0x49", "1x60")},
     "EndpointDown": {"endpoint_healthy": ("0x60", "0x60"), "endpoint_draining": ("1x60", "0x60")},
+    "EndpointsFlapping": {"ejections_total": ("0x50 1x9", "0+1x60")},
+    "ConversationsWaiting": {"waiting_conversations": ("0x55 3x4", "3x60")},
     "Saturated": {"saturation_ratio": ("0.5x55 2 0.5x4", "1x60")},
     "SlowFirstToken": latency("ttft", 5, 5),
     "SlowTokens": latency("tpot", 0.05, 0.05),
@@ -127,6 +135,8 @@ STORIES = {
         'reported_tokens_total{kind="cached"}': ("0+9000x60", "0+0x60"),
         'predicted_tokens_total{kind="cached"}': ("0+9900x60", "0+9900x60"),
     },
+    "ResponsesNotStored": {'anomalies_total{kind="not_stored"}': ("1x60", "0+1x60")},
+    "ImpossibleUsage": {'anomalies_total{kind="impossible_usage"}': ("1x60", "_x55 1x5")},
     "LedgerDegraded": {"ledger_degraded": ("0x59 1", "1x60")},
     "LogLinesDropped": {"log_dropped_lines_total": ("5x60", "0+1x60")},
 }

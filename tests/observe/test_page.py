@@ -169,7 +169,9 @@ async def test_each_pool_is_held_to_its_own_target_and_a_paused_page_still_tells
             await expect(page.locator(".tile", has_text="Time to first")).to_contain_text(
                 "1 pool over target"
             )
-            await expect(page.locator(".pool > .facts")).to_contain_text(["of 1 ms", "\N{EN DASH} of 2 min"])
+            await expect(page.locator(".pool > .facts")).to_contain_text(
+                ["(target 1 ms)", "\N{EN DASH} (target 2 min)"]
+            )
             await expect(page.locator(".tile", has_text="Cache hits")).to_contain_text("\N{EN DASH}unknown")
             await page.get_by_text("Pause").click()
             engines["loose"].inject("refuse", status=500, path=CHAT)

@@ -9,17 +9,17 @@ function badges({ ledger, regions, version }, { coverage, replicas }) {
   const names = replicas.map((each) => `${each.name}: ${each.open_requests} open`).join("\n");
   const redis = h(`span.badge.dot.${ledger.state === "connected" ? "good" : "warn"}`, `Redis ${ledger.state}`);
   return [
-    h(`span.badge.${coverage.complete ? "" : "warn"}`, { title: names }, scope(coverage, true)),
+    h(`span.badge.${coverage.complete ? "" : "warn"}`, { title: names }, coverage.complete ? plural(coverage.replicas, "replica") : `Showing ${scope(coverage)}`),
     ledger.backend === "redis" ? redis : h("span.badge", "Ledger in memory"),
     ...regions.map((each) => h(`span.badge.dot.${each.healthy ? "good" : "bad"}`, { title: each.url }, `Region ${each.name}`)),
     h("span.dim", `version ${version}`),
   ];
 }
 
-function scope({ complete, replicas }, asLabel = false) {
-  const text = replicas === 1 ? (complete ? "the one replica" : "only this replica") : `${complete ? "all" : "only"} ${replicas} replicas`;
-  if (!asLabel) return text;
-  return complete ? plural(replicas, "replica") : text.replace("only", "Only");
+/** The replicas that an answer covers, in words. */
+function scope({ complete, replicas }) {
+  if (!complete) return replicas === 1 ? "only this replica" : `only ${replicas} replicas`;
+  return { 1: "the one replica", 2: "both replicas" }[replicas] ?? `all ${replicas} replicas`;
 }
 
 function tiles(state, { summary, history, pools, coverage, open_requests: open }) {
@@ -37,7 +37,7 @@ function tiles(state, { summary, history, pools, coverage, open_requests: open }
       hitsTile(summary, history),
       queueTile(state, summary.mean_phases_s)),
     h("p.note", `These figures cover ${scope(coverage)} and the ${plural(summary.requests, "request")} of the last 5 minutes. ` +
-      `Lines show the last ${span}. ${NONE} means unknown.`),
+      `Lines show the last ${span}. A dash means unknown.`),
   ];
 }
 

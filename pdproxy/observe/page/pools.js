@@ -1,6 +1,7 @@
 // The pools and their endpoints.
 
 const ROLES = ["prefill", "decode", "unsplit"];
+const TIERS = { gpu: "GPU", offload: "offload" };
 const MOST_ROWS = 12;
 const ROWS_OF_MANY = 6;
 
@@ -12,12 +13,23 @@ function facts(...pairs) {
   return h("dl.facts", pairs.filter((pair) => pair && pair[1]).map(([term, content]) => h("div", h("dt", term), h("dd", content))));
 }
 
-function poolFacts(pool, summary) {
-  const against = (p90, target) => [h(`span.${p90 > target ? "warn" : ""}`, duration(p90)), h("span.dim", ` of ${goal(target)}`)];
+function poolFacts(pool, endpoints, summary) {
+  const against = (p90, target) => [h(`span.${p90 > target ? "warn" : ""}`, duration(p90)), h("span.dim", ` (target ${goal(target)})`)];
+  const { routing } = pool;
+  const source = { setting: "set in the config", reported: "reported", observed: "observed" }[routing.scheduling_source];
+  const tiers = new Set(endpoints.flatMap((each) => (each.tiers ?? []).map((tier) => TIERS[tier.name] ?? tier.name)));
+  if (routing.shared_store) tiers.add("shared store");
+  const waiting = routing.waiting_conversations;
+  const longest = routing.longest_conversation_wait_s > 0 ? `, here for up to ${age(routing.longest_conversation_wait_s)}` : "";
   return facts(
     ["First token, p90", against(summary?.ttft_s.p90, pool.ttft_target_s)],
     ["Per token, p90", against(summary?.tpot_s.p90, pool.tpot_target_s)],
-    ["Cache hits", percent(summary?.hit_ratio)]);
+    ["Cache hits", percent(summary?.hit_ratio)],
+    ["Scheduling", [words(routing.scheduling), source && h("span.dim", ` (${source})`)]],
+    ["Cache tiers", [...tiers].join(" + ") || NONE],
+    ["Live conversations", [`${count(routing.working_set_tokens)} tokens`,
+      routing.cache_capacity_tokens && h("span.dim", ` of ${count(routing.cache_capacity_tokens)}`)]],
+    ["Waiting for cache room", h(`span.${waiting ? "warn" : ""}`, waiting ? plural(waiting, "conversation") + longest : "none")]);
 }
 
 function poolCard(pool, endpoints, summary, view) {
@@ -28,7 +40,7 @@ function poolCard(pool, endpoints, summary, view) {
     h("div.heading", h("h2", h("span.dim", "Pool "), pool.name), h("span.badge", pool.engine), models,
       pool.models.length > models.length && h("span.dim", `and ${pool.models.length - models.length} more`),
       h(`span.last.${pool.queued_requests ? "warn" : "dim"}`, `${count(pool.queued_requests)} queued`)),
-    poolFacts(pool, summary),
+    poolFacts(pool, own, summary),
     h("div.roles", roles.map(([role, members]) => roleSection(pool, role, members, view))),
     !roles.length && h("p.empty", "It has no endpoints yet."));
 }
@@ -48,7 +60,7 @@ function roleSection(pool, role, endpoints, view) {
   const below = (each) => each.problem && (each.healthy || each.inflight_requests > 0) && h("span.dim", trouble(each));
   return h("section.role",
     h("div.heading", h(`h3.key.${role}`, role), h(`span.${up < endpoints.length ? "warn" : "dim"}`, `${up} of ${endpoints.length} up`),
-      h("span.last.dim", { title: "What is asked of these endpoints, over what they can take" }, "saturation"),
+      h("span.last.dim", { title: "The work asked of these endpoints, divided by the work that they can take" }, "saturation"),
       gauge(role, pool.saturation[role], percent(pool.saturation[role]))),
     endpoints.length > MOST_ROWS && h("div.cells", endpoints.map((each) => cell(each, load(each)))),
     rows.length ? table(columns, rows, { cells, below }) : h("p.empty", "No endpoint matches the filter."),
@@ -74,6 +86,13 @@ function cell(endpoint, load) {
   return h(`button.cell.${endpoint.role}.${tone}`, { title, "aria-label": title, style, tabindex: -1, "data-filter": endpoint.url }, { bad: "×", warn: "–" }[tone]);
 }
 
+/** What routing believes an endpoint has cached, of what it believes the endpoint can hold over all tiers. */
+function cache({ cached_tokens: cached, cache_capacity_tokens: capacity, tiers }) {
+  const title = (tiers ?? []).map((tier) => `${TIERS[tier.name] ?? tier.name}: ${count(tier.cached_tokens)} of ${count(tier.capacity_tokens)}`);
+  return h("span", { title: title.join("\n") }, count(cached),
+    h("span.dim", capacity && ` / ${count(capacity)}`, tiers?.length > 1 && `, ${tiers.length} tiers`));
+}
+
 function endpointColumns(role, load) {
   const prefill = role === "prefill";
   const status = (each) => h(`span.dot.${condition(each)[0]}`, { title: each.problem ?? "" }, condition(each)[1]);
@@ -85,7 +104,7 @@ function endpointColumns(role, load) {
       (each) => [count(each.inflight_requests), each.queued_requests > 0 && h("span.warn", ` +${count(each.queued_requests)}`)]],
     ["Token load", "", prefill ? "Booked tokens. The bar is the time left to compute them, over the TTFT target" : "Booked tokens, of the KV capacity",
       (each) => gauge(role, load(each), h("span", count(each.inflight_tokens), !prefill && ofCapacity(each)))],
-    ["Cache", "number", "Prompt tokens that routing believes it holds", (each) => [count(each.cached_tokens), prefill && ofCapacity(each)]],
+    ["Cache", "number", "Prompt tokens that routing believes it holds", cache],
     prefill
       ? ["Tokens/s", "number", "Routing's estimate of its prefill speed", (each) => count(each.tokens_per_s)]
       : ["Per token", "number", "Its recent time per output token", (each) => duration(each.tpot_s)],

@@ -3,7 +3,7 @@
 const FIRST_REQUESTS = 20;
 const MODES = { whole: "served whole", fallback: "decode served it alone" };
 
-const endpointName = (url) => (url ? name(shortUrl(url), url) : NONE);
+const endpointName = (url) => (url ? name(shortUrl(url), url) : h("span.dim", "none"));
 
 /** The rows to list. `found` is the fleet's answer to the reader's search, if there is one. */
 function requestRows({ activity, found }, view) {
@@ -53,7 +53,7 @@ function requestColumns(rows, view) {
     ["Ago", "number.dim", "The time since it ended", (each) => (each.open ? "now" : age(each.age_s + (performance.now() - each.seenAt) / 1000))],
     rows.some((each) => each.tenant) && ["Tenant", "wide", "", (each) => name(each.tenant || NONE)],
     varies("model") && ["Model", "wide", "", (each) => name(each.model.split("/").at(-1) || NONE, each.model)],
-    ["Session", "wide", "A digest of the client's session name", (each) => (each.session ? name(each.session.slice(0, 8), each.session) : NONE)],
+    ["Session", "wide", "A digest of the client's session name", (each) => (each.session ? name(each.session.slice(0, 8), each.session) : h("span.dim", "none"))],
     ["Prefill", "wide", "", (each) => endpointName(each.prefill)],
     ["Decode", "wide", "", (each) => endpointName(each.decode)],
     ["Why there", "prose", "Why its prompt was computed where it was", why],
@@ -107,10 +107,10 @@ function detail(request) {
 function attemptItem(attempt) {
   const tone = attempt.outcome === "ok" ? "good" : attempt.failed_endpoint ? "bad" : attempt.outcome === "open" ? "" : "warn";
   return h("li",
-    h("p", h(`b.${tone}`, attempt.what_happened), h("span.dim", ` · ${attempt.kind}, from ${duration(attempt.began_s)}`)),
+    h("p", h(`b.${tone}`, attempt.what_happened), h("span.dim", ` · ${attempt.purpose}, from ${duration(attempt.began_s)}`)),
     facts(["Region", attempt.region], ["Prefill", attempt.prefill && h("code", shortUrl(attempt.prefill))],
       ["Decode", attempt.decode && h("code", shortUrl(attempt.decode))],
       ["Why there", attempt.why],
-      ["Cached tokens", attempt.why && `${count(attempt.cached_tokens)}, of ${count(attempt.expected_cached_tokens)} expected`]),
+      ["Cached tokens", attempt.why && `${count(attempt.expected_cached_tokens)} expected${attempt.cached_tokens == null ? "" : `, ${count(attempt.cached_tokens)} reported`}`]),
     h("p.legend", phaseBar(attempt.phases_s), phaseKeys(attempt.phases_s)));
 }
