@@ -8,18 +8,12 @@ from typing import NamedTuple
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 
-# Only the engine's core changes these. vLLM counts a prompt's tokens when it is complete, but its KV
-# usage grows with every chunk of it.
-_WORK = (
-    b"generation_tokens_total",
-    b"prompt_tokens_total",
-    b"kv_cache_usage_perc",
-    b"realtime_tokens_total",
-    b"token_usage",
-)
+_WORK = (b"generation_tokens_total", b"prompt_tokens_total", b"realtime_tokens_total")
+_KV_USED = (b"kv_cache_usage_perc", b"token_usage")
 _REQUESTS = (b"num_requests_running", b"num_requests_waiting", b"num_running_reqs", b"num_queue_reqs")
 _SLEEP = b"engine_sleep_state"
-_SAMPLE = re.compile(rb"\n(?:vllm|sglang):(%b)\{(.*)\} (\S+)" % b"|".join((*_WORK, *_REQUESTS, _SLEEP)))
+_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, _SLEEP))
+_SAMPLE = re.compile(rb"\n(?:vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
 _RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
 
 
@@ -31,6 +25,11 @@ class Vitals(NamedTuple):
     requests: float
     """Those that it is running or has queued."""
     asleep: bool = False
+    kv_used: float = 0.0
+    """In any unit. vLLM counts a prompt's tokens only at its end, but this grows with every chunk of it."""
+
+    def shows_work_since(self, earlier: "Vitals") -> bool:
+        return self.work != earlier.work or self.kv_used > earlier.kv_used
 
 
 def read_vitals(path: str, raw: bytes) -> list[Vitals]:
@@ -46,8 +45,8 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep = zip(*readings, strict=True)
-    return Vitals(work, sum(requests), all(asleep))
+    work, requests, asleep, kv_used = zip(*readings, strict=True)
+    return Vitals(work, sum(requests), all(asleep), sum(kv_used))
 
 
 def _from_metrics(raw: bytes) -> list[Vitals]:
@@ -59,6 +58,7 @@ def _from_metrics(raw: bytes) -> list[Vitals]:
             tuple(repr(value) for name, _, value in samples if name in _WORK),  # NaN must equal itself.
             sum(value for name, _, value in samples if name in _REQUESTS),
             any(name == _SLEEP and b'"awake"' in labels and not value for name, labels, value in samples),
+            sum(value for name, _, value in samples if name in _KV_USED),
         )
         for _, samples in sorted(ranks.items())
     ]
@@ -68,8 +68,9 @@ def _from_loads(raw: bytes) -> list[Vitals]:
     """SGLang's scheduler stamps this snapshot after its steps, and while it waits for a transfer."""
     return [
         Vitals(
-            (load.get("timestamp"), load.get("num_used_tokens")),
+            (load.get("timestamp"),),
             (count(load, "num_running_reqs") or 0) + (count(load, "num_waiting_reqs") or 0),
+            kv_used=count(load, "num_used_tokens") or 0,
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
     ]

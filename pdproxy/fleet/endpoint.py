@@ -7,7 +7,7 @@ from yarl import URL
 from pdproxy.engines.base import Facts, Peer
 from pdproxy.fleet.health import Health, State
 from pdproxy.fleet.outliers import Results, Standing
-from pdproxy.fleet.progress import Progress
+from pdproxy.fleet.progress import Progress, RoleSpeed
 from pdproxy.fleet.settings import ROLES, EndpointSettings
 from pdproxy.upstream.origin import Origin
 
@@ -22,13 +22,14 @@ class EndpointSpec(NamedTuple):
 
 
 class Server:
-    def __init__(self, spec: EndpointSpec, origin: Origin, health: Health) -> None:
+    def __init__(self, spec: EndpointSpec, origin: Origin, health: Health, role_speed: RoleSpeed) -> None:
         self.spec = spec
         self.url = spec.settings.url
         self.role = ROLES[spec.role_name]
         self.origin = origin
         self.health = health
         """What its health checks show. Each endpoint adds what its own requests show."""
+        self.role_speed = role_speed
         self.facts = Facts()
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
@@ -44,10 +45,10 @@ class Server:
 class EndpointHealth:
     """All that is known of an endpoint's health: its server's health checks, its results and its progress."""
 
-    def __init__(self, checks: Health) -> None:
+    def __init__(self, checks: Health, role_speed: RoleSpeed) -> None:
         self.checks = checks
         self.results = Results()
-        self.progress = Progress()
+        self.progress = Progress(role_speed)
         self.in_service = False
         """Whether routing may choose it, if only because nothing better is left."""
         self.is_last_resort = False
@@ -92,7 +93,7 @@ class Endpoint:
         self.role = server.role
         self.role_name = server.spec.role_name
         self.origin = server.origin
-        self.health = EndpointHealth(server.health)
+        self.health = EndpointHealth(server.health, server.role_speed)
         self.leaving = False
         """No source lists it any more. It stays until its open requests have ended."""
         self.draining = False

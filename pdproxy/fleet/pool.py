@@ -18,6 +18,7 @@ from pdproxy.fleet.monitor import Monitor
 from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pairing import Pairing, pair
 from pdproxy.fleet.probe import Access, Checked, Prober
+from pdproxy.fleet.progress import RoleSpeed
 from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.routing.claims import Role
@@ -73,6 +74,7 @@ class Pool:
         self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
         """The circuit breakers of the prefill and decode pairs whose last transfer failed."""
+        self._speeds = {role: RoleSpeed() for role in Role}
         self._all_failing: set[Role] = set()
         self._next_refresh: asyncio.TimerHandle | None = None
         self._may_refresh_at = 0.0
@@ -266,7 +268,7 @@ class Pool:
     def _start(self, spec: EndpointSpec) -> Prober:
         access, settings = self.access, self.settings
         origin = Origin(spec.settings.url, access.headers, access.tls, settings.connect_timeout_s)
-        server = Server(spec, origin, Health(slow_start=self._started))
+        server = Server(spec, origin, Health(slow_start=self._started), self._speeds[ROLES[spec.role_name]])
         return Prober(server, self.handshake, settings, access, self._checked)
 
     def _ranks(self, server: Server) -> int:

@@ -8,8 +8,10 @@ from typing import Protocol
 
 from pdproxy.engines.vitals import Vitals
 
-SLOWEST_PREFILL_TOKENS_PER_S = 250.0
-"""What is assumed of an endpoint until it has been measured on a prompt of similar length."""
+CPU_TOKENS_PER_S = 25.0
+GPU_TOKENS_PER_S = 250.0
+"""The slowest prefill speeds that are believed of a CPU and of a GPU, until they have been measured."""
+_SPEED_DECAY = 0.9
 _MARGIN = 3.0
 _MOST_SPEED_UP = 4.0
 _LEAST_MEASURED_TOKENS = 256
@@ -57,10 +59,26 @@ class Call:
         """Prefill has answered, and is needed only until decode has fetched the KV."""
 
 
+class RoleSpeed:
+    """The speed to assume where an endpoint has not been measured, from the prefills of its whole role."""
+
+    def __init__(self) -> None:
+        self._fastest_tokens_per_s = 0.0
+
+    def measured(self, tokens: int, took_s: float) -> None:
+        speed = min(tokens / max(took_s, 1e-6), 2 * _MARGIN * GPU_TOKENS_PER_S)
+        self._fastest_tokens_per_s = max(speed, self._fastest_tokens_per_s * _SPEED_DECAY)
+
+    @property
+    def least_tokens_per_s(self) -> float:
+        return min(max(self._fastest_tokens_per_s / _MARGIN, CPU_TOKENS_PER_S), GPU_TOKENS_PER_S)
+
+
 class PrefillTimes:
     """An upper bound on how long an endpoint takes to compute a prompt."""
 
-    def __init__(self) -> None:
+    def __init__(self, role: RoleSpeed) -> None:
+        self._role = role
         self._tokens = 0
         self._took_s = self._measured_at = 0.0
 
@@ -69,10 +87,11 @@ class PrefillTimes:
 
         A prefill may owe its speed to a cache hit that nobody reported, so each is believed only in part.
         """
+        self._role.measured(tokens, took_s)
         if tokens < _LEAST_MEASURED_TOKENS:
             return
         if 2 * tokens >= self._tokens or now - self._measured_at > _MEASURE_KEPT_S:
-            token_s = self._took_s / self._tokens if self._tokens else 1 / SLOWEST_PREFILL_TOKENS_PER_S
+            token_s = self._took_s / self._tokens if self._tokens else 1 / GPU_TOKENS_PER_S
             self._took_s = max(took_s, tokens * token_s / _MOST_SPEED_UP)
             self._tokens, self._measured_at = tokens, now
 
@@ -81,7 +100,7 @@ class PrefillTimes:
         return max(self._bound_s(uncached_tokens, _MARGIN), self._bound_s(prompt_tokens, _MARGIN / 2))
 
     def _bound_s(self, tokens: int, margin: float) -> float:
-        unmeasured_s = tokens / SLOWEST_PREFILL_TOKENS_PER_S
+        unmeasured_s = tokens / self._role.least_tokens_per_s
         if not self._tokens:
             return unmeasured_s
         ratio = tokens / self._tokens
@@ -90,7 +109,7 @@ class PrefillTimes:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, role: RoleSpeed) -> None:
         self.calls: set[Call] = set()
         self.quiet_since: float | None = None
         """Since when it has owed an answer and shown no progress. None while it owes nothing."""
@@ -99,9 +118,9 @@ class Progress:
         """Since when one-token probes have brought no token."""
         self.idle_since: float | None = None
         """Since when the engine has said that it holds no request, although calls are open."""
-        self.prefill_times = PrefillTimes()
+        self.prefill_times = PrefillTimes(role)
         self._unanswered = 0
-        self._work: object = None
+        self._vitals: Vitals | None = None
         self._counts_requests = False
 
     def opened(self, call: Call) -> None:
@@ -118,7 +137,7 @@ class Progress:
         """Start the wait for progress anew."""
         self._unanswered = 0
         self.quiet_since = now if self.calls else None
-        self.probed_since = self._work = None
+        self.probed_since = self._vitals = None
 
     def closed(self, call: Call, now: float, *, given_up: bool, long_s: float) -> None:
         """`given_up` means that the call was ended from our side. After a long wait, or after several such
@@ -150,13 +169,13 @@ class Progress:
 
     def counters_moved(self, vitals: Vitals, now: float) -> bool:
         """An idle core shows no progress on our calls, however its counters move."""
-        before, self._work = self._work, vitals.work
+        before, self._vitals = self._vitals, vitals
         self._counts_requests |= vitals.requests > 0
         if vitals.requests or not self._counts_requests:
             self.idle_since = None
         elif self.idle_since is None:
             self.idle_since = now
-        return before is not None and before != vitals.work and vitals.requests > 0
+        return before is not None and vitals.shows_work_since(before) and vitals.requests > 0
 
     def needs_s(self, call: Call) -> float:
         """How long this call alone could rightly keep the endpoint quiet."""

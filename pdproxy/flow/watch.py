@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pdproxy.flow.attempt import EngineAttempt
 
 _LOOKS_PER_SILENCE = 4
+_SLOWEST_TPOT_IN_TARGETS = 40
 _ABOUT_THE_ENDPOINT = (401, 403, 404, 405, 408, 429)
 """The 4xx statuses that another endpoint may well not give."""
 
@@ -102,7 +103,9 @@ class AttemptWatch:
         )
         if context.deadlines.streamed and (context.is_helper or not holds_back):
             return False
-        return context.deadlines.request_left_s() > 0 and self._pool.monitor.is_working(endpoint)
+        if context.deadlines.request_left_s() <= 0 or self._has_outlasted_its_limit():
+            return False
+        return self._pool.monitor.is_working(endpoint)
 
     # For the fleet, as a `Caller`
 
@@ -123,6 +126,18 @@ class AttemptWatch:
         self._attempt.abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
 
     # Its own
+
+    def _has_outlasted_its_limit(self) -> bool:
+        """Even a very slow engine would have reached the request's output limit by now."""
+        attempt = self._attempt
+        context, deadlines = attempt.context, attempt.context.deadlines
+        if not context.generates or context.job.max_output is None:
+            return False
+        output_s = context.job.max_output * _SLOWEST_TPOT_IN_TARGETS * self._pool.settings.tpot_target
+        allowed_s = (
+            deadlines.attempt_s(attempt.prompt_tokens) + output_s + deadlines.settings.silence_timeout_s
+        )
+        return monotonic() - attempt.record.began_at > allowed_s
 
     def _answered(self, endpoint: Endpoint) -> None:
         call = self._calls.get(endpoint)

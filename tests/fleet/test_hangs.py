@@ -18,7 +18,8 @@ TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {}}}]
 
 @pytest.fixture(autouse=True)
 def faster_prefills(monkeypatch):
-    monkeypatch.setattr(progress, "SLOWEST_PREFILL_TOKENS_PER_S", 10 * progress.SLOWEST_PREFILL_TOKENS_PER_S)
+    for name in ("CPU_TOKENS_PER_S", "GPU_TOKENS_PER_S"):
+        monkeypatch.setattr(progress, name, 10 * getattr(progress, name))
 
 
 async def together(story, *cases):
@@ -60,7 +61,7 @@ async def test_a_hang_is_found_even_if_every_client_gives_up_early():
                 request = rig.start(CHAT, BODY)
                 await until(lambda: rig.decode.open_requests)
                 request.cancel()
-                await until(lambda: not rig.app.state()["open_requests"])
+                await rig.idle()
             await until(lambda: rig.state_of(rig.decode)["state"] == "hung")
             assert (await rig.get("/ready")).status == 503
             rig.decode.heal()
@@ -114,6 +115,16 @@ async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_m
             await until(lambda: {rig.state_of(each)["state"] for each in rig.engines} == {"up"})
 
     await together(story, ("vllm", False), ("vllm", True), ("sglang", False), ("sglang", True))
+
+
+async def test_a_request_that_stalls_alone_is_retried_once_it_has_outlasted_its_output_limit():
+    async def story(fields):
+        async with Rig(first_token_timeout_s=0.5, silence_timeout_s=0.2, tpot_target=0.001) as rig:
+            rig.decode.inject("stall", after_tokens=0)
+            assert (await rig.post(CHAT, body_for(CHAT, tokens=8, **fields))).status == 200
+            assert "timeout" in (await rig.report()).retries
+
+    await together(story, ({},), ({"stream": True, "tools": TOOLS},))
 
 
 async def test_an_engine_whose_counters_move_gets_no_probe():

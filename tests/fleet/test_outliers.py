@@ -8,7 +8,7 @@ import pytest
 
 from pdproxy.engines.vitals import Vitals, of_rank, read_vitals
 from pdproxy.fleet.outliers import LIFECYCLE, Event, Results, Standing, may_eject
-from pdproxy.fleet.progress import Call, PrefillTimes, Progress
+from pdproxy.fleet.progress import Call, PrefillTimes, Progress, RoleSpeed
 
 CAPTURES = Path(__file__).parents[1] / "captures"
 CALLER = SimpleNamespace(events_relayed=0, looks_like_a_hang=False)
@@ -64,9 +64,13 @@ def test_the_ejection_cap(endpoints, most):
 
 
 def test_the_time_allowed_for_a_prompt_follows_what_was_measured():
-    times = PrefillTimes()
+    role = RoleSpeed()
+    times, peer = PrefillTimes(role), PrefillTimes(role)
+    assert times.longest_s(2000, 2000) == 80
+    peer.measured(30, 0.2, 0)  # A CPU's speed.
+    assert times.longest_s(2000, 2000) == 40
+    peer.measured(30, 0.02, 0)
     assert times.longest_s(50_000, 50_000) == 200
-    times.measured(20, 0.001, 0)
     times.measured(50_000, 0.01, 0)  # A cache hit that the engine did not report.
     assert times.longest_s(50_000, 50_000) == 150
     for _ in range(3):
@@ -79,7 +83,7 @@ def test_the_time_allowed_for_a_prompt_follows_what_was_measured():
 
 def test_a_quick_hang_up_raises_no_doubt_but_a_long_wait_or_several_do():
     def quiet_after(waits):
-        progress = Progress()
+        progress = Progress(RoleSpeed())
         for wait_s in waits:
             progress.opened(call := Call(CALLER, 0))
             progress.closed(call, wait_s, given_up=True, long_s=1)
@@ -89,15 +93,15 @@ def test_a_quick_hang_up_raises_no_doubt_but_a_long_wait_or_several_do():
 
 
 def test_only_prompts_ahead_of_the_probe_and_other_replicas_explain_a_silence():
-    progress = Progress()
+    progress = Progress(RoleSpeed())
     progress.opened(Call(CALLER, 0, 500, 500))
     progress.probed_since = 5
     progress.opened(Call(CALLER, 6, 90_000, 90_000))
-    assert (progress.may_be_quiet_s(0), progress.may_be_quiet_s(25_000)) == (2, 100)
+    assert (progress.may_be_quiet_s(0), progress.may_be_quiet_s(25_000)) == (20, 1000)
 
 
 def test_a_core_that_idles_while_calls_are_open_makes_no_progress():
-    progress = Progress()
+    progress = Progress(RoleSpeed())
     assert not progress.counters_moved(Vitals((1,), 0), 0) and progress.idle_since is None
     assert progress.counters_moved(Vitals((2,), 1), 1)
     assert not progress.counters_moved(Vitals((3,), 0), 2) and progress.idle_since == 2

@@ -51,7 +51,7 @@ async def test_an_engine_that_fails_fast_costs_no_request_and_comes_back(engine,
 
 
 async def test_an_engine_that_refuses_everything_is_found_out_by_its_peers():
-    run = await sick_fleet.run("vllm", "decode", "bad_request", requests=60, clients=1, hang_timeout_s=4)
+    run = await sick_fleet.run("vllm", "decode", "bad_request", requests=60, clients=1, **IN_TURN)
     assert run.succeeded >= 55 and not run.others_ejected
 
 

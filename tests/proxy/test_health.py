@@ -139,7 +139,7 @@ async def test_the_only_decode_keeps_its_streams_while_it_is_silent():
 
 
 async def test_a_restarted_engine_loses_credit_for_its_cache():
-    async with Rig() as rig:
+    async with Rig(disaggregate="always") as rig:
         for _ in range(2):
             await rig.post(CHAT, body_for(CHAT, "long " * 1000))
         assert (await rig.report()).expected_cached_tokens > 1000

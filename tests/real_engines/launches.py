@@ -180,6 +180,7 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "vllm-deepseek": vllm_deepseek,
     "sglang-prefill": partial(sglang, "prefill"),
     "sglang-decode": partial(sglang, "decode"),
+    "sglang-spare": partial(sglang, "decode"),
     "sglang-unsplit": partial(sglang, "null"),
     "push-prefill": partial(vllm, "NixlPushConnector", "kv_producer"),
     "push-decode": partial(vllm, "NixlPushConnector", "kv_consumer"),
