@@ -228,7 +228,10 @@ class UsageMeter:
         if self.prefill_lost and source is reported and (cached or 0) >= prompt:
             source = UNKNOWN  # A real hit is never the whole prompt.
         if source.cached is not None or cached is not None:
-            cached = max(0, min((source.cached or 0) - self.sliced_computed, prompt))
+            found = source.cached or 0
+            # Slices may overlap a little or be evicted, which must not cost the hit that the first one found.
+            before_slices = min(found, (self.sliced or UNKNOWN).cached or 0)
+            cached = min(max(before_slices, found - self.sliced_computed), prompt)
         if self.expected_hit is not None and prompt:
             cached = self._undisturbed_hit(prompt, cached, self.expected_hit.of(prompt))
         if source.written is not None or written is not None:

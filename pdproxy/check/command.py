@@ -62,7 +62,8 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     # A leg to a server that is known to be wrong would only hang, and might do harm.
     sound = {url for url, finding in zip(by_url, verdicts, strict=True) if finding.level is not Level.FAIL}
     working = [endpoint for url, endpoint in by_url.items() if url in sound]
-    for finding in (*verdicts, *await servers.unverified_roles(pool, working), *makeup.examine(pool, sound)):
+    doubts = [*await servers.unverified_roles(pool, working), *await servers.unpinned_ranks(pool, working)]
+    for finding in (*verdicts, *doubts, *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
     for finding in await advice.examine(pool, [each for each in working if each.role is Role.PREFILL]):

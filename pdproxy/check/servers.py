@@ -1,6 +1,7 @@
 """Checks one server: whether it answers, and whether it is what its entry in the settings says."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,25 @@ async def examine(pool: Pool, endpoint: Endpoint) -> Finding:
         len(server.endpoints) > 1 and f"{len(server.endpoints)} ranks",
     ]
     return ok(subject, "; ".join(fact for fact in facts if fact) + ".")
+
+
+async def unpinned_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+    """Before 0.33, vLLM's Responses route ignores the header that names a data-parallel rank."""
+    if not pool.settings.engine.startswith("vllm"):
+        return []
+    ranked = [each for each in endpoints if len(each.server.endpoints) > 1]
+    answers = await asyncio.gather(*(pool.prober(each).get_json("/version") for each in ranked))
+    urls = [each.server.url for each, answer in zip(ranked, answers, strict=True) if _is_before_0_33(answer)]
+    if not urls:
+        return []
+    harm = "miss their cache" + (", or hang" if pool.settings.engine == "vllm-mooncake" else "")
+    text = f"this vLLM chooses the rank of a Responses request itself, so such requests may {harm}."
+    return [warn(some(urls), text, "Upgrade to vLLM 0.33 or later, or give each rank a port of its own.")]
+
+
+def _is_before_0_33(answer: Any) -> bool:
+    minor = re.match(r"0\.(\d{1,3})\.", str(answer.get("version"))) if isinstance(answer, dict) else None
+    return minor is not None and int(minor[1]) < 33
 
 
 async def unverified_roles(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:

@@ -212,6 +212,10 @@ class Handshake(ABC):
         """The real request, changed so that prefill checks its length and then refuses it in any case."""
         return None
 
+    def refuses_limit(self, message: str) -> bool:
+        """Whether a 400 with this message says that the output limit alone exceeds the context."""
+        return False
+
     def may_fail_on_own_output(self, request: Request) -> bool:
         """Whether an error from the prefill leg can be due to its one token, and not to the request."""
         return False

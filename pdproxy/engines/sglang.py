@@ -93,7 +93,7 @@ class Sglang(Handshake):
         exact = api.name == "chat" or not body.raw("add_special_tokens")
         return read_ids(await ask(Leg("/tokenize", query)), "tokens", exact=exact)
 
-    def can_slice_(self, api: Api, body: Body) -> bool:
+    def can_slice(self, api: Api, body: Body) -> bool:
         if api.name in ("messages", "responses"):
             return turns.has_turns(api, body) and body.get("truncation") != "auto"
         # Prompt logprobs make the engine compute the prompt again, whatever its cache holds.

@@ -12,7 +12,7 @@ from pdproxy.engines.base import Ask, Leg, Tokens, only
 def read_ids(answer: Any, key: str, *, exact: bool = True) -> Tokens | None:
     """The token ids under `key`. None unless they are the ids of one prompt."""
     ids = answer.get(key) if isinstance(answer, dict) else None
-    if not isinstance(ids, list) or set(map(type, ids)) != {int}:
+    if not isinstance(ids, list) or set(map(type, ids)) != {int} or not 0 <= min(ids) <= max(ids) < 2**32:
         return None
     return Tokens(len(ids), ids, exact)
 

@@ -1,5 +1,6 @@
 """vLLM with NIXL in pull mode: prefill answers with the KV's address, and decode fetches it."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ _TRUNCATING_APIS = ("chat", "completions")
 _COMPLETIONS = APIS["/v1/completions"]
 _PROMPT_IDS = "prompt_token_ids"
 _PASS_IDS_FROM_BYTES = 16 * 1024  # A shorter prompt is tokenized in a few milliseconds.
-_NO_SUCH_RANK = 2**20
+_LIMIT_TOO_HIGH = re.compile(r"max_\w+=\d+ cannot be greater than max_model_len")
 
 
 class Vllm(Handshake):
@@ -77,10 +78,13 @@ class Vllm(Handshake):
         return self.leg(request, prefill, start) if start else None
 
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
-        # vLLM looks at the rank only after it has tokenized the prompt and checked the lengths.
+        # vLLM refuses a `top_p` of 0, but only after it has tokenized the prompt and checked the lengths.
         limit, context = request.api.limit(request.body), prefill.facts.context_tokens
         body = unstreamed(request.body) if limit and context and limit > context else unsplit_prefill(request)
-        return self.leg(request, prefill._replace(rank=_NO_SUCH_RANK), body)
+        return self.leg(request, prefill, body.edited({"top_p": 0}))
+
+    def refuses_limit(self, message: str) -> bool:
+        return _LIMIT_TOO_HIGH.match(message) is not None
 
     def can_continue(self, api: Api) -> bool:
         return api.name in ("chat", "completions", "responses")

@@ -15,6 +15,7 @@ from pdproxy.apis.stream import Stream
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.deadlines import Deadlines
 from pdproxy.flow.retry_state import RetryState
+from pdproxy.flow.slicer import Slicer
 from pdproxy.flow.writer import BufferWriter, ResponseWriter
 from pdproxy.routing.prompts import Estimator, Prompt
 from pdproxy.routing.router import Job
@@ -85,6 +86,8 @@ class RequestContext:
     splittable = False
     engine_body: Body
     """What the next attempt sends, before the handshake's edits. It differs from `body` after a resume."""
+    slicer: Slicer | None = None
+    """Set from its first slice on."""
     splice: Splice | None = None
     """Set while the stream is being resumed."""
     editor: Editor

@@ -7,6 +7,7 @@ from time import monotonic
 from pdproxy.apis.body import HUGE_BYTES
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.prompt import strip_billing_line
+from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.flow import overflow, resume
 from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts
@@ -28,6 +29,7 @@ from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.retry import RetryPolicy
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.sidecar import Sidecar
+from pdproxy.flow.slicer import DISTRUST_S, Slicer
 from pdproxy.routing.router import Placement
 
 
@@ -43,6 +45,8 @@ class Flow:
         self._history = history
         self._retry_policy = RetryPolicy(pool)
         self._sidecar = Sidecar(pool) if pool.settings.allowed_prefills else None
+        self._ids_distrusted_until: dict[str, float] = {}
+        """By API."""
         self._private_fields = ANSWER_FIELDS | pool.handshake.private_fields
 
     async def enter(self, context: RequestContext) -> None:
@@ -92,12 +96,15 @@ class Flow:
             began_at = monotonic()
             context.waited(began_at - queued_at)
         record = _describe(context, placement, queued_at, began_at)
+        if placement.slice_tokens is not None:
+            if context.slicer is None:
+                trusts_ids = began_at >= self._ids_distrusted_until.get(context.api.name, 0.0)
+                context.slicer = Slicer(self.pool.handshake, context.job.prompt.tokens, trusts_ids=trusts_ids)
+            return Slice(context, record, self.dispatcher, placement, self._history)
         return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
 
     def _kind_of(self, record: AttemptRecord) -> type[GenerationAttempt]:
         handshake = self.pool.handshake
-        if record.decode is None:
-            return Slice
         if handshake.uses_slots:
             return BySlots
         if record.prefill is None:
@@ -115,6 +122,11 @@ class Flow:
     def leave(self, context: RequestContext) -> None:
         self.open_requests -= 1
         context.end_answer()
+        if context.slicer is not None:
+            if not context.retries and context.slicer.ids_were_in_vain(context.meter.prefill or UNKNOWN):
+                context.anomalies.append("slice_mismatch")
+                self._ids_distrusted_until[context.api.name] = monotonic() + DISTRUST_S
+            context.slicer = None
         if not (context.writer.answered or context.is_helper):
             self._retry_policy.request_failed(context)
 
@@ -132,7 +144,7 @@ def _describe(
     if context.is_helper:
         kind = "measure"
     else:
-        kind = "slice" if decode is None else "generate" if context.splice is None else "resume"
+        kind = "slice" if placement.slice_tokens else "generate" if context.splice is None else "resume"
     return AttemptRecord(
         kind, queued_at, began_at, mode, prefill, decode, "", placement.reason, placement.expected_cached
     )

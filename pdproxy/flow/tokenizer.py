@@ -69,7 +69,7 @@ async def check_length(
         async with asyncio.timeout(timeout_s):
             exchange = await _send(endpoint, leg)
         error = verdict(exchange, endpoint)
-        if isinstance(error, Refusal) and error.overflow:
+        if isinstance(error, Refusal) and (error.overflow or handshake.refuses_limit(error.message)):
             raise error
         return None if error else read_answer(api, bytes(exchange.body))[1]
     return None

@@ -132,6 +132,11 @@ async def test_a_misspelt_model_name_in_the_settings(pair, run, settings, words)
     only(await run(*await pair(), **settings), 0, "warn", words)
 
 
+async def test_ranks_on_a_vllm_that_cannot_pin_responses(pair, run):
+    prefill, decode = await pair(prefill={"ranks": 2})
+    only(await run(prefill, decode), 0, prefill.url, "Responses", "0.33")
+
+
 async def test_a_model_that_would_be_free(pair, run):
     engines = await pair()
     for engine in engines:

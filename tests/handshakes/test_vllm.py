@@ -101,3 +101,14 @@ async def test_a_named_tool_does_not_fail_the_one_token_leg(name, tmp_path):
         ] == "read"
         assert rig.prefill.requests[-1].body["tool_choice"] == NAMED_TOOL["tool_choice"]
         assert rig.decode.counters["transfers"] == 1
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_decode_serves_a_named_tool_whole_if_prefill_fails_on_its_token_all_the_same(status, tmp_path):
+    async with rig_for("vllm", tmp_path) as rig:
+        rig.prefill.inject("refuse", status=status, times=None)
+        assert (await rig.post(MESSAGES, request(MESSAGES, **NAMED_TOOL))).json["content"][0][
+            "name"
+        ] == "read"
+        report = await rig.report()
+        assert (report.mode, list(report.retries)) == ("fallback", [])

@@ -94,7 +94,7 @@ class Client:
         return _from_usage(text, chunks[-1].usage)
 
     def _responses(self, turns, stream, limit):
-        items = [turn | {"type": "message"} for turn in turns]  # llama.cpp wants the type spelled out
+        items = [{"type": "message"} | turn for turn in turns]  # llama.cpp wants the type spelled out
         request = {"model": MODEL, "input": items, "max_output_tokens": limit, "extra_body": self.extra}
         answer = self.openai.responses.create(**request, stream=stream)
         if stream:

@@ -13,10 +13,15 @@ SHARED_PAIRS = ("vllm", "sglang")
 
 
 @pytest.fixture(scope="session")
-def shared_pair():
-    """Gives a pair that stays up until the end of the run, because several files use it."""
+def shared():
+    """Gives servers that stay up until the end of the run, because several files use them."""
     with contextlib.ExitStack() as kept:
-        yield lambda name: kept.enter_context(servers.running(f"{name}-prefill", f"{name}-decode"))
+        yield lambda *names: kept.enter_context(servers.running(*names))
+
+
+@pytest.fixture(scope="session")
+def shared_pair(shared):
+    return lambda name: shared(f"{name}-prefill", f"{name}-decode")
 
 
 @pytest.fixture(scope="session")

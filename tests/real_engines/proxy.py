@@ -30,11 +30,19 @@ class Proxy:
 
 
 @contextlib.contextmanager
-def serving(*flags: str, config: dict | None = None) -> Iterator[Proxy]:
+def serving(
+    *flags: str, config: dict | None = None, log: Path | None = None, patch: str = ""
+) -> Iterator[Proxy]:
+    """`patch` is Python code to run in the proxy's process before it starts."""
     port, admin_port = free_ports(2)
     proxy = Proxy(f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}")
+    patched = [
+        sys.executable,
+        "-c",
+        f"{patch}\nimport runpy; runpy.run_module('pdproxy', run_name='__main__')",
+    ]
     command = [
-        Path(sys.executable).with_name("pdproxy"),
+        *(patched if patch else [Path(sys.executable).with_name("pdproxy")]),
         "serve",
         f"--port={port}",
         f"--admin-port={admin_port}",
@@ -43,7 +51,8 @@ def serving(*flags: str, config: dict | None = None) -> Iterator[Proxy]:
         if config:
             print(json.dumps(config), file=file, flush=True)
             command += ["--config", file.name]
-        process = subprocess.Popen([*command, *flags])
+        with log.open("w") if log else contextlib.nullcontext() as stderr:
+            process = subprocess.Popen([*command, *flags], stderr=stderr)
         try:
             wait_until(
                 lambda: process.poll() is not None or answers(f"{proxy.url}/ready"), "pdproxy to be ready"

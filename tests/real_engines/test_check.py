@@ -43,9 +43,8 @@ def llamacpp_in(folder, ports):
 
 
 @pytest.fixture(scope="module")
-def sglang():
-    with servers.running("sglang-prefill", "sglang-decode", "sglang-unsplit") as three:
-        yield three
+def sglang(shared):
+    return shared("sglang-prefill", "sglang-decode", "sglang-unsplit")
 
 
 def test_a_sound_vllm_pair(vllm_pair):

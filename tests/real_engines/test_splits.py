@@ -146,3 +146,24 @@ def test_models_and_token_counts_come_from_an_engine(stack):
     assert [model.id for model in client.openai.models.list()] == [MODEL]
     counted = client.anthropic.messages.count_tokens(model=MODEL, messages=QUESTION)
     assert counted.input_tokens == client.ask("messages", QUESTION, limit=1).prompt_tokens
+
+
+def test_a_named_tool_on_messages_is_split_though_its_parser_reads_json(stack):
+    if stack.split.engine != "vllm-push":
+        pytest.skip("only this pair's tool parser has no structural tag")
+    schema = {
+        "type": "object",
+        "properties": {"n": {"enum": [1]}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
+    before, client = stack.transferred(), Client(stack.proxy.url)
+    tools = {
+        "tools": [{"name": "count", "input_schema": schema}],
+        "tool_choice": {"type": "tool", "name": "count"},
+    }
+    answer = client.anthropic.messages.create(
+        model=MODEL, messages=QUESTION, max_tokens=30, extra_body=client.extra, **tools
+    )
+    assert answer.content[-1].input == {"n": 1}
+    wait_until(lambda: stack.transferred() > before, "the engines to count a transfer", 10)

@@ -1,17 +1,18 @@
-"""Slicing and `--disaggregate auto` on real vLLM change neither the text nor the bill."""
+"""`--disaggregate auto` on real vLLM changes neither the text nor the bill."""
+
+from uuid import uuid4
 
 import pytest
 
-from tests.real_engines.clients import STORY, Client, assistant, user
-from tests.real_engines.launches import VLLM_BLOCK_TOKENS
+from pdproxy.apis import APIS
+from pdproxy.apis.body import Body
+from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.engines.base import Facts, Peer, Request
+from pdproxy.engines.vllm import Vllm
+from tests.real_engines.clients import STORY, Client, assistant, post, user
 from tests.real_engines.proxy import serving
 from tests.real_engines.servers import wait_until
 from tests.real_engines.splits import FOUR_APIS
-
-LONG_TALK = [
-    *(turn for day in range(12) for turn in (user(f"Day {day}. " + f"{STORY} " * 8), assistant("Noted."))),
-    user("What is my dog called?"),
-]
 
 
 def finished(server):
@@ -20,29 +21,6 @@ def finished(server):
 
 def computed(server):
     return server.metric("vllm:prompt_tokens_by_source_total", "local_compute")
-
-
-@pytest.fixture(scope="module")
-def unsliced_answer(vllm_pair):
-    return Client(vllm_pair[0].url).ask("chat", LONG_TALK)
-
-
-# Chat is sliced by tokens, like completions; Messages by turns, like Responses.
-@pytest.mark.parametrize("api", ["chat", "messages"])
-def test_a_sliced_prompt_is_computed_once_and_not_billed_as_cached(vllm_pair, unsliced_answer, api):
-    prefill, decode = vllm_pair
-    # Stating the speed spares the long prompts from which pdproxy would learn that this engine is slow.
-    config = {"prefill": [{"url": prefill.url, "tokens_per_s": 150}], "decode": [decode.url]}
-    with serving("--disaggregate=always", config=config) as proxy:
-        for _ in range(3):  # only a busy pool slices
-            Client(proxy.url).ask(api, [user("Hi")], limit=1)
-        calls, work = finished(prefill), computed(prefill)
-        answer = Client(proxy.url).ask(api, LONG_TALK, stream=True)
-    steps = finished(prefill) - calls
-    assert steps >= 2
-    assert computed(prefill) - work <= answer.prompt_tokens + steps * 2 * VLLM_BLOCK_TOKENS
-    assert answer == unsliced_answer
-    assert answer.cached_tokens == 0
 
 
 @pytest.mark.parametrize("api", FOUR_APIS)
@@ -61,3 +39,25 @@ def test_auto_appends_on_decode_and_bills_what_decode_had(vllm_pair, api):
     assert first.cached_tokens == 0
     assert second.cached_tokens == second.prompt_tokens - (computed(decode) - work) > 0
     assert second.uncached() == Client(prefill.url).ask(api, turns)
+
+
+def test_decode_answers_the_same_from_prefills_token_ids(vllm_pair):
+    prefill, decode = vllm_pair
+    turns = [user(f"{STORY} What is my dog called?") | {"name": "x" * 20_000}]  # Long, but not in tokens.
+    request = Request(
+        APIS["/v1/chat/completions"],
+        Body.parse(dumps({"messages": turns, "max_tokens": 8, "temperature": 0})),
+        uuid4().hex,
+    )
+    handshake, peer = Vllm(), Peer("127.0.0.1", None, Facts())
+
+    def send(server, body):
+        return loads(post(server.url + request.api.path, loads(body.encode()))[1].encode())
+
+    leg = handshake.decode_leg(
+        request, peer, peer, send(prefill, handshake.prefill_leg(request, peer, peer).body)
+    )
+    # With other messages in the leg, only the ids can give decode the prompt.
+    answer, alone = send(decode, leg.body.edited({"messages": [user("Hi")]})), send(prefill, request.body)
+    assert answer["choices"][0]["message"] == alone["choices"][0]["message"]
+    assert answer["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]

@@ -10,6 +10,7 @@ from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 from pdproxy.apis.rawjson import dumps
+from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.as_events import as_events
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
@@ -37,7 +38,9 @@ class Sequential(GenerationAttempt):
             prefill, self._handshake.prefill_leg(self._request, prefill.peer, decode.peer)
         )
         try:
-            await self._legs.outcome(first, prefill)
+            if not await self._prefilled(first, prefill):
+                self.dispatcher.prefilled(self.placement, UNKNOWN)
+                return await self._answer(decode, self._without_kv(prefill, decode))
             answer = self._take_prefill(first, prefill)
             if (final := self._final_answer(prefill, answer)) is not None:
                 self._end_in_prefill(prefill, final)
@@ -46,6 +49,19 @@ class Sequential(GenerationAttempt):
         finally:
             if self._second is None or not self._second.sent:
                 self._free_unclaimed_kv(first)
+
+    async def _prefilled(self, first: Exchange, prefill: Endpoint) -> bool:
+        """False if prefill may have failed only on its one token, so that decode can still serve it whole."""
+        try:
+            await self._legs.outcome(first, prefill)
+        except (Failure, Refusal) as error:
+            is_overflow = isinstance(error, Refusal) and error.overflow
+            if first.status not in (400, 500) or is_overflow or self._legs.failed:
+                raise
+            if not self._handshake.may_fail_on_own_output(self._request):
+                raise
+            return False
+        return True
 
     async def _hand_over(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> None:
         lease_s = self._handshake.lease_s

@@ -1,27 +1,90 @@
-"""One call to a prefill endpoint, which only puts the start of a long prompt in its cache."""
+"""An attempt that only puts the start of a long prompt in a prefill endpoint's cache."""
 
 from time import monotonic
 
+from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.usage import Usage
+from pdproxy.engines.base import Leg
+from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempts.generation import GenerationAttempt
+from pdproxy.flow.failure import Cause, Failure
+from pdproxy.flow.slicer import Slicer
+from pdproxy.flow.tokenizer import check_length, may_overflow, tokenize
+from pdproxy.upstream.exchange import Exchange
 
 
 class Slice(GenerationAttempt):
+    """If the slice cannot be made, or the engine refuses it, the rest of the prompt is sent in full."""
+
     async def _carry_out(self) -> None:
-        prefill, job, tokens = self.prefill, self.context.job, self.placement.slice_tokens or 0
-        assert prefill is not None
-        leg = self._handshake.slice_leg(self._request, prefill.peer, tokens, tokens / job.prompt.tokens)
-        if leg is None:
-            job.sliceable = False
-            return
-        exchange = self._legs.send(prefill, leg)
+        prefill, placement, job, slicer = self.prefill, self.placement, self.context.job, self.context.slicer
+        assert prefill is not None and placement.slice_tokens is not None and slicer is not None
+        if not slicer.has_asked and (usage := await self._examine(prefill, slicer)) is not None:
+            return self._done(usage, job.prompt.tokens)
         try:
-            await self._legs.outcome(exchange, prefill)
-            _, usage = self._read(exchange, prefill)
-        except Refusal:  # The fault may be the slice's own. The real leg will tell.
+            # The legs of a split slice each get their own rank later.
+            peer = prefill.peer if self.decode is None else prefill.peer._replace(rank=None)
+            cut = slicer.cut(self._request, peer, placement.expected_cached, placement.slice_tokens)
+            if cut is None:
+                job.sliceable = False
+                return None
+            usage = await self._compute(prefill, cut.leg)
+        except (Refusal, Failure) as error:
             self._legs.check()
-            job.sliceable = False
-            return
+            # The fault may be the slice's own, such as a route that is not there. The real request will tell.
+            if isinstance(error, Refusal) or 400 <= error.status < 500:
+                job.sliceable = False
+                return None
+            job.sliceable &= error.cause is not Cause.ERROR
+            raise
+        else:
+            self._done(usage, job.prompt.tokens if slicer.is_whole(usage.prompt) else cut.covered_tokens)
+
+    async def _examine(self, prefill: Endpoint, slicer: Slicer) -> Usage | None:
+        """Get the prompt's tokens, and raise the engine's Refusal now if the request is too long.
+
+        Every slice of such a prompt would be accepted, and only the real request refused. Returns a usage if
+        the engine computed the prompt when it was asked about its length.
+        """
+        question = self._handshake, prefill, self._request.api, self._request.body
+        tokens = await tokenize(*question)
+        slicer.learn(tokens)
+        if await may_overflow(*question, tokens, self.context.job.prompt.tokens):
+            return await check_length(*question)
+        return None
+
+    async def _compute(self, prefill: Endpoint, leg: Leg) -> Usage:
+        self._request = self._request._replace(api=APIS.get(leg.path, self._request.api), body=leg.body)
+        if self.decode is None:
+            exchange = self._legs.send(prefill, leg)
+            await self._legs.outcome(exchange, prefill)
+        else:
+            exchange = await self._send_split(prefill, self.decode)
+        return self._read(exchange, prefill)[1]
+
+    async def _send_split(self, prefill: Endpoint, decode: Endpoint) -> Exchange:
+        """The slice as an ordinary request with concurrent legs. Returns prefill's."""
+        handshake, peers = self._handshake, (prefill.peer, decode.peer)
+        decode_leg = handshake.decode_leg(self._request, *peers, None)
+        assert decode_leg is not None
+        first = self._legs.send(prefill, handshake.prefill_leg(self._request, *peers))
+        second = self._legs.send(decode, decode_leg)
+
+        def end_if_decode_failed() -> None:  # Prefill would wait minutes for it.
+            if not first.done and (error := self._legs.verdict(second, decode)):
+                self._legs.fail(error)
+
+        second.on_done = end_if_decode_failed
+        try:
+            await self._legs.outcome(first, prefill)
+            await self._legs.outcome(second, decode)
+        finally:
+            second.on_done = None
+        return first
+
+    def _done(self, usage: Usage, covered_tokens: int) -> None:
         self.record.prefilled_at, self.record.cached_tokens = monotonic(), usage.cached
         self.context.meter.add_slice(usage)
+        self.placement.slice_tokens = covered_tokens
         self.dispatcher.prefilled(self.placement, usage)

@@ -55,13 +55,15 @@ class Vllm(Dialect):
             for choice in call.choices:  # They replace the messages, unchecked.
                 choice.prompt, choice.prompt_tokens = model.from_ids(ids), len(ids)
         self._check_body(call)
+        if isinstance(top_p := call.body.get("top_p"), int | float) and not 0 < top_p <= 1:
+            raise EngineError(400, f"top_p must be in (0, 1], got {float(top_p)}.", "top_p")
         rank = call.headers.get("x-data-parallel-rank", "")
         self.place(call, int(rank) if rank.isdecimal() else None)
 
     def check_counted(self, call: Call) -> None:
         longest = self.settings.max_model_len
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
-            problem = f"However, your prompt contains {tokens} input tokens."
+            problem = f"However, your prompt contains {tokens} input tokens, which exceeds this limit."
             raise EngineError(
                 400, f"This model's maximum context length is {longest} tokens. {problem}", "input_tokens"
             )
@@ -72,10 +74,11 @@ class Vllm(Dialect):
             raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
         self.check_model(body)
         self.check_counted(call)
-        if limit is not None and not (0 if call.flag("echo") else 1) <= limit <= longest:
-            raise EngineError(
-                400, f"max_tokens={limit} must be from 1 to max_model_len={longest}.", "max_tokens"
-            )
+        if limit is not None and limit > longest:
+            problem = f"max_tokens={limit} cannot be greater than max_model_len={longest}."
+            raise EngineError(400, f"{problem} Please request fewer output tokens.", "max_tokens")
+        if limit is not None and limit < (0 if call.flag("echo") else 1):
+            raise EngineError(400, f"max_tokens must be at least 1, got {limit}.", "max_tokens")
         if isinstance(cut := body.get("truncate_prompt_tokens"), int) and cut > longest:
             raise EngineError(400, f"truncate_prompt_tokens cannot be greater than max_model_len={longest}.")
         if limit is not None and call.min_tokens > limit:
