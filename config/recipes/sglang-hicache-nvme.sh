@@ -1,6 +1,6 @@
 #!/bin/sh
 # SGLang with HiCache: GPU, then host memory, then a Mooncake store that spills to NVMe.
-# Front it with: pdproxy serve --engine sglang --prefill http://P:30000 --decode http://D:30000 --shared-store
+# Front it with: pdproxy serve --engine sglang --prefill http://P:30000 --decode http://D:30000
 set -eu
 MODEL="${MODEL:-Qwen/Qwen3-32B}"
 NVME="${NVME:-/mnt/nvme/kv}"
