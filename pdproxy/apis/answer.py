@@ -66,10 +66,11 @@ class Editor:
 
     def edit(self, payload: Json, usage: Json | None) -> bool:
         """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
-        changed = False
-        for holder in (payload, payload.get("response"), *(payload.get("choices") or ())):
-            if holder and isinstance(holder, dict) and not self.private.isdisjoint(holder):
-                for field in self.private.intersection(holder):
+        changed, private = False, self.private
+        holders = (payload, payload["response"]) if "response" in payload else (payload,)
+        for holder in (*holders, *choices) if (choices := payload.get("choices")) else holders:
+            if type(holder) is dict and not private.isdisjoint(holder):
+                for field in private.intersection(holder):
                     del holder[field]
                 changed = True
         if self.prefill_answer is not None:

@@ -17,14 +17,19 @@ HUGE_BYTES = 4 * 1024 * 1024
 
 _MAX_DECODED_BYTES = 64 * 1024
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
-_USUAL_KEYS = {
-    key: b",%b:" % dumps(key)
-    for key in (
-        *("model", "messages", "prompt", "input", "system", "tools", "tool_choice", "user", "temperature"),
-        *("stream", "stream_options", "max_tokens", "max_completion_tokens", "kv_transfer_params"),
-    )
-}
-"""Encoded once, with the punctuation round them."""
+
+
+class _Keys(dict[str, bytes]):
+    """Each key as JSON, with the punctuation round it. The usual ones are encoded once."""
+
+    def __missing__(self, key: str) -> bytes:
+        encoded = b",%b:" % dumps(key)
+        if len(self) < 512 and len(key) < 64:
+            self[key] = encoded
+        return encoded
+
+
+_encode_key = _Keys().__getitem__
 
 
 class Body:
@@ -67,14 +72,14 @@ class Body:
 
     def flag(self, key: str) -> bool:
         """The engines also take 1 and "true" for true."""
-        if key not in self.fields:
-            return False
+        if (raw := self.fields.get(key)) is None or raw == b"true":
+            return raw is not None
         value = self.get(key)
         return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
 
     def integer(self, key: str) -> int | None:
         """The engines also take 2.0 and "2" for 2."""
-        value = self.get(key)
+        value = self.get(key) if key in self.fields else None
         if value is None or isinstance(value, int):
             return value
         try:
@@ -107,9 +112,10 @@ class Body:
 
     def parts(self) -> list[bytes]:
         """Its JSON in pieces, among which the large values are not copied."""
-        parts: list[bytes] = []
-        for key, raw in self.fields.items():
-            parts += (_USUAL_KEYS.get(key) or b",%b:" % dumps(key), raw)
-        parts[:1] = (b"{" + parts[0][1:] if parts else b"{",)
-        parts.append(b"}")
+        fields = self.fields
+        if not fields:
+            return [b"{}"]
+        parts = [b"}"] * (2 * len(fields) + 1)
+        parts[:-1:2], parts[1::2] = map(_encode_key, fields), fields.values()
+        parts[0] = b"{" + parts[0][1:]
         return parts

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
-from pdproxy.apis.events import OPENING, EngineError, Event, Json, Kind, Piece, Stamp
+from pdproxy.apis.events import FINISH, FRAME, OPENING, TOKENS, EngineError, Event, Json, Piece, Stamp
 from pdproxy.apis.usage import count
 
 _FAILED = ("abort", "error")
@@ -29,15 +29,16 @@ class ChoicesApi(Api):
         return body.edited({"stream_options": options.encode()})
 
     def read_event(self, payload: Json) -> Event:
-        kind = Kind.FRAME
+        kind = FRAME
         pieces: list[Piece] = []
         for choice in payload.get("choices") or ():
             own = self.pieces(choice)
-            if reason := _finish_reason(choice):
-                kind = Kind.FINISH
+            if choice.get("finish_reason"):
+                kind = FINISH
+                reason = _finish_reason(choice)
                 own.append(Piece(("finish", count(choice, "index")), reason, choice, "finish_reason"))
-            elif kind is Kind.FRAME and not (len(own) == 1 and own[0].channel == OPENING):
-                kind = Kind.TOKENS  # With no piece, it is a token that ends inside a character.
+            elif kind is FRAME and not (len(own) == 1 and own[0].channel == OPENING):
+                kind = TOKENS  # With no piece, it is a token that ends inside a character.
             pieces += own
         return Event(kind, pieces)
 
@@ -54,11 +55,11 @@ def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:
     return [Piece(channel, text, holder, key)] if text and isinstance(text, str) else []
 
 
-def _finish_reason(choice: Json) -> str | None:
+def _finish_reason(choice: Json) -> str:
     reason = choice.get("finish_reason")
     if reason in _FAILED:
         raise EngineError(f"the engine ended the answer with finish reason {reason}")
     if reason and choice.get("stop_reason") == "recomputed":
         # This is how vllm-ascend hands back a request that it has preempted. The answer is not complete.
         raise EngineError("the engine preempted the request", 503)
-    return str(reason) if reason else None
+    return str(reason)

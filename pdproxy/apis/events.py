@@ -25,7 +25,11 @@ class Kind(Enum):
     END = auto()
 
 
-class Piece(Struct):
+FRAME, TOKENS, FINISH, END = Kind
+"""Python 3.11 reads a global much faster than an enum's member."""
+
+
+class Piece(Struct, gc=False):
     """A part of the answer. The pieces of one channel add up to one text, however the events are cut."""
 
     channel: Hashable
@@ -35,7 +39,7 @@ class Piece(Struct):
     key: str = ""
 
 
-class Event(Struct):
+class Event(Struct, gc=False):
     kind: Kind
     pieces: Sequence[Piece] = ()
 
@@ -58,7 +62,7 @@ class EngineError(Exception):
 def raise_if_error(payload: Json) -> None:
     """Raise for the error objects of vLLM, SGLang and Anthropic's API."""
     error = payload.get("error")
-    if not error and "error" not in (payload.get("object"), payload.get("type")):
+    if not error and payload.get("object") != "error" and payload.get("type") != "error":
         return
     details = error if isinstance(error, dict) else payload
     status, message = details.get("code"), str(details.get("message", error))

@@ -56,7 +56,8 @@ def split_object(raw: bytes) -> dict[str, bytes]:
     """An object's values, undecoded. Of a repeated key the last value counts, as in the engines."""
     try:
         try:
-            return {key: bytes(value) for key, value in _fields(raw).items()}
+            fields = _fields(raw)
+            return dict(zip(fields, map(bytes, fields.values()), strict=True))
         except (msgspec.DecodeError, UnicodeError):
             fields = _fields(_mask(_as_utf8(raw)))
             return {json.loads(_unmask(_encode(key))): _unmask(bytes(value)) for key, value in fields.items()}

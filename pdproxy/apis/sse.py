@@ -1,6 +1,7 @@
 """Server-sent events: finding whole events in bytes that arrive cut anywhere."""
 
 import re
+from itertools import repeat
 
 from pdproxy.apis.events import EngineError
 
@@ -22,9 +23,9 @@ class Splitter:
         """The events that `data` completes, each with its blank line."""
         pending = self.pending
         if not pending and _CR not in data:  # The usual case, without a copy or a regular expression.
-            *whole, rest = data.split(b"\n\n")
-            if not rest:
-                return [event + b"\n\n" for event in whole]
+            whole = data.split(b"\n\n")
+            if not whole.pop():
+                return list(map(bytes.__add__, whole, repeat(b"\n\n")))
         searched = max(0, len(pending) - 2)
         pending += data
         events, start = [], 0

@@ -6,14 +6,13 @@ import msgspec
 
 from pdproxy.apis import sse
 from pdproxy.apis.answer import SHAPE_ERRORS, Editor, malformed
-from pdproxy.apis.events import EngineError, Event, Json, Kind, raise_if_error
+from pdproxy.apis.events import END, FINISH, FRAME, TEXT, TOKENS, EngineError, Event, Json, raise_if_error
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
 
 _MAX_HELD_BYTES = 4 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
-_END = Event(Kind.END)
-_SENT_AT_ONCE = (Kind.TOKENS, Kind.END)
+_END = Event(END)
 _read_string = msgspec.json.Decoder(str).decode
 
 
@@ -95,7 +94,9 @@ class Stream:
         if self._template and (plain := self._plain(data, self._template)):
             self._emit(plain, False)
             return
-        events, self.backlog = [*(self.backlog or ()), *self._splitter.feed(data)], None
+        events = self._splitter.feed(data)
+        if self.backlog:
+            events, self.backlog = self.backlog + events, None
         out: list[bytes] = []
         try:
             for number, event in enumerate(events):
@@ -109,10 +110,10 @@ class Stream:
         except SHAPE_ERRORS as error:
             raise malformed(error) from error
         finally:
-            if self._splitter.pending:  # The next read starts inside an event.
-                self._template = None
             if out:
                 self._emit(b"".join(out), self.ended)
+            if self._splitter.pending:  # The next read starts inside an event.
+                self._template = None
 
     def close(self) -> None:
         """The engine ended its response in good order. Without an end event, a finish reason will do."""
@@ -120,7 +121,7 @@ class Stream:
             self.feed(b"\n\n")
         if self.ended:
             return
-        if self._splitter.pending.strip() or not any(event.kind is Kind.FINISH for _, event, _ in self._held):
+        if self._splitter.pending.strip() or not any(event.kind is FINISH for _, event, _ in self._held):
             raise EngineError("the stream ended before the answer did")
         out: list[bytes] = []
         self.ended = True
@@ -148,27 +149,29 @@ class Stream:
         if data is None:
             return True
         if data == b"[DONE]":
-            payload, event, usage = {}, _END, None
+            payload, event, usage, changed = {}, _END, None, False
         else:
             payload = loads(data)
-            raise_if_error(payload)
+            if b"error" in data:  # A search costs less than the check.
+                raise_if_error(payload)
             if payload.get("type") == "ping":
                 return True
-            event, usage = self._api.read_event(payload), self._api.find_usage(payload)
-        if usage is not None:
-            if self.prefill_pending:
-                return False
-            self.editor.meter.sent_output = self.position - self._frames
-        if event.kind is not Kind.END:
-            self._answered = self._answered or event.kind is not Kind.FRAME
+            event = self._api.read_event(payload)
+            usage = self._api.find_usage(payload)
+            if usage is not None:
+                if self.prefill_pending:
+                    return False
+                self.editor.meter.sent_output = self.position - self._frames
+            changed = self.editor.edit(payload, usage)
+        kind, self.saw_activity, self._template = event.kind, True, None
+        if kind is FRAME:
+            if usage is not None and self._hide_usage and not event.pieces:
+                return True
+        elif kind is not END:
+            self._answered = True
         elif not self._answered and "response" not in payload:
             raise EngineError("the stream ended with no answer in it")
-        self.saw_activity = True
-        self._template = None
-        changed = bool(payload) and self.editor.edit(payload, usage)
         if usage is not None and self._hide_usage:
-            if event.kind is Kind.FRAME and not event.pieces:
-                return True
             del payload["usage"]
             changed = True
         if self._splice is not None:
@@ -178,12 +181,17 @@ class Stream:
             event, changed = trimmed, bool(payload)
         edited = sse.frame(dumps(payload), fields) if changed else raw
         self._held.append((edited, event, payload))
-        self._held_bytes += len(edited)
-        if event.kind in _SENT_AT_ONCE or self._held_bytes > _MAX_HELD_BYTES:
-            self.ended = event.kind is Kind.END
+        if kind is TOKENS:
             self._flush(out)
-            if event.kind is Kind.TOKENS and usage is None:
+            if usage is None:
                 self._template = _learn(raw, edited, event, self.transcript)
+        elif kind is END:
+            self.ended = True
+            self._flush(out)
+        else:
+            self._held_bytes += len(edited)
+            if self._held_bytes > _MAX_HELD_BYTES:
+                self._flush(out)
         return True
 
     def _stop_at(self, events: list[bytes], out: list[bytes]) -> None:
@@ -193,17 +201,26 @@ class Stream:
             self._flush(out)  # The last tokens may ride on the finish event, and tokens never wait.
 
     def _flush(self, out: list[bytes]) -> None:
+        transcript = None if self.ended else self.transcript
         for raw, event, payload in self._held:
             out.append(raw)
-            self._frames += event.kind is not Kind.TOKENS
-            if self.transcript is not None and not self.ended:
-                self.transcript.add(event.pieces)
-                for slot, holder, key in self._api.stamps(payload):
-                    if holder.get(key):
-                        self.transcript.stamps.setdefault(slot, holder[key])
+            if event.kind is not TOKENS:
+                self._frames += 1
+            if transcript is not None:
+                transcript.add(event.pieces)
+                self._stamp(transcript, event, payload)
         self.position += len(self._held)
         self._held.clear()
         self._held_bytes = 0
+
+    def _stamp(self, transcript: Transcript, event: Event, payload: Json) -> None:
+        """Keep the ids that a resumed attempt must reuse. Plain text brings no new one."""
+        stamps, pieces = transcript.stamps, event.pieces
+        if stamps and len(pieces) == 1 and pieces[0].channel == TEXT:
+            return
+        for slot, holder, key in self._api.stamps(payload):
+            if value := holder.get(key):
+                stamps.setdefault(slot, value)
 
 
 def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | None) -> _Template | None:

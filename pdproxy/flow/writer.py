@@ -60,10 +60,8 @@ class ResponseWriter(ABC):
             self._send_reply(status, body, headers)
 
     def write(self, events: bytes, last: bool = False) -> None:
-        """Send whole events. This runs for every token."""
-        if self.state is STREAMING and not last:
-            self._send_events(events, False, False)
-        elif last and self.holds_ending:
+        """Send whole events."""
+        if last and self.holds_ending:
             self._hold(events)
         else:
             self._send_events(events, self._step("end" if last else "write") is IDLE, last)

@@ -17,7 +17,8 @@ _MAX_ID_LENGTH = 256
 
 
 def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name in _FORWARDED if (value := headers.get(name)) and value.isprintable()}
+    given = filter(headers.get, _FORWARDED)
+    return {name: headers[name] for name in given if headers[name].isprintable()}
 
 
 def request_id(headers: Mapping[str, str]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from aiohttp import web
 
 from pdproxy.apis import sse
-from pdproxy.flow.writer import DONE, IDLE, ResponseWriter
+from pdproxy.flow.writer import DONE, IDLE, STREAMING, ResponseWriter
 from pdproxy.front import deferred
 from pdproxy.front.listener import ClientConnection
 
@@ -36,16 +36,23 @@ class _Written(web.StreamResponse):
         return None
 
 
+class _Closed(asyncio.Transport):
+    """Stands for the socket of a client that left before its request was handled."""
+
+    def is_closing(self) -> bool:
+        return True
+
+
+_CLOSED = _Closed()
 _WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
 
 
 class SocketWriter(ResponseWriter):
-    _timer: asyncio.TimerHandle | None = None
-    _wrote = True
-    _deferred = False
-
     def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
         self.headers = headers
+        self.state = IDLE
+        self._timer: asyncio.TimerHandle | None = None
+        self._wrote, self._deferred = True, False
         self._chunked = request.version.minor > 0
         self.keep_alive = request.keep_alive and self._chunked
         """Whether the connection takes another request after this one."""
@@ -53,8 +60,16 @@ class SocketWriter(ResponseWriter):
         self._connection.on_pressure = self._on_pressure
         self._connection.waiting_since = None
         self.congested = self._connection.writing_paused
-        self._transport = request.transport
+        self._transport = request.transport or _CLOSED
         self._head_only = request.method == "HEAD"
+
+    def write(self, events: bytes, last: bool = False) -> None:
+        """This runs for every token. A write in mid-stream changes no state, so it goes out at once."""
+        if last or self.state is not STREAMING:
+            super().write(events, last)
+        elif not self._transport.is_closing():
+            self._wrote = True
+            self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
 
     def keep_stream_alive(self, quiet_s: float) -> None:
         """Send a comment whenever nothing was written for `quiet_s`. The first one sends the headers."""
@@ -91,11 +106,10 @@ class SocketWriter(ResponseWriter):
         self._send(self._head(status, length) + (b"" if self._head_only else body))
 
     def _send(self, data: bytes) -> None:
-        if (transport := self._transport) is not None and not transport.is_closing():
-            transport.write(data)
+        if not self._transport.is_closing():
+            self._transport.write(data)
 
     def _send_events(self, events: bytes, first: bool, last: bool) -> None:
-        """This runs for every token."""
         if self._chunked:
             events = b"%x\r\n%b\r\n" % (len(events), events) if events else b""
             if last:
@@ -104,8 +118,7 @@ class SocketWriter(ResponseWriter):
             framing = "Transfer-Encoding: chunked\r\n" if self._chunked else ""
             events = self._head(200, _STREAM_HEADERS + framing) + events
         self._wrote = True
-        if (transport := self._transport) is not None and not transport.is_closing():
-            transport.write(events)
+        self._send(events)
 
     def _head(self, status: int, own_lines: str) -> bytes:
         lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])

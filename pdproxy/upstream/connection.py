@@ -9,7 +9,7 @@ from typing import cast
 
 import httptools
 
-from pdproxy.upstream.exchange import MAX_ANSWER_BYTES, Exchange, Fault, UpstreamError
+from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
 _MAX_HEAD_BYTES = 1024 * 1024
 _STALE_WITHIN_S = 1.0
@@ -72,8 +72,9 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        """This runs for every token. A read's chunks go on together, so they cost the client one write."""
         self.reads += 1
-        exchange = self._exchange
+        exchange, chunks = self._exchange, self._chunks
         if exchange is None or self._parser is None:
             self.abandon()
             return
@@ -81,8 +82,13 @@ class Connection(asyncio.Protocol):
             try:
                 self._parser.feed_data(data)
             finally:
-                if self._chunks:
-                    self._deliver(exchange)
+                if chunks:
+                    body = b"".join(chunks[: self._own_chunks] if self._complete else chunks)
+                    chunks.clear()
+                    if not exchange.streaming:
+                        exchange.collect(body)
+                    elif exchange.on_events is not None:
+                        exchange.on_events(body)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(UpstreamError(Fault.MALFORMED, f"the response is not HTTP: {error}"))
         except Exception as error:  # It belongs to whoever reads the events, and `error` takes it there.
@@ -135,17 +141,6 @@ class Connection(asyncio.Protocol):
             self._own_chunks = len(self._chunks)
 
     # After each read
-
-    def _deliver(self, exchange: Exchange) -> None:
-        """All of a read's chunks at once, so that they cost the client one write."""
-        data = b"".join(self._chunks[: self._own_chunks] if self._complete else self._chunks)
-        self._chunks.clear()
-        if not exchange.streaming:
-            exchange.body += data
-            if len(exchange.body) > MAX_ANSWER_BYTES:
-                raise UpstreamError(Fault.MALFORMED, f"the answer is larger than {MAX_ANSWER_BYTES} bytes")
-        elif exchange.on_events is not None:
-            exchange.on_events(data)
 
     def _end(self, exchange: Exchange) -> None:
         self._exchange = None

@@ -64,6 +64,11 @@ class Exchange:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
 
+    def collect(self, data: bytes) -> None:
+        self.body += data
+        if len(self.body) > MAX_ANSWER_BYTES:
+            raise UpstreamError(Fault.MALFORMED, f"the answer is larger than {MAX_ANSWER_BYTES} bytes")
+
     def abort(self) -> None:
         """End the exchange and close its connection. Does nothing to one that is complete."""
         if self.done:

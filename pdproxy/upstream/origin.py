@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 
 from yarl import URL
 
@@ -97,4 +98,4 @@ class Origin:
 
 
 def _lines(headers: Mapping[str, str]) -> str:
-    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return "".join(starmap("{}: {}\r\n".format, headers.items()))

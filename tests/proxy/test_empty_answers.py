@@ -15,20 +15,15 @@ ANSWER = {
 }
 
 
-async def test_an_empty_answer_from_either_leg_is_retried():
-    async with Rig(prefills=2, decodes=2, disaggregate="always") as rig:
-        for number, path in enumerate((CHAT, COMPLETIONS, RESPONSES, MESSAGES)):
-            for engines in (rig.prefills, rig.decodes):
-                faults = [
-                    engine.inject("refuse", status=200, body=[{}, [], {"choices": []}][number % 3])
-                    for engine in engines
-                ]
-                assert (await rig.post(path, body_for(path))).text == expected_text(path, body_for(path))
-                assert any(fault.reached.is_set() for fault in faults)
-                assert (await rig.report()).retries
-                for engine in engines:
-                    engine.heal()
-                await rig.post(path, body_for(path))
+@pytest.mark.parametrize(
+    ("path", "empty"), [(CHAT, {"choices": []}), (COMPLETIONS, []), (RESPONSES, {}), (MESSAGES, {})]
+)
+async def test_an_empty_answer_from_either_leg_is_retried(path, empty):
+    async with Rig(disaggregate="always") as rig:
+        for engine in rig.engines:
+            engine.inject("refuse", status=200, body=empty)
+        assert (await rig.post(path, body_for(path))).text == expected_text(path, body_for(path))
+        assert len((await rig.report()).retries) == 2
 
 
 @pytest.mark.parametrize("path", ["/tokenize", "/v1/embeddings"])

@@ -45,6 +45,8 @@ class GenerationAttempt(EngineAttempt):
         self.dispatcher = dispatcher
         self.placement = placement
         self._history = history
+        if decode is not None:
+            context.meter.context_tokens = decode.facts.context_tokens
         self._expected_cached = placement.expected_cached
         self._handshake = pool.handshake
         self._request = Request(context.api, context.engine_body, os.urandom(16).hex())
