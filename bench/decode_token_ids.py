@@ -1,10 +1,9 @@
 """What a warm chat turn costs on real vLLM, with and without prefill's token ids in the decode leg.
 
-Run it as `python -m bench.decode_token_ids`. The model is one tiny layer of random weights behind SmolLM2's
-tokenizer, so that a CPU can hold an agent's prompt. Only the HTTP processes' work depends on the token ids.
+Run it as `python -m bench.decode_token_ids`. The model is tiny, which does not matter here: only the work of
+the engines' HTTP processes depends on the token ids.
 """
 
-import json
 import os
 import statistics
 import time
@@ -21,27 +20,16 @@ from pdproxy.engines.base import Facts, Leg, Peer, Request
 from pdproxy.engines.vllm import Vllm
 from tests.real_engines import servers
 from tests.real_engines.launches import LAUNCHES, MODEL, Launch, Ports, vllm
+from tests.real_engines.tiny_model import tiny
 
 TURNS = 20
 CONTEXT_TOKENS = 65_536
 PROMPT_BYTES = 150_000
-TINY_MODEL = {
-    "num_hidden_layers": 1,
-    "hidden_size": 64,
-    "head_dim": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": CONTEXT_TOKENS,
-}
 PEER = Peer("127.0.0.1", None, Facts())
 
 
-def tiny(role: str, ports: Ports) -> Launch:
-    launch = vllm("NixlConnector", role, ports)
-    flags = ["--load-format=dummy", f"--hf-overrides={json.dumps(TINY_MODEL)}"]
-    launch.command[launch.command.index("--max-model-len") + 1] = str(CONTEXT_TOKENS)
-    return launch._replace(command=[*launch.command, *flags])
+def launch(role: str, ports: Ports) -> Launch:
+    return tiny(vllm("NixlConnector", role, ports), CONTEXT_TOKENS)
 
 
 def conversation() -> Body:
@@ -94,7 +82,7 @@ def turn(prefill: servers.Server, decode: servers.Server, body: Body, with_ids: 
 
 def main() -> None:
     LAUNCHES.update(
-        {"tiny-prefill": partial(tiny, "kv_producer"), "tiny-decode": partial(tiny, "kv_consumer")}
+        {"tiny-prefill": partial(launch, "kv_producer"), "tiny-decode": partial(launch, "kv_consumer")}
     )
     body, samples = conversation(), defaultdict(list)
     with servers.running("tiny-prefill", "tiny-decode") as (prefill, decode):

@@ -1,4 +1,8 @@
-"""Fixtures that start real engines, or use those that are already running."""
+"""Fixtures that start real engines, or use those that are already running.
+
+The make targets choose tests by name. A test has `sglang`, `llamacpp` or `mooncake` in its name or its
+parameters exactly when it needs such a server.
+"""
 
 import contextlib
 

@@ -61,7 +61,7 @@ def test_swapped_vllm_roles(vllm_pair):
     assert f"FAIL prefill {decode.url}: it was started for the role decode" in said
 
 
-@pytest.mark.parametrize("engine", ["sglang", "vllm-push"])
+@pytest.mark.parametrize("engine", ["sglang", "vllm-push"], ids=["another engine", "another connector"])
 def test_the_wrong_handshake_for_vllm(vllm_pair, engine):
     prefill, decode = vllm_pair
     status, said = check("--engine", engine, "--prefill", prefill.url, "--decode", decode.url)
@@ -109,7 +109,7 @@ def test_sglang_in_the_wrong_roles(sglang):
     assert all(f"List it under --{role}" in said for role in ("prefill", "decode", "unsplit"))
 
 
-def test_a_wrong_bootstrap_port(sglang):
+def test_a_wrong_bootstrap_port_for_sglang(sglang):
     prefill, decode, _ = sglang
     flags = ("--prefill", prefill.url, decode.ports["transfer"], "--decode", decode.url)
     status, said = check("--engine", "sglang", *flags)

@@ -149,8 +149,8 @@ def test_models_and_token_counts_come_from_an_engine(stack):
 
 
 def test_a_named_tool_on_messages_is_split_though_its_parser_reads_json(stack):
-    if stack.split.engine != "vllm-push":
-        pytest.skip("only this pair's tool parser has no structural tag")
+    if not stack.split.engine.startswith("vllm"):
+        pytest.skip("only vLLM parses prefill's token")
     schema = {
         "type": "object",
         "properties": {"n": {"enum": [1]}},
