@@ -71,6 +71,9 @@ class Admission:
 
     def admits(self, job: Job, choice: Choice, now: float) -> bool:
         """Decide whether a job may join the queue now. If so, `choice` is narrowed to endpoints with room."""
+        if job.prompt.tokens <= COLD * self._target_s * choice.estimates[0].endpoint.tokens_per_s:
+            self._remove(job)
+            return True
         if (
             self._is_cold(job, choice)
             and now - (since := self._since(job, now)) < LONGEST_WAIT * self._target_s
@@ -81,10 +84,7 @@ class Admission:
                 return False
             choice.prefer(roomy)
         self._remove(job)
-        if (
-            self._is_long(job, choice.estimates[0].endpoint)
-            and self._mirror.places.get(_name(job)) is not None
-        ):
+        if self._mirror.places.get(_name(job)) is not None:
             self._keep_place(_name(job), None)
         return True
 
@@ -97,9 +97,6 @@ class Admission:
     def live_tokens(self, endpoint: Endpoint, now: float) -> float:
         """The tokens of the conversations that are expected back on this endpoint."""
         return endpoint.cache.tokens_used_since(now - LIVE_GAPS * (self._learning.reuse.gap_s or 0.0))
-
-    def _is_long(self, job: Job, endpoint: Endpoint) -> bool:
-        return job.prompt.tokens > COLD * self._target_s * endpoint.tokens_per_s
 
     def _is_cold(self, job: Job, choice: Choice) -> bool:
         learning, best = self._learning, choice.estimates[0]

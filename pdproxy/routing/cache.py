@@ -93,7 +93,8 @@ class Cache:
         self._count(span, span.tokens)
         while self.gpu_tokens > self.gpu_capacity_tokens:
             self.gpu_tokens -= self.on_gpu.popitem(last=False)[0].tokens
-        self.resize(self.capacity_tokens)
+        if self.evicted or self.tokens > self.capacity_tokens:
+            self.resize(self.capacity_tokens)
 
     def shrink(self, span: Span, tokens: int) -> None:
         self._count(span, tokens - span.tokens)

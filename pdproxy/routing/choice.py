@@ -72,10 +72,16 @@ class Chooser:
         role = members.all[0].spec.role
         pin = None if job.session is None else self._fleet.mirror.pins.get(role, job.session)
         home = members.by_name.get(job.warmed[0] if job.warmed else pin or "")
-        if home and not job.split and not self._seats.has_seat(job, home):
+        if len(members.all) == 1:
+            home = members.all[0]
+        elif home and not job.split and not self._seats.has_seat(job, home):
             home = None
-        stay = self.costs.estimate(self.costs.demand(job, match, []), home, now) if home else None
-        if stay and (job.warmed or (self.is_safe(job, stay, now) and _has_most(job, match, stay))):
+        stay = self.costs.estimate(self.costs.demand(job, match), home, now) if home else None
+        if stay and (
+            job.warmed
+            or len(members.all) == 1
+            or (self.is_safe(job, stay, now) and _has_most(job, match, stay))
+        ):
             estimates = [stay]
         else:
             estimates = self._compare(job, match, members, pin, now)

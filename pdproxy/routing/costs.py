@@ -4,6 +4,7 @@ The cost adds up waiting, work, cache space and the risk of missing the TTFT tar
 """
 
 import math
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -11,7 +12,7 @@ from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
-from pdproxy.routing.learning import Learning
+from pdproxy.routing.learning import SURE, Learning
 from pdproxy.routing.queue import Queue
 
 # What one second costs, if it is a second of:
@@ -25,7 +26,7 @@ STALL_PRICE = 0.1  # computing on a decode endpoint, for each stream that has to
 IN_TIME = 0.9  # the predicted TTFT from which a request is taken to miss, since the transfer needs the rest
 STUCK = 0.25  # how overdue an endpoint may be before it is expected to take as long again
 RETEST = 2.0  # how long an overdue endpoint is avoided before one request tries it
-MISS_PRICE = 3.0  # the cost of missing the target
+MISS_PRICE = 1.0  # the cost of missing the target
 REQUEST_PRICE = 0.01  # for each request that is booked there, since tiny prompts cost more than their tokens
 HARM = 2.0  # the extra work that it counts as, to evict so much of a prompt that its next turn misses
 
@@ -33,8 +34,9 @@ HARM = 2.0  # the extra work that it counts as, to evict so much of a prompt tha
 HOST_LOAD = 0.01
 STORE_LOAD = 0.1
 
+# The chance that a prompt is still cached where it is believed evicted. Sending it there tests that belief.
 DOUBT = 0.05
-"""The chance that a prompt is still cached where it is believed evicted. Sending it there tests that."""
+DOUBT_AT_THE_EDGE = 0.6  # if it was evicted only just, from a cache whose size is an estimate
 
 EVICTION_GAPS = 3.5  # cached tokens lose their worth over this many mean gaps between turns
 _MAX_VICTIMS = 6
@@ -68,11 +70,11 @@ class CostModel:
         self._mirror = learning.fleet.mirror
         self._target_s = learning.settings.ttft_target
 
-    def demand(self, job: Job, match: Match, endpoints: list[Endpoint]) -> Demand:
+    def demand(self, job: Job, match: Match, endpoints: Sequence[Endpoint] = ()) -> Demand:
         if self._learning.has_store:  # It still has what the endpoints have evicted.
             blocks = match.known_blocks
         else:
-            blocks = max([match.blocks(each.cache)[1] for each in endpoints], default=0)
+            blocks = max([match.blocks(each.cache)[1] for each in endpoints]) if endpoints else 0
         return Demand(job, match, job.prompt.tokens_in(blocks))
 
     def estimate(self, demand: Demand, endpoint: Endpoint, now: float) -> Estimate:
@@ -89,7 +91,9 @@ class CostModel:
         if has_store:
             loading, cached, elsewhere = loading + STORE_LOAD * elsewhere, cached + elsewhere, 0
         work = max(1, prompt.tokens - cached + round(loading))
-        charged = work - elsewhere * (1 - 1 / demand.sharers) - DOUBT * max(0, had - cached)
+        charged = work - elsewhere * (1 - 1 / demand.sharers)
+        if had > cached:
+            charged -= _doubt(demand.match, endpoint, now) * (had - cached)
 
         wait_s, coming = self._wait_s(endpoint, work, now)
         ttft_s = wait_s + work / speed
@@ -148,3 +152,11 @@ class CostModel:
             if end <= 0:
                 return worth
         return worth + end - low
+
+
+def _doubt(match: Match, endpoint: Endpoint, now: float) -> float:
+    cache, last = endpoint.cache, match.last_use(endpoint.cache)
+    is_estimate = cache.capacity_tokens > (endpoint.spec.capacity_tokens or 0)
+    if last and is_estimate and SURE * (now - last[0].used_at) < cache.lifetime_s(now):
+        return DOUBT_AT_THE_EDGE
+    return DOUBT

@@ -29,13 +29,15 @@ class Endpoint:
         # Beliefs. `learning` keeps them up to date.
         self.tokens_per_s = tokens_per_s
         self.scheduling = Scheduling.UNKNOWN
+        self.lets_short_work_pass = False
         self.keeps_slices = True
         self.lost_slice_at = 0.0
         self.prefill_speed = PrefillSpeed()
         self.decode_speed = DecodeSpeed()
         self.capacity = Capacity()
         self.order = Order()
-        self.runs: deque[Run] = deque(maxlen=6)
+        self.short_runs: deque[Run] = deque(maxlen=6)
+        self.long_run: Run | None = None
         self.measured_at = 0.0
         self.retests = 0
         """How often in a row its low speed has been tested again."""
@@ -50,10 +52,6 @@ class Endpoint:
     @property
     def tpot_s(self) -> float:
         return self.decode_speed.tpot_s
-
-    @property
-    def lets_short_work_pass(self) -> bool:
-        return self.scheduling in (Scheduling.INTERLEAVED, Scheduling.SHORTEST_FIRST)
 
     def observe(self, now: float) -> None:
         """Take any change of its booked work, by whichever replica, as happening now."""

@@ -106,7 +106,8 @@ class PrefixIndex:
         blocks = len(prompt.chain) // WIDTH
         if not 0 < blocks < len(OFFSETS) or prompt.tokens <= 0:
             return 0
-        self._sweep()
+        if self._forgotten:
+            self._sweep()
         cache = self.cache(prompt.endpoint)
         before = cache.size_bytes
         path = self._grow(prompt.chain[: blocks * WIDTH])
@@ -125,7 +126,8 @@ class PrefixIndex:
                 cache.shrink(older, round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte))
         cache.add(span)
         self.size_bytes += cache.size_bytes - before
-        self._trim(cache)
+        if cache.evicted or self.size_bytes > self.max_bytes:
+            self._trim(cache)
         return max(taken.values(), default=0)
 
     def forget(self, endpoint: str) -> None:

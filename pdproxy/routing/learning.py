@@ -22,8 +22,12 @@ _LONGEST_GAP = 60.0  # a longer pause between turns counts as this long
 _RETEST = 3.0  # how long a slow endpoint goes unmeasured before it is tried again; it doubles each time
 _PASSING = 0.3  # how much of a long prompt's time must be left for a short one to be able to pass it
 
+SURE = 0.9
+"""The share of a learned capacity that is counted on. An unexpected miss is unsliced, and blocks others."""
+
 _TOKENS_PER_TARGET = 50_000  # until a speed is known, this many tokens are taken to need the TTFT target
 _TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
+_LONG_TOKENS = 4096
 _TOKENIZING = 25  # an engine is taken to tokenize at least this many times faster than it computes
 _SLOW = 0.7  # of the usual speed
 _MOST_RETESTS = 5
@@ -120,15 +124,16 @@ class Learning:
         elif cached:
             endpoint.keeps_slices = True
         if timed and work > 0 and seconds > 0:
-            self._learn_order(endpoint, placement, work, placement.prefilled_at)
+            if endpoint.spec.scheduling is Scheduling.UNKNOWN:
+                self._learn_order(endpoint, placement, work, placement.prefilled_at)
             self._learn_speed(endpoint, placement, work, placement.prefilled_at)
 
     def sighting(self, endpoint: Endpoint, prompt: Prompt, match: Match) -> Sighting | None:
         """None if the hit that the endpoint reports for this prompt would teach nothing."""
-        if not endpoint.spec.caches or endpoint.spec.role is not self.fleet.computing[0].spec.role:
-            return None
         anywhere = prompt.tokens_in(match.known_blocks)
-        if anywhere < _TELLING_TOKENS:
+        if anywhere < _TELLING_TOKENS or not endpoint.spec.caches:
+            return None
+        if endpoint.spec.role is not self.fleet.computing[0].spec.role:
             return None
         if not (last := match.last_use(endpoint.cache)):
             return Sighting(anywhere)
@@ -157,29 +162,35 @@ class Learning:
             self._apply(each)
 
     def _learn_order(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
-        if endpoint.spec.scheduling is not Scheduling.UNKNOWN:
+        sent_at, speed = placement.placed_at, endpoint.tokens_per_s
+        run = Run(sent_at, sent_at + placement.job.prompt.tokens / _TOKENIZING / speed, done_at, work)
+        if work < _LONG_TOKENS:
+            endpoint.short_runs.append(run)
+            long = endpoint.long_run
+            pairs = [(run, long)] if long and long.done_at > sent_at else []
+        elif work / speed > (done_at - sent_at) / 8:  # Otherwise something else held it up.
+            endpoint.long_run = run
+            pairs = [(short, run) for short in endpoint.short_runs]
+        else:
             return
-        sent_at, margin_s = placement.placed_at, _PASSING * self.settings.ttft_target
-        tokenizing_s = placement.job.prompt.tokens / _TOKENIZING / endpoint.tokens_per_s
-        if work > _TELLING_TOKENS and work / endpoint.tokens_per_s < (done_at - sent_at) / 8:
-            return  # Something other than computing held it up.
-        run, usual = Run(sent_at, sent_at + tokenizing_s, done_at, work), self._order.scheduling
-        for other in endpoint.runs:
-            short, long = (run, other) if work < other.work else (other, run)
-            if long.work >= 4 * _TELLING_TOKENS and (verdict := passed(short, long, margin_s)) is not None:
+        for short, long in pairs:
+            if (verdict := passed(short, long, _PASSING * self.settings.ttft_target)) is not None:
+                usual = self._order.scheduling
                 endpoint.order.vote(verdict)
                 self._order.vote(verdict)
                 for each in self.fleet.computing if self._order.scheduling is not usual else [endpoint]:
                     self._apply(each)
-                break
-        endpoint.runs.append(run)
+                return
 
     def _learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
         ahead = placement.ahead_tokens
         if endpoint.lets_short_work_pass:
             ahead = min(ahead, work)
         speed = endpoint.prefill_speed
-        weight = speed.learn(work, ahead, done_at - placement.placed_at, endpoint.tokens_per_s)
+        is_slice = placement.slice_tokens is not None and placement.job.warmed is not None
+        weight = speed.learn(
+            work, ahead, done_at - placement.placed_at, endpoint.tokens_per_s, is_slice=is_slice
+        )
         if not endpoint.spec.tokens_per_s:
             endpoint.tokens_per_s = speed.tokens_per_s(self.usual_tokens_per_s)
         if weight > 0.25:
@@ -193,6 +204,10 @@ class Learning:
         else:
             sources = (spec.scheduling, endpoint.order.scheduling, self._order.scheduling)
             endpoint.scheduling = next((e for e in sources if e is not Scheduling.UNKNOWN), sources[0])
+        endpoint.lets_short_work_pass = endpoint.scheduling in (
+            Scheduling.INTERLEAVED,
+            Scheduling.SHORTEST_FIRST,
+        )
         cache.gpu_capacity_tokens = spec.capacity_tokens or math.inf
         if spec.role is Role.DECODE and self.fleet.by_role[Role.PREFILL]:
             # After a transfer, a decode engine's count of cached tokens says nothing about its own cache.
@@ -200,7 +215,7 @@ class Learning:
         else:
             own = endpoint.capacity
             seen = max(own.at_least, min(own.at_most, self._capacity.at_most))
-            cache.resize(settings.cache_tokens or max(_reported_tokens(endpoint), seen))
+            cache.resize(settings.cache_tokens or max(_reported_tokens(endpoint), SURE * seen))
 
 
 def _reported_tokens(endpoint: Endpoint) -> int:

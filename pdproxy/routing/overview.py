@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from pdproxy.routing.claims import ADMISSION_QUEUE, Role, Waiting
+from pdproxy.routing.claims import ADMISSION_QUEUE, Waiting
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Scheduling
 from pdproxy.routing.router import Router
@@ -38,7 +38,7 @@ def _endpoint(router: Router, endpoint: Endpoint, now: float) -> dict[str, Any]:
     if gpu and (endpoint.spec.offload_tokens or endpoint.capacity.at_least > 1.2 * gpu):
         beyond = _known(cache.capacity_tokens - gpu)
         tiers.append({"name": "offload", "capacity_tokens": beyond, "cached_tokens": max(0, cached - gpu)})
-    slices = endpoint.spec.role is Role.PREFILL and router.pacing.can_slice(endpoint)
+    slices = router.pacing.can_slice(endpoint)
     return {
         "tiers": tiers,
         "cache_capacity_tokens": _known(cache.capacity_tokens),

@@ -19,9 +19,11 @@ SHORT = 0.25  # work up to this long is short, on an engine that serves in arriv
 SHORT_PASSING = 1.0  # the same on an engine that lets short work pass
 WINDOW = 0.6  # short work is sent while the endpoint would finish it within this time
 LEAD = 0.03  # how early long work leaves, so that it is tokenized before the endpoint is free
-SLICE_LEAD = 0.25  # the same for a slice, which may queue behind the short work that has passed it
-SLICE = 0.3  # the work in one slice
-SLICE_FROM = 0.9  # less work than this could meet the target, which the gaps between slices would spoil
+SLICE_LEAD = 0.1  # the same for a slice, which may queue behind the short work that has passed it
+SLICE = 0.15  # the work in one slice
+LOCKSTEP_SLICE = 0.6  # the same on ranks that step together, where each slice first waits for a step to end
+LONGEST_STEP = 0.6  # a slice is less than one step if a full step would take longer than this
+SLICE_FROM = 0.5  # less work than this could meet the target, which the gaps between slices would spoil
 
 BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
 BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
@@ -55,7 +57,7 @@ class Pacing:
             return 0.0
         else:
             room_s = max(LEAD * self._target_s, WINDOW * self._target_s - work / endpoint.tokens_per_s)
-        early_s = 2 * max(0.0, endpoint.prefill_speed.latency_s - LEAD * self._target_s)
+        early_s = 0.0 if job.warmed else max(0.0, endpoint.prefill_speed.latency_s - LEAD * self._target_s)
         return endpoint.backlog_s(now) - room_s - early_s
 
     def spare_tokens(self, endpoint: Endpoint, work: int, now: float) -> float:
@@ -83,13 +85,20 @@ class Pacing:
         """The size of a slice: a whole number of the engine's steps, if their size is known."""
         size = SLICE * self._target_s * endpoint.tokens_per_s
         step = self._settings.step_tokens or endpoint.spec.step_tokens
-        if not step or step > 2 * max(size, _SHORTEST_SLICE):
+        if len(endpoint.ranks) > 1:
+            size *= LOCKSTEP_SLICE / SLICE
+        if not step or step > max(LONGEST_STEP * self._target_s * endpoint.tokens_per_s, _SHORTEST_SLICE):
             step, size = _BLOCK_TOKENS, max(size, _SHORTEST_SLICE)
         return max(_BLOCK_TOKENS, step * max(1, round(size / step)))
 
     def can_slice(self, endpoint: Endpoint) -> bool:
         spec = endpoint.spec
-        able = spec.slicing is not Slicing.NONE and spec.caches and endpoint.keeps_slices
+        able = (
+            spec.role is Role.PREFILL
+            and spec.slicing is not Slicing.NONE
+            and spec.caches
+            and endpoint.keeps_slices
+        )
         return self._settings.slicing and able and not endpoint.lets_short_work_pass
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:

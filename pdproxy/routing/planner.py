@@ -6,6 +6,7 @@ to which it is still the right one.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 from msgspec import Struct
@@ -75,7 +76,7 @@ class Planner:
         if not (endpoints := self._fleet.computing_for(job).all):
             return None
         role, costs = endpoints[0].spec.role, self._chooser.costs
-        demand = costs.demand(job, match, [])
+        demand = costs.demand(job, match)
         ranked, reason = self._prefill.rank(job, endpoints)
         session, pin = (job.session, self._pin(role, job)) if self._prefill.pins else (None, None)
         if (pinned := self._fleet.endpoints.get(pin or "")) and pinned in ranked:
@@ -132,8 +133,8 @@ class Planner:
             )
         pin, waits = self._pin(Role.DECODE, job), settings.prefill_policy == "kv_aware"
         named = chain([pin or ""], match.holders(SHORTLIST))
-        seated = self._fleet.shortlist(partners, named, lambda each: self._seats.has_seat(job, each))
-        if settings.disaggregate == "auto" and waits and (gap_s := self._reuse.gap_s):
+        seated = self._fleet.shortlist(partners, named, partial(self._seats.has_seat, job))
+        if len(seated) > 1 and settings.disaggregate == "auto" and waits and (gap_s := self._reuse.gap_s):
             seated = open_decodes(job, prefill, seated, match, settings.tpot_target, gap_s, now)
         ranked = rank_decodes(job, seated, match, pin, settings.tpot_target)
         if not ranked and waits:

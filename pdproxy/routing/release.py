@@ -13,11 +13,12 @@ from heapq import heappop, heappush, nsmallest
 from pdproxy.routing.admission import Admission
 from pdproxy.routing.choice import Choice, Chooser
 from pdproxy.routing.claims import Role
+from pdproxy.routing.costs import Estimate
 from pdproxy.routing.decode import Seats
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Placement
 from pdproxy.routing.learning import Learning
-from pdproxy.routing.pacing import Pacing
+from pdproxy.routing.pacing import BATCH_TOKENS, Pacing
 from pdproxy.routing.planner import Plan, Planner
 from pdproxy.routing.queue import Entry, Queue, Turn
 from pdproxy.routing.tenants import Tenants
@@ -61,6 +62,7 @@ class Releaser:
         self._alarm_at: dict[str, float] = {}
         self._review_at = -math.inf
         self._reassignments = 0
+        self._gained_at = -math.inf
         self._admitting = False
         self._decode_freed = False
 
@@ -74,7 +76,8 @@ class Releaser:
             self.pacing.note_arrival(now)
         if job.reason is not None:
             job.progressed_at = now
-        self._remove(job)
+        if job.reason is not None or job in self.waiting:
+            self._remove(job)
         self.waiting[job] = self._unassigned[job] = None
         self.tenants.count(job, 1)
 
@@ -82,13 +85,14 @@ class Releaser:
         self.admission.give_up(job)
         self._remove(job)
 
-    def fleet_changed(self, gained: bool) -> None:
+    def fleet_changed(self, gained: bool, now: float) -> None:
         self.tenants.endpoints = len(self._fleet.computing) or 1
         self._unchecked.update(self.queue.by_endpoint)
         self._unassigned.update(self._stranded)
         self._stranded.clear()
         if gained:
             self._reassignments, self._review_at = len(self.queue.entries), -math.inf
+            self._gained_at = now
 
     def load_changed(self, endpoint: Endpoint, now: float) -> None:
         endpoint.observe(now)
@@ -98,10 +102,12 @@ class Releaser:
         elif self.queue.entries and not endpoint.load.work and endpoint.spec.role is Role.PREFILL:
             self.queue.emptied.append(name)
             self._reassignments = max(self._reassignments, 2)
-        self._decode_freed |= endpoint.spec.role is Role.DECODE
+        if self._without_decode and endpoint.spec.role is Role.DECODE:
+            self._decode_freed = True
 
     def started(self, placement: Placement, endpoint: Endpoint, now: float) -> None:
-        self._unchecked.add(endpoint.name)
+        if endpoint.name in self.queue.by_endpoint:
+            self._unchecked.add(endpoint.name)
         if placement.slice_tokens is not None:
             rest = placement.job.prompt.tokens - placement.slice_tokens
             self.queue.join(self.queue.rank(Entry(placement.job, endpoint, rest, now, running=placement)))
@@ -122,7 +128,8 @@ class Releaser:
         return changed
 
     def _remove(self, job: Job) -> None:
-        self.queue.leave(job)
+        if self.queue.entries:
+            self.queue.leave(job)
         if job in self.waiting:
             del self.waiting[job]
             self._unassigned.pop(job, None)
@@ -159,7 +166,7 @@ class Releaser:
         while self._mirror.changed:
             if endpoint := self._fleet.endpoints.get(self._mirror.changed.pop()):
                 self.load_changed(endpoint, now)
-        while self._next_alarm() <= now:
+        while self._alarms and self._next_alarm() <= now:
             name = heappop(self._alarms)[1]
             del self._alarm_at[name]
             self._unchecked.add(name)
@@ -179,15 +186,14 @@ class Releaser:
 
     def _assign(self, job: Job, now: float) -> Plan | None:
         """Put a job in the queue of its best endpoint, or plan it at once if nothing stands in its way."""
-        before = self.queue.leave(job)
+        before = self.queue.leave(job) if self.queue.entries else None
         match = self._mirror.index.find(job.prompt.chain)
         if job.admitted_at is None and job not in self.admission:
             self._learning.arrived(job, match, now)
         if self._places_at_once:
-            plan = self._planner.plan_simply(job, match, now)
-            if plan is None:
-                self._stranded[job] = None
             job.admitted_at = job.arrived_at
+            if (plan := self._planner.plan_simply(job, match, now)) is None:
+                self._stranded[job] = None
             return plan
         choice = self._chooser.choose(job, match, now)
         if job.admitted_at is None and not self._admit(job, choice, now):
@@ -195,14 +201,23 @@ class Releaser:
         if choice is None:
             self._stranded[job] = None
             return None
-        entry = self._entry(job, choice, now, before)
-        name, alone = entry.endpoint.name, not (self._unassigned or self._due or self._without_decode)
-        # The usual case: nobody else is waiting for this endpoint, and it has room.
-        free = alone and name not in self.queue.by_endpoint and self._is_due(entry, now)
-        if free and (plan := self._planner.plan(job, choice, now)):
+        if self._can_skip_queue(job, choice.estimates[0], now) and (
+            plan := self._planner.plan(job, choice, now)
+        ):
             return plan
-        self.queue.join(entry)
+        self.queue.join(self._entry(job, choice, now, before))
         return None
+
+    def _can_skip_queue(self, job: Job, best: Estimate, now: float) -> bool:
+        """The usual case: nobody else waits for this endpoint or for a decode endpoint, and it has room."""
+        endpoint = best.endpoint
+        if self._due or self._without_decode or endpoint.name in self.queue.by_endpoint:
+            return False
+        if endpoint.name in self._mirror.waiting_elsewhere:
+            return False
+        if self._unassigned and best.work > BATCH_TOKENS // 8:  # One of those might deserve to go first.
+            return False
+        return self.pacing.delay_s(job, endpoint, best.work, now) <= 0
 
     def _admit(self, job: Job, choice: Choice | None, now: float) -> bool:
         if choice is None:
@@ -314,8 +329,10 @@ class Releaser:
         if self._reassignments:
             self._reassignments -= 1
             for entry in self.queue.entries.values():
-                if not entry.running:
-                    if entry.estimated_at < now:
+                if not (entry.running or entry.job.warmed):
+                    if entry.estimated_at < now and entry.estimated_at <= max(
+                        self._gained_at, now - REVIEW * self._target_s
+                    ):
                         return entry
                     break
         self._reassignments = 0

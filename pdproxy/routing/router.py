@@ -74,7 +74,7 @@ class Router:
         gained = any(spec.name not in self.fleet.endpoints for spec in specs)
         self.fleet.set_endpoints(specs, self.learning.usual_tokens_per_s, now)
         self.learning.fleet_changed(now)
-        self._releaser.fleet_changed(gained)
+        self._releaser.fleet_changed(gained, now)
 
     def restarted(self, endpoint: str) -> None:
         self.ledger.forget(endpoint)
@@ -130,6 +130,8 @@ class Router:
         self._load_changed(booking, now)
         if (end := placement.slice_tokens) is not None:
             job.warmed, job.reason = (booking.endpoint, end), placement.reason
+            if placement.sighting and prompt_tokens and (cached_tokens or 0) > 0.9 * prompt_tokens:
+                end = max(end, placement.sighting.here)  # The prompt had not been evicted after all.
             self._remember(booking.endpoint, job.prompt.chain_of(end), end)
             if placement.decode is None:
                 self.finished(placement, now)

@@ -127,12 +127,10 @@ class Scheduler:
 
     def commands(self, now: float) -> list[Command]:
         """What to do now. One call does a bounded amount of work."""
-        router, commands = self.router, list[Command]()
+        router = self.router
+        commands: list[Command] = []
         if router.idle:
-            self.wake_at = math.inf
-            self._deadlines.clear()
-            self._new.clear()
-            return commands
+            return self._rest(commands)
         while len(commands) < _STARTS_PER_CALL:
             if not (placement := router.next_placement(now, max_choices=_CHOICES_PER_START)):
                 break
@@ -141,6 +139,8 @@ class Scheduler:
             self._unconfirmed[job] = rejections, self._waits[job].limit_s
             self._end_wait(job, now)
             commands.append(Start(placement, rejections >= _REJECTIONS_BEFORE_FORCING))
+            if router.idle:
+                return self._rest(commands)
         starts = len(commands)
         self._register_new()
         while len(commands) < _COMMANDS_PER_CALL and (refusal := self._shed() or self._expired(now)):
@@ -152,6 +152,13 @@ class Scheduler:
             wake_at = router.wake_at()
             deadline = self._deadlines[0][0] if self._deadlines and self._waits else math.inf
             self.wake_at = deadline if wake_at is None else min(wake_at, deadline)
+        return commands
+
+    def _rest(self, commands: list[Command]) -> list[Command]:
+        """Nothing waits any more."""
+        self.wake_at = math.inf
+        self._deadlines.clear()
+        self._new.clear()
         return commands
 
     def _register_new(self) -> None:

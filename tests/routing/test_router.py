@@ -81,7 +81,7 @@ def slices(rig, job, cached=None):
 def test_a_long_cold_prompt_is_sliced_only_on_a_busy_pool():
     rig = Rig()
     assert slices(rig, rig.submit(text(1, 60_000), sliceable=True)) == []
-    assert slices(rig, rig.submit(text(2, 60_000), sliceable=True)) == [15_104, 30_208, 45_312]
+    assert slices(rig, rig.submit(text(2, 60_000), sliceable=True)) == [7424 * n for n in range(1, 8)]
     assert slices(rig, rig.submit(text(3, 60_000))) == []
     assert rig.is_idle()
 
@@ -198,7 +198,7 @@ def test_a_session_leaves_a_floods_endpoint_unless_that_would_miss_its_target():
     for session, tokens in (("short", 5000), ("long", 100_000)):
         rig.serve(text(session, tokens), tenant="calm", session=session, avoid=rig.on("p2"))
     for at in range(20):
-        rig.submit(text(at, 500), tenant="flood")
+        rig.submit(text(at, 2000), tenant="flood")
     turns = [rig.submit(text("short", 5100), tenant="calm", session="short")]
     turns.append(rig.submit(text("long", 100_100), tenant="calm", session="long"))
     placed = {each.job: each.prefill for each in rig.placed()}

@@ -18,16 +18,20 @@ class PrefillSpeed:
         """How much evidence there is."""
         self._seconds = 0.0
 
-    def learn(self, work: int, ahead: float, seconds: float, tokens_per_s: float) -> float:
-        """Learn from `work` tokens that waited behind `ahead` others. Returns the sample's weight."""
+    def learn(self, work: int, ahead: float, seconds: float, tokens_per_s: float, *, is_slice: bool) -> float:
+        """Learn from `work` tokens that waited behind `ahead` others. Returns the sample's weight.
+
+        A slice is not tokenized and not transferred, so it has little of the usual latency.
+        """
         tokens = work + ahead
-        if tokens < _SHORT_TOKENS:
+        if work < _SHORT_TOKENS and not ahead and not is_slice:
             self.latency_s += 0.1 * (max(0.0, seconds - tokens / tokens_per_s) - self.latency_s)
         # The work ahead is only an estimate, so a sample counts by the share that was its own.
         weight = (work / tokens) ** 2 * min(1.0, work / _FULL_WEIGHT_TOKENS)
         keep = _MEMORY_TOKENS / (_MEMORY_TOKENS + weight * tokens)
         self.tokens = keep * self.tokens + weight * tokens
-        self._seconds = keep * self._seconds + weight * max(seconds - self.latency_s, seconds / 4)
+        computing_s = seconds if is_slice else max(seconds - self.latency_s, seconds / 4)
+        self._seconds = keep * self._seconds + weight * computing_s
         return weight
 
     def tokens_per_s(self, prior: float) -> float:
