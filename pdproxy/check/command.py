@@ -58,15 +58,18 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     printout.heading(f"Pool {pool.name} ({pool.settings.engine})")
     endpoints = sorted(pool.endpoints.values(), key=lambda each: each.role is Role.DECODE)
     by_url = {endpoint.server.url: endpoint for endpoint in endpoints if not endpoint.draining}
-    verdicts = await asyncio.gather(*(servers.examine(pool, endpoint) for endpoint in by_url.values()))
+    found = await asyncio.gather(*(servers.vllm_config(pool, each) for each in by_url.values()))
+    configs = dict(zip(by_url.values(), found, strict=True))
+    verdicts = await asyncio.gather(*(servers.examine(pool, each, configs[each]) for each in configs))
     # A leg to a server that is known to be wrong would only hang, and might do harm.
     sound = {url for url, finding in zip(by_url, verdicts, strict=True) if finding.level is not Level.FAIL}
-    working = [endpoint for url, endpoint in by_url.items() if url in sound]
-    doubts = [*await servers.unverified_roles(pool, working), *await servers.unpinned_ranks(pool, working)]
+    working = {each: config for each, config in configs.items() if each.server.url in sound}
+    doubts = [*servers.unverified_roles(pool, working), *await servers.unpinned_ranks(pool, list(working))]
     for finding in (*verdicts, *doubts, *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
-    for finding in await advice.examine(pool, [each for each in working if each.role is Role.PREFILL]):
+    prefills = {each: config for each, config in working.items() if each.role is Role.PREFILL}
+    for finding in await advice.examine(pool, prefills):
         printout.add(finding)
 
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pdproxy.apis.events import Json
 from pdproxy.check.findings import Finding, fail, ok, some, warn
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State
@@ -21,7 +22,6 @@ _VLLM_HANDSHAKES = {
 }
 _ROLES_NEED_NO_CHECK = ("llamacpp", "vllm-store", "vllm-mooncake")
 """With the first two, any server can take either role. With Mooncake, a request fails on swapped roles."""
-_VLLM_INFO = "/server_info?config_format=json"
 _CURES = {
     # A word in the probe's complaint, and what to do about it.
     "engine_api_key": "Set engine_api_key, or PDPROXY_ENGINE_API_KEY, to the engine's key.",
@@ -39,13 +39,22 @@ Complaint = tuple[str, str]
 """What is wrong, and its fix."""
 
 
-async def examine(pool: Pool, endpoint: Endpoint) -> Finding:
+async def vllm_config(pool: Pool, endpoint: Endpoint) -> Json:
+    """Empty unless it is vLLM with VLLM_SERVER_DEV_MODE=1. The call is costly, so it is made only once."""
+    if endpoint.server.health.state is not State.UP or not pool.settings.engine.startswith("vllm"):
+        return {}
+    info = await pool.prober(endpoint).get_json("/server_info?config_format=json")
+    config = info.get("vllm_config") if isinstance(info, dict) else None
+    return config if isinstance(config, dict) else {}
+
+
+async def examine(pool: Pool, endpoint: Endpoint, vllm: Json) -> Finding:
     server = endpoint.server
     subject = f"{endpoint.role_name} {server.url}"
     if server.health.state is not State.UP:
         problem = server.health.problem or "it has not answered"
         return fail(subject, f"{problem}.", next((_CURES[w] for w in _CURES if w in problem), _ANY_CURE))
-    if complaint := await _complaint(pool, endpoint):
+    if complaint := await _complaint(pool, endpoint, vllm):
         return fail(subject, *complaint)
     facts = [
         f"serves {', '.join(server.models)}" if server.models else "lists no models",
@@ -76,13 +85,11 @@ def _is_before_0_33(answer: Any) -> bool:
     return minor is not None and int(minor[1]) < 33
 
 
-async def unverified_roles(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+def unverified_roles(pool: Pool, vllm_configs: Mapping[Endpoint, Json]) -> list[Finding]:
     """A pair with swapped roles may answer correctly, though each server is tuned for the other's work."""
     if pool.unsplit or not pool.handshake.serves_whole or pool.settings.engine in _ROLES_NEED_NO_CHECK:
         return []
-    answers = await asyncio.gather(*(pool.prober(each).get_json(_VLLM_INFO) for each in endpoints))
-    roles = [_vllm_transfer(info).get("kv_role") for info in answers]
-    urls = [each.server.url for each, role in zip(endpoints, roles, strict=True) if role not in _VLLM_ROLES]
+    urls = [each.server.url for each, config in vllm_configs.items() if not _states_role(config)]
     if not urls:
         return []
     text = f"they could not be verified on {some(urls)}, and a pair with swapped roles may still answer."
@@ -91,13 +98,12 @@ async def unverified_roles(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Fi
     ]
 
 
-def _vllm_transfer(info: Any) -> dict[str, Any]:
-    config = info.get("vllm_config") if isinstance(info, dict) else None
-    transfer = config.get("kv_transfer_config") if isinstance(config, dict) else None
-    return transfer if isinstance(transfer, dict) else {}
+def _states_role(vllm: Json) -> bool:
+    transfer = vllm.get("kv_transfer_config")
+    return isinstance(transfer, dict) and str(transfer.get("kv_role")) in _VLLM_ROLES
 
 
-async def _complaint(pool: Pool, endpoint: Endpoint) -> Complaint | None:
+async def _complaint(pool: Pool, endpoint: Endpoint, vllm: Json) -> Complaint | None:
     engine, ask = pool.settings.engine, pool.prober(endpoint).get_json
     maker = next((str(model.get("owned_by")) for model in endpoint.models.values()), "")
     expected = engine.partition("-")[0]
@@ -105,9 +111,7 @@ async def _complaint(pool: Pool, endpoint: Endpoint) -> Complaint | None:
         return f"this is {_MAKERS[maker]}, but the pool's engine is {engine}.", f"Use --engine {maker}."
     if "sglang" in (maker, expected):
         return _about_sglang(await ask("/server_info"), endpoint)
-    if expected == "vllm":
-        return _about_vllm(await ask(_VLLM_INFO), endpoint, engine)
-    return None
+    return _about_vllm(vllm, endpoint, engine)
 
 
 def _about_sglang(info: Any, endpoint: Endpoint) -> Complaint | None:
@@ -127,10 +131,8 @@ def _about_sglang(info: Any, endpoint: Endpoint) -> Complaint | None:
     return None
 
 
-def _about_vllm(info: Any, endpoint: Endpoint, engine: str) -> Complaint | None:
-    """vLLM has /server_info only with VLLM_SERVER_DEV_MODE=1."""
-    config = info.get("vllm_config") if isinstance(info, dict) else None
-    if not isinstance(config, dict) or "kv_transfer_config" not in config:
+def _about_vllm(config: Json, endpoint: Endpoint, engine: str) -> Complaint | None:
+    if "kv_transfer_config" not in config:
         return None
     transfer, role = config["kv_transfer_config"], endpoint.role_name
     if not isinstance(transfer, dict):

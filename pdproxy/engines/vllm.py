@@ -36,7 +36,6 @@ _LIMIT_TOO_HIGH = re.compile(r"max_\w+=\d+ cannot be greater than max_model_len"
 class Vllm(Handshake):
     pins_ranks = True
     facts_path = "/metrics"
-    extra_facts_path = "/server_info?config_format=json"
     vitals_paths = ("/metrics",)
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
@@ -99,9 +98,6 @@ class Vllm(Handshake):
 
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         return vllm_facts.read_metrics(raw, prefill=prefill)
-
-    def read_extra_facts(self, raw: bytes, facts: Facts) -> Facts:
-        return vllm_facts.read_server_info(raw, facts)
 
 
 def for_prefill(request: Request, body: Body) -> Body:

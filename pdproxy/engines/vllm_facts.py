@@ -1,10 +1,11 @@
-"""What a vLLM server says about itself."""
+"""What a vLLM server says about itself.
+
+How it schedules shows only in `/server_info`, which must not be polled: the route exists only in dev mode,
+and each call starts a dozen subprocesses until one call has finished.
+"""
 
 import re
-from dataclasses import replace
 
-from pdproxy.apis.rawjson import loads
-from pdproxy.apis.usage import count
 from pdproxy.engines.base import Facts, kv_layout
 
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
@@ -41,23 +42,4 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
         offloads=offloads,
         shared_store=shared_store,
-    )
-
-
-def read_server_info(raw: bytes, facts: Facts) -> Facts:
-    """How the server schedules. It has this route only with `VLLM_SERVER_DEV_MODE=1`."""
-    config = loads(raw)["vllm_config"]
-    scheduler, parallel = config["scheduler_config"], config["parallel_config"]
-    step_tokens = count(scheduler, "max_num_batched_tokens")
-    share_tokens = count(scheduler, "long_prefill_token_threshold")
-    is_moe = parallel.get("is_moe_model")
-    return replace(
-        facts,
-        step_tokens=step_tokens,
-        # One prompt may take only that many of a step's tokens, which leaves the rest for others.
-        interleaves=bool(share_tokens and step_tokens and share_tokens < step_tokens),
-        # The ranks of a dense model share nothing, so they do not wait for each other.
-        lockstep=None
-        if is_moe is None
-        else bool(is_moe) and (count(parallel, "data_parallel_size") or 1) > 1,
     )

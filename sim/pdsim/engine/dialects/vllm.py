@@ -282,13 +282,11 @@ class Vllm(Dialect):
         if not settings.dev_mode:
             raise web.HTTPNotFound
         scheduler = {
-            "max_num_batched_tokens": settings.step_tokens or settings.max_model_len,
-            "long_prefill_token_threshold": settings.prompt_step_tokens * (settings.scheduling == "capped"),
+            "long_prefill_token_threshold": settings.prompt_step_tokens * (settings.scheduling == "capped")
         }
-        parallel = {"data_parallel_size": settings.ranks, "is_moe_model": settings.lockstep}
         role = {"prefill": "kv_producer", "decode": "kv_consumer"}.get(self.engine.role)
         transfer = {"kv_role": role} if role else None
-        config = {"scheduler_config": scheduler, "parallel_config": parallel, "kv_transfer_config": transfer}
+        config = {"scheduler_config": scheduler, "kv_transfer_config": transfer}
         return json_response({"vllm_config": config})
 
     async def _metrics(self, _: web.Request) -> web.Response:
