@@ -1,6 +1,11 @@
 """The chart, linted and rendered by Helm. `make test-chart` runs it."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -116,6 +121,28 @@ def test_the_account_may_watch_just_the_namespaces_that_the_pools_name(load):
     assert granted(kubernetes_namespace="*") == {"*"}
     assert granted(pools={"a": selectors, "b": selectors | {"kubernetes_namespace": "gpu"}}) == {"llm", "gpu"}
     assert granted(unsplit=["dns+http://engines:8000"]) == set()
+
+
+@pytest.mark.parametrize(("saturation", "factor"), [(0.175, 0.5), (0.4, 1), (0.69, 1), (1.4, 2)])
+def test_prometheus_turns_saturation_into_the_factor_to_scale_by(tmp_path, saturation, factor):
+    (trigger,) = Rendered(**EVERYTHING).one("ScaledObject", suffix="-decode")["spec"]["triggers"]
+    labels = 'namespace="llm", service="pdproxy-admin", pool="default"'
+    readings = {
+        'role="decode", pod="a"': saturation,
+        'role="decode", pod="b"': saturation,
+        'role="prefill"': 9,
+    }
+    series = [
+        {"series": f"pdproxy_saturation_ratio{{{labels}, {own}}}", "values": f"{value}x10"}
+        for own, value in readings.items()
+    ]
+    query = f"round({trigger['metadata']['query']}, 0.01)"
+    check = {"expr": query, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": factor}]}
+    tests = [{"interval": "1m", "input_series": series, "promql_expr_test": [check]}]
+    (tmp_path / "test.yaml").write_text(json.dumps({"tests": tests}))
+    promtool = shutil.which("promtool", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    subprocess.run([promtool, "test", "rules", tmp_path / "test.yaml"], check=True)
+    assert (trigger["metricType"], trigger["metadata"]["threshold"]) == ("Value", "1")
 
 
 def test_the_alerts_and_the_dashboard_arrive_whole():

@@ -108,26 +108,29 @@ autoscaling:
   prometheusUrl: ""
   pool: default
   # The saturation figure is averaged over this long.
-  window: 2m
-  # A role is scaled if its target has a name.
+  window: 5m
+  # A role grows while its saturation is above `saturation`, shrinks while it is below `low`, and holds
+  # still in between. A role is scaled only if its target has a name.
   roles:
     prefill:
       target: {apiVersion: apps/v1, kind: Deployment, name: prefill}
       min: 1
       max: 8
+      low: 0.05
       saturation: 0.3
     decode:
       target: {apiVersion: apps/v1, kind: Deployment, name: decode}
       min: 1
       max: 8
+      low: 0.35
       saturation: 0.7
   # A new engine starts cold and a removed one loses its cache, so both directions wait for the last step.
   behavior:
     scaleUp:
-      stabilizationWindowSeconds: 60
+      stabilizationWindowSeconds: 120
       policies:
         - {type: Percent, value: 50, periodSeconds: 300}
     scaleDown:
-      stabilizationWindowSeconds: 900
+      stabilizationWindowSeconds: 1800
       policies:
         - {type: Pods, value: 1, periodSeconds: 900}
