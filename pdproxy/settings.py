@@ -36,15 +36,28 @@ class Settings(
 
     model_config = SettingsConfigDict(extra="forbid", env_prefix="PDPROXY_", enable_decoding=False)
 
-    pools: dict[str, PoolSettings] = Field({}, description="Several pools, by name.")
-    aliases: dict[str, str] = Field({}, description="Other names for models, each with the real name.")
+    pools: dict[str, PoolSettings] = Field(
+        {},
+        description="Define several pools, by name. The pool settings at the top level are then their "
+        "defaults.",
+    )
+    aliases: dict[str, str] = Field(
+        {}, description="Let clients use other names for models. Each entry maps such a name to the real one."
+    )
     redis_url: SecretStr | None = _REDIS["url"]  # type: ignore[assignment]
     redis_prefix: str = _REDIS["prefix"]  # type: ignore[assignment]
     redis_wait_s: float = _REDIS["wait_s"]  # type: ignore[assignment]
     workers: int = Field(
-        1, ge=1, le=256, description="Processes that share the ports. More than one needs Redis."
+        1,
+        ge=1,
+        le=256,
+        description="Run this many processes on the same ports, to use several cores. More than one needs "
+        "`redis_url`.",
     )
-    kv_events: KvEventsSettings = Field(KvEventsSettings(), description="Following the engines' KV events.")
+    kv_events: KvEventsSettings = Field(
+        KvEventsSettings(),
+        description="These settings say whether and where to follow the engines' KV events.",
+    )
 
     @classmethod
     def settings_customise_sources(

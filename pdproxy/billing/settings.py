@@ -25,21 +25,33 @@ PerMillion = Annotated[
 class Price(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    input: PerMillion = Field(description="For a million prompt tokens that were not cached.")
+    input: PerMillion = Field(description="The price of a million prompt tokens that were not cached.")
     cached_input: PerMillion | None = Field(
-        None, description="For a million cached ones; `input` if not set."
+        None,
+        description="The price of a million cached prompt tokens. It is the same as `input` when this is "
+        "not set.",
     )
-    output: PerMillion = Field(description="For a million output tokens.")
+    output: PerMillion = Field(description="The price of a million output tokens.")
 
 
 class BillingSettings(BaseModel):
-    prices: dict[str, Price] = Field({}, description="By model; `*` stands for the others.")
-    currency: str = Field("USD", pattern=r"^\w{1,16}$", description="What the prices are in.")
+    prices: dict[str, Price] = Field(
+        {}, description="Set each model's prices. The name `*` stands for all other models."
+    )
+    currency: str = Field("USD", pattern=r"^\w{1,16}$", description="The prices are in this currency.")
     usage_file: Path | None = Field(None, description="Append each request's tokens and cost to this file.")
-    usage_keep_days: int = Field(93, ge=2, le=3660, description="How long `/admin/usage` keeps a day.")
-    record: Path | None = Field(None, description="Append a trace without text to this file, for pdsim.")
+    usage_keep_days: int = Field(
+        93, ge=2, le=3660, description="`/admin/usage` keeps each day's totals for this many days."
+    )
+    record: Path | None = Field(
+        None,
+        description="Append a trace of the traffic to this file, for `pdsim` to replay. The trace holds no "
+        "text.",
+    )
     record_salt: Key | None = Field(
-        None, description="The secret behind the trace's ids. Set it to join several replicas' or runs'."
+        None,
+        description="Hash the trace's ids with this secret. Set it if traces from several replicas or runs "
+        "are to be joined.",
     )
 
     @model_validator(mode="after")

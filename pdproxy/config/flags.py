@@ -92,4 +92,4 @@ def _default(field: FieldInfo) -> str:
         return ""
     if isinstance(value, bool):
         return f" It is {'on' if value else 'off'} by default."
-    return f" The default is {value:g}." if isinstance(value, float) else f" The default is {value}."
+    return f" The default is {value:.12g}." if isinstance(value, float) else f" The default is {value}."

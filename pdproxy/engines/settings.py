@@ -13,9 +13,15 @@ ENTRY_POINT_GROUP = "pdproxy.handshakes"
 
 
 class EngineSettings(BaseModel):
-    engine: str = Field("vllm", description=f"The handshake: {', '.join(HANDSHAKES)}, or an installed one.")
+    engine: str = Field(
+        "vllm",
+        description="Name the engines' handshake, which is how they pass the KV cache. It is one of "
+        f"{', '.join(HANDSHAKES)}, or an installed one.",
+    )
     handshake: dict[str, Any] = Field(
-        {}, description="The handshake's options; with `engine: declared`, the whole declaration."
+        {},
+        description="Set the handshake's options here. With `engine: declared`, this holds the whole "
+        "declaration.",
     )
 
     @field_validator("engine")

@@ -27,20 +27,35 @@ class EndpointSettings(BaseModel):
         description="The engine's address. `dns+http://name:port` stands for every address of that name."
     )
     bootstrap_port: Port | None = Field(
-        None, description="A prefill's bootstrap port. Read from the engine when not set."
+        None,
+        description="A prefill endpoint's bootstrap port. It is read from the engine when this is not set.",
     )
-    group: str = Field("", description="Legs pair only within a group.")
-    ranks: Ranks | None = Field(None, description="Its data-parallel ranks. The pool's `ranks` when not set.")
+    group: str = Field(
+        "",
+        description="The endpoint's group. A prefill and a decode endpoint are paired only within one group.",
+    )
+    ranks: Ranks | None = Field(
+        None,
+        description="The number of data-parallel ranks behind this URL, if it differs from the pool's "
+        "`ranks`.",
+    )
     capacity_tokens: int | None = Field(
-        None, gt=0, description="The KV capacity of a rank. Read from the engine, or learned, when not set."
+        None,
+        gt=0,
+        description="The KV capacity of one rank, in tokens. It is read from the engine, or learned, when "
+        "this is not set.",
     )
-    tokens_per_s: float | None = Field(None, gt=0, description="Its prefill speed. Learned when not set.")
+    tokens_per_s: float | None = Field(
+        None,
+        gt=0,
+        description="The endpoint's prefill speed, in tokens a second. It is learned when this is not set.",
+    )
     lockstep_group: str = Field(
         "",
         description="Give the same name to data-parallel ranks that have URLs of their own but run each "
         "step together. Ranks behind one URL, and those found in Kubernetes, need none.",
     )
-    drain: bool = Field(False, description="Send it no new requests.")
+    drain: bool = Field(False, description="Send this endpoint no new requests.")
 
     @model_validator(mode="before")
     @classmethod
@@ -66,10 +81,19 @@ class EndpointSettings(BaseModel):
 class Shape(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    min_prompt_tokens: int = Field(0, ge=0, description="The shortest prompt, by estimate.")
-    max_prompt_tokens: int | None = Field(None, ge=0, description="The longest.")
-    min_output_tokens: int = Field(0, ge=0, description="The least output limit. No limit counts as endless.")
-    max_output_tokens: int | None = Field(None, ge=0, description="The greatest.")
+    min_prompt_tokens: int = Field(
+        0, ge=0, description="The shortest prompt that the pool is for, in estimated tokens."
+    )
+    max_prompt_tokens: int | None = Field(None, ge=0, description="The longest prompt that the pool is for.")
+    min_output_tokens: int = Field(
+        0,
+        ge=0,
+        description="The lowest output limit, such as `max_tokens`, that the pool is for. A request without "
+        "a limit counts as endless.",
+    )
+    max_output_tokens: int | None = Field(
+        None, ge=0, description="The highest output limit that the pool is for."
+    )
 
     def fits(self, prompt_tokens: int, output_tokens: float) -> bool:
         return _within(prompt_tokens, self.min_prompt_tokens, self.max_prompt_tokens) and _within(
@@ -84,22 +108,36 @@ class Shape(BaseModel):
 
 
 class KubernetesSettings(BaseModel):
-    prefill_selector: Listed[str] = Field([], description="The labels of the prefill pods, as `key=value`.")
-    decode_selector: Listed[str] = Field([], description="The labels of the decode pods.")
-    unsplit_selector: Listed[str] = Field([], description="The labels of unsplit engines' pods.")
+    prefill_selector: Listed[str] = Field(
+        [], description="Use the pods that have these labels, written as `key=value`, as prefill endpoints."
+    )
+    decode_selector: Listed[str] = Field(
+        [], description="Use the pods that have these labels as decode endpoints."
+    )
+    unsplit_selector: Listed[str] = Field(
+        [], description="Use the pods that have these labels as endpoints that do both."
+    )
     kubernetes_namespace: str | None = Field(
-        None, description="The pods' namespace; `*` for all. The proxy's own when not set."
+        None,
+        description="Look for pods in this namespace, or in all of them with `*`. The proxy's own namespace "
+        "is used when this is not set.",
     )
     kubernetes_port: Port = Field(
-        8000, description="The engines' port, unless a pod has the annotation `pdproxy/port`."
+        8000, description="Call the engines on this port, unless a pod has the annotation `pdproxy/port`."
     )
-    kubernetes_group_label: str = Field("pdproxy/group", description="The label that holds a pod's group.")
-    kubernetes_url: Url | None = Field(None, description="The API server. The cluster's own when not set.")
+    kubernetes_group_label: str = Field("pdproxy/group", description="Read a pod's group from this label.")
+    kubernetes_url: Url | None = Field(
+        None,
+        description="Call this Kubernetes API server, in place of the one of the cluster that the proxy "
+        "runs in.",
+    )
     kubernetes_token_file: FilePath | None = Field(
-        None, description="The token for it, read again for each call. The service account's when not set."
+        None,
+        description="Read the API server's token from this file before each call, in place of the service "
+        "account's.",
     )
     kubernetes_ca_file: FilePath | None = Field(
-        None, description="Its CA certificates. The service account's when not set."
+        None, description="Trust these CA certificates for the API server, in place of the service account's."
     )
 
     def selectors(self) -> dict[str, str]:
@@ -108,51 +146,74 @@ class KubernetesSettings(BaseModel):
 
 
 class FleetSettings(EngineSettings):
-    prefill: Listed[EndpointSettings] = Field([], description="The prefill endpoints.")
-    decode: Listed[EndpointSettings] = Field([], description="The decode endpoints.")
-    unsplit: Listed[EndpointSettings] = Field(
-        [], description="Endpoints that do both, in place of `prefill` and `decode`."
+    prefill: Listed[EndpointSettings] = Field(
+        [], description="These endpoints compute prompts and hand over the KV cache."
     )
-    start_empty: bool = Field(False, description="Start without endpoints; the admin API will add them.")
+    decode: Listed[EndpointSettings] = Field(
+        [], description="These endpoints take over the KV cache and generate the answers."
+    )
+    unsplit: Listed[EndpointSettings] = Field(
+        [],
+        description="These endpoints each do both prefill and decode. Use them in place of `prefill` and "
+        "`decode`.",
+    )
+    start_empty: bool = Field(
+        False, description="Start without any endpoints, so that the admin API can add them later."
+    )
     allowed_prefills: Listed[Allowed] = Field(
         [],
         description="Obey the header `x-prefiller-host-port` where it names one of these: `HOST:PORT`, "
         "`*.DOMAIN:PORT` or `NETWORK/BITS:PORT`. The header is ignored when not set.",
     )
-    models: Listed[str] = Field([], description="The models it serves. Read from `/v1/models` when not set.")
+    models: Listed[str] = Field(
+        [],
+        description="Name the models that the pool serves. They are read from the engines' `/v1/models` "
+        "when this is not set.",
+    )
     shape: Shape | None = Field(
-        None, description="The requests that it is tuned for, where a model has several pools."
+        None,
+        description="When a model has several pools, this says which prompt and output lengths this pool is "
+        "for.",
     )
     groups: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(
-        {}, description="Each group's weight: its share of the sessions. By load when not set."
+        {},
+        description="Give each group of endpoints a weight, which is its share of the sessions. Without "
+        "weights, load decides.",
     )
     ranks: Ranks | None = Field(
         None,
-        description="The data-parallel ranks behind each URL; 1 leaves the choice of rank to the engine. "
-        "Read from the engine when not set.",
+        description="This many data-parallel ranks are behind each URL. With 1, the engine chooses the "
+        "rank. The number is read from the engine when this is not set.",
     )
     converts_kv: bool = Field(
         False, description="Pair endpoints even if their page size, KV dtype or model name differs."
     )
-    engine_api_key: Key | None = Field(None, description="The engines' API key, sent on every call to them.")
+    engine_api_key: Key | None = Field(None, description="Send this API key on every call to the engines.")
     engine_ca_file: FilePath | None = Field(
-        None, description="The CA certificates for `https` endpoints. The system's when not set."
+        None, description="Trust these CA certificates for `https` endpoints, in place of the system's."
     )
     decode_fallback: bool = Field(
-        True, description="With no prefill endpoint left, let decode serve alone where the engine can."
+        True,
+        description="When no prefill endpoint is usable, let decode serve requests alone, if its engine can.",
     )
     strip_billing_line: bool = Field(
         False, description="Remove Claude Code's billing line, which changes every turn, from prompts."
     )
-    connect_timeout_s: float = Field(3.0, gt=0, description="The wait for a connection to an engine.")
-    probe_interval_s: float = Field(1.0, gt=0, description="The time between health probes of an endpoint.")
+    connect_timeout_s: float = Field(
+        3.0, gt=0, description="Wait this many seconds for a connection to an engine."
+    )
+    probe_interval_s: float = Field(
+        1.0, gt=0, description="Check each endpoint's health at this interval, in seconds."
+    )
     hang_timeout_s: float = Field(
         10.0,
         gt=0,
         description="An endpoint that owes an answer and shows no progress for this many seconds is hung, "
         "unless a long prompt explains it. It gets a one-token probe after half of that time.",
     )
-    probe_timeout_s: float = Field(2.0, gt=0, description="The wait for a probe's answer.")
+    probe_timeout_s: float = Field(
+        2.0, gt=0, description="Wait this many seconds for the answer to a health check."
+    )
 
 
 class PoolSettings(KubernetesSettings, RoutingSettings, FleetSettings):

@@ -4,24 +4,46 @@ from pydantic import BaseModel, Field
 
 
 class FlowSettings(BaseModel):
-    max_wait_s: float = Field(60.0, gt=0, description="The longest wait in a pool's line.")
-    max_queued_requests: int = Field(
-        10_000, ge=0, description="The most requests in a pool's line, per replica."
+    max_wait_s: float = Field(
+        60.0, gt=0, description="Refuse a request that has waited this many seconds in a pool's queue."
     )
-    max_queued_bytes: int = Field(1024**3, ge=0, description="The most bytes of prompts in that line.")
+    max_queued_requests: int = Field(
+        10_000, ge=0, description="Each replica lets at most this many requests wait in a pool's queue."
+    )
+    max_queued_bytes: int = Field(
+        1024**3,
+        ge=0,
+        description="Each replica lets at most this many bytes of prompts wait in a pool's queue.",
+    )
     outage_wait_s: float = Field(
-        10.0, ge=0, description="How long into a pool's outage requests wait for it."
+        10.0,
+        ge=0,
+        description="When a pool has no usable endpoints, requests wait for it until the outage is this "
+        "many seconds old. After that they are refused at once.",
     )
     first_token_timeout_s: float = Field(
         120.0,
         gt=0,
-        description="A stream's wait for its first token, plus as much again for every 25,000 prompt tokens.",
+        description="A stream waits this many seconds for its first token, and as long again for every "
+        "25,000 prompt tokens.",
     )
-    silence_timeout_s: float = Field(120.0, gt=0, description="The longest pause in a stream after that.")
-    request_timeout_s: float = Field(3600.0, gt=0, description="The whole time for an unstreamed answer.")
+    silence_timeout_s: float = Field(
+        120.0,
+        gt=0,
+        description="After its first token, a stream may pause for this many seconds, or for longer while "
+        "its engine may be holding back a tool call.",
+    )
+    request_timeout_s: float = Field(
+        3600.0,
+        gt=0,
+        description="An unstreamed answer, or a tool call that is held back, may take this many seconds.",
+    )
     max_attempts: int = Field(
-        4, ge=1, description="Attempts at a request that reach an engine, the first included."
+        4,
+        ge=1,
+        description="Make at most this many attempts that reach an engine for each request, the first "
+        "included.",
     )
     resume: bool = Field(
-        True, description="Go on with a broken stream on other endpoints, where that is safe."
+        True, description="When a stream breaks, resume it on other endpoints if that is safe."
     )

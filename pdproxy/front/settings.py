@@ -9,32 +9,64 @@ from pdproxy.common.values import Key, Listed
 
 
 class FrontSettings(BaseModel):
-    host: str = Field("127.0.0.1", description="The client listener's address.")
-    port: int = Field(8000, ge=0, le=65535, description="Its port; 0 takes a free one.")
-    admin_host: str = Field("127.0.0.1", description="The admin listener's address.")
-    admin_port: int = Field(29000, ge=0, le=65535, description="Its port; 0 takes a free one.")
+    host: str = Field(
+        "127.0.0.1",
+        description="Listen for clients on this address. Use 0.0.0.0 to accept them from other hosts.",
+    )
+    port: int = Field(
+        8000, ge=0, le=65535, description="Listen for clients on this port. With 0, a free port is chosen."
+    )
+    admin_host: str = Field(
+        "127.0.0.1",
+        description="Serve the admin listener, which has the status page, the admin API and `/metrics`, on "
+        "this address.",
+    )
+    admin_port: int = Field(
+        29000,
+        ge=0,
+        le=65535,
+        description="Serve the admin listener on this port. With 0, a free port is chosen.",
+    )
     admin_token: Key | None = Field(
         None,
-        description="The admin listener's bearer token. Off loopback, only `/metrics` works without one.",
+        description="Require this bearer token for the admin API and the status page. Without one, they "
+        "work only when the admin listener is on loopback. `/metrics` never needs it.",
     )
     tls_cert_file: FilePath | None = Field(
-        None, description="The certificate chain for HTTPS on the client listener."
+        None, description="Serve clients over HTTPS, with the certificate chain in this PEM file."
     )
-    tls_key_file: FilePath | None = Field(None, description="Its private key, if that file does not hold it.")
-    cors_origins: Listed[str] = Field([], description="The origins whose web pages may call; `*` for all.")
+    tls_key_file: FilePath | None = Field(
+        None,
+        description="Read the certificate's private key from this file, if `tls_cert_file` does not hold it.",
+    )
+    cors_origins: Listed[str] = Field(
+        [], description="Let web pages of these origins call the proxy. `*` allows every origin."
+    )
     max_body_bytes: int = Field(
-        64 * 1024**2, gt=0, description="The largest request body, after decompression."
+        64 * 1024**2,
+        gt=0,
+        description="Refuse a request whose body is larger than this many bytes after decompression.",
     )
-    max_buffered_bytes: int = Field(4 * 1024**3, gt=0, description="The most bytes of open requests' bodies.")
+    max_buffered_bytes: int = Field(
+        4 * 1024**3,
+        gt=0,
+        description="Refuse new requests while the bodies of the open ones take up this many bytes.",
+    )
     client_timeout_s: float = Field(
-        60.0, gt=0, description="The wait for a client that is slow to send, or has stopped reading."
+        60.0,
+        gt=0,
+        description="Wait this many seconds for a client that is slow to send its request, or has stopped "
+        "reading the answer.",
     )
     keep_alive_s: float = Field(
         15.0,
         gt=0,
-        description="The quiet time after which a stream gets its headers, or a keep-alive comment.",
+        description="When a stream has been quiet for this many seconds, send its headers or a keep-alive "
+        "comment, so that clients and load balancers do not give up.",
     )
-    drain_timeout_s: float = Field(600.0, ge=0, description="How long open requests may go on after SIGTERM.")
+    drain_timeout_s: float = Field(
+        600.0, ge=0, description="After SIGTERM, let open requests go on for this many seconds."
+    )
 
     @model_validator(mode="after")
     def _key_has_its_certificate(self) -> Self:

@@ -10,12 +10,14 @@ class RedisSettings(BaseModel):
 
     url: SecretStr | None = Field(
         default=None,
-        description="Redis for the shared ledger: redis://, redis+sentinel:// or redis+cluster://, "
-        "or rediss for TLS. Without it the ledger is in memory.",
+        description="Share load and sessions with other replicas through this Redis. The URL starts with "
+        "redis://, redis+sentinel:// or redis+cluster://, with rediss in place of redis for "
+        "TLS. Without it, the ledger is in this process's memory.",
     )
     prefix: str = Field(
         default="pdproxy",
-        description="The start of every key. Replicas with the same prefix act as one router.",
+        description="Start every Redis key with this prefix. Replicas that have the same prefix act as one "
+        "router.",
     )
     wait_s: float = Field(
         default=0.075,

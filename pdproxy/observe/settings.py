@@ -8,10 +8,10 @@ from yarl import URL
 
 class ObserveSettings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="Each request has one line at `info`."
+        "info", description="Log events of this level and above. At `info`, each request has one line."
     )
     otel_url: str | None = Field(
-        None, description="An OTLP/HTTP collector to send spans to. It needs the `otel` extra."
+        None, description="Send OpenTelemetry spans to this OTLP/HTTP collector. This needs the `otel` extra."
     )
 
     @field_validator("otel_url")

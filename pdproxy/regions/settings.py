@@ -12,8 +12,15 @@ _SHORTEST_KEY = 16
 class Region(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    url: Url = Field(description="Its client listener, or the balancer in front of its replicas.")
-    weight: float = Field(1.0, ge=0, description="Its share of the sessions. With 0 it takes only spills.")
+    url: Url = Field(
+        description="The region's client listener, or the load balancer in front of its replicas."
+    )
+    weight: float = Field(
+        1.0,
+        ge=0,
+        description="The region's share of the sessions. With 0, it takes only the requests that other "
+        "regions have no room for.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -22,18 +29,25 @@ class Region(BaseModel):
 
 
 class RegionSettings(BaseModel):
-    region: str | None = Field(None, description="This region's name in `regions`.")
+    region: str | None = Field(
+        None, description="This replica belongs to the region that has this name in `regions`."
+    )
     regions: dict[str, Region] = Field(
-        {}, description="All regions by name, this one included. Give every region the same list."
+        {}, description="List all regions by name, this one included. Give every region the same list."
     )
     region_keys: Listed[Key] = Field(
-        [], description="The regions' shared secrets. The first signs, and any is accepted."
+        [],
+        description="Regions prove themselves to each other with these shared secrets. The first one signs, "
+        "and any of them is accepted.",
     )
     region_warm_s: float = Field(
-        600.0, gt=0, description="How long after its last request a session stays where it spilled."
+        600.0,
+        gt=0,
+        description="A session that spilled to another region stays there for this many seconds after its "
+        "last request.",
     )
     region_ca_file: FilePath | None = Field(
-        None, description="The CA certificates for `https` regions. The system's when not set."
+        None, description="Trust these CA certificates for `https` regions, in place of the system's."
     )
 
     @model_validator(mode="after")

@@ -14,14 +14,31 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 class Tenant(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
-    keys: Listed[Key] = Field(min_length=1, description="Its keys, each as it is or as `sha256:HEX`.")
+    keys: Listed[Key] = Field(
+        min_length=1,
+        description="The tenant's API keys. Each is written as it is, or as its digest in the form "
+        "`sha256:HEX`.",
+    )
     models: Listed[str] | None = Field(None, description="The models that it may use; `*` matches any text.")
-    priority: int = Field(0, ge=-1000, le=1000, description="Higher goes first in the waiting line.")
-    share: float = Field(1.0, ge=0.001, le=1000, description="Its weight among tenants of its priority.")
-    requests_per_minute: int | None = Field(None, gt=0, description="Over all replicas.")
-    tokens_per_minute: int | None = Field(None, gt=0, description="Prompt and output, over all replicas.")
+    priority: int = Field(
+        0, ge=-1000, le=1000, description="Requests of a higher priority leave the queue first."
+    )
+    share: float = Field(
+        1.0,
+        ge=0.001,
+        le=1000,
+        description="The tenant's weight when tenants of the same priority share the queue.",
+    )
+    requests_per_minute: int | None = Field(
+        None, gt=0, description="The tenant's rate limit in requests, over all replicas."
+    )
+    tokens_per_minute: int | None = Field(
+        None, gt=0, description="The tenant's rate limit in prompt and output tokens, over all replicas."
+    )
     cache_salt: bool | str = Field(
-        False, description="True for a cache of its own, or a text to share one by."
+        False,
+        description="With `true`, the tenant shares no cached prefixes with others. Tenants that are given "
+        "the same text share them only with each other.",
     )
 
     @field_validator("cache_salt", mode="before")
@@ -35,9 +52,13 @@ class Tenant(BaseModel):
 
 class TenantSettings(BaseModel):
     api_keys: Listed[Key] = Field(
-        [], description="The keys that clients may use. Anyone may call without these or `tenants`."
+        [], description="Clients must send one of these keys. Without these or `tenants`, anyone may call."
     )
-    tenants: dict[str, Tenant] = Field({}, description="Clients with keys and terms of their own, by name.")
+    tenants: dict[str, Tenant] = Field(
+        {},
+        description="Define tenants by name. A tenant is a client with its own keys, priority and rate "
+        "limits.",
+    )
 
     @field_validator("tenants")
     @classmethod

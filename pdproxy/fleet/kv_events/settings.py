@@ -17,7 +17,8 @@ class KvEventsSettings(BaseModel):
     )
     sources: dict[str, Source] = Field(
         default={},
-        description="By endpoint URL, where its events are. An endpoint that is not listed is asked.",
+        description="Say where each endpoint's events are, by its URL. An endpoint that is not listed is "
+        "asked.",
     )
 
     @field_validator("enabled")
