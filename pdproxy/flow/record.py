@@ -36,6 +36,8 @@ class AttemptRecord(Struct, gc=False):
     expected_cached_tokens: int = 0
     cached_tokens: int | None = None
     """The cache hit that the engine reported for this attempt."""
+    tier_hits: tuple[int, int] | None = None
+    """How much of that hit was loaded from host memory and from a store, if the engine says."""
     prefilled_at: float | None = None
     first_token_at: float | None = None
     ended_at: float | None = None

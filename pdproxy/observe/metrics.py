@@ -44,6 +44,9 @@ class Metrics(Collector):
         self.anomalies = counter("anomalies", "Handshakes that went other than planned.", _KIND)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.", _MODEL)
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in a cache.", _MODEL)
+        self.loaded_tokens = counter(
+            "loaded_tokens", "Cached tokens that were not on the GPU.", ("pool", "tier")
+        )
         self.output_tokens = counter("output_tokens", "Output tokens.", _MODEL)
         self.predicted = counter("predicted_tokens", "Prompt or cached tokens that routing expected.", _KIND)
         self.reported = counter("reported_tokens", "What the engines reported for those requests.", _KIND)
@@ -109,6 +112,10 @@ class Metrics(Collector):
             self.prompt_tokens.add(model, prompt or 0)
             self.cached_tokens.add(model, cached or 0)
             self.output_tokens.add(model, output or 0)
+        for attempt in record.attempts:
+            if attempt.tier_hits:
+                self.loaded_tokens.add((record.pool, "host"), attempt.tier_hits[0])
+                self.loaded_tokens.add((record.pool, "store"), attempt.tier_hits[1])
         if prompt and record.prompt is not None and (cached is not None or not record.usage_is_estimate):
             self._compare((record.pool, "prompt"), record.prompt.tokens, prompt)
             # Some engines leave the count out when it is 0.

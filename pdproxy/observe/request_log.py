@@ -1,6 +1,8 @@
 """The log line of each request."""
 
 from datetime import UTC, datetime
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from pdproxy.flow.record import AccessRecord, AttemptRecord
@@ -11,6 +13,7 @@ _ONLY_IF_SET = (
     *("tenant", "key_id", "session_tag", "slices", "retries", "resumes", "not_resumed", "anomalies"),
     *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region"),
 )
+_optional_values = attrgetter(*_ONLY_IF_SET)
 _ATTEMPT_FIELDS = ("prefill", "decode", "region", "mode", "placement", "failed_endpoint", "engine_status")
 
 
@@ -44,9 +47,8 @@ def log_request(record: AccessRecord) -> None:
         "ttft_ms": None if ttft_s is None else int(ttft_s * 1000),
         "duration_ms": int((record.ended_at - record.arrived_at) * 1000),
     }
-    for name in _ONLY_IF_SET:
-        if value := getattr(record, name):
-            line[name] = value
+    optional = _optional_values(record)
+    line.update(compress(zip(_ONLY_IF_SET, optional, strict=True), optional))
     if attempts:
         line["phases_ms"] = _phases_ms(attempts[-1], record)
         if len(attempts) > 1 or record.outcome != "ok":  # Otherwise the line has said all of it.

@@ -1,5 +1,6 @@
 """The figures that replicas add up, and the headline that is made from them."""
 
+import asyncio
 import random
 import time
 from types import SimpleNamespace
@@ -98,3 +99,24 @@ async def test_the_headline_is_red_when_every_prefill_is_down_though_decode_stil
     seen = await once(replica, "/admin/activity", lambda seen: seen["headline"]["level"] != "good")
     assert seen["headline"] == {"level": "bad", "text": "No prefill endpoint is up"}
     assert (await replica.chat()).mode == "fallback"
+
+
+async def test_a_conversation_that_waits_for_cache_room_shows_on_every_replica(site, shared):
+    settings = {"cache_tokens": 12_000, "ttft_target": 1}
+    engine = await site.engine("whole")
+    endpoint = {"url": engine.url, "tokens_per_s": 1000}
+    first, second = [await site.replica(unsplit=[endpoint], **settings, **shared) for _ in range(2)]
+    for turn in range(40):
+        await second.call("POST", CHAT, chat("live " * 8000 + "more " * turn), {"x-session-id": "live"})
+    router = next(iter(second.app.pools.flows.values())).dispatcher.router
+    router.learning.reuse.gap_s = 600  # As if its turns were minutes apart, so that it stays live.
+    waiting = asyncio.ensure_future(second.call("POST", CHAT, chat("cold " * 8000), {"x-request-id": "cold"}))
+    await once(first, "/admin/activity", lambda seen: seen["headline"]["text"] == "Conversations are waiting")
+    (pool,) = (await read(first, "/admin/state"))["pools"]
+    assert (pool["routing"]["waiting_conversations"], pool["queued_requests"]) == (1, 1)
+    assert pool["saturation"]["unsplit"] > 1.5
+    assert b'pdproxy_waiting_conversations{pool="default"} 1.0' in (await first.admin("GET", "/metrics")).raw
+    assert (
+        b'pdproxy_conversations_held_total{pool="default"} 1.0' in (await second.admin("GET", "/metrics")).raw
+    )
+    waiting.cancel()

@@ -66,6 +66,14 @@ async def test_tokens_are_counted_and_set_against_the_predictions():
         assert await rig.metric("pdproxy_reported_tokens_total", kind="prompt") == cold.usage.prompt * 2
 
 
+async def test_hits_that_sglang_loaded_from_host_memory_are_counted():
+    async with Rig("sglang", sim={"kv_tokens": 32, "host_kv_tokens": 10_000}) as rig:
+        for _ in range(2):
+            await rig.post(CHAT, chat())
+        cached = (await rig.report()).usage.cached
+        assert await rig.metric("pdproxy_loaded_tokens_total", tier="host") == cached - 32 > 0
+
+
 async def test_fallbacks_and_refusals_have_their_reasons():
     async with Rig() as rig:
         rig.prefill.inject("null_params")

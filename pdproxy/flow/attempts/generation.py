@@ -70,6 +70,8 @@ class GenerationAttempt(EngineAttempt):
         context, record, meter = self.context, self.record, self.context.meter
         self._prefill_usage = usage
         record.prefilled_at, record.cached_tokens = monotonic(), usage.cached
+        if prefill.facts.offloads:
+            record.tier_hits = self.pool.handshake.tier_hits(answer)
         meter.add_prefill(usage)
         if self.dispatcher.events is not None and usage.prompt:
             # SGLang's Messages leaves out a count of 0.
