@@ -3,8 +3,8 @@
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
+from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
-from pdproxy.fleet.repeat import repeat
 from pdproxy.regions.router import RegionRouter
 from pdproxy.settings import Settings
 from pdproxy.stored import in_region, routes

@@ -3,13 +3,13 @@
 import fcntl
 import os
 import stat
-import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import structlog
+
+from pdproxy.common.line_queue import LineQueue
 
 FLUSH_EVERY_S = 0.1
 MAX_WAITING_BYTES = 64 * 1024**2
@@ -19,7 +19,7 @@ _CLOSE_TIMEOUT_S = 5.0
 log = structlog.get_logger()
 
 
-class Journal:
+class Journal(LineQueue):
     """Lines wait in memory while the disk fails. `on_dropped` gets each one that will never be written."""
 
     def __init__(self, path: Path, on_dropped: Callable[[bytes], None]) -> None:
@@ -28,16 +28,9 @@ class Journal:
         self.dropped_lines = 0
         self._path = path.expanduser().absolute()
         self._on_dropped = on_dropped
-        self._lines: deque[bytes] = deque()
         self._added_bytes = self._written_bytes = 0  # Each has one thread that changes it.
-        self._closing = threading.Event()
         os.close(self._open())
-        self._thread = threading.Thread(target=self._run, name=f"journal {path.name}", daemon=True)
-        self._thread.start()
-
-    @property
-    def waiting_lines(self) -> int:
-        return len(self._lines)
+        super().__init__(f"journal {path.name}", FLUSH_EVERY_S)
 
     def append(self, line: bytes) -> None:
         """The line includes its newline."""
@@ -50,27 +43,21 @@ class Journal:
 
     def close(self) -> None:
         """Blocks until the lines are on disk, or it is clear that they will not be."""
-        self._closing.set()
-        self._thread.join(_CLOSE_TIMEOUT_S)
+        self._stop(_CLOSE_TIMEOUT_S)
         for line in self._lines.copy():
             self._on_dropped(line)
 
-    def _run(self) -> None:
-        closing = False
-        while not closing:
-            closing = self._closing.wait(FLUSH_EVERY_S)
-            if not self._lines:
-                continue
-            try:
-                self._flush()
-            except OSError as error:
-                if not self.failing:
-                    log.error("journal_failing", file=str(self._path), cause=error.strerror)
-                self.failing = True
-            else:
-                if self.failing:
-                    log.info("journal_caught_up", file=str(self._path))
-                self.failing = False
+    def _flush(self) -> None:
+        try:
+            self._append_waiting()
+        except OSError as error:
+            if not self.failing:
+                log.error("journal_failing", file=str(self._path), cause=error.strerror)
+            self.failing = True
+        else:
+            if self.failing:
+                log.info("journal_caught_up", file=str(self._path))
+            self.failing = False
 
     def _open(self) -> int:
         file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o640)
@@ -79,7 +66,7 @@ class Journal:
             raise OSError(0, "It is not a regular file")
         return file
 
-    def _flush(self) -> None:
+    def _append_waiting(self) -> None:
         """The file is opened anew each time, so that renaming it is all that rotation takes."""
         file = self._open()
         try:

@@ -1,11 +1,10 @@
 """The running totals behind `/admin/usage`: this process's in memory, and everybody's in Redis.
 
-Each process stores its own sums whole and never an increment, so a write can be repeated at will.
+Each process writes its own totals, never an increment, so a write can safely be repeated.
 """
 
 import asyncio
 from collections import defaultdict
-from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from time import monotonic
 
@@ -14,8 +13,7 @@ import structlog
 
 from pdproxy.billing.records import Record
 from pdproxy.billing.totals import Heading, Sums, heading_of
-from pdproxy.common.tasks import Tasks
-from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
 FLUSH_EVERY_S = 1.0
@@ -42,17 +40,24 @@ def today() -> date:
     return datetime.now(UTC).date()
 
 
+def _log_change(error: Exception | None) -> None:
+    if error is None:
+        log.info("usage_totals_caught_up")
+    else:
+        log.warning("usage_totals_behind", cause=type(error).__name__)
+
+
 class RunningTotals:
     def __init__(self, writer: str, ledgers: Ledgers, keep_days: int) -> None:
         """`writer` is unique to this process."""
-        self.failing = False
         self.keep_days = keep_days
         self._writer = writer
         self._ledgers = ledgers
         self._own: defaultdict[Heading, Sums] = defaultdict(Sums)
         self._unsent: set[Heading] = set()
-        self._closing = asyncio.Event()
-        self._task = Tasks().keep_running(self._run, "usage totals")
+        self._rewrite_at, self._outages = monotonic() + REWRITE_EVERY_S, ledgers.counters.errors
+        self._loop = SideLoop("usage totals", self._sync, on_change=_log_change)
+        self._loop.start(FLUSH_EVERY_S)
 
     def count(self, record: Record) -> None:
         heading = heading_of(record)
@@ -60,7 +65,7 @@ class RunningTotals:
         self._unsent.add(heading)
 
     async def read(self, first: date, last: date) -> list[tuple[Heading, Sums]]:
-        """Raises one of REDIS_ERRORS rather than give a part for the whole."""
+        """Raises one of REDIS_ERRORS if Redis is down, since this process knows only part of the totals."""
         first, last = max(first, today() - timedelta(self.keep_days)), min(last, today() + timedelta(1))
         days = [str(first + timedelta(count)) for count in range((last - first).days + 1)]
         parts: dict[tuple[str, Heading], Sums] = {}
@@ -73,47 +78,37 @@ class RunningTotals:
         return [(heading, sums) for (_, heading), sums in parts.items()]
 
     async def close(self) -> None:
-        self._closing.set()
-        await self._task
+        await self._loop.close()
+        await self._loop.exchange()
 
-    async def _run(self) -> None:
-        rewrite_at, closing = monotonic() + REWRITE_EVERY_S, False
+    async def _sync(self) -> None:
+        # An outage between two flushes fails neither of them, but the ledger notices it.
         outages = self._ledgers.counters.errors
-        while not closing:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(FLUSH_EVERY_S):
-                    closing = await self._closing.wait()
-            # An outage between two flushes fails neither of them, but the ledger notices it.
-            if monotonic() > rewrite_at or self.failing or outages != self._ledgers.counters.errors:
-                rewrite_at, outages = monotonic() + REWRITE_EVERY_S, self._ledgers.counters.errors
-                self._forget_old_days()
-                self._unsent = set(self._own)
-            if self._unsent and self._ledgers.client is not None:
-                await self._flush()
+        if monotonic() > self._rewrite_at or self._loop.failing or outages != self._outages:
+            self._rewrite_at, self._outages = monotonic() + REWRITE_EVERY_S, outages
+            self._forget_old_days()
+            self._unsent = set(self._own)
+        if self._unsent and self._ledgers.client is not None:
+            await self._flush()
 
     def _forget_old_days(self) -> None:
-        safe_in_redis = self._ledgers.client is not None and not self.failing
+        safe_in_redis = self._ledgers.client is not None and not self._loop.failing
         oldest = str(today() - timedelta(2 if safe_in_redis else self.keep_days))
         for heading in [heading for heading in self._own if heading.day < oldest]:
             del self._own[heading]
 
     async def _flush(self) -> None:
         by_day: defaultdict[str, list[Heading]] = defaultdict(list)
-        while self._unsent:
-            heading = self._unsent.pop()
+        sending, self._unsent = self._unsent, set()
+        for heading in sending:
             by_day[heading.day].append(heading)
         try:
             for day, headings in by_day.items():
                 for at in range(0, len(headings), _FIELDS_PER_CALL):
                     await self._store(day, headings[at : at + _FIELDS_PER_CALL])
-        except REDIS_ERRORS as error:
-            if not self.failing:
-                log.warning("usage_totals_behind", cause=type(error).__name__)
-            self.failing = True
-        else:
-            if self.failing:
-                log.info("usage_totals_caught_up")
-            self.failing = False
+        except asyncio.CancelledError:  # `close` sends them.
+            self._unsent |= sending
+            raise
 
     async def _store(self, day: str, headings: list[Heading]) -> None:
         expires_at = datetime.fromisoformat(day).replace(tzinfo=UTC) + timedelta(self.keep_days + 1)

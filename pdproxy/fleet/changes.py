@@ -4,7 +4,6 @@ Every replica holds all of them, and the newer of two changes to one thing wins.
 things while Redis is away, and any replica can restore what Redis has lost.
 """
 
-import asyncio
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -14,9 +13,7 @@ from typing import Any, NamedTuple
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
-from pdproxy.common.tasks import Tasks
-from pdproxy.fleet.repeat import repeat
-from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
 POLL_S = 0.25
@@ -57,16 +54,15 @@ class Changes:
         self._changes: dict[bytes, _Change] = {}
         self._version: bytes | None = None
         self._unsent = False
-        self._turn = asyncio.Lock()
-        self._tasks = Tasks()
+        self._loop = SideLoop("fleet changes", self._trade, timeout_s=_SYNC_TIMEOUT_S)
 
     async def start(self) -> None:
         if self._redis is not None:
             await self.sync()
-            self._tasks.keep_running(lambda: repeat(self.sync, POLL_S), "fleet changes")
+            self._loop.start(POLL_S)
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self._loop.close()
 
     def items(self, kind: str) -> Iterator[tuple[list[str], Any]]:
         """The subjects of one kind that have a value, each with it."""
@@ -92,17 +88,11 @@ class Changes:
 
     async def sync(self) -> bool:
         """Trade changes with Redis. False if it is configured and did not answer."""
-        try:
-            if self._redis is not None:
-                async with asyncio.timeout(_SYNC_TIMEOUT_S), self._turn:
-                    await self._trade()
-        except REDIS_ERRORS:
-            self._unsent = True
-            return False
-        return True
+        return self._redis is None or await self._loop.exchange()
 
     async def _trade(self) -> None:
-        if not self._unsent and await self._redis.hget(self._key, _VERSION) == self._version:
+        in_step = not (self._unsent or self._loop.failing)
+        if in_step and await self._redis.hget(self._key, _VERSION) == self._version:
             return
         self._unsent = False
         stored: dict[bytes, bytes] = await self._redis.hgetall(self._key)

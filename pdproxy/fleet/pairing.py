@@ -1,13 +1,10 @@
 """Which endpoints can hand KV to each other, and which set of them takes a request. No I/O."""
 
-import math
-import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from xxhash import xxh3_64_intdigest
-
+from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.routing.claims import Role
 
@@ -68,19 +65,3 @@ def choose(pairings: list[Pairing], weights: Mapping[str, float], session: str |
     group = rank_by_hash(weighted or {each.group: 1.0 for each in pairings}, session)[0]
     members = {each.name: each for each in pairings if each.group == group}
     return members[rank_by_hash({name: len(each.decodes) for name, each in members.items()}, session, 1)[0]]
-
-
-def rank_by_hash(weights: Mapping[str, float], key: str | None, seed: int = 0) -> list[str]:
-    """Weighted rendezvous hashing: when a name's weight grows, keys move only to that name.
-
-    Replicas and regions must agree on the order, so this is a stored format. No key draws at random.
-    """
-
-    def score(name: str) -> float:
-        if key is None:
-            bits = random.getrandbits(52)
-        else:
-            bits = xxh3_64_intdigest(f"{key}\n{name}".encode(errors="surrogatepass"), seed) >> 12
-        return -math.log((bits + 0.5) / 2**52) / weights[name] if weights[name] else math.inf
-
-    return sorted(weights, key=score)

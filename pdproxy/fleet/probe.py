@@ -1,6 +1,7 @@
 """A server's health checks, and the reading of its models, facts and counters. Nothing here generates."""
 
 import asyncio
+import itertools
 import ssl
 import time
 from collections.abc import Callable, Mapping
@@ -17,17 +18,16 @@ from pdproxy.apis.usage import count
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Facts, Handshake
 from pdproxy.engines.vitals import Vitals, read_vitals
+from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
-from pdproxy.upstream.origin import IDLE_S
 
 _CHECKS_BETWEEN_READINGS = 5
 _QUICK_CHECK_S = 0.5
-_MAX_BYTES = 16 * 1024 * 1024
 _NO_SUCH_ROUTE = (404, 405)
-_UNREADABLE = (aiohttp.ClientError, TimeoutError, *SHAPE_ERRORS)
+_UNREADABLE = (*FETCH_ERRORS, *SHAPE_ERRORS)
 
 log = structlog.get_logger()
 
@@ -74,6 +74,7 @@ class Prober:
         self._settings = settings
         self._access = access
         self._on_checked = on_checked
+        self._rounds = itertools.count()
         self._health_paths = list(handshake.health_paths)
         self._vitals_paths = list(handshake.vitals_paths)
         self._was_refused = self._facts_settled = self._reader_failed = False
@@ -122,19 +123,15 @@ class Prober:
     # Health checks
 
     async def _run(self) -> None:
-        rounds = 0
-        while True:
-            await self._access.take_turn()
-            await self._check(read=rounds % _CHECKS_BETWEEN_READINGS == 0)
-            self.server.origin.close_idle(IDLE_S)
-            rounds += 1
-            await asyncio.sleep(self._settings.probe_interval_s)
+        await keep_checking(self.server.origin, self._check, self._settings.probe_interval_s)
 
-    async def _check(self, *, read: bool) -> None:
+    async def _check(self, was_heard: Callable[[], bool]) -> None:
+        await self._access.take_turn()
+        read = next(self._rounds) % _CHECKS_BETWEEN_READINGS == 0
         server = self.server
-        reads, facts, models = server.origin.reads(), server.facts, server.models.keys()
+        facts, models = server.facts, server.models.keys()
         signal, problem = await self._ask_health(self._settings.probe_timeout_s)
-        if signal is Signal.TIMED_OUT and (server.origin.reads() != reads or await self._answers()):
+        if signal is Signal.TIMED_OUT and (was_heard() or await self._answers()):
             signal = Signal.OK  # A busy engine can be slow to answer its health route.
         read = read or server.health.state is not State.UP
         if signal is Signal.OK and read and (unusable := await self._read_about()):
@@ -172,12 +169,8 @@ class Prober:
         path = self._health_paths[0]
         try:
             status, _ = await self.get(path, timeout_s)
-        except TimeoutError:
-            return Signal.TIMED_OUT, f"{path} timed out"
-        except aiohttp.ClientConnectorError as error:
-            return Signal.REFUSED, f"cannot connect: {error.os_error}"
-        except aiohttp.ClientError as error:
-            return Signal.FAILED, f"{path} failed: {type(error).__name__}"
+        except FETCH_ERRORS as error:
+            return diagnose(error, path)
         if status in _NO_SUCH_ROUTE and path != self._health_paths[-1]:
             self._health_paths = [each for each in self._health_paths if each != path]
             return await self._ask_health(timeout_s)
@@ -246,15 +239,8 @@ class Prober:
         return facts
 
     async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:
-        session, tls = self._access.session, self._access.tls
-        async with (
-            asyncio.timeout(timeout_s),
-            session.get(url, headers=headers, ssl=tls or True, allow_redirects=False) as response,
-        ):
-            body = bytearray()
-            while len(body) < _MAX_BYTES and (chunk := await response.content.readany()):
-                body += chunk
-            return response.status, bytes(body)
+        status, body, _ = await fetch(self._access.session, url, headers, self._access.tls, timeout_s)
+        return status, body
 
 
 def _complaint(path: str, status: int) -> str:

@@ -4,8 +4,8 @@ import math
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
+from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.fleet.catalogue import Models
-from pdproxy.fleet.pairing import rank_by_hash
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.pool_flow import Flow

@@ -3,9 +3,7 @@
 import logging
 import select
 import sys
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, MutableMapping
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -14,13 +12,15 @@ from typing import Any, BinaryIO
 import orjson
 import structlog
 
+from pdproxy.common.line_queue import LineQueue
+
 _MAX_WAITING_LINES = 50_000
 _FLUSH_EVERY_S = 0.05
 
 log = structlog.get_logger()
 
 
-class LineWriter:
+class LineWriter(LineQueue):
     """Writes lines in batches from a thread of its own, and counts those that it cannot write."""
 
     def __init__(self, file: BinaryIO, *, shared: bool = False) -> None:
@@ -28,10 +28,7 @@ class LineWriter:
         self._batch_bytes = select.PIPE_BUF if shared else sys.maxsize  # A pipe keeps this much together.
         self._no_room = self._unwritten = 0  # Each thread updates only one of these.
         self._file = file
-        self._lines: deque[bytes] = deque()
-        self._closing = False
-        self._thread = threading.Thread(target=self._run, name="log", daemon=True)
-        self._thread.start()
+        super().__init__("log", _FLUSH_EVERY_S)
 
     @property
     def dropped(self) -> int:
@@ -46,22 +43,19 @@ class LineWriter:
     debug = info = warning = error = critical = write  # structlog calls these.
 
     def close(self) -> None:
-        self._closing = True
-        self._thread.join(2)
+        self._stop(timeout_s=2)
 
-    def _run(self) -> None:
-        while not self._closing or self._lines:
-            batch = bytearray()
-            for _ in range(len(self._lines)):
-                line = self._lines.popleft()
-                if batch and len(batch) + len(line) >= self._batch_bytes:
-                    self._flush(bytes(batch))
-                    batch.clear()
-                batch += line + b"\n"
-            self._flush(bytes(batch))
-            time.sleep(_FLUSH_EVERY_S)
+    def _flush(self) -> None:
+        batch = bytearray()
+        for _ in range(len(self._lines)):
+            line = self._lines.popleft()
+            if batch and len(batch) + len(line) >= self._batch_bytes:
+                self._write_batch(bytes(batch))
+                batch.clear()
+            batch += line + b"\n"
+        self._write_batch(bytes(batch))
 
-    def _flush(self, lines: bytes) -> None:
+    def _write_batch(self, lines: bytes) -> None:
         rest = memoryview(lines)
         try:
             while rest:

@@ -1,6 +1,5 @@
 """Another region: whether it is up, what it serves, and the way to it."""
 
-import asyncio
 import ssl
 from collections.abc import Callable
 from time import monotonic
@@ -11,14 +10,14 @@ import msgspec
 import structlog
 
 from pdproxy.fleet.catalogue import Models
+from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
 from pdproxy.fleet.health import Health, Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.regions.spilled import OVERLAP_S, SpilledSessions
 from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer
-from pdproxy.upstream.origin import IDLE_S, Origin
+from pdproxy.upstream.origin import Origin
 
 STATUS_PATH = "/pdproxy/v1/region"
-_MAX_STATUS_BYTES = 16 * 1024 * 1024
 
 log = structlog.get_logger()
 
@@ -67,17 +66,19 @@ class Peer:
 
     async def watch(self, session: aiohttp.ClientSession, spilled: SpilledSessions) -> None:
         told_at = -1e9
-        while True:
-            began, reads = monotonic(), self.origin.reads()
+
+        async def check(was_heard: Callable[[], bool]) -> None:
+            nonlocal told_at
+            began = monotonic()
             signal, problem = await self._ask(session, began - told_at + OVERLAP_S)
             if signal is Signal.OK:
-                # Dated from the question, so that a slow answer cannot make an old visit beat a new one.
+                # Ages count from the question, so that a slow answer cannot make an old spill beat a new one.
                 spilled.learn(self.name, self.status.guests, told_at := began)
-            elif signal is Signal.TIMED_OUT and self.origin.reads() != reads:
-                signal = Signal.OK  # Busy is not dead.
+            elif signal is Signal.TIMED_OUT and was_heard():
+                signal = Signal.OK
             self._record(signal, problem)
-            self.origin.close_idle(IDLE_S)
-            await asyncio.sleep(self._settings.probe_interval_s)
+
+        await keep_checking(self.origin, check, self._settings.probe_interval_s)
 
     def _record(self, signal: Signal, problem: str | None) -> None:
         before = self.health.state
@@ -91,25 +92,17 @@ class Peer:
 
     async def _ask(self, session: aiohttp.ClientSession, within_s: float) -> tuple[Signal, str | None]:
         headers = self.signer.headers(PeerToken(self.signer.region, self.name, path=STATUS_PATH))
-        url, body = f"{self.url}{STATUS_PATH}?within_s={within_s:.1f}", bytearray()
+        url = f"{self.url}{STATUS_PATH}?within_s={within_s:.1f}"
         try:
-            async with (
-                asyncio.timeout(self._settings.probe_timeout_s),
-                session.get(url, headers=headers, ssl=self._tls or True, allow_redirects=False) as response,
-            ):
-                while len(body) < _MAX_STATUS_BYTES and (chunk := await response.content.readany()):
-                    body += chunk
-            if response.status != 200:
-                problem = f"it answered {response.status}: {body[:300].decode(errors='replace')}"
-                return (Signal.REFUSED if response.status < 500 else Signal.FAILED), problem
-            signature = response.headers.get(SIGNATURE, "")
-            if not self.signer.is_signed(signature, "status", headers[SIGNATURE], bytes(body)):
+            status, body, answered = await fetch(
+                session, url, headers, self._tls, self._settings.probe_timeout_s
+            )
+            if status != 200:
+                problem = f"it answered {status}: {body[:300].decode(errors='replace')}"
+                return (Signal.REFUSED if status < 500 else Signal.FAILED), problem
+            if not self.signer.is_signed(answered.get(SIGNATURE, ""), "status", headers[SIGNATURE], body):
                 return Signal.REFUSED, "its answer is not signed with one of region_keys"
             self.status = msgspec.json.decode(body, type=Status)
-        except TimeoutError:
-            return Signal.TIMED_OUT, "it did not answer in time"
-        except aiohttp.ClientConnectorError as error:
-            return Signal.REFUSED, f"cannot connect: {error.os_error}"
-        except (aiohttp.ClientError, msgspec.DecodeError) as error:
-            return Signal.FAILED, f"asking it failed: {type(error).__name__}"
+        except (*FETCH_ERRORS, msgspec.DecodeError) as error:
+            return diagnose(error, STATUS_PATH)
         return Signal.OK, None

@@ -13,11 +13,10 @@ import aiohttp
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.meter import ExpectedHit
+from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.common.tls import client_context
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
-from pdproxy.fleet.pairing import rank_by_hash
-from pdproxy.fleet.repeat import repeat
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
@@ -56,12 +55,13 @@ class RegionRouter:
         }
 
     async def watch(self, session: aiohttp.ClientSession) -> None:
+        self.spilled.start_sharing(self._interval_s / 4)
         try:
             async with asyncio.TaskGroup() as group:
                 for name, peer in self.peers.items():
                     group.create_task(peer.watch(session, self.spilled), name=f"region {name}")
-                await repeat(self.spilled.share, self._interval_s / 4)
         finally:
+            await self.spilled.stop_sharing()
             for peer in self.peers.values():
                 peer.origin.close_idle()
 

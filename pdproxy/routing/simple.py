@@ -1,11 +1,9 @@
 """The simple policies: round robin, least tokens and session hash."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
-from xxhash import xxh3_64_intdigest
-
+from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.settings import Policy
@@ -28,8 +26,9 @@ class Simple:
             tokens = job.prompt.tokens
             return sorted(rotated, key=lambda e: (e.load.tokens + tokens) / e.weight), Reason.LOAD
         if self.policy == "session_hash" and job.session is not None:
-            session = job.session.encode(errors="surrogatepass")
-            return [max(endpoints, key=lambda each: _affinity(session, each))], Reason.HASH
+            weights = {each.name: each.weight for each in endpoints}
+            name = rank_by_hash(weights, job.session, separator="")[0]
+            return [each for each in endpoints if each.name == name], Reason.HASH
         return [self._in_turn(endpoints)], Reason.ROUND_ROBIN
 
     def _in_turn(self, endpoints: Sequence[Endpoint]) -> Endpoint:
@@ -37,9 +36,3 @@ class Simple:
         chosen = max(endpoints, key=lambda each: self._credit[each.name])
         self._credit[chosen.name] -= sum(each.weight for each in endpoints)
         return chosen
-
-
-def _affinity(session: bytes, endpoint: Endpoint) -> float:
-    """Rendezvous hashing: when an endpoint leaves, only its own sessions move."""
-    draw = ((xxh3_64_intdigest(session + endpoint.name.encode()) >> 12) + 0.5) / 2**52
-    return math.log(draw) / endpoint.weight

@@ -15,8 +15,7 @@ from time import monotonic
 import orjson
 import structlog
 
-from pdproxy.common.tasks import Tasks
-from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.rates import WINDOW_S, Bucket, Rates
 
@@ -60,7 +59,7 @@ log = structlog.get_logger()
 
 class SharedRates:
     def __init__(self, rates: Rates, ledgers: Ledgers) -> None:
-        self.failing = False
+        self._poll_at = 0.0
         self._rates = rates
         self._ledgers = ledgers
         self._unsent_s: defaultdict[str, float] = defaultdict(float)
@@ -73,12 +72,16 @@ class SharedRates:
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closing = False
         rates.on_spend = self._note
-        self._tasks = Tasks()
-        self._tasks.keep_running(self._run, "rates")
+        self._loop = SideLoop("rates", self._sync, on_change=self._log_change)
+        self._loop.start(self._pause)
+
+    @property
+    def failing(self) -> bool:
+        return self._loop.failing
 
     async def close(self) -> None:
         self._closing = True
-        await self._tasks.close()
+        await self._loop.close()
         self._exchanged.set()
 
     async def catch_up(self, buckets: Sequence[Bucket]) -> None:
@@ -101,25 +104,22 @@ class SharedRates:
         self._unsent_s[bucket] += seconds
         self._due.set()
 
-    async def _run(self) -> None:
-        poll_at = 0.0
-        while not self._closing:  # redis-py can swallow a cancellation.
-            if polling := monotonic() >= poll_at:
-                poll_at = monotonic() + _POLL_S
-            try:
-                if self.failing or not await self._exchange(everything=polling):
-                    await self._exchange(everything=True, restoring=True)
-            except REDIS_ERRORS as error:
-                self._set_failing(error)
-            else:
-                self._set_failing(None)
-            finally:
-                self._sent_s = {}
-                self._awaited.clear()
-                self._exchanged.set()
-                self._exchanged.clear()
-            await _wait(self._awaited, _POLL_S if self.failing else _GAP_S)
-            await _wait(self._due, poll_at - monotonic())
+    async def _sync(self) -> None:
+        if polling := monotonic() >= self._poll_at:
+            self._poll_at = monotonic() + _POLL_S
+        try:
+            if self.failing or not await self._exchange(everything=polling):
+                await self._exchange(everything=True, restoring=True)
+        finally:
+            self._sent_s = {}
+            self._awaited.clear()
+            self._exchanged.set()
+            self._exchanged.clear()
+
+    async def _pause(self) -> None:
+        self._rates.weight = self._ledgers.replicas if self.failing else 1
+        await _wait(self._awaited, _POLL_S if self.failing else _GAP_S)
+        await _wait(self._due, self._poll_at - monotonic())
 
     async def _exchange(self, *, everything: bool, restoring: bool = False) -> bool:
         """Send the spending, and take the fleet's debts. False, without taking them, if Redis was emptied.
@@ -144,13 +144,11 @@ class SharedRates:
         self._rates.adopt(debts_s, self._unsent_s, monotonic())
         return True
 
-    def _set_failing(self, error: Exception | None) -> None:
-        if error is not None and not self.failing:
-            log.warning("rates_not_shared", cause=type(error).__name__, replicas=self._ledgers.replicas)
-        elif error is None and self.failing:
+    def _log_change(self, error: Exception | None) -> None:
+        if error is None:
             log.info("rates_shared_again")
-        self.failing = error is not None
-        self._rates.weight = self._ledgers.replicas if self.failing else 1
+        else:
+            log.warning("rates_not_shared", cause=type(error).__name__, replicas=self._ledgers.replicas)
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

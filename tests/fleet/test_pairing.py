@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pdproxy.fleet.pairing import rank_by_hash
+from pdproxy.common.rendezvous import rank_by_hash
 from tests.support.rig import until
 
 LONG = "The orchard was planted before the war. " * 60

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from pdproxy.fleet.pairing import rank_by_hash
+from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.tokens import HEADER, PeerToken, Signer
 from pdsim.engine import expected_text

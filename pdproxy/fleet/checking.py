@@ -1,0 +1,64 @@
+"""What the health checks of engines and of other regions have in common."""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+import aiohttp
+
+from pdproxy.common.repeat import repeat
+from pdproxy.fleet.health import Signal
+from pdproxy.upstream.origin import IDLE_S, Origin
+
+FETCH_ERRORS = (aiohttp.ClientError, TimeoutError)
+_MAX_BYTES = 16 * 1024 * 1024
+
+
+class Fetched(NamedTuple):
+    status: int
+    body: bytes
+    headers: Mapping[str, str]
+
+
+async def keep_checking(
+    origin: Origin, check: Callable[[Callable[[], bool]], Awaitable[None]], interval_s: float
+) -> None:
+    """`check` is given a way to ask whether the server has sent anything to a request since the check began.
+
+    A server that has is only busy, even if the check itself timed out.
+    """
+
+    async def check_once() -> None:
+        reads = origin.reads()
+        await check(lambda: origin.reads() != reads)
+        origin.close_idle(IDLE_S)
+
+    await repeat(check_once, interval_s)
+
+
+async def fetch(
+    session: aiohttp.ClientSession,
+    url: str,
+    headers: Mapping[str, str],
+    tls: ssl.SSLContext | None,
+    timeout_s: float,
+) -> Fetched:
+    """A GET, bounded in time and size. Raises one of FETCH_ERRORS."""
+    async with (
+        asyncio.timeout(timeout_s),
+        session.get(url, headers=headers, ssl=tls or True, allow_redirects=False) as response,
+    ):
+        body = bytearray()
+        while len(body) < _MAX_BYTES and (chunk := await response.content.readany()):
+            body += chunk
+        return Fetched(response.status, bytes(body), response.headers)
+
+
+def diagnose(error: Exception, path: str) -> tuple[Signal, str]:
+    """What a failed GET of `path` says about the server's health, and the words for an operator."""
+    if isinstance(error, TimeoutError):
+        return Signal.TIMED_OUT, f"{path} timed out"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return Signal.REFUSED, f"cannot connect: {error.os_error}"
+    return Signal.FAILED, f"{path} failed: {type(error).__name__}"
