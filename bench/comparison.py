@@ -16,6 +16,7 @@ from pdsim.model.study import Result
 from pdsim.workloads import Workload
 
 SEEDS = (1, 2, 3)
+_NEED_SESSIONS = ("session-hash", "sticky", "dynamo-affinity")
 Figures = dict[str, float]
 
 
@@ -93,12 +94,15 @@ class Comparison:
         )
 
     @cached_property
+    def ranking(self) -> list[Entrant]:
+        return self.ranked(self.entrants, self.start)
+
+    @cached_property
     def best_rival(self) -> tuple[Entrant, Result]:
-        """The highest goodput among the three rivals that do best near it."""
-        leader = self.ranked(self.entrants, self.start)[0]
-        near = self.search(leader, self.start).goodput or self.start
+        """The higher goodput of the two rivals that do best near it."""
+        near = self.search(self.ranking[0], self.start).goodput or self.start
         near = self.start if abs(near / self.start - 1) < 0.15 else near
-        found = {each: self.search(each, near) for each in self.ranked(self.entrants, near)[:3]}
+        found = {each: self.search(each, near) for each in self.ranked(self.ranking[:4], near)[:2]}
         return max(found.items(), key=lambda pair: pair[1].goodput)
 
     @property
@@ -110,7 +114,8 @@ class Comparison:
         return self.search(OURS, 1.15 * self.rival_goodput)
 
     def best_rival_at(self, load: float, seeds=None, **changes) -> tuple[Entrant, Figures]:
-        """The rival with the most requests in target at this load, which need not have the best goodput."""
-        leaders = self.ranked(self.entrants, load, **changes)[:2]
-        found = {each: self.at(each, load, seeds, **changes) for each in leaders}
-        return max(found.items(), key=lambda pair: pair[1]["attainment"])
+        """Of the leading rivals, the one with the most requests in target at this load and with one seed."""
+        sessions = changes.get("sessions", True) and self.workload.closed
+        able = [each for each in self.ranking if sessions or each.policy not in _NEED_SESSIONS]
+        best = self.ranked(list(dict.fromkeys([self.best_rival[0], *able[:3]])), load, **changes)[0]
+        return best, self.at(best, load, seeds, **changes)

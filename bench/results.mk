@@ -4,3 +4,9 @@
 results: $(READY)
 	$(BIN)/python -m bench.results $(or $(TRACES),$(error set TRACES to the folder with the traces)) \
 		$(or $(RUNS),.venv/runs.jsonl) --plots docs/results $(ARGS)
+
+.PHONY: check-autoscaling
+
+# make check-autoscaling TRACE=coding-agents.jsonl
+check-autoscaling: $(READY)
+	$(BIN)/python -m bench.autoscaling $(or $(TRACE),agents) $(ARGS)

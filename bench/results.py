@@ -108,7 +108,7 @@ def goodput(bench: Bench) -> None:
     if bench.args.plots and not bench.args.rivals_only:
         case = bench.agents_on("`wide-ep`")
         load, results = case.rounded(case.rival_goodput), [case.ours]
-        results += [case.search(each, case.start) for each in case.ranked(case.entrants, case.start)[:3]]
+        results += [case.search(each, case.start) for each in case.ranking[:2]]
         for result in results:
             result.by_load[load] = case.at(Entrant(result.policy), load)
             result.ttfts_s = sorted(

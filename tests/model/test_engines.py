@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from pdproxy.routing.claims import Role
+from pdsim.model.autoscaler import Autoscaler, Behavior
 from pdsim.model.cache import PrefixCache
 from pdsim.model.fleets import FLEETS
 from pdsim.model.runs import Runs
@@ -151,3 +153,14 @@ def test_a_finished_run_is_read_back_unless_an_input_differs(tmp_path):
     assert Runs(path).get(BUILT_IN["uniform"], 2, "smg", fleet, 1) == first
     assert Runs(path).get(BUILT_IN["uniform"], 2, "smg", replace(fleet, page_tokens=64), 1) != first
     assert len(path.read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(("start", "first_step"), [(1, 2), (12, 11)])
+def test_the_autoscaler_reaches_a_size_that_serves_the_load_in_limited_steps(start, first_step):
+    scenario = Scenario(Scenario().prefills[:1] * start, batch_tokens=8192, duration_s=500, warm_up_share=0.7)
+    simulation = Simulation("pdproxy", scenario, 1)
+    quick = Behavior(0.1, 0.3, 45, 15, 100, 90, 60, 60, most=12, startup_s=30)
+    scaler = Autoscaler(simulation, Role.PREFILL, quick)
+    assert simulation.play(BUILT_IN["uniform"], 2).summary()["attainment"] > 0.95
+    assert scaler.sizes[1][1] == first_step
+    assert 2 <= len(simulation.prefills) <= 8
