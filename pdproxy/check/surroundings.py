@@ -1,4 +1,4 @@
-"""What the proxy needs besides its engines: Redis, its files, its extras and its keys."""
+"""Checks what the proxy needs besides its engines: Redis, its files, optional packages and its keys."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Which pairs get a request, and what is asked of the engines before and after it."""
+"""Chooses the pairs that get a trial request, and reads the engines' metrics before and after each."""
 
 import asyncio
 import re
@@ -40,7 +40,11 @@ class Trials:
         await asyncio.gather(*(self._in_turn(*pair) for pair in self._pairs(sound_urls)))
         if self._skipped:
             self._say(
-                warn("pairs", f"{self._skipped} more were not tried.", "Mend the above, and check again.")
+                warn(
+                    "pairs",
+                    f"{self._skipped} more were not tried.",
+                    "Fix the problems above, and check again.",
+                )
             )
 
     def _pairs(self, sound_urls: Collection[str]) -> Iterator[Pair]:

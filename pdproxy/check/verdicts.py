@@ -50,7 +50,7 @@ def _on_error(trial: Trial, pool: Pool) -> Finding | None:
 
 
 def _on_detour(trial: Trial, pool: Pool) -> Finding | None:
-    """It was answered, but not as it should have been."""
+    """The problem with a request that was answered, but not by a KV transfer between the chosen pair."""
     subject, report = _subject(trial), trial.report
     if "prompt_mismatch" in report.anomalies and trial.prefill is not None:
         counts = " and ".join(str(trial.own_usage(each).prompt) for each in (trial.prefill, trial.decode))

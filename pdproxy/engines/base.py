@@ -32,9 +32,9 @@ class Facts:
     ranks: int = 1
     """The data-parallel ranks behind its URL, each with a cache of its own."""
     kv_layout: Mapping[str, str] = field(default_factory=dict)
-    """What must be equal on two endpoints for KV to pass between them, as far as it is known."""
+    """The known properties, such as the page size, that two endpoints must share to exchange KV."""
     slots: int | None = None
-    """How many requests it runs at once, if a request can name its place among them."""
+    """The number of slots, on an engine that runs one request in each, as llama.cpp does."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else its handshake needs."""
     host_capacity_tokens: int | None = None
@@ -60,7 +60,7 @@ class Facts:
 
 
 class Peer(NamedTuple):
-    """An endpoint, as far as a handshake needs to know it."""
+    """What a handshake needs to know about an endpoint."""
 
     host: str
     """An IPv6 address has its brackets."""
@@ -83,7 +83,7 @@ class Request(NamedTuple):
 
     @property
     def number(self) -> int:
-        """The id as an integer: above the ids that engines give out themselves, and well below 2**63."""
+        """The id as an integer. It is above the ids that engines give out themselves, and below 2**63."""
         return 2**40 + int(self.id, 16) % 2**62
 
 
@@ -134,12 +134,12 @@ class Handshake(ABC):
     lease_s: float | None = 30.0
     """How long prefill keeps the KV for decode after it has answered. None if it holds nothing back."""
     pins_ranks = False
-    """Whether the legs go to `Peer.rank`."""
+    """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
     private_fields: frozenset[str] = frozenset()
     """Removed from clients' requests and from answers, like those in `private.py`."""
     paths = OPENAI_AND_ANTHROPIC
     health_paths: tuple[str, ...] = ("/health",)
-    """The first that the engine knows is probed."""
+    """Health checks use the first of these that the engine does not answer with 404."""
     facts_path: str | None = None
     extra_facts_path: str | None = None
     """A second source of facts, which an engine may lack."""
@@ -154,7 +154,7 @@ class Handshake(ABC):
 
     @abstractmethod
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
-        """None if prefill's answer offers no KV. With concurrent legs there is no answer yet."""
+        """None if prefill's answer offers no KV. With concurrent legs, `prefill_answer` is None."""
 
     def whole_leg(self, request: Request, decode: Peer) -> Leg:
         return self.leg(request, decode, request.body)
@@ -245,7 +245,7 @@ class Handshake(ABC):
         return False
 
     def bootstrap_url(self, prefill: Peer) -> str | None:
-        """Where a prefill endpoint has further facts, without which it cannot be used."""
+        """The URL of further facts about a prefill endpoint. It gets no traffic until they are read."""
         return None
 
     def read_bootstrap(self, raw: bytes, facts: Facts) -> Facts:
@@ -290,12 +290,12 @@ def only(body: Body, *fields: str) -> Body:
 
 
 def one_token(api: Api, body: Body) -> Body:
-    """The request cut down to its prefill. A minimum above the limit would be refused."""
+    """The request, unstreamed and for one token. `min_tokens` goes, since it may not exceed the limit."""
     return api.with_limit(unstreamed(body), 1).without(["min_tokens"])
 
 
 def without_thinking_budget(body: Body) -> Body:
-    """A budget may not exceed the limit. This renders the same prompt."""
+    """Drop a thinking budget, which may not exceed the token limit. The prompt renders the same."""
     enabled = body.child("thinking").text("type") == "enabled"
     return body.edited({"thinking": {"type": "adaptive"}}) if enabled else body
 

@@ -20,7 +20,7 @@ class Llamacpp(SlotHandshake):
         return Leg(request.api.path, body.edited({"id_slot": peer.slot}))
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        # The engine's own name for the limit beats the API's.
+        # A client's `n_predict` would override the API's own limit.
         return self.leg(request, prefill, one_token(request.api, request.body).edited({"n_predict": 1}))
 
     def save_leg(self, prefill: Peer, decode: Peer) -> Leg:

@@ -1,4 +1,6 @@
-"""SGLang: both legs go at once and meet in a room on the prefill's bootstrap server."""
+"""SGLang: both legs are sent at once. They name the same room, a random number under which they find each
+other on the prefill's bootstrap server.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +22,6 @@ from pdproxy.engines.base import (
     one_token,
     only,
     unstreamed,
-    without_thinking_budget,
 )
 from pdproxy.engines.tokens import count_messages, given_ids, read_ids
 
@@ -51,7 +52,7 @@ class Sglang(Handshake):
         )
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        # Unstreamed, prefill answers with a truthful status. It stops after one token by itself.
+        # A stream would have status 200 even when it fails. Prefill stops after one token by itself.
         body = unstreamed(_in_room(request, prefill))
         if prefill.facts.offloads and request.api.name in _APIS_WITH_TIER_HITS:
             body = body.edited({"return_cached_tokens_details": True})
@@ -96,27 +97,21 @@ class Sglang(Handshake):
     def can_slice(self, api: Api, body: Body) -> bool:
         if api.name in ("messages", "responses"):
             return turns.has_turns(api, body) and body.get("truncation") != "auto"
+        if api.prompts(body) > 1 or any(map(body.raw, _NOT_IN_THE_IDS)):
+            return False
         # Prompt logprobs make the engine compute the prompt again, whatever its cache holds.
-        wants_prompt_logprobs = body.flag("return_logprob") and body.integer("logprob_start_len") not in (
-            None,
-            -1,
-        )
-        return (
-            api.prompts(body) == 1 and not wants_prompt_logprobs and not any(map(body.raw, _NOT_IN_THE_IDS))
-        )
+        return not body.flag("return_logprob") or body.integer("logprob_start_len") in (None, -1)
 
     def ids_slice_leg(self, request: Request, prefill: Peer, ids: Sequence[int]) -> Leg:
-        # /generate does not read a LoRA adapter from the model's name, as the other routes do.
-        api, field = (
-            (request.api, "input_ids") if request.api.name == "generate" else (_COMPLETIONS, "prompt")
-        )
-        body = only(request.body, *_CACHE_KEY_FIELDS, "priority").edited({field: ids})
-        return self.leg(request._replace(api=api), prefill, api.with_limit(body, 1))
+        body = only(request.body, *_CACHE_KEY_FIELDS, "priority")
+        if request.api.name == "generate":
+            body = body.edited({"input_ids": ids})
+        else:  # Unlike /generate, this route reads a LoRA adapter from the model's name.
+            request, body = request._replace(api=_COMPLETIONS), body.edited({"prompt": ids})
+        return self.leg(request, prefill, request.api.with_limit(body, 1))
 
     def slice_leg(self, request: Request, prefill: Peer, tokens: int, share: float) -> Leg | None:
-        start = turns.first_turns(
-            request.api, without_thinking_budget(one_token(request.api, request.body)), share
-        )
+        start = turns.first_turns(request.api, one_token(request.api, request.body), share)
         return self.leg(request, prefill, start) if start else None
 
     def slices_alone(self, prefill: Peer) -> bool:

@@ -30,6 +30,7 @@ _TRUNCATING_APIS = ("chat", "completions")
 _COMPLETIONS = APIS["/v1/completions"]
 _PROMPT_IDS = "prompt_token_ids"
 _PASS_IDS_FROM_BYTES = 16 * 1024  # A shorter prompt is tokenized in a few milliseconds.
+_MEDIA_MARKS = (b'_url"', b'_embeds"', b'"input_audio"')
 _LIMIT_TOO_HIGH = re.compile(r"max_\w+=\d+ cannot be greater than max_model_len")
 
 
@@ -107,7 +108,9 @@ def for_prefill(request: Request, body: Body) -> Body:
 
 
 def for_decode(request: Request, params: dict[str, Any], prefill_answer: Any) -> Body:
-    if _passes_token_ids(request) and (ids := prefill_answer.get(_PROMPT_IDS)):
+    ids = prefill_answer.get(_PROMPT_IDS)
+    # With media the ids are not the whole prompt, and decode's cache could mix up different images.
+    if ids and _passes_token_ids(request) and not _has_media(request.body.fields["messages"]):
         params = params | {_PROMPT_IDS: ids}
     return request.body.edited({PARAMS: params})
 
@@ -115,11 +118,15 @@ def for_decode(request: Request, params: dict[str, Any], prefill_answer: Any) ->
 def _passes_token_ids(request: Request) -> bool:
     """With prefill's token ids, decode skips tokenizing, which is much of a warm turn's wait.
 
-    Only chat returns them. Decode then has no text of the prompt to return.
+    Only chat returns them. A client that wants the prompt's text back needs decode to render it.
     """
     body = request.body
     is_long = len(body.fields.get("messages", b"")) >= _PASS_IDS_FROM_BYTES
     return is_long and request.api.name == "chat" and not body.flag("return_prompt_text")
+
+
+def _has_media(messages: bytes) -> bool:
+    return any(mark in messages for mark in _MEDIA_MARKS)
 
 
 def unsplit_prefill(request: Request) -> Body:

@@ -1,7 +1,7 @@
 """vLLM with the Mooncake Transfer Engine: the legs share a transfer id, and decode is told whom to ask.
 
-They go in turn, since only prefill's answer shows whether it kept the KV. Decode would wait eight minutes
-for KV that was not kept.
+The legs are sequential, since only prefill's answer shows whether it kept the KV. Decode would wait eight
+minutes for KV that was not kept.
 """
 
 from dataclasses import replace

@@ -1,7 +1,7 @@
 """vLLM with NIXL in push mode: decode tells prefill where to write the KV.
 
-Prefill pairs the legs by their request id. They go in turn, since only the params in prefill's answer let
-decode renew the lease while it waits for room.
+Prefill pairs the legs by their request id. They are sequential, since only the params in prefill's answer
+let decode renew the lease while it waits for room.
 """
 
 from pdproxy.apis.body import Body

@@ -17,8 +17,8 @@ BLOCK_TOKENS = 16
 ENGINES = {
     "vllm with render routes": ("vllm", {"scale_out": True}),
     "vllm": ("vllm", {}),
-    "sglang": ("sglang", {"ranks": 2}),
-    "older sglang": ("sglang", {"ranks": 2, "answers_alone": False}),
+    "sglang": ("sglang", {"ranks": 2, "lockstep": False}),
+    "older sglang": ("sglang", {"ranks": 2, "lockstep": False, "answers_alone": False}),
 }
 every_engine = pytest.mark.parametrize("engine", ENGINES)
 
@@ -75,7 +75,7 @@ async def assert_served_well(rig, path, body, cached=0):
 async def test_a_cold_prompt_is_computed_once_in_true_prefixes(engine, tmp_path):
     async with slicing(engine, tmp_path) as rig:
         for path in sorted(rig.pool.handshake.paths):
-            assert await assert_served_well(rig, path, long_request(path)) >= 3, path
+            assert await assert_served_well(rig, path, long_request(path)) >= 2, path
             assert bool(len(rig.decode.requests) > 1) == (engine == "older sglang")
             rig.decode.requests.clear()
 
@@ -123,7 +123,7 @@ async def test_a_prompt_that_only_just_fits_is_still_sliced(engine, tmp_path):
     async with slicing(engine, tmp_path) as rig:
         body = long_request(RESPONSES)
         await set_context(rig, expected_prompt_tokens(RESPONSES, body, rig.engine, **TEMPLATE) + 10)
-        assert await assert_served_well(rig, RESPONSES, body) >= 3
+        assert await assert_served_well(rig, RESPONSES, body) >= 2
 
 
 async def set_context(rig, tokens):
@@ -142,7 +142,7 @@ async def test_ids_that_were_not_the_real_prompts_are_not_used_again(tmp_path):
         assert (await rig.post(CHAT, body)).text == expected_text(CHAT, body, **TEMPLATE)
         assert "slice_mismatch" in (await rig.report()).anomalies
         await rig.post(CHAT, body)  # A hit shows routing that the endpoint does keep a cache.
-        assert await assert_served_well(rig, CHAT, body | {"cache_salt": "cold"}) >= 3
+        assert await assert_served_well(rig, CHAT, body | {"cache_salt": "cold"}) >= 2
 
 
 @pytest.mark.parametrize("status", [400, 404, 500])

@@ -91,6 +91,9 @@ async def test_decode_gets_the_token_ids_of_a_long_chat_and_the_client_does_not(
             assert not answer.json.get("prompt_token_ids")
             ids = rig.decode.requests[-1].body["kv_transfer_params"].get("prompt_token_ids", [])
             assert len(ids) == counts(CHAT, answer)[0] * passed
+        image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+        await rig.post(CHAT, body | {"messages": [*body["messages"], image]})
+        assert "prompt_token_ids" not in rig.decode.requests[-1].body["kv_transfer_params"]
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm-store", "vllm-push", "vllm-mooncake"])
