@@ -170,3 +170,27 @@ async def test_a_hang_up_ends_the_call_in_progress(path, tmp_path):
         client.cancel()
         await rig.prefill.idle(5)
         assert not rig.decode.requests
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_prefill_that_restarts_between_slices_costs_neither_the_answer_nor_an_honest_bill(
+    engine, tmp_path
+):
+    async with slicing(engine, tmp_path, ranks=1) as rig:
+        rig.prefill.inject("delay", times=2, path=COMPLETIONS)
+        third = rig.prefill.inject("stall", path=COMPLETIONS)
+        body = long_request(CHAT, stream=True, stream_options={"include_usage": True})
+        client = rig.start(CHAT, body)
+        await third.reached.wait()
+        await rig.prefill.restart()
+        answer = await client
+        assert answer.text == expected_text(CHAT, body, dialect=rig.engine, **TEMPLATE)
+        assert counts(CHAT, answer)[1] == 0
+        assert "slice_mismatch" not in (await rig.report()).anomalies
+
+
+async def test_several_samples_of_a_sliced_prompt_are_not_billed_as_cached(tmp_path):
+    async with slicing("sglang", tmp_path, ranks=1) as rig:
+        answer = await rig.post(CHAT, long_request(CHAT, n=3))
+        assert (len(answer.json["choices"]), counts(CHAT, answer)[1]) == (3, 0)
+        assert rig.prefill.counters["computed_tokens"] < 1.1 * counts(CHAT, answer)[0]
