@@ -38,6 +38,8 @@ async def check(settings: Settings) -> int:
         printout.heading("The proxy")
         for finding in (*surroundings.examine(settings), await surroundings.try_redis(settings.redis)):
             printout.add(finding)
+        for finding in await surroundings.try_response_store(settings):
+            printout.add(finding)
         await _first_probes(app)
         for flow in app.pools.flows.values():
             await _check_pool(flow, printout)
@@ -87,6 +89,7 @@ def _for_trials(settings: Settings) -> Settings:
     changes: dict[str, Any] = {
         "pools": {name: pool.model_copy(update=splitting) for name, pool in settings.pools.items()},
         "redis_url": None,
+        "store_responses": False,
         "kv_events": KvEventsSettings(),
         "max_attempts": 1,
         "outage_wait_s": 0.0,

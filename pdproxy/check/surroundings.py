@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
+from pdproxy.apis.errors import Refusal
 from pdproxy.check.findings import Finding, fail, ok, warn
 from pdproxy.front.settings import is_loopback
 from pdproxy.ledger.settings import RedisSettings
 from pdproxy.ledger.store import Ledgers
 from pdproxy.settings import Settings
+from pdproxy.stored.chain import new_id, region_tag
+from pdproxy.stored.in_redis import RedisStore
+from pdproxy.stored.store import Limits
 
 _SCRATCH_POOL = "pdproxy-check"
+_SCRATCH_LIMITS = Limits(ttl_s=60, tenant_bytes=100_000, chain_bytes=100_000)
 _REDIS_TIMEOUT_S = 10.0
 _LOOK_S = 0.02
 
@@ -55,6 +60,28 @@ async def try_redis(settings: RedisSettings) -> Finding:
         return ok("Redis", "a replica can join the ledger.")
     fix = "Check that Redis runs, and the address, user and password in redis_url. Use rediss:// for TLS."
     return fail("Redis", f"{problem.rstrip('.')}.", fix)
+
+
+async def try_response_store(settings: Settings) -> list[Finding]:
+    """Stores an empty response under a tenant of its own, reads it back and deletes it."""
+    if not settings.store_responses:
+        return []
+    if (url := settings.responses_redis_url or settings.redis_url) is None:
+        text = "responses are kept in memory, so other replicas cannot find them and a restart loses them."
+        return [warn("store_responses", text, "Set redis_url or responses_redis_url.")]
+    store = RedisStore(url.get_secret_value(), settings.redis_prefix, _SCRATCH_LIMITS)
+    response_id = new_id(region_tag(""))
+    try:
+        await store.save(_SCRATCH_POOL, [response_id], b"")
+        await store.load(_SCRATCH_POOL, response_id)
+        await store.delete(_SCRATCH_POOL, response_id)
+    except Refusal:
+        name = "responses_redis_url" if settings.responses_redis_url else "redis_url"
+        fix = f"Check that the Redis in {name} runs, has free memory, and lets this user run scripts."
+        return [fail("store_responses", "a response cannot be stored.", fix)]
+    finally:
+        await store.close()
+    return [ok("store_responses", "a response can be stored in Redis.")]
 
 
 def _importable(module: str) -> bool:

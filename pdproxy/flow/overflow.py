@@ -4,7 +4,7 @@ A request that goes straight to an engine is refused there at once, and pays not
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from pdproxy.apis.body import Body
@@ -26,9 +26,9 @@ T = TypeVar("T")
 
 def is_close_to_limit(context: RequestContext, pool: Pool) -> bool:
     """Whether a request that has not been sent to any engine yet may be too long."""
-    if context.attempts or not (prefills := pool.usable[Role.PREFILL]):
+    if context.attempts or not (endpoints := _readers(pool)):
         return False
-    limit, job = prefills[0].facts.context_tokens, context.job
+    limit, job = endpoints[0].facts.context_tokens, context.job
     return bool(limit and job.prompt.tokens >= _CLOSE_SHARE * (limit - (job.max_output or 0)))
 
 
@@ -38,9 +38,9 @@ async def unless_too_long(waiting: Awaitable[T], context: RequestContext, pool: 
 
     async def ask(wait: asyncio.Timeout) -> None:
         await asyncio.sleep(_ASK_AFTER_S)
-        if prefills := pool.usable[Role.PREFILL]:
+        if endpoints := _readers(pool):
             try:
-                await _check(context, pool, max(prefills, key=lambda each: _suitability(each, context)))
+                await _check(context, pool, max(endpoints, key=lambda each: _suitability(each, context)))
             except Refusal as refusal:
                 refusals.append(refusal)
                 wait.reschedule(0)
@@ -58,6 +58,11 @@ async def unless_too_long(waiting: Awaitable[T], context: RequestContext, pool: 
         tasks.cancel()
 
 
+def _readers(pool: Pool) -> Sequence[Endpoint]:
+    """The endpoints that would read the prompt first."""
+    return pool.usable[Role.PREFILL] or pool.usable[Role.DECODE]
+
+
 def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int, int]:
     """Ask an endpoint that has the model and the longest context, and spread the calls among those."""
     return (
@@ -69,7 +74,8 @@ def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int
 
 async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> None:
     api, body, handshake = context.api, context.body, pool.handshake
-    if handshake.length_check_leg(Request(api, body, context.id), endpoint.peer) is not None:
+    request = Request(api, body, context.id)
+    if endpoint.role is Role.PREFILL and handshake.length_check_leg(request, endpoint.peer) is not None:
         if usage := await check_length(handshake, endpoint, api, body):
             context.meter.add_slice(usage)
     elif (limit := endpoint.facts.context_tokens) and not _truncates(body):

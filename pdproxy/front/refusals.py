@@ -1,7 +1,7 @@
 """Telling a client that its request was refused, in a form that the client acts on.
 
-The form depends on the API, and on whether a stream's headers have gone out. Two coding agents need more
-than their API's usual form. `make test-agents` checks all of this with the real programs.
+The form depends on the API, and on whether a stream's headers have gone out. `make test-agents` checks
+the forms with the real programs.
 """
 
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
@@ -17,7 +17,7 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     """A response with the refusal's status, or an error event if the stream's headers have gone out."""
     api = context.api
     writer.release()
-    if writer.state is not IDLE or _is_codex_overflow(context, refusal):
+    if writer.state is not IDLE:
         if context.client_headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
             refusal = _for_opencode(refusal)
         writer.write(api.error_event(refusal, context.events_sent), last=True)
@@ -25,14 +25,6 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     if refusal.reason in _BODY_UNREAD:
         writer.keep_alive = False
     writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
-
-
-def _is_codex_overflow(context: RequestContext, refusal: Refusal) -> bool:
-    """Codex 0.177 recognises an overflow only as a `response.failed` event. It just prints a 400."""
-    if not (context.stream and context.api.name == "responses" and refusal.overflow):
-        return False
-    headers = context.client_headers
-    return "x-codex-turn-metadata" in headers or "codex" in headers.get("originator", "").lower()
 
 
 def _for_opencode(refusal: Refusal) -> Refusal:

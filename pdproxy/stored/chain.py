@@ -81,7 +81,16 @@ class Chain:
     def __init__(self, found: Found | None = None) -> None:
         self.ids = found.ids if found else []
         self.records = [_decode(raw) for raw in found.records] if found else []
-        self.continued = found.continued if found else False
+        self._continued, self._branch = (found.continued, found.branch) if found else (False, False)
+
+    @property
+    def branches(self) -> bool:
+        """Whether the next turn would share the chain's session with another conversation.
+
+        Many conversations may grow from one response, and they must not all be tied to one engine. Those
+        that began at the same moment could not know of each other, so they part at their second turn.
+        """
+        return self._continued or (self._branch and self.records[-1].session == self.records[-2].session)
 
     def full_input(self, new_items: bytes) -> bytes:
         """The `input` for the engine. It starts with the last turn's bytes, so routing sees the prefix."""

@@ -13,7 +13,7 @@ class _Entry:
     record: bytes
     used_at: float = 0.0
     children: int = 0
-    continued: bool = False
+    branch: bool = False
     deleted: bool = False
 
     @property
@@ -53,7 +53,7 @@ class MemoryStore:
         self._limits = limits
         self._tenants: defaultdict[str, _Tenant] = defaultdict(_Tenant)
 
-    async def load(self, tenant: str, response_id: str, continuing: bool) -> Found | None:
+    async def load(self, tenant: str, response_id: str) -> Found | None:
         entries = self._current(tenant).entries
         last = entries.get(response_id)
         if last is None or last.deleted:
@@ -62,9 +62,7 @@ class MemoryStore:
         while (parent := entries[ids[-1]].parent) is not None:
             ids.append(parent)
         ids.reverse()
-        found = Found(ids, [entries[each].record for each in ids], last.continued)
-        last.continued |= continuing
-        return found
+        return Found(ids, [entries[each].record for each in ids], last.children > 0, last.branch)
 
     async def save(self, tenant: str, ids: list[str], record: bytes) -> Saved:
         own = self._current(tenant)
@@ -79,6 +77,7 @@ class MemoryStore:
         entries[response_id] = entry
         own.size_bytes += entry.size_bytes
         if earlier:
+            entry.branch = entries[earlier[-1]].children > 0
             entries[earlier[-1]].children += 1
         now = monotonic()
         for each in reversed(ids):

@@ -35,14 +35,14 @@ class RedisStore:
     async def close(self) -> None:
         await close_client(self._client)
 
-    async def load(self, tenant: str, response_id: str, continuing: bool) -> Found | None:
+    async def load(self, tenant: str, response_id: str) -> Found | None:
         async with self._operation():
-            reply = await self._run(tenant, [], "find", response_id, int(continuing))
+            reply = await self._run(tenant, [], "find", response_id)
             if not reply:
                 return None
-            ids = [each.decode() for each in reversed(reply[1:])]
+            ids = [each.decode() for each in reversed(reply[2:])]
             records = await self._client.mget(self._keys(tenant, ids))
-        return None if None in records else Found(ids, records, bool(reply[0]))
+        return None if None in records else Found(ids, records, bool(reply[0]), bool(reply[1]))
 
     async def save(self, tenant: str, ids: list[str], record: bytes) -> Saved:
         ttl_s, tenant_bytes, chain_bytes = self._limits

@@ -23,7 +23,6 @@ TIMEOUT_S = 10.0
 # The calls travel as MessagePack. Regions are upgraded one at a time, so a new field needs a default.
 class _Load(msgspec.Struct, tag="load"):
     id: str
-    continuing: bool
 
 
 class _Save(msgspec.Struct, tag="save"):
@@ -42,8 +41,8 @@ class RegionStore:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
 
-    async def load(self, tenant: str, response_id: str, continuing: bool) -> Found | None:
-        found: Found | None = await self._ask(tenant, _Load(response_id, continuing), Found | None)
+    async def load(self, tenant: str, response_id: str) -> Found | None:
+        found: Found | None = await self._ask(tenant, _Load(response_id), Found | None)
         return found
 
     async def save(self, tenant: str, ids: list[str], record: bytes) -> Saved:
@@ -87,8 +86,8 @@ def regions_route(store: Store, body_reader: BodyReader) -> Route:
         context.check_body(raw := await body_reader.read(request, context))
         result: object
         match msgspec.msgpack.decode(raw, type=_Call):
-            case _Load(response_id, continuing):
-                result = await store.load(context.tenant, response_id, continuing)
+            case _Load(response_id):
+                result = await store.load(context.tenant, response_id)
             case _Save(ids, record):
                 result = await store.save(context.tenant, ids, record)
             case _Delete(response_id):

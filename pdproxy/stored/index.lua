@@ -44,15 +44,11 @@ end
 
 local operations = {}
 
--- Returns whether the response had been continued, then its chain's ids, newest first. Empty if it is gone.
-function operations.find(id, continuing)
+-- Returns whether the response has children, whether it is a branch, and its chain's ids, newest first.
+function operations.find(id)
   local link = read(id)
   if not link or link.deleted then return {} end
-  local found = {link.continued and 1 or 0, id}
-  if continuing == '1' and not link.continued then
-    link.continued = true
-    pcall(write, id, link) -- A Redis that is full can still be read.
-  end
+  local found = {link.children > 0 and 1 or 0, link.branch and 1 or 0, id}
   while link.parent do
     found[#found + 1] = link.parent
     link = read(link.parent)
@@ -75,13 +71,15 @@ function operations.save(record, bytes, ttl_ms, tenant_bytes, chain_bytes, ...)
   if room < 0 then return {'too_large'} end
 
   redis.call('SET', KEYS[3], record) -- The first write, so a Redis that is full refuses all of it.
-  write(ids[1], {parent = ids[2], bytes = tonumber(bytes), children = 0})
-  redis.call('HINCRBY', links, 'bytes', bytes)
+  local link = {parent = ids[2], bytes = tonumber(bytes), children = 0}
   if ids[2] then
     local parent = read(ids[2])
+    link.branch = parent.children > 0 or nil
     parent.children = parent.children + 1
     write(ids[2], parent)
   end
+  write(ids[1], link)
+  redis.call('HINCRBY', links, 'bytes', bytes)
 
   -- The chain gets the highest scores, its first response highest, so it is dropped last and from its end.
   local time = redis.call('TIME')

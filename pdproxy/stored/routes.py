@@ -47,7 +47,7 @@ def responses_route(stored: StoredResponses | None) -> Route:
 
 
 async def _load(stored: StoredResponses, context: RequestContext, response_id: str) -> Chain:
-    if (chain := await stored.load(context, response_id, continuing=False)) is None:
+    if (chain := await stored.load(context, response_id)) is None:
         raise _not_found(response_id)
     return chain
 

@@ -31,7 +31,9 @@ class Found(Struct):
     ids: list[str]
     records: list[bytes]
     continued: bool
-    """Whether an earlier request has already continued the last response."""
+    """Whether a stored response continues the last one."""
+    branch: bool
+    """Whether the last one's parent had already been continued when it was stored."""
 
 
 class Saved(StrEnum):
@@ -44,8 +46,8 @@ class Saved(StrEnum):
 class Store(Protocol):
     """Each method raises `unavailable()` if the store cannot be reached."""
 
-    async def load(self, tenant: str, response_id: str, continuing: bool) -> Found | None:
-        """`continuing` marks the response as continued, for later calls."""
+    async def load(self, tenant: str, response_id: str) -> Found | None:
+        """None if there is no such response, or a part of its chain is missing."""
 
     async def save(self, tenant: str, ids: list[str], record: bytes) -> Saved:
         """Store the last of the chain `ids`. Doing so twice changes nothing."""

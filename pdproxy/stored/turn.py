@@ -40,11 +40,11 @@ class StoredResponses:
     def store_of(self, response_id: str) -> Store:
         return self._other_stores.get(tag_of(response_id) or "", self._own_store)
 
-    async def load(self, context: RequestContext, response_id: str, *, continuing: bool) -> Chain | None:
+    async def load(self, context: RequestContext, response_id: str) -> Chain | None:
         """None for an id that is unknown, expired, deleted or another tenant's."""
         if tag_of(response_id) is None:
             return None
-        found = await self.store_of(response_id).load(context.tenant, response_id, continuing)
+        found = await self.store_of(response_id).load(context.tenant, response_id)
         if found is None:
             return None
         self._hold(context, sum(map(len, found.records)))
@@ -56,8 +56,8 @@ class StoredResponses:
             return
         body = context.body
         stores = context.generates and (body.raw("store") is None or body.flag("store"))
-        chain = await self._previous(context, continuing=stores)
-        if not (stores or chain.ids):
+        chain = await self._previous(context)
+        if not (chain.ids or (stores and body.raw("input"))):  # The engine refuses a request without input.
             return
         items = input_items(body)
         full_input = chain.full_input(items)
@@ -74,24 +74,20 @@ class StoredResponses:
         )
         context.rewrite, context.finalize = turn.rewrite, turn.finalize if stores else None
 
-    async def _previous(self, context: RequestContext, *, continuing: bool) -> Chain:
+    async def _previous(self, context: RequestContext) -> Chain:
         if context.body.raw(_PREVIOUS) in (None, b'""'):
             return Chain()
         if (previous_id := context.body.text(_PREVIOUS)) is None:
             raise Refusal(400, "invalid_type", f"`{_PREVIOUS}` must be a response's id.", param=_PREVIOUS)
-        if (chain := await self.load(context, previous_id, continuing=continuing)) is None:
+        if (chain := await self.load(context, previous_id)) is None:
             message = f"Previous response with id '{previous_id[:_MAX_ID_SHOWN]}' not found."
             raise Refusal(400, "previous_response_not_found", message, param=_PREVIOUS)
         return chain
 
     def _session(self, chain: Chain, model: bytes) -> str:
-        """The session of a request that names none.
-
-        The first request to continue a response inherits its session. Later ones start sessions of their own,
-        so that many conversations which branch off one shared response are not all tied to one engine.
-        """
+        """The session of a request that names none: its chain's, or a new one."""
         last = chain.records[-1] if chain.records else None
-        if last and last.model == model and not chain.continued:
+        if last and last.model == model and not chain.branches:
             return last.session
         session = secrets.token_hex(16)
         if regions := self._regions:

@@ -258,6 +258,15 @@ async def test_unsplit_engines(start, run):
     assert all(each.requests for each in engines)
 
 
+async def test_the_store_of_responses(pair, run):
+    engines = await pair()
+    only(await run(*engines, store_responses=True), 0, "warn store_responses", "in memory")
+    with RedisServer() as redis:
+        assert await run(*engines, store_responses=True, responses_redis_url=redis.url) == (0, [])
+        assert not redis.client.keys("*resp_*")
+    only(await run(*engines, store_responses=True, responses_redis_url=redis.url), 1, "responses_redis_url")
+
+
 async def test_redis_its_password_and_its_rights(pair, run):
     engines = await pair()
     acl = ("user full on >hush ~* &* +@all", "user limited on >hush ~* &* +@all -@scripting")

@@ -1,5 +1,6 @@
 """Errors reach each client in the form that it acts on. `make test-agents` tries the real clients."""
 
+import asyncio
 import json
 
 import anthropic
@@ -13,7 +14,6 @@ from tests.support.rig import Rig, until
 PATHS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
 SMALL = {"max_model_len": 1000}
 TOO_LONG = "word " * 840
-CODEX = {"originator": "codex_exec"}
 OPENCODE = {"user-agent": "opencode/1.19.5 ai-sdk/provider-utils/4.0.23"}
 
 
@@ -99,16 +99,6 @@ async def test_after_the_keep_alive_an_overflow_is_the_stream_s_last_event(engin
         assert caught.value.code == "context_length_exceeded"
 
 
-async def test_codex_gets_an_overflow_as_a_failed_response_even_before_the_keep_alive():
-    async with Rig(sim=SMALL) as rig:
-        answer = await rig.post(RESPONSES, body_for(RESPONSES, TOO_LONG, stream=True), CODEX)
-        assert (answer.status, answer.events[-1]["type"]) == (200, "response.failed")
-        assert_overflow(RESPONSES, answer.events[-1])
-        assert (await rig.report()).status == 400
-        other = await rig.post(RESPONSES, body_for(RESPONSES, stream=True, temperature="hot"), CODEX)
-        assert other.status == 400
-
-
 async def test_claude_code_is_told_when_only_its_output_limit_does_not_fit():
     async with Rig("sglang", sim=SMALL) as rig:
         with pytest.raises(anthropic.BadRequestError, match=r"exceed context limit: \d+ \+ 900 > \d+"):
@@ -130,6 +120,14 @@ async def test_an_overflow_does_not_wait_in_the_queue_and_a_prompt_that_just_fit
         assert not rig.prefill.counters["output_tokens"]
         await rig.decode.restart()
         assert (await fits).status == 200
+
+
+async def test_a_pool_that_does_not_split_also_refuses_a_waiting_overflow():
+    async with Rig("vllm", 0, 0, wholes=1, sim=SMALL) as rig:
+        dispatcher = next(iter(rig.app.pools.flows.values())).dispatcher
+        dispatcher.place = lambda *_, **__: asyncio.sleep(15)  # A queue that does not move.
+        answer = await rig.post(CHAT, body_for(CHAT, TOO_LONG))
+        assert_overflow(CHAT, answer.json)
 
 
 async def test_after_the_keep_alive_an_overload_says_to_retry_and_a_bad_request_does_not():

@@ -62,7 +62,9 @@ async def assert_unknown(client, response_id):
 async def test_a_conversation_moves_between_replicas_and_stays_on_its_cache(
     site, redis_server, engine, stream
 ):
-    clients = await start(site, engine, prefills=3, replicas=2, redis_url=redis_server.url)
+    clients = await start(
+        site, engine, prefills=3, replicas=2, redis_url=redis_server.url, disaggregate="always"
+    )
     said, response = [], None
     for number in range(5):
         said.append(f"Question {number}. {LONG}")
@@ -176,6 +178,21 @@ async def test_branches_are_sessions_of_their_own_and_a_header_wins(site):
     await respond(client, "Unnamed.", named)
     one, two, three, four, five, six = (record.session for record in await records(site, 6))
     assert (one == two, five == six, len({two, three, four, five})) == (True, True, 4)
+
+
+async def test_a_retry_keeps_the_session_and_simultaneous_branches_part_at_their_next_turn(site):
+    client = await start(site)
+    root = await respond(client, LONG)
+    with pytest.raises(openai.BadRequestError):
+        await respond(client, "Refused.", root, temperature="hot")
+    hold = site.decode.inject("hold", times=3)
+    branches = asyncio.gather(*(respond(client, f"Branch {number}.", root) for number in range(3)))
+    await until(lambda: site.decode.open_requests == 3)
+    hold.release.set()
+    for branch in await branches:
+        await respond(client, "Next.", branch)
+    sessions = [record.session for record in await records(site, 8)]
+    assert (len(set(sessions[:5])), len(set(sessions[5:])), sessions[0] in sessions[5:]) == (1, 3, True)
 
 
 async def test_a_resumed_stream_is_stored_whole_and_a_failed_one_not_at_all(site, redis_server):

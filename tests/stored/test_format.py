@@ -20,8 +20,8 @@ RECORDS = {
     b'\xa8response\xc4\x0e{"store":true}\xa9unchanged\x91\xacinstructions',
 }
 LINKS = {
-    FIRST: '{"bytes":500,"children":1,"continued":true,"deleted":true}',
-    SECOND: f'{{"parent":"{FIRST}","bytes":500,"children":0}}',
+    FIRST: '{"bytes":500,"children":1,"deleted":true}',
+    SECOND: f'{{"parent":"{FIRST}","bytes":500,"children":0,"branch":true}}',
     "bytes": "1000",
 }
 
@@ -32,8 +32,9 @@ async def test_version_1_opens_and_can_be_continued(redis_server):
     client.hset(f"{start}:links", mapping=LINKS)
     client.zadd(f"{start}:order", {SECOND: 1_798_000_000_000_001, FIRST: 1_798_000_000_000_002})
     store = RedisStore(redis_server.url, "old", Limits(600, 10**6, 10**6))
-    assert await store.load("a team", FIRST, False) is None
-    chain = Chain(await store.load("a team", SECOND, True))
+    assert await store.load("a team", FIRST) is None
+    chain = Chain(await store.load("a team", SECOND))
+    assert chain.branches
     assert chain.full_input(b"{}") == b'[{"role":"user","content":"Hi"},{"id":"msg1"},{"id":"msg2"},{}]'
     assert json.loads(chain.last_response()) == {
         "store": True,
@@ -41,7 +42,7 @@ async def test_version_1_opens_and_can_be_continued(redis_server):
         "output": [{"id": "msg2"}],
     }
     assert await store.save("a team", [*chain.ids, "resp_next"], b"next") is Saved.YES
-    assert (await store.load("a team", "resp_next", False)).records == [*RECORDS.values(), b"next"]
+    assert (await store.load("a team", "resp_next")).records == [*RECORDS.values(), b"next"]
     await store.close()
 
 
@@ -52,7 +53,8 @@ def test_ids_name_their_region_as_they_always_have():
 def test_a_later_release_s_new_field_is_ignored_and_its_new_version_is_left_to_it():
     record = msgspec.msgpack.decode(RECORDS[FIRST])
     assert (
-        Chain(Found([FIRST], [msgspec.msgpack.encode(record | {"new": 1})], False)).records[0].session == "s1"
+        Chain(Found([FIRST], [msgspec.msgpack.encode(record | {"new": 1})], False, False)).records[0].session
+        == "s1"
     )
     with pytest.raises(Refusal, match="newer release"):
-        Chain(Found([FIRST], [msgspec.msgpack.encode({"version": 2, "input": []})], False))
+        Chain(Found([FIRST], [msgspec.msgpack.encode({"version": 2, "input": []})], False, False))

@@ -37,7 +37,7 @@ async def save_chain(store, ids, tenant="t"):
 
 
 async def present(store, ids, tenant="t"):
-    return "".join([each for each in ids if await store.load(tenant, each, False)])
+    return "".join([each for each in ids if await store.load(tenant, each)])
 
 
 async def test_a_full_tenant_loses_its_idlest_chain_from_the_end_and_other_tenants_nothing(open_store):
@@ -93,7 +93,7 @@ async def test_memory_and_redis_agree_on_any_history(redis_server, seed):
             records[ids[-1]] = rng.randbytes(rng.randrange(1500))
             arguments = (ids, records[ids[-1]])
         else:
-            arguments = (ids[-1], rng.random() < 0.5) if action == "load" else (rng.choice(ids),)
+            arguments = (ids[-1] if action == "load" else rng.choice(ids),)
         result = await getattr(memory, action)(tenant, *arguments)
         assert await getattr(redis, action)(tenant, *arguments) == result
         if result is Saved.YES:
@@ -122,7 +122,7 @@ async def test_a_full_redis_refuses_new_responses_and_still_serves_old_ones():
         server.client.config_set("maxmemory", 1)
         with pytest.raises(Refusal, match="cannot be reached"):
             await store.save("t", list("ab"), KB)
-        assert (await store.load("t", "a", True)).records == [KB]
+        assert (await store.load("t", "a")).records == [KB]
         assert await store.delete("t", "a")
         await store.close()
 
