@@ -8,7 +8,7 @@ import json
 import re
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 
 import httptools
 import uvloop
@@ -26,7 +26,8 @@ USAGE = (
 )
 PREFILLED = (
     b'{"id":"chatcmpl-1","object":"chat.completion","created":1,"model":"bench","choices":[{"index":0,'
-    b'"message":{"role":"assistant","content":"A"},"finish_reason":"length"}],"usage":%b,"kv_transfer_params":%b}'
+    b'"message":{"role":"assistant","content":"A"},"finish_reason":"length"}],"usage":%b,'
+    b'"prompt_token_ids":%b,"kv_transfer_params":%b}'
 )
 HEAD = (
     b'data: {"id":"chatcmpl-0123456789abcdef0123456789abcdef","object":"chat.completion.chunk",'
@@ -34,6 +35,11 @@ HEAD = (
 )
 CHOICE = HEAD + b'[{"index":0,"delta":{%b},"logprobs":null,"finish_reason":%b,"token_ids":null}]}\n\n'
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+@cache
+def token_ids(count):
+    return json.dumps([number * 7919 % 50_000 for number in range(count)], separators=(",", ":")).encode()
 
 
 def framed(event):
@@ -72,7 +78,9 @@ class Engine(asyncio.Protocol):
             session = tag.partition(b"-")[0]
             cached = max(0, prompt - 100) if session in self.seen else 0
             self.seen.add(session)
-            return self.reply(200, PREFILLED % (USAGE % (prompt, prompt + 1, 1, cached), PARAMS % cached))
+            wants_ids = b'"return_token_ids":true' in body[-1024:]
+            usage, ids = USAGE % (prompt, prompt + 1, 1, cached), token_ids(prompt) if wants_ids else b"null"
+            return self.reply(200, PREFILLED % (usage, ids, PARAMS % cached))
         if self.role == "decode" and body.rfind(b'"stand-in"') < 0:
             return self.reply(400, b'{"error":"decode was called without the transfer params"}')
         opening = framed(CHOICE % (b'"role":"assistant","content":""', b"null"))

@@ -6,7 +6,7 @@ from typing import Any
 from pdproxy.apis.base import Api
 from pdproxy.apis.events import EngineError, Json, raise_if_error
 from pdproxy.apis.meter import UsageMeter
-from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.rawjson import dumps, loads, loads_except
 from pdproxy.apis.usage import Usage, total
 
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
@@ -20,13 +20,14 @@ def malformed(error: Exception) -> EngineError:
     return EngineError(f"the answer is malformed ({type(error).__name__})")
 
 
-def read_answer(api: Api, raw: bytes, *, for_client: bool = False) -> tuple[Any, Usage]:
+def read_answer(api: Api, raw: bytes, *, for_client: bool = False, undecoded: str = "") -> tuple[Any, Usage]:
     """An unstreamed answer and its usage. A batch on /generate answers with a list.
 
     An answer `for_client` must have output in it. A prefill leg's may have only its usage.
+    `undecoded` names a list of numbers that is only passed on.
     """
     try:
-        answer = loads(raw)
+        answer = loads_except(raw, undecoded) if undecoded else loads(raw)
         usages = []
         for payload in answer if answer and isinstance(answer, list) else [answer]:
             raise_if_error(payload)

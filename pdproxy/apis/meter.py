@@ -71,6 +71,9 @@ class UsageMeter:
     context_tokens: int | None = None
     """The model's context length, if it is known."""
 
+    entry_region_bills = False
+    """The request came from another region, whose own meter checks the answer again."""
+
     _doubts_prompt = _doubts_output = False
     _parts: dict[Hashable, Usage] | None = None
 
@@ -84,7 +87,8 @@ class UsageMeter:
         """`usage` without the figures that this request cannot have caused."""
         prompt, cached, written, output = usage
         if prompt and prompt > _TEMPLATE_TOKENS and prompt - self.resumed_output > self._most_prompt(prompt):
-            prompt = cached = written = None
+            most = self._most_prompt(prompt)
+            prompt, cached, written = None, cached if (cached or 0) <= most else None, None
         elif prompt and cached and cached > prompt:
             cached = prompt
         if output and output > 1 and output > self._most_output(output):
@@ -117,13 +121,12 @@ class UsageMeter:
             if self._parts is None:
                 self._parts = {}
             if part or len(self._parts) > 1 or self.api.prompts(self.body) > 1:
-                if self.expected_hit is not None and usage.prompt:  # Of a batch we know only the share.
-                    expected = self.expected_hit._replace(tokens=0).of(usage.prompt)
-                    usage = usage._replace(cached=self._undisturbed_hit(usage.prompt, usage.cached, expected))
-                self._parts[part] = usage
+                usage = self._parts[part] = self._corrected_part(usage)
                 return usage
         usage = self._corrected(usage)
         self.usage = self.usage.updated(usage)
+        if self.entry_region_bills and (self._doubts_prompt or self._doubts_output):
+            return reported  # It would take our stand-ins for an engine's figures.
         return usage
 
     def add_samples(self, samples: Sequence["UsageMeter"]) -> None:
@@ -144,7 +147,10 @@ class UsageMeter:
             return
         self.warmed_own_cache |= may_have_computed
         if self.expected_hit is None:
-            if self.sliced is not None:
+            if (prompts := self.api.prompts(self.body)) > 1:
+                # Routing sees a batch as one text, which matches only up to its first new part.
+                expected = expected._replace(tokens=0, share=min(1.0, expected.share * prompts))
+            elif self.sliced is not None:
                 expected = ExpectedHit(self.sliced.cached or 0)
             elif self.usage.cached:
                 expected = ExpectedHit(self.usage.cached)
@@ -155,7 +161,10 @@ class UsageMeter:
     def reported(self) -> Usage:
         """The best that the engines' own figures can tell."""
         if self._parts:
-            return total(self._parts.values())
+            usage = total(self._parts.values())
+            if len(self._parts) >= self.api.prompts(self.body):
+                return usage
+            return (self.prefill or UNKNOWN)._replace(output=usage.output)  # Some prompts never reported.
         if self.usage.prompt or self.prefill is None or not self.prefill.prompt:
             return self.usage
         prefill = self.prefill._replace(prompt=self.prefill.prompt + self.resumed_output, output=None)
@@ -238,6 +247,12 @@ class UsageMeter:
             written = min((source.written or 0) + self.sliced_written, prompt - (cached or 0))
         return Usage(prompt, cached, written, output)
 
+    def _corrected_part(self, usage: Usage) -> Usage:
+        if self.expected_hit is None or not usage.prompt:
+            return usage
+        expected = self.expected_hit.of(usage.prompt)
+        return usage._replace(cached=self._undisturbed_hit(usage.prompt, usage.cached, expected))
+
     def _undisturbed_hit(self, prompt: int, found: int | None, expected: int) -> int | None:
         """The hit that a later attempt found is wrong if it moved, or if it found our own earlier work."""
         if found is None or found == expected:
@@ -259,8 +274,8 @@ class UsageMeter:
                 self._doubts_prompt = True
                 prompt = last_resort.prompt_tokens(self.api, self.body)
             prompt += self.resumed_output
-            cached, written = reported.cached, reported.written
-            cached = cached and min(cached, prompt)
+            written = reported.written
+            cached = None if reported.cached is None else min(cached or 0, prompt)
         if output is None and reported.output is not None:
             self._doubts_output = True
             output = max(0, self._estimated_output() - self.resumed_output)

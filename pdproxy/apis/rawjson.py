@@ -6,6 +6,7 @@ msgspec takes none of them, so every function here has a second path with the sa
 
 import json
 import secrets
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -71,6 +72,22 @@ def split_array(raw: bytes) -> list[bytes]:
         return [bytes(item) for item in _decode_array(raw)]
     except msgspec.DecodeError:
         return [_unmask(bytes(item)) for item in _decode_array(_mask(raw))]
+
+
+def loads_except(raw: bytes, key: str) -> Any:
+    """Like `loads`, but a long list of numbers under the top-level `key` stays encoded, ready for `dumps`.
+
+    Decoding and encoding 56,000 token ids costs more than all the rest of a request.
+    """
+    opening = b'"%b":[' % key.encode()  # Inside a string the quotes would be escaped, so this is a real key.
+    if len(raw) > _SMALL_BYTES and (at := raw.find(opening)) >= 0:
+        start = at + len(opening) - 1
+        if end := raw.find(b"]", start) + 1:
+            with suppress(ValueError):
+                value = _decode_any(b'%b"%b"%b' % (raw[:start], _NONCE, raw[end:]))
+                if isinstance(value, dict) and value.get(key) == _NONCE.decode():
+                    return value | {key: msgspec.Raw(memoryview(raw)[start:end])}
+    return loads(raw)
 
 
 def _fields(raw: bytes) -> dict[str, msgspec.Raw]:

@@ -12,6 +12,9 @@ from pdproxy.flow.pool_flow import Flow
 from pdproxy.ledger.store import Ledgers
 from pdproxy.routing.prompts import Estimator
 
+_TEMPLATE_TOKENS = 256
+"""A count that is this far above a token for each byte says more about the template than about the text."""
+
 
 class OtherRegions(Protocol):
     """What readiness and the list of models need to know about them."""
@@ -81,7 +84,8 @@ class Pools:
         meter, prompt = context.meter, context.prompt
         tokens = meter.reported().prompt
         if prompt and tokens and not meter.saw_impossible and context.api.prompts(context.body) == 1:
-            self.estimator.learn(prompt, tokens)
+            if prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS:
+                self.estimator.learn(prompt, tokens)
             self.history.note(prompt, tokens, context.arrived_at)
 
     def flow_for(self, context: RequestContext, model: str) -> Flow | None:

@@ -42,6 +42,7 @@ class PeerAuth:
         context.priority, context.share, context.group = token.priority, token.share, token.group
         context.must_queue, context.check_body = token.insist, token.check_body
         context.wants_heartbeat = token.heartbeat
+        context.meter.entry_region_bills = token.path is not None  # The first release checked no figures.
 
     async def admit(self, context: RequestContext) -> None:
         if not context.from_region:

@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pdproxy.apis import rawjson
 from tests.apis.properties import check_body
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -43,3 +45,19 @@ def test_any_bytes_are_split_or_refused(parts):
 
 def test_the_last_of_a_repeated_key_counts():
     assert check_body(b'{"n":1,"x":0,"\\u006e":2}').encode() == b'{"n":2,"x":0}'
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"usage": {"prompt_tokens": 3000}, "ids": list(range(3000)), "more": [1]},
+        {"choices": [{"ids": list(range(3000))}], "ids": None},
+        {"text": '"ids":[' * 1000, "ids": [[1], [2]]},
+        {"ids": ["]" * 5000]},
+    ],
+)
+def test_a_list_that_is_left_encoded_comes_out_the_same(answer):
+    raw = rawjson.dumps(answer)
+    kept = rawjson.loads_except(raw, "ids")
+    assert rawjson.dumps(kept) == raw
+    assert (kept == answer) == ("usage" not in answer)

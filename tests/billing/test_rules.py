@@ -129,6 +129,22 @@ async def test_hanging_up_on_unstreamed_requests_does_not_get_round_a_rate_limit
         assert (await rig.post(CHAT, turn(0), key)).status == 429
 
 
+async def test_every_prompt_of_a_batch_is_billed_though_only_some_have_streamed():
+    texts = [f"{number} {HISTORY[:2000]}" for number in range(4)]
+    meta = {"prompt_tokens": 500, "completion_tokens": 1, "cached_tokens": 0}
+    async with Rig("sglang", 0, 0, wholes=1, prices=PRICES) as rig:
+        rig.decode.inject("raw", chunks=[wire.event({"text": "One", "index": 1, "meta_info": meta})])
+        got = await charge(rig, GENERATE, body_for(GENERATE, texts, stream=True))
+    assert got.estimated and got.input_tokens == pytest.approx(2000, rel=0.1)
+
+
+async def test_abandoned_embeddings_are_billed():
+    async with unsplit(1) as rig:
+        hold = rig.decode.inject("hold", path="/v1/embeddings")
+        got = await hang_up(rig, hold, "/v1/embeddings", {"model": "sim", "input": [HISTORY, HISTORY]})
+    assert got == (len(HISTORY) // 2, 0, 0, True)
+
+
 # Routing's estimates are never money.
 
 

@@ -1,5 +1,6 @@
 """A request that generates nothing, such as tokenizing. Any one endpoint serves it, without a booking."""
 
+import asyncio
 from time import monotonic
 
 from pdproxy.apis.body import Body
@@ -36,6 +37,15 @@ class Forward(EngineAttempt):
             deliver(context, bytes(exchange.body))
         except EngineError as error:
             raise classified(error, endpoint) from None
+
+    def _end(self, error: BaseException | None) -> None:
+        if (
+            isinstance(error, asyncio.CancelledError)
+            and self._legs.reached_engine
+            and not self.context.retries
+        ):
+            self.context.meter.abandoned_share = 1.0  # Embeddings are billed even if the client has left.
+        super()._end(error)
 
 
 def least_busy(dispatcher: Dispatcher, avoid: frozenset[str], model: str = "") -> Endpoint:
