@@ -25,7 +25,7 @@ def make_router(app: "App") -> RegionRouter:
 def start_regions(app: "App", clients: Auth, stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
     router = app.pools.regions = make_router(app)
     tasks = Tasks()
-    tasks.keep_running(lambda: router.watch(app.keeper.session), "regions")
+    tasks.keep_running(lambda: router.watch(app.pool_manager.session), "regions")
     stack.push_async_callback(tasks.close)
     auth = PeerAuth(clients, router, app.pools, app.settings.keep_alive_s)
     app.routes[STATUS_PATH] = auth.tell_status

@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 
 from pdproxy import __version__
 from pdproxy.app.accounting import start_accounting
-from pdproxy.app.keeper import PoolKeeper
 from pdproxy.app.observing import start_observing
+from pdproxy.app.pool_manager import PoolManager
 from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError, compat
 from pdproxy.fleet.settings import PoolSettings
@@ -55,10 +55,12 @@ class App:
         self.preparers: list[Preparer] = []
         self.client_routes = Routes()
         self.registry = CollectorRegistry()
-        self.keeper = PoolKeeper(self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels))
+        self.pool_manager = PoolManager(
+            self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels)
+        )
         admin_access = AdminAccess(settings)
-        self.admin = admin_app(admin_access, self.keeper.edits, self.state)
-        compat.add_routes(self.admin, self.keeper.edits, self.state)
+        self.admin = admin_app(admin_access, self.pool_manager.edits, self.state)
+        compat.add_routes(self.admin, self.pool_manager.edits, self.state)
         self.routes: dict[str, Handler] = dict.fromkeys(compat.PROBES, self._answer_probe)
         """Those of the client listener that are not the clients' own."""
         self.on_listening: list[Callable[[], Awaitable[None]]] = []
@@ -87,18 +89,18 @@ class App:
     async def open_pools(self, stack: AsyncExitStack) -> None:
         """Begin to find and probe the endpoints."""
         stack.push_async_callback(self.ledgers.close)
-        await self.keeper.open(self.settings, stack)
+        await self.pool_manager.open(self.settings, stack)
 
     async def reload(self, settings: Settings) -> None:
         """Raises ConfigError, having changed nothing, if the settings cannot work."""
-        await self.keeper.configure(settings)
+        await self.pool_manager.configure(settings)
         for apply in self.on_reload:
             apply(settings)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             await self.open_pools(stack)
-            await asyncio.gather(self.ledgers.start(), self.keeper.edits.start())
+            await asyncio.gather(self.ledgers.start(), self.pool_manager.edits.start())
             await start_observing(self, stack)
             await self._start_pipeline(stack)
             await self._open_admin(stack)
@@ -120,7 +122,7 @@ class App:
             from pdproxy.app.regions import start_regions
 
             regions, auth = start_regions(self, gate, stack)
-        routes, pools, limits = self.client_routes, self.pools, self.keeper.limits
+        routes, pools, limits = self.client_routes, self.pools, self.pool_manager.limits
         routes.by_prefix[models.PREFIX] = models.models_route(pools, gate.visible)
         self.clients = Pipeline(
             self.settings, limits, routes, auth, pools, regions, self.preparers, self.observers

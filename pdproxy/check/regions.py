@@ -14,7 +14,7 @@ async def examine(app: App) -> list[Finding]:
     """A region that is away is only a warning, since one of them has to start first."""
     regions = make_router(app)
     async with asyncio.TaskGroup() as group:
-        watch = group.create_task(regions.watch(app.keeper.session), name="regions")
+        watch = group.create_task(regions.watch(app.pool_manager.session), name="regions")
         while not regions.looked:
             await asyncio.sleep(_LOOK_S)
         watch.cancel()

@@ -6,7 +6,7 @@ no progress has its counters read from 2.5 s, gets a one-token probe at 5 s, and
 
 import asyncio
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -36,6 +36,8 @@ _LONG_WAIT = 0.1
 _LAST_ENDPOINT_GRACE = 3.0
 _TRIAL_AFTER = 6.0
 _PARTNERS_FOR_A_PROBE = 3
+_LAGS_KEPT = 10
+_TURNS_FOR_A_PROBE = 40
 _MOVES_IN_A_TURN = 32
 _OUT = (Standing.EJECTED, Standing.HUNG, Standing.ASLEEP)
 _STOPPED = (Standing.HUNG, Standing.ASLEEP)
@@ -50,6 +52,8 @@ class Monitor:
         self._pool = pool
         self._tasks = tasks
         self._probes: dict[tuple[Endpoint, Endpoint | None], asyncio.Task[Result]] = {}
+        self._lags_s: deque[float] = deque(maxlen=_LAGS_KEPT)
+        """How late the event loop ran each of the last looks."""
         self._reading: set[Server] = set()
         self._last_success = dict.fromkeys(Role, float("-inf"))
         """For each role, when the call that was last answered had been opened."""
@@ -59,25 +63,28 @@ class Monitor:
 
     def answered(self, endpoint: Endpoint, call: Call, cached_tokens: int) -> None:
         """A call has had its first token or its whole answer. `cached_tokens` is what the engine reported."""
-        now, results = monotonic(), endpoint.health.results
+        now, results, progress = monotonic(), endpoint.health.results, endpoint.health.progress
         call.answered_at, call.events_seen = now, call.caller.events_relayed
         if call.uncached_tokens:
             computed = min(call.uncached_tokens, call.prompt_tokens - cached_tokens)
-            endpoint.health.progress.prefill_times.measured(computed, now - call.opened_at, now)
-        self._last_success[endpoint.role] = max(self._last_success[endpoint.role], call.opened_at)
+            progress.prefill_times.measured(computed, now - call.opened_at, now)
+        if call.opened_at > self._last_success[endpoint.role]:
+            self._last_success[endpoint.role] = call.opened_at
         results.succeeded(now)
-        self.progressed(endpoint, now)
-        if results.standing is not Standing.GOOD and call.opened_at > results.changed_at:
-            self._apply(endpoint, Event.RECOVERED, now)
+        progress.made(now)
+        if results.standing is not Standing.GOOD:
+            self._apply(endpoint, Event.PROGRESSED, now)
+            if call.opened_at > results.changed_at:
+                self._apply(endpoint, Event.RECOVERED, now)
 
     def progressed(self, endpoint: Endpoint, now: float) -> None:
         endpoint.health.progress.made(now)
         if endpoint.health.results.standing is not Standing.GOOD:
             self._apply(endpoint, Event.PROGRESSED, now)
 
-    def closed(self, endpoint: Endpoint, call: Call, *, given_up: bool) -> None:
-        long_s = self._timeout_s * _LONG_WAIT
-        endpoint.health.progress.closed(call, monotonic(), given_up=given_up, long_s=long_s)
+    def given_up(self, endpoint: Endpoint, call: Call) -> None:
+        """A call was ended from our side: its client left, or its time ran out."""
+        endpoint.health.progress.given_up(call, monotonic(), long_s=self._timeout_s * _LONG_WAIT)
 
     def failed(self, endpoint: Endpoint, what: str, *, is_error: bool) -> None:
         """A call failed, through a fault that may be the request's. `what` completes "the last one ..."."""
@@ -91,6 +98,8 @@ class Monitor:
         now, results = monotonic(), endpoint.health.results
         if failed_at > results.changed_at and results.blame(now, partner.name if partner else None):
             self._eject_outlier(endpoint, now)
+        elif results.weight(now) < 1:
+            self._pool.refresh_soon()
 
     def abandoned(self, endpoint: Endpoint, call: Call, partner: Endpoint | None) -> None:
         """A client left without a token. That counts if the endpoint was slower than it had any reason to
@@ -157,15 +166,19 @@ class Monitor:
     def _timeout_s(self) -> float:
         return self._pool.settings.hang_timeout_s
 
+    @property
+    def _probe_limit_s(self) -> float:
+        """While this process is short of CPU a probe takes longer, through no fault of the endpoint's."""
+        return self._timeout_s * (1 - _PROBE_AFTER) + _TURNS_FOR_A_PROBE * sum(self._lags_s) / _LAGS_KEPT
+
     async def _run(self) -> None:
         while True:
             before, pause_s = monotonic(), self._timeout_s * _LOOK_EVERY
             await asyncio.sleep(pause_s)
-            if monotonic() - before > 3 * pause_s:
-                await asyncio.sleep(pause_s)  # This process was held up, and may have answers yet to read.
             now = monotonic()
+            self._lags_s.append(max(0.0, now - before - pause_s))
             in_doubt = [each for each in self._pool.endpoints.values() if self._look(each, now)]
-            self._pool.refresh_soon()  # Slow starts and avoided pairs go by the clock.
+            self._pool.refresh_if_changing()
             for endpoint in in_doubt:
                 await self._move_calls(endpoint)
 
@@ -193,7 +206,7 @@ class Monitor:
             self._probe(endpoint)
             if in_doubt and progress.probed_since is None:
                 progress.probed_since = now
-        if progress.probed_since is not None and now - progress.probed_since >= self._timeout_s / 2:
+        if progress.probed_since is not None and now - progress.probed_since >= self._probe_limit_s:
             self._judge_silence(endpoint, quiet_s, now)
         return results.standing in (Standing.SUSPECT, Standing.HUNG)
 

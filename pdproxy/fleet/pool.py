@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sized
 
 import aiohttp
 import structlog
@@ -69,7 +69,7 @@ class Pool:
         self.lacking: dict[str, frozenset[str]] = {}
         """By model, the endpoints that do not serve it."""
         self._tasks = Tasks()
-        self.access = _access(settings, session, self._tasks)
+        self.access = _access(settings, session, self._tasks, self.registry.probers)
         self._listeners: list[PoolListener] = []
         self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
@@ -80,7 +80,7 @@ class Pool:
         self._may_refresh_at = 0.0
         self._fleet_changed = True
         """The endpoints, their models or their facts have changed since the last refresh."""
-        self._started = self._mismatched = self._closed = False
+        self._started = self._mismatched = self._closed = self._changing = False
         self._discovery = Discovery(name, settings, session, self.set_source)
         self.monitor = Monitor(self, self._tasks)
         self.configure(settings)
@@ -199,6 +199,11 @@ class Pool:
         else:
             self.refresh()
 
+    def refresh_if_changing(self) -> None:
+        """Slow starts and avoided pairs end by the clock, and leaving endpoints as their requests do."""
+        if self._changing or self._pairs or not self._started:
+            self.refresh_soon()
+
     def refresh(self) -> None:
         now, cpu_s = time.monotonic(), time.thread_time()
         if self._next_refresh is not None:
@@ -207,6 +212,9 @@ class Pool:
         left = self._update_endpoints()
         self._find_usable()
         self._pair()
+        self._changing = any(each.leaving for each in self.endpoints.values()) or any(
+            each.health.weight(now) < 1 for usable in self.usable.values() for each in usable
+        )
         self._pairs = {
             pair: breaker
             for pair, breaker in self._pairs.items()
@@ -309,10 +317,12 @@ def _best(endpoints: list[Endpoint], last_resort: bool) -> list[Endpoint]:
     return []
 
 
-def _access(settings: PoolSettings, session: aiohttp.ClientSession, tasks: Tasks) -> Access:
+def _access(settings: PoolSettings, session: aiohttp.ClientSession, tasks: Tasks, servers: Sized) -> Access:
     key, ca_file = settings.engine_api_key, settings.engine_ca_file
     try:
         tls = client_context(ca_file) if ca_file else None
     except OSError:
         raise ValueError(f"engine_ca_file: {ca_file} holds no PEM certificate") from None
-    return Access(session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls, tasks)
+    return Access(
+        session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls, tasks, servers
+    )

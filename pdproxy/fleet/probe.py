@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import math
 import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -25,6 +26,10 @@ from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
 
 _CHECKS_BETWEEN_READINGS = 5
+_STARTS_IN_A_TURN = 4
+_SERVERS_AT_FULL_RATE = 200
+"""In a larger pool, servers that are up are checked less often, so that the cost stays the same."""
+_EXTRA_FACTS_EVERY_S = 120.0
 _QUICK_CHECK_S = 0.5
 _NO_SUCH_ROUTE = (404, 405)
 _UNREADABLE = (*FETCH_ERRORS, *SHAPE_ERRORS)
@@ -40,11 +45,14 @@ class Access:
     headers: Mapping[str, str]
     tls: ssl.SSLContext | None
     tasks: Tasks
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    servers: Sized
+    _routine: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
+    _urgent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
 
-    async def take_turn(self) -> None:
-        """Lets one check start in each turn of the event loop, so that hundreds of them cannot stall it."""
-        async with self._turn:
+    async def take_turn(self, *, routine: bool = False) -> None:
+        """Lets a few calls start in each turn of the event loop, so that hundreds of them cannot stall it.
+        Calls to an endpoint in doubt do not wait behind the routine ones."""
+        async with self._routine if routine else self._urgent:
             await asyncio.sleep(0)
 
 
@@ -79,7 +87,7 @@ class Prober:
         self._vitals_paths = list(handshake.vitals_paths)
         self._was_refused = self._facts_settled = self._reader_failed = False
         self._extra_facts: bytes | None = None
-        self._lacks_extra_facts = False
+        self._extra_facts_due_at = 0.0
         self._vitals_in_facts: list[Vitals] | None = None
         self._quick_check: asyncio.Task[bool] | None = None
         self._task = access.tasks.keep_running(self._run, f"probe {server.url}")
@@ -126,7 +134,7 @@ class Prober:
         await keep_checking(self.server.origin, self._check, self._settings.probe_interval_s)
 
     async def _check(self, was_heard: Callable[[], bool]) -> None:
-        await self._access.take_turn()
+        await self._access.take_turn(routine=True)
         read = next(self._rounds) % _CHECKS_BETWEEN_READINGS == 0
         server = self.server
         facts, models = server.facts, server.models.keys()
@@ -141,10 +149,13 @@ class Prober:
         else:
             restarted = self._was_refused and signal is Signal.OK
         if restarted:
-            self._vitals_paths, self._lacks_extra_facts = list(self._handshake.vitals_paths), False
+            self._vitals_paths = list(self._handshake.vitals_paths)
+            self._extra_facts, self._extra_facts_due_at = None, 0.0
         learned = server.facts != facts or server.models.keys() != models
         vitals, self._vitals_in_facts = self._vitals_in_facts, None
         self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, vitals))
+        if problem is None and (stretch := len(self._access.servers) / _SERVERS_AT_FULL_RATE) > 1:
+            await asyncio.sleep(self._settings.probe_interval_s * (stretch - 1))
 
     async def _find_dead(self) -> bool:
         await self._access.take_turn()
@@ -228,15 +239,23 @@ class Prober:
             self._vitals_in_facts = read_vitals(path, raw)
         facts = handshake.read_facts(raw, prefill=self.server.role is Role.PREFILL)
         self._facts_settled = True
-        with suppress(*_UNREADABLE):
-            if handshake.extra_facts_path is not None and not self._lacks_extra_facts:
-                status, raw = await self.get(handshake.extra_facts_path, self._settings.probe_timeout_s)
-                self._lacks_extra_facts = status in _NO_SUCH_ROUTE
-                self._extra_facts = raw if status == 200 else self._extra_facts
+        if handshake.extra_facts_path is not None and time.monotonic() >= self._extra_facts_due_at:
+            self._extra_facts_due_at = math.inf
+            reading = self._access.tasks.spawn(self._read_extra_facts(handshake.extra_facts_path), "facts")
+            await asyncio.wait([reading], timeout=self._settings.probe_timeout_s)
         with suppress(*SHAPE_ERRORS):
-            if self._extra_facts is not None and not self._lacks_extra_facts:
+            if self._extra_facts is not None:
                 return handshake.read_extra_facts(self._extra_facts, facts)
         return facts
+
+    async def _read_extra_facts(self, path: str) -> None:
+        """Rarely, and never twice at once: vLLM's /server_info runs a dozen subprocesses for a minute."""
+        with suppress(*_UNREADABLE):
+            status, raw = await self.get(path, _EXTRA_FACTS_EVERY_S)
+            if status in _NO_SUCH_ROUTE:
+                return
+            self._extra_facts = raw if status == 200 else self._extra_facts
+        self._extra_facts_due_at = time.monotonic() + _EXTRA_FACTS_EVERY_S
 
     async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:
         status, body, _ = await fetch(self._access.session, url, headers, self._access.tls, timeout_s)

@@ -16,7 +16,7 @@ _MARGIN = 3.0
 _MOST_SPEED_UP = 4.0
 _LEAST_MEASURED_TOKENS = 256
 _MEASURE_KEPT_S = 600.0
-_UNANSWERED_TO_DOUBT = 3
+_GIVEN_UP_TO_DOUBT = 3
 
 
 class Caller(Protocol):
@@ -119,7 +119,7 @@ class Progress:
         self.idle_since: float | None = None
         """Since when the engine has said that it holds no request, although calls are open."""
         self.prefill_times = PrefillTimes(role)
-        self._unanswered = 0
+        self._given_up = 0
         self._vitals: Vitals | None = None
         self._counts_requests = False
 
@@ -130,26 +130,27 @@ class Progress:
             self.quiet_since = call.opened_at
 
     def made(self, now: float) -> None:
-        self.made_at = now
-        self.excuse(now)
-
-    def excuse(self, now: float) -> None:
-        """Start the wait for progress anew."""
-        self._unanswered = 0
+        self.made_at, self._given_up = now, 0
         self.quiet_since = now if self.calls else None
         self.probed_since = self._vitals = None
 
-    def closed(self, call: Call, now: float, *, given_up: bool, long_s: float) -> None:
-        """`given_up` means that the call was ended from our side. After a long wait, or after several such
-        calls, the endpoint still owes an answer: clients that give up early must not hide a hang."""
+    def excuse(self, now: float) -> None:
+        """Start the wait for progress anew, although it has made none."""
+        made_at = self.made_at
+        self.made(now)
+        self.made_at = made_at
+
+    def closed(self, call: Call) -> None:
         self.calls.discard(call)
-        self._unanswered += given_up
-        if self.calls or self.quiet_since is None or self.probed_since is not None:
-            return
-        if self._unanswered < _UNANSWERED_TO_DOUBT and not (
-            self._unanswered and now - self.quiet_since >= long_s
-        ):
+        if not self.calls and self.probed_since is None and self._given_up < _GIVEN_UP_TO_DOUBT:
             self.quiet_since = None
+
+    def given_up(self, call: Call, now: float, *, long_s: float) -> None:
+        """Close a call that was ended from our side. After a long wait, or after several such calls, the
+        endpoint still owes an answer: clients that give up early must not hide a hang."""
+        waited_long = self.quiet_since is not None and now - self.quiet_since >= long_s
+        self._given_up += _GIVEN_UP_TO_DOUBT if waited_long else 1
+        self.closed(call)
 
     def streams_moved(self) -> bool:
         """Whether any of its streams has had a token since this was last asked."""

@@ -203,7 +203,10 @@ class FleetSettings(EngineSettings):
         3.0, gt=0, description="Wait this many seconds for a connection to an engine."
     )
     probe_interval_s: float = Field(
-        1.0, gt=0, description="Check each endpoint's health at this interval, in seconds."
+        1.0,
+        gt=0,
+        description="Check each server's health at this interval, in seconds. "
+        "In a pool of over 200 servers, it grows in proportion for those that are up.",
     )
     hang_timeout_s: float = Field(
         10.0,

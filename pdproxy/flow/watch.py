@@ -64,7 +64,7 @@ class AttemptWatch:
     def let_go(self, endpoint: Endpoint) -> None:
         """The attempt no longer depends on this endpoint."""
         if call := self._calls.pop(endpoint, None):
-            self._pool.monitor.closed(endpoint, call, given_up=False)
+            endpoint.health.progress.closed(call)
 
     def first_token(self) -> None:
         """The stream has begun. From here on the attempt has no deadline, other than what is set here."""
@@ -77,17 +77,15 @@ class AttemptWatch:
         attempt = self._attempt
         if self._timer is not None:
             self._timer.cancel()
-        hung_up = isinstance(error, asyncio.CancelledError)
-        if error is None and attempt.context.is_metered:
+        if error is not None:
+            self._ended_badly(error)
+        elif not (attempt.flowing and attempt.context.stream) and attempt.context.is_metered:
             if attempt.context.writer.answered:
                 self._served()
             elif attempt.prefill is not None and attempt.record.prefilled_at:  # A slice.
                 self._answered(attempt.prefill)
-        elif hung_up and not attempt.flowing:
-            self._abandoned()
-        given_up = hung_up or (isinstance(error, Failure) and error.cause in (Cause.TIMEOUT, Cause.SILENT))
         for endpoint, call in self._calls.items():
-            self._pool.monitor.closed(endpoint, call, given_up=given_up)
+            endpoint.health.progress.closed(call)
         self._calls.clear()
 
     def keeps_waiting(self, endpoint: Endpoint) -> bool:
@@ -153,6 +151,14 @@ class AttemptWatch:
             self._pool.transfer_succeeded(prefill, decode)
         if context.retries:
             context.retry.served_by(prefill, decode)
+
+    def _ended_badly(self, error: BaseException) -> None:
+        hung_up = isinstance(error, asyncio.CancelledError)
+        if hung_up and not self._attempt.flowing:
+            self._abandoned()
+        if hung_up or (isinstance(error, Failure) and error.cause in (Cause.TIMEOUT, Cause.SILENT)):
+            for endpoint, call in self._calls.items():
+                self._pool.monitor.given_up(endpoint, call)
 
     def _abandoned(self) -> None:
         """Only a leg that should have answered soon counts: an unstreamed decode may be at work."""

@@ -43,25 +43,30 @@ async def run(engine, role, sickness, *, requests, bare=False, clients=32, **set
                 path = ROUTES[number % len(ROUTES)]
                 body = body_for(path, f"question {number}", stream=number % 3 > 0)
                 answer = await rig.post(path, body)
-                succeeded += answer.status == 200 and answer.text == expected_text(path, body)
+                if answer.status == 200 and answer.text == expected_text(path, body):
+                    succeeded += 1
+                elif sickness != "bad_request":
+                    print(f"request {number} got {answer.status}: {answer.raw[-300:]}", file=sys.stderr)
 
-        async def time_until_out():
-            await until(lambda: health.state in OUT, 60)
-            return monotonic() - began
+        async def watch():
+            while True:
+                for each in rig.pool.endpoints.values():
+                    if each.health.state in OUT:
+                        out_after_s.setdefault(each.name, monotonic() - began)
+                await asyncio.sleep(0.01)
 
-        began = monotonic()
+        began, out_after_s = monotonic(), {}
+        watching = asyncio.create_task(watch())
         sick.sicken(sickness)
-        out_after_s, *_ = await asyncio.gather(time_until_out(), *(client() for _ in range(clients)))
-        others = [each for each in rig.pool.endpoints.values() if each.name != sick.url]
-        result = Run(
-            succeeded,
-            sum(sick.url in (a.prefill, a.decode) for record in rig.reports for a in record.attempts),
-            out_after_s,
-            sum(each.health.results.recheck_at > 0 or each.health.state in OUT for each in others),
-        )
+        try:
+            await asyncio.gather(*(client() for _ in range(clients)))
+            await until(lambda: sick.url in out_after_s, 30)
+        finally:
+            watching.cancel()
+        attempts = sum(sick.url in (a.prefill, a.decode) for record in rig.reports for a in record.attempts)
         sick.heal()
         await until(lambda: health.state == "up", 60)
-        return result
+        return Run(succeeded, attempts, out_after_s[sick.url], len(out_after_s) - 1)
 
 
 async def main():

@@ -86,7 +86,7 @@ def test_a_quick_hang_up_raises_no_doubt_but_a_long_wait_or_several_do():
         progress = Progress(RoleSpeed())
         for wait_s in waits:
             progress.opened(call := Call(CALLER, 0))
-            progress.closed(call, wait_s, given_up=True, long_s=1)
+            progress.given_up(call, wait_s, long_s=1)
         return progress.quiet_since is not None
 
     assert [quiet_after(waits) for waits in ([0.1], [2], [0.1] * 3)] == [False, True, True]

@@ -1,9 +1,11 @@
 """The config changes under open requests."""
 
 import asyncio
+import gc
 import json
 import signal
 import sys
+import weakref
 
 import pytest
 import trustme
@@ -112,3 +114,35 @@ async def test_sighup_reloads_a_real_process(site, tmp_path):
     finally:
         process.terminate()
         assert await process.wait() == 0
+
+
+async def test_a_replica_stays_ready_while_a_reload_adds_a_pool(redis, site):
+    first, second = await site.engine("whole"), await site.engine("whole", model="other")
+    pools = {"a": {"unsplit": [first.url]}}
+    replica = await site.replica(pools=pools, redis_url=redis.url)
+    reload = asyncio.create_task(
+        replica.reload(pools=pools | {"b": {"unsplit": [second.url]}}, redis_url=redis.url)
+    )
+    while not reload.done():
+        await asyncio.sleep(0)
+        assert replica.app.clients.ready
+    await reload
+
+
+async def test_nothing_is_kept_of_an_endpoint_that_has_left(site):
+    staying, leaving = await site.pair(), await site.pair()
+    both = {"prefill": [staying[0].url, leaving[0].url], "decode": [staying[1].url, leaving[1].url]}
+    in_turn = {"disaggregate": "always", "prefill_policy": "round_robin", "decode_policy": "round_robin"}
+    replica = await site.replica(**both, **in_turn)
+    leaving[1].inject("error", after_tokens=0, times=2)
+    for number in range(6):
+        await replica.chat(f"session {number}")
+    (pool,) = (flow.pool for flow in replica.app.pools.flows.values())
+    servers = [weakref.ref(pool.endpoints[each.url].server) for each in leaving]
+    await replica.reload(prefill=[staying[0].url], decode=[staying[1].url], **in_turn)
+    await until(lambda: len(pool.endpoints) == 2)
+    await replica.chat()
+    gc.collect()
+    assert [server() for server in servers] == [None, None]
+    metrics = (await replica.admin("GET", "/metrics")).raw.decode()
+    assert not [each.url for each in leaving if f'"{each.url}"' in metrics]

@@ -27,7 +27,7 @@ _FIRST_PROBES_S = 10.0
 _LOOK_S = 0.05
 
 
-class PoolKeeper:
+class PoolManager:
     def __init__(self, pools: Pools, ledgers: Ledgers, count_event: Callable[[str, str], None]) -> None:
         self.edits = Edits(ledgers)
         self._pools = pools
