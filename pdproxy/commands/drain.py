@@ -110,15 +110,16 @@ def _wait(admin: AdminClient, url: str, timeout_s: float) -> str | None:
 
 
 def _obstacle(admin: AdminClient, url: str) -> str:
-    replicas, state = admin.activity()["replicas"], admin.get("admin/state")
+    activity, state = admin.activity(), admin.get("admin/state")
     endpoints = [each for each in state["endpoints"] if _is_named(each["url"], url)]
     if not all(each["draining"] for each in endpoints):
         raise AdminError(f"somebody has put {url} back in service.")
     if state["ledger"]["degraded"]:
         return "Redis does not answer, so the other replicas' requests are unknown"
     names = {each["url"] for each in endpoints}
-    if late := [each["name"] for each in replicas if not names <= set(each["draining_endpoints"])]:
-        return f"the drain has not reached {', '.join(late)}"
+    behind = [each["name"] for each in activity["replicas"] if not names <= set(each["draining_endpoints"])]
+    if late := behind + activity["coverage"]["silent"]:
+        return f"{', '.join(late)} has not confirmed the drain"
     if booked := sum(each["inflight_requests"] for each in endpoints):
         return f"it has {plural(booked, 'open request')}"
     # A prefill's booking ends with its answer, but decode has the KV for certain only at its first token.

@@ -109,7 +109,8 @@ def _explanation(request: Json) -> Iterator[str]:
         yield from _attempt(number, attempt)
     if not request["attempts"]:
         yield ""
-        yield "It has not reached an engine yet." if request["open"] else "It reached no engine."
+        waiting = "It is waiting in the proxy's queue." if request["pool"] else "Its body is being read."
+        yield waiting if request["open"] else "It reached no engine."
 
 
 def _attempt(number: int, attempt: Json) -> Iterator[str]:

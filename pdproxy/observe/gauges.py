@@ -10,16 +10,16 @@ from pdproxy.observe.instruments import Labels
 # Each table maps a metric's name to its key in the state, and its description.
 _OF_ENDPOINTS = {
     "endpoint_healthy": ("healthy", "Whether the endpoint passes its probes and is not ejected."),
-    "endpoint_draining": ("draining", "Whether it has been told to take no new requests."),
+    "endpoint_draining": ("draining", "Whether the endpoint has been told to take no new requests."),
     "endpoint_inflight_requests": ("inflight_requests", "Legs booked on the endpoint, by all replicas."),
     "endpoint_inflight_tokens": ("inflight_tokens", "Tokens booked on the endpoint, by all replicas."),
-    "endpoint_capacity_tokens": ("capacity_tokens", "Its KV capacity, where that is known."),
+    "endpoint_capacity_tokens": ("capacity_tokens", "The endpoint's KV capacity, where that is known."),
 }
 _OF_POOLS = {
     "queued_requests": ("queued_requests", "Requests that wait, in all replicas."),
     "pool_can_serve": ("can_serve", "Whether the pool has the endpoints that a request needs."),
     "ttft_target_seconds": ("ttft_target_s", "The pool's target for the time to first token."),
-    "tpot_target_seconds": ("tpot_target_s", "Its target for the time per output token."),
+    "tpot_target_seconds": ("tpot_target_s", "The pool's target for the time per output token."),
 }
 _OF_ROUTING = {
     "waiting_conversations": ("waiting_conversations", "Conversations that wait for room in the caches."),
@@ -40,7 +40,7 @@ _OF_LEDGER = {
 }
 _OF_REPLICA = {
     "open_requests": ("open_requests", "Requests open in this replica."),
-    "buffered_bytes": ("buffered_bytes", "The size of their bodies."),
+    "buffered_bytes": ("buffered_bytes", "The size of the open requests' bodies."),
 }
 
 _OTHERS = ("saturation_ratio", "region_healthy", "build_info", "config_rejected", "config_needs_restart")

@@ -1,8 +1,8 @@
 """One /metrics for several workers.
 
-Each worker keeps its figures in a file, and rewrites it when a sibling knocks on its socket. A scrape
-reports only what is in the files, and a restarted worker counts on from its predecessor's file. So no
-counter goes backwards, whichever worker is scraped and whichever has died.
+Each worker keeps its figures in a file, and rewrites that file when another worker connects to its socket.
+A scrape reports only what is in the files, and a restarted worker starts from the counts in its old file.
+So no counter goes backwards, whichever worker is scraped and whichever has died.
 """
 
 import asyncio
@@ -32,8 +32,8 @@ class Family(Struct, array_like=True):
 class MergedMetrics:
     """`folder` is private to the workers and outlives them: make it before they fork.
 
-    Gauges are summed, but for those named in `fleet_wide`. Every worker knows the whole of these, so they
-    are taken once, at the highest value.
+    Gauges are summed, except those named in `fleet_wide`. Each worker reports those for the whole fleet, so
+    the highest value is taken.
     """
 
     def __init__(

@@ -66,6 +66,4 @@ def _attempt(attempt: AttemptRecord, record: AccessRecord) -> dict[str, Any]:
 
 
 def _phases_ms(attempt: AttemptRecord, record: AccessRecord) -> dict[str, int]:
-    return {
-        phase: int(seconds * 1000) for phase, seconds in attempt_phases_s(attempt, record.ended_at).items()
-    }
+    return {phase: int(seconds * 1000) for phase, seconds in attempt_phases_s(attempt, record).items()}

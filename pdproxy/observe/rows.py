@@ -115,13 +115,13 @@ def make_row(record: AccessRecord, replica: str, now: float) -> Row:
     )
 
 
-def attempt_phases_s(attempt: AttemptRecord, until: float) -> dict[str, float]:
+def attempt_phases_s(attempt: AttemptRecord, record: AccessRecord) -> dict[str, float]:
     """The phases that the attempt reached, in order. They add up to its whole time.
 
     An unstreamed answer shows no first token. If it was split, its handover counts as `decode`. If one
     endpoint served it, its prefill and decode cannot be told apart, and are `engine`.
     """
-    began_at, ended_at = attempt.began_at, attempt.ended_at or until
+    began_at, ended_at = attempt.began_at, attempt.ended_at or record.ended_at
     prefilled_at, first_token_at = attempt.prefilled_at, attempt.first_token_at
     phases = {"waiting": began_at - attempt.queued_at}
     if attempt.kind == "slice":
@@ -132,7 +132,8 @@ def attempt_phases_s(attempt: AttemptRecord, until: float) -> dict[str, float]:
         phases["decode"] = ended_at - first_token_at
     elif computed_at := first_token_at or prefilled_at:
         phases["prefill"] = computed_at - began_at
-        phases["decode"] = ended_at - computed_at
+        awaited_token = record.stream and not first_token_at and attempt.kind != "measure"
+        phases["handover" if awaited_token else "decode"] = ended_at - computed_at
     else:
         phases["prefill" if attempt.prefill else "engine"] = ended_at - began_at
     return phases
@@ -150,7 +151,7 @@ def _attempt_row(attempt: AttemptRecord, record: AccessRecord) -> AttemptRow:
         expected_cached_tokens=attempt.expected_cached_tokens,
         cached_tokens=attempt.cached_tokens,
         began_s=attempt.queued_at - record.arrived_at,
-        phases_s=attempt_phases_s(attempt, record.ended_at),
+        phases_s=attempt_phases_s(attempt, record),
         outcome=attempt.outcome,
         failed_endpoint=attempt.failed_endpoint,
         engine_status=attempt.engine_status or None,

@@ -14,7 +14,7 @@ STEP_S = 5.0
 KEPT_STEPS = 120
 _SUMMARY_STEPS = 60
 _RATE_STEPS = 4
-LATELY_STEPS = 6
+_LATELY_STEPS = 6
 
 Step = dict[str, Tally]
 """By pool. Requests that reached no pool are under the empty name."""
@@ -56,8 +56,14 @@ class FleetTimeline:
         self._by_replica, self._sums = by_replica, without_old(sums, current)
 
     def lately(self, now: float) -> Step:
-        """The last 30 seconds, and the step that is under way."""
-        return self._last(LATELY_STEPS, now)
+        """The last 30 seconds in which requests ended, if that was within the last 5 minutes.
+
+        So a quiet fleet whose latest requests failed does not look well 30 seconds later.
+        """
+        newest = max((number for number, step in self._sums.items() if step), default=0)
+        if newest < step_at(now) - _SUMMARY_STEPS:
+            return {}
+        return self._last(_LATELY_STEPS, newest * STEP_S)
 
     def describe(self, now: float, uptime_s: float) -> dict[str, Any]:
         """`uptime_s` is that of the oldest replica. Nothing is known of the time before it started."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 from msgspec import Struct
 
 from pdproxy.observe.tally import Tally
-from pdproxy.observe.timeline import LATELY_STEPS, STEP_S
 
 BAD, WARN, GOOD = "bad", "warn", "good"
 FAILING_SHARE = 0.02
@@ -52,6 +51,8 @@ class Coverage(Struct):
 
     complete: bool
     replicas: int
+    silent: Sequence[str]
+    """The replicas that are running but did not answer."""
     problem: str | None
 
     @classmethod
@@ -64,10 +65,12 @@ class Coverage(Struct):
             )
         elif answered < expected:
             who = (
-                f"No answer came from {_some(silent)}" if silent else "The rest have just stopped or run 0.1"
+                f"No answer came from {_some(silent)}"
+                if silent
+                else "The others have just stopped, or run version 0.1"
             )
             problem = f"Traffic and requests are shown for only {answered} of {expected} replicas. {who}."
-        return cls(problem is None, answered, problem)
+        return cls(problem is None, answered, silent, problem)
 
 
 class _Problem(NamedTuple):
@@ -93,7 +96,7 @@ def verdict(state: State, replicas: Sequence[Replica], coverage: Coverage, latel
 
 
 def _of_requests(lately: Tally) -> Iterator[_Problem]:
-    of_all = f"of the {lately.requests:,} requests that ended in the last {LATELY_STEPS * STEP_S:.0f} s"
+    of_all = f"of the last {lately.requests:,} requests"
     if lately.failed:
         causes = _some(
             [f"{outcome} ({count:,})" for outcome, count in Counter(lately.failures).most_common()]

@@ -94,7 +94,7 @@ async def test_drain_waits_for_a_stream_on_another_replica_and_can_be_undone(sit
 
 async def test_a_prefill_is_not_idle_until_decode_has_its_kv(site, pdproxy):
     prefill, decode = await site.pair()
-    replica = await site.replica(prefill=[prefill.url], decode=[decode.url])
+    replica = await site.replica(prefill=[prefill.url], decode=[decode.url], disaggregate="always")
     hold = decode.inject("hold", path=CHAT)
     request = asyncio.ensure_future(replica.chat(stream=True))
     await until(hold.reached.is_set)

@@ -71,6 +71,15 @@ async def test_each_step_counts_once_however_often_it_is_asked_for_and_whatever_
     assert len(theirs.steps({}, now)["other"]) == 121
 
 
+async def test_the_latest_failures_of_a_quiet_fleet_count_until_a_later_success_or_for_5_minutes():
+    timeline, failed, served = FleetTimeline(), Tally(1, failures={"engine_failed": 1}), Tally(1)
+    await timeline.update({"a": {100: {"pool": failed}}}, 100)
+    assert timeline.lately(500 + 200) == {"pool": failed}
+    assert timeline.lately(500 + 310) == {}
+    await timeline.update({"a": {110: {"pool": served}}}, 110)
+    assert timeline.lately(550) == {"pool": served}
+
+
 async def test_streams_without_usage_show_unknown_cache_hits(site):
     replica = await site.replica(unsplit=[(await site.engine("whole")).url])
     for _ in range(2):
@@ -89,7 +98,7 @@ async def test_the_headline_is_red_when_requests_fail_but_not_when_a_client_errs
     assert (await replica.call("POST", CHAT, chat())).status >= 500
     seen = await read(replica, "/admin/activity")
     assert seen["headline"] == {"level": "bad", "text": "Requests are failing"}
-    assert "1 of the 2 requests" in seen["problems"][0]["text"]
+    assert "1 of the last 2 requests" in seen["problems"][0]["text"]
 
 
 async def test_the_headline_is_red_when_every_prefill_is_down_though_decode_still_serves(site):

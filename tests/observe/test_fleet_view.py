@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from pdproxy.observe import activity, peers
+from pdproxy.observe import activity, fleet_view, peers
 from tests.observe.traffic import CHAT, chat, covers, once, read, two_replicas
 from tests.replicas.processes import Fleet, eventually
 from tests.support.redis import Cluster, RedisServer
@@ -47,14 +47,15 @@ async def test_either_replica_shows_both_replicas_traffic_and_open_requests(site
     assert (seen["summary"]["requests"], seen["open"], seen["requests"][0]["key"]) == (4, [], key)
 
 
-async def test_a_request_is_found_by_id_session_name_or_failed_endpoint(site, shared):
+async def test_a_request_is_found_by_id_session_name_or_failed_endpoint(site, shared, monkeypatch):
+    monkeypatch.setattr(fleet_view, "SHOWN_REQUESTS", 4)
     first, second, _, *decodes = await two_replicas(site, decodes=2, **shared)
     await send(second, "checkout-1", {"x-session-id": "Müller's cart"})
     await send(second, "checkout-10", {"x-claude-code-session-id": "main", "x-claude-code-agent-id": "sub"})
     faults = [each.inject("refuse", status=500, path=CHAT) for each in decodes]
     await send(second, "retried")
-    for _ in range(110):
-        await second.post(model="another")
+    for _ in range(5):
+        await second.post()
 
     async def find(query):
         return await once(first, f"/admin/requests?{query}", covers(2))
@@ -64,7 +65,7 @@ async def test_a_request_is_found_by_id_session_name_or_failed_endpoint(site, sh
     assert ids(await find("q=checkout-1")) == ["checkout-1", "checkout-10"]
     assert ids(await find("q=main")) == ids(await find("q=CHECKOUT-10")) == ["checkout-10"]
     nothing = await find("id=checkout")
-    assert (nothing["requests"], nothing["searched"], nothing["complete_for_s"]) == ([], 113, None)
+    assert (nothing["requests"], nothing["searched"], nothing["complete_for_s"]) == ([], 8, None)
     (retried,) = (await find("troubled=1"))["requests"]
     failed, last = retried["attempts"][0], retried["attempts"][-1]
     assert any(fault.reached.is_set() for fault in faults)
@@ -127,7 +128,7 @@ async def test_a_replica_that_does_not_answer_is_named(site, shared, monkeypatch
     first, second, *_ = await two_replicas(site, **shared)
     monkeypatch.setattr(peers, "ANSWER_TIMEOUT_S", 0.2)
     monkeypatch.setattr(peers.Peers, "_answer_replica", lambda *_: asyncio.sleep(0))
-    seen = await once(first, ACTIVITY, lambda seen: "No answer" in seen["coverage"]["problem"])
+    seen = await once(first, ACTIVITY, lambda seen: seen["coverage"]["silent"])
     assert "only 1 of 2 replicas" in seen["coverage"]["problem"]
     assert f":{second.app.port}" in seen["coverage"]["problem"]
 

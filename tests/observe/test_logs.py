@@ -82,7 +82,7 @@ async def test_a_line_says_who_called_where_the_time_went_and_which_endpoint_fai
     lines = []
     monkeypatch.setattr(logs, "write_info", lines.append)
     headers = {"x-api-key": "secret-key", "x-session-id": "secret-session"}
-    async with Rig(api_keys=["secret-key"]) as rig:
+    async with Rig(api_keys=["secret-key"], disaggregate="always") as rig:
         for engine, fault in (
             (rig.prefill, {"kind": "delay", "seconds": 0.2}),
             (rig.decode, {"kind": "delay", "seconds": 0.2, "after_tokens": 2}),
@@ -100,6 +100,7 @@ async def test_a_line_says_who_called_where_the_time_went_and_which_endpoint_fai
         "busy",
         503,
     )
+    assert list(failed["phases_ms"]) == ["waiting", "prefill", "handover"]
     assert (second["outcome"], "attempts" in slow_decode) == ("ok", False)
     assert (unknown["status"], unknown["method"], unknown["path"]) == (404, "GET", "/v1/nothing")
     key_id = hashlib.sha256(b"secret-key").hexdigest()[:8]

@@ -45,7 +45,10 @@ async def status_page(browser, proxy, **options):
 
 
 async def test_it_follows_requests_and_endpoints_and_keeps_names_as_text(browser):
-    async with Rig(decodes=2, sim={"model": MARKUP}) as rig, status_page(browser, rig) as page:
+    async with (
+        Rig(decodes=2, sim={"model": MARKUP}, disaggregate="always") as rig,
+        status_page(browser, rig) as page,
+    ):
         await expect(page.locator("#requests")).to_contain_text("No requests yet")
         await expect(page.locator("#headline")).to_have_text("Ready")
         for request_id in ("first", MARKUP):

@@ -38,14 +38,14 @@ async def once(replica, path, condition):
 
 
 def covers(count):
-    return lambda answer: answer["coverage"] == {"complete": True, "replicas": count, "problem": None}
+    return lambda answer: answer["coverage"]["complete"] and answer["coverage"]["replicas"] == count
 
 
 async def two_replicas(site, decodes=1, **settings):
     """Two replicas that see each other, then the engines, of which the first is the prefill."""
     engines = [await site.engine(role) for role in ("prefill", *["decode"] * decodes)]
     settings |= {"prefill": [engines[0].url], "decode": [each.url for each in engines[1:]]}
-    replicas = [await site.replica(**settings) for _ in range(2)]
+    replicas = [await site.replica(**settings, disaggregate="always") for _ in range(2)]
     for replica in replicas:
         await once(replica, "/admin/activity", covers(2))
     return *replicas, *engines

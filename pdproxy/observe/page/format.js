@@ -9,8 +9,8 @@ const percent = (ratio) => (ratio == null ? NONE : `${Math.round(ratio * 100)}%`
 const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 const words = (code) => code.replaceAll("_", " ");
-/** Ids often differ only at the end, so a long one loses its middle. */
-const shortId = (id) => (id.length <= 20 ? id : `${id.slice(0, 8)}…${id.slice(-6)}`);
+/** Ids and addresses often differ only at the end, so a long one loses its middle. */
+const shortened = (text, most, start, end) => (text.length <= most ? text : `${text.slice(0, start)}…${text.slice(-end)}`);
 const shortUrl = (url) => url.replace(/^http:\/\//, "");
 
 function duration(seconds) {

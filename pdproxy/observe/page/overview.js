@@ -30,7 +30,7 @@ function tiles(state, { summary, history, pools, coverage, open_requests: open }
   return [
     h("div.tiles",
       tile("Requests", count(summary.requests_per_s), `a second, ${count(open)} open`,
-        [`${count(summary.output_tokens_per_s)} output tokens a second`, failed > 0 && h("span.bad", ` · ${count(failed)} failed`)],
+        [`${count(summary.output_tokens_per_s)} output tokens a second`, failed > 0 && h("span.bad", ` · ${count(failed)}\u00a0failed`)],
         sparkline(history.requests_per_s, "Requests a second")),
       latency("Time to first token", "ttft"),
       latency("Time per token", "tpot"),

@@ -87,10 +87,10 @@ function cell(endpoint, load) {
 }
 
 /** What routing believes an endpoint has cached, of what it believes the endpoint can hold over all tiers. */
-function cache({ cached_tokens: cached, cache_capacity_tokens: capacity, tiers }) {
+function cache({ cached_tokens: cached, cache_capacity_tokens: capacity, capacity_tokens: gpu, tiers }) {
   const title = (tiers ?? []).map((tier) => `${TIERS[tier.name] ?? tier.name}: ${count(tier.cached_tokens)} of ${count(tier.capacity_tokens)}`);
   return h("span", { title: title.join("\n") }, count(cached),
-    h("span.dim", capacity && ` / ${count(capacity)}`, tiers?.length > 1 && `, ${tiers.length} tiers`));
+    h("span.dim", capacity ? ` / ${count(capacity)}` : gpu && ` / ${count(gpu)}+`, tiers?.length > 1 && `, ${tiers.length} tiers`));
 }
 
 function endpointColumns(role, load) {
@@ -104,7 +104,7 @@ function endpointColumns(role, load) {
       (each) => [count(each.inflight_requests), each.queued_requests > 0 && h("span.warn", ` +${count(each.queued_requests)}`)]],
     ["Token load", "", prefill ? "Booked tokens. The bar is the time left to compute them, over the TTFT target" : "Booked tokens, of the KV capacity",
       (each) => gauge(role, load(each), h("span", count(each.inflight_tokens), !prefill && ofCapacity(each)))],
-    ["Cache", "number", "Prompt tokens that routing believes it holds", cache],
+    ["Cache", "number", "Prompt tokens that routing believes it holds, and can hold. A plus means that only the GPU's part is known", cache],
     prefill
       ? ["Tokens/s", "number", "Routing's estimate of its prefill speed", (each) => count(each.tokens_per_s)]
       : ["Per token", "number", "Its recent time per output token", (each) => duration(each.tpot_s)],

@@ -3,7 +3,7 @@
 const FIRST_REQUESTS = 20;
 const MODES = { whole: "served whole", fallback: "decode served it alone" };
 
-const endpointName = (url) => (url ? name(shortUrl(url), url) : h("span.dim", "none"));
+const endpointName = (url) => (url ? name(shortened(shortUrl(url), 24, 15, 8), url) : h("span.dim", "none"));
 
 /** The rows to list. `found` is the fleet's answer to the reader's search, if there is one. */
 function requestRows({ activity, found }, view) {
@@ -46,7 +46,7 @@ function requestColumns(rows, view) {
   const varies = (key) => new Set(rows.map((each) => each[key]).filter(Boolean)).size > 1;
   const opener = (each) => h("button.opener",
     { "data-key": each.key, "data-open": each.key, "aria-expanded": each.key === view.opened },
-    name(shortId(each.request_id), each.request_id));
+    name(shortened(each.request_id, 20, 8, 6), each.request_id));
   return [
     ["Request", "bare", "Its x-request-id. Select it to see each attempt", opener],
     ["Status", "bare.wraps", "", outcome],
@@ -70,7 +70,7 @@ function why(request) {
   const failures = request.attempts.filter((each) => each.failed_endpoint).map((each) => shortUrl(each.what_happened));
   const troubles = [...new Set(failures), request.resumes.length && "resumed", ...request.anomalies.map(words)];
   const listed = (items) => items.filter(Boolean).map((item) => ` · ${item}`).join("");
-  const unplaced = request.open ? "Not placed yet" : request.pool && request.outcome !== "ok" ? "Not placed" : request.path;
+  const unplaced = request.open ? (request.pool ? "Waiting in the queue" : "Being read") : request.pool && request.outcome !== "ok" ? "Not placed" : request.path;
   return [request.why || h("span.dim", unplaced), h("span.dim", listed(notes)), h("span.warn", listed(troubles))];
 }
 
@@ -101,7 +101,7 @@ function detail(request) {
       ["Key id", code(request.key_id)], ["Session", code(request.session)], ["Trace", code(request.trace_id)],
       ["Tokens", tokens + (request.usage_is_estimate ? " (estimated)" : "")], ["Resumed by", request.resumes.join(", ")],
       ["Not resumed", words(request.not_resumed)], ["The client was told", request.error_message]),
-    request.attempts.length ? h("ol", request.attempts.map(attemptItem)) : h("p.dim", request.open ? "It has not reached an engine yet." : "It reached no engine."));
+    request.attempts.length ? h("ol", request.attempts.map(attemptItem)) : h("p.dim", request.open ? (request.pool ? "It is waiting in the proxy's queue." : "Its body is being read.") : "It reached no engine."));
 }
 
 function attemptItem(attempt) {
