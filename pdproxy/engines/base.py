@@ -137,6 +137,8 @@ class Handshake(ABC):
     """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
     private_fields: frozenset[str] = frozenset()
     """Removed from clients' requests and from answers, like those in `private.py`."""
+    undecoded_field = ""
+    """A long list of numbers in prefill's answer that is only passed on. It may arrive as `msgspec.Raw`."""
     paths = OPENAI_AND_ANTHROPIC
     health_paths: tuple[str, ...] = ("/health",)
     """Health checks use the first of these that the engine does not answer with 404."""

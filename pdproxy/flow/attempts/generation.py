@@ -60,7 +60,9 @@ class GenerationAttempt(EngineAttempt):
     def _read(self, exchange: Exchange, endpoint: Endpoint) -> tuple[Any, Usage]:
         """An unstreamed answer, and those of its counts that are possible."""
         try:
-            answer, usage = read_answer(self._request.api, bytes(exchange.body))
+            answer, usage = read_answer(
+                self._request.api, bytes(exchange.body), undecoded=self._handshake.undecoded_field
+            )
         except EngineError as error:
             raise classified(error, endpoint) from None
         return answer, self.context.meter.checked(usage)
