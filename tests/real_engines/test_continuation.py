@@ -1,6 +1,8 @@
 """Streams of real engines are cut. Each goes on exactly as if it had not been, or ends in an error."""
 
 import contextlib
+import json
+import urllib.request
 
 import pytest
 
@@ -24,7 +26,9 @@ REWRITES_THINK_BLOCKS = {
     """
 }
 """Like Qwen3's and GLM's, it gives a last assistant message an empty think block unless it has ended one."""
-NOT_REPLAYED = {"temperature": 0.01, "top_p": 0.01}
+CUT_AFTER_CHARACTERS = 10
+GREEDY = {"temperature": 0}
+SAMPLED = {"temperature": 0.01, "top_p": 0.01}
 """As good as greedy, but pdproxy takes it for sampling, so only a continuation can resume it."""
 
 
@@ -32,28 +36,33 @@ class Site:
     def __init__(self, proxy, cutter, direct):
         self.proxy, self.cutter, self.direct = proxy, cutter, direct
 
-    def cut(self, path, body, characters=10):
-        """Cuts the stream after that much text. Returns how it was resumed, or None after an error."""
-        right, before = ask(self.direct.url, path, body), self.resumes()
-        assert len(right.parts[0, "text"]) > 2 * characters, right.parts
+    def cut(self, path, body, *variants):
+        """Cuts a stream of each variant of the body after a few words.
 
+        For each, it returns the method by which it was resumed, or else the reason why it was not.
+        """
+        right = ask(self.direct.url, path, body)
+        assert len(right.parts[0, "text"]) > 2 * CUT_AFTER_CHARACTERS, right.parts
+        return [self._cut(path, body | variant, right) for variant in variants]
+
+    def _cut(self, path, body, right):
         def is_far_enough(raw):
-            return len(answers.read(path, raw, stream=True).parts[0, "text"]) >= characters
+            return len(answers.read(path, raw, stream=True).parts[0, "text"]) >= CUT_AFTER_CHARACTERS
 
-        self.cutter.is_far_enough = is_far_enough
+        self.cutter.is_far_enough, before = is_far_enough, len(self._requests())
         said = ask(self.proxy.url, path, body)
         assert self.cutter.is_far_enough is None, "the stream was not cut"
+        servers.wait_until(lambda: len(self._requests()) > before, "the request's record", 20)
+        record = self._requests()[0]
         if said.error:
-            assert said.is_start_of(right) and "mid-answer" in said.error["message"]
-            return None
+            assert said.is_start_of(right) and record["outcome"] == "stream_broken"
+            return record["not_resumed"]
         assert essence(said) == essence(right)
-        servers.wait_until(lambda: self.resumes() != before, "the resume to be counted", 10)
-        return next(method for method, count in self.resumes().items() if count > before[method])
+        return record["resumes"][-1]
 
-    def resumes(self):
-        return {
-            method: self.proxy.metric("pdproxy_resumes_total", method) for method in ("continue", "replay")
-        }
+    def _requests(self):
+        with urllib.request.urlopen(f"{self.proxy.admin_url}/admin/activity", timeout=30) as reply:
+            return [each for each in json.load(reply)["requests"] if each["outcome"] != "open"]
 
 
 @contextlib.contextmanager
@@ -72,36 +81,32 @@ def vllm(vllm_pair):
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
 def test_vllm_continues_plain_text(vllm, path):
-    assert vllm.cut(path, request(path, STORY, 12, stream=True, **NOT_REPLAYED)) == "continue"
+    assert vllm.cut(path, request(path, STORY, 10, stream=True), SAMPLED) == ["continue"]
 
 
 @pytest.mark.parametrize("stack", ["sglang"], indirect=True)
 def test_sglang_continues_plain_text(stack):
     with site_of("sglang", stack.prefill, stack.decode, stack.single) as site:
         for path in (CHAT, COMPLETIONS):
-            assert site.cut(path, request(path, STORY, 12, stream=True, **NOT_REPLAYED)) == "continue"
-
-
-def assert_never_continued(site, path, body):
-    assert site.cut(path, body) == "replay"
-    assert site.cut(path, body | NOT_REPLAYED) is None
+            assert site.cut(path, request(path, STORY, 10, stream=True), SAMPLED) == ["continue"]
 
 
 def test_vllm_does_not_continue_after_hidden_reasoning(vllm):
-    assert_never_continued(
-        vllm, CHAT, request(CHAT, THOUGHT, 24, stream=True, include_reasoning=False, **THINKING)
-    )
+    body = request(CHAT, THOUGHT, 24, stream=True, include_reasoning=False, **THINKING)
+    assert vllm.cut(CHAT, body, GREEDY, SAMPLED) == ["replay", "request_field"]
 
 
 def test_vllm_does_not_continue_under_a_template_that_rewrites_think_blocks(vllm):
-    assert_never_continued(vllm, CHAT, request(CHAT, THOUGHT, 16, stream=True, **REWRITES_THINK_BLOCKS))
+    body = request(CHAT, THOUGHT, 10, stream=True, **REWRITES_THINK_BLOCKS)
+    assert vllm.cut(CHAT, body, GREEDY, SAMPLED) == ["replay", "prompt_differs"]
 
 
 def test_vllm_replays_a_message_whose_thinking_block_has_been_signed(vllm):
-    assert vllm.cut(MESSAGES, request(MESSAGES, THOUGHT, 24, stream=True, **THINKING)) == "replay"
+    assert vllm.cut(MESSAGES, request(MESSAGES, THOUGHT, 24, stream=True, **THINKING), GREEDY) == ["replay"]
 
 
 def test_vllm_does_not_continue_under_deepseeks_renderer():
     """The server has no connector, so it can play both roles: its decode computes each prompt again."""
     with servers.running("vllm-deepseek") as (server,), site_of("vllm", server, server, server) as site:
-        assert_never_continued(site, CHAT, request(CHAT, STORY, 16, stream=True))
+        body = request(CHAT, STORY, 12, stream=True)
+        assert site.cut(CHAT, body, GREEDY, SAMPLED) == ["replay", "prompt_differs"]
