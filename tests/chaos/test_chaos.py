@@ -1,23 +1,54 @@
-"""A short chaos run, with each fault once."""
+"""A short chaos run with each fault once, and proof that its judges can fail."""
 
-from tests.chaos import run, traffic
-from tests.sim.legs import Answer
+import pytest
+
+from tests.chaos import bills, traffic
+from tests.chaos.faults import FAULTS
+from tests.chaos.run import Chaos
+from tests.chaos.site import Site
+from tests.combinations.answers import Counts
+from tests.sim.legs import CHAT, body_for
+from tests.support.redis import RedisServer
 from tests.support.rig import Rig
 
 
-async def test_no_fault_gives_a_wrong_answer_a_hang_a_failure_or_a_leak(monkeypatch):
-    monkeypatch.setattr(run, "CLIENTS", 8)
-    async with run.Chaos("vllm", seed=1) as chaos:
-        await chaos.open()
-        await chaos.play(300, tuple(dict.fromkeys(run.FAULTS)))
-        assert [chaos.verdicts[verdict] for verdict in run.MUST_BE_ZERO] == [0] * 4, str(chaos.failures())
+@pytest.mark.timeout(240)
+async def test_no_fault_gives_a_wrong_answer_a_wrong_bill_a_hang_a_failure_or_a_leak():
+    async with Site("vllm", speed=8) as site:
+        await site.open(RedisServer(), replicas=2)
+        chaos = Chaos(site, seed=1, clients=8)
+        await chaos.play(FAULTS, requests=300)
+        assert not chaos.problems(), "\n".join(chaos.problems())
         assert chaos.verdicts["ok"] > 200
 
 
-async def test_the_judge_notices_wrong_text_and_a_wrong_bill():
-    asked = traffic.Question(traffic.CHAT, traffic.body_for(traffic.CHAT), "", 6, None)
+async def test_the_judge_notices_a_wrong_text_and_a_cut_one():
+    asked = traffic.Question("q1", CHAT, body_for(CHAT))
     async with Rig() as rig:
         answer = await rig.post(asked.path, asked.body)
-    assert traffic.judge(asked, answer) == "ok"
-    for good, bad in ((answer.text.encode(), b"x"), (b'"cached_tokens":0', b'"cached_tokens":999')):
-        assert traffic.judge(asked, Answer(200, answer.raw.replace(good, bad))) == "wrong"
+    assert traffic.judge(asked, 200, answer.raw).verdict == "ok"
+    for wrong in ("x", answer.text[:4]):
+        assert (
+            traffic.judge(asked, 200, answer.raw.replace(answer.text.encode(), wrong.encode())).verdict
+            == "wrong"
+        )
+
+
+def test_the_judge_notices_wrong_bills():
+    def record(prompt=1000, cached=0, output=10, **changes):
+        cost = f"{(prompt - cached) * 10 + cached + output * 40}e-7"
+        counts = {"input_tokens": prompt, "cached_tokens": cached, "output_tokens": output}
+        return counts | {"tenant": "agents", "cost": cost, "estimated": False} | changes
+
+    result = traffic.Result("q1", "agents", "sampled text", Counts(1000, 48, 10), "ok")
+    assert bills.problem_with(result, [record()]) is None
+    wrong = [
+        record(999),
+        record(1001),
+        record(cached=992),
+        record(output=9),
+        record(tenant="batch"),
+        record(cost="0"),
+    ]
+    for records in ([], [record(), record()], *([each] for each in wrong)):
+        assert bills.problem_with(result, records), records

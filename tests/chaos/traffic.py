@@ -1,84 +1,161 @@
-"""Requests whose right answer is known, and the verdict on what came back."""
+"""Requests whose right answer and bill are known, and the verdict on what came back."""
 
 import asyncio
 import random
 from dataclasses import dataclass
 
-from pdproxy.apis import APIS
-from pdproxy.apis.usage import Usage
-from pdsim.engine import expected_prompt_tokens, expected_text
-from tests.proxy.test_resume import FORCED_CALL, tool_call
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Answer, body_for
+import aiohttp
 
-HANG_S = 90
-TOOL_CALL_SHARE, GREEDY_SHARE, STREAM_SHARE, HANG_UP_SHARE = 0.6, 0.3, 0.8, 0.03
+from pdsim.engine import expected_prompt_tokens, expected_text
+from tests.combinations import answers
+from tests.combinations.answers import Counts
+from tests.combinations.cases import FORCED_CALL
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+
+TENANTS = {
+    "agents": {"priority": 10, "tokens_per_minute": 10**9},
+    "batch": {"priority": -10},
+    "trial": {"requests_per_minute": 30},
+}
+"""Only `trial` sends more than its limit allows."""
+POISON = "This request fails on every engine."
+HELD_BACK = "held-back tool call"
+_TEMPLATE_TOKENS = 48
+"""Enough for what a chat template and the tools put before the text."""
+
+
+def key_of(tenant):
+    return f"the-key-of-the-tenant-{tenant}"
 
 
 @dataclass
 class Question:
+    id: str
     path: str
     body: dict
-    session: str
-    tokens: int
-    hang_up_s: float | None
+    tenant: str = "agents"
+    session: str | None = None
+    right: Counts = Counts()  # noqa: RUF009 - immutable
+    """Its `cached` is an upper bound: the start of the prompt that an earlier request may have had too."""
+    hang_up_s: float | None = None
+    poisoned: bool = False
+    is_held_back: bool = False
 
     @property
     def kind(self):
-        return ("tool call" if "tools" in self.body else "text") + (
-            ", greedy" if "temperature" in self.body else ""
+        if self.is_held_back:
+            return HELD_BACK
+        if self.body.get("n"):
+            return "several choices"
+        sampling = "greedy" if "temperature" in self.body else "sampled"
+        return f"{sampling} tool call" if "tools" in self.body else f"{sampling} text"
+
+    @property
+    def right_parts(self):
+        text = expected_text(self.path, self.body)
+        parts = (
+            {"tool": "look", "arguments": f'{{"text": "{text}"}}'} if "tools" in self.body else {"text": text}
         )
+        return {(choice, kind): parts[kind] for choice in range(self.body.get("n", 1)) for kind in parts}
+
+
+@dataclass
+class Result:
+    """What is kept of a request until the bills are read."""
+
+    id: str
+    tenant: str
+    kind: str
+    right: Counts
+    verdict: str
+    told: Counts | None = None
+    seen_tokens: int = 0
+    detail: str = ""
+    replica: object = None
+    began_under: str = ""
 
 
 def question(seed, number):
     rng = random.Random(f"{seed}/{number}")
-    path, session, tokens = (
-        rng.choice([CHAT, CHAT, MESSAGES, RESPONSES, COMPLETIONS]),
-        rng.randrange(200),
-        rng.randint(8, 40),
-    )
-    body = body_for(path, f"Session {session}. " * rng.randint(10, 100) + f"Question {number}.", tokens)
-    if path in FORCED_CALL and rng.random() < TOOL_CALL_SHARE:
-        body |= FORCED_CALL[path]
-    if rng.random() < GREEDY_SHARE:
-        body["temperature"] = 0
-    if rng.random() < STREAM_SHARE:
+    path, tokens = rng.choice([CHAT, CHAT, MESSAGES, RESPONSES, COMPLETIONS]), rng.randint(8, 40)
+    session = str(rng.randrange(200)) if rng.random() < 0.8 else None
+    history = f"Session {session}. " * rng.randint(10, 400) if session else ""
+    poisoned = rng.random() < 0.002
+    # One cold prompt in a hundred is long enough to be sliced.
+    own = f"{number} is new. " * (1 if session else 16_000 if rng.random() < 0.01 else rng.randint(20, 200))
+    body = body_for(path, history + own + POISON * poisoned, tokens)
+    if rng.random() < 0.75:
         body["stream"] = True
-        if path in (CHAT, COMPLETIONS):
+        if path in FORCED_CALL and rng.random() < 0.5:
+            body |= FORCED_CALL[path]
+        if path in (CHAT, COMPLETIONS) and rng.random() < 0.7:
             body["stream_options"] = {"include_usage": True}
-    elif "tools" in body:
-        del body["tools"], body["tool_choice"]
-    hang_up_s = rng.uniform(0, 0.3) if rng.random() < HANG_UP_SHARE else None
-    return Question(path, body, str(session), tokens, hang_up_s)
+    if path in (CHAT, COMPLETIONS) and rng.random() < 0.05:
+        body["n"] = 2
+    elif rng.random() < 0.3:
+        body["temperature"] = 0
+    shared = len(history) // 4 + _TEMPLATE_TOKENS
+    return Question(
+        id=f"q{number}",
+        path=path,
+        body=body,
+        tenant=rng.choices(list(TENANTS), [60, 37, 3])[0],
+        session=session,
+        right=Counts(expected_prompt_tokens(path, body), shared, tokens * body.get("n", 1)),
+        hang_up_s=rng.uniform(0.005, 0.3) if rng.random() < 0.03 else None,
+        poisoned=poisoned,
+    )
 
 
-async def ask(http, url, asked):
-    """The verdict. Raises ClientError if the replica's connection failed."""
+def long_tool_call(number):
+    """It is sampled, so it cannot be resumed if it is cut. The model ends it after 64 tokens."""
+    name = f"long-call-{number}"
+    body = body_for(CHAT, name, 4000, stream=True, **FORCED_CALL[CHAT])
+    right = Counts(expected_prompt_tokens(CHAT, body), _TEMPLATE_TOKENS, 64)
+    return Question(name, CHAT, body, right=right, is_held_back=True)
+
+
+async def ask(http, url, asked, patience_s):
+    headers = {"authorization": f"Bearer {key_of(asked.tenant)}", "x-request-id": asked.id}
+    headers |= {"x-session-affinity": asked.session} if asked.session else {}
+    status, raw, ending = None, b"", None
     try:
-        async with asyncio.timeout(asked.hang_up_s or HANG_S):
-            headers = {"x-session-affinity": asked.session, "x-request-id": asked.kind}
-            async with http.post(url + asked.path, json=asked.body, headers=headers) as response:
-                answer = Answer(response.status, await response.read())
+        async with (
+            asyncio.timeout(asked.hang_up_s or patience_s),
+            http.post(url + asked.path, json=asked.body, headers=headers) as response,
+        ):
+            status = response.status
+            async for data in response.content.iter_any():
+                raw += data
     except TimeoutError:
-        return "hung_up" if asked.hang_up_s else "hung"
-    return judge(asked, answer)
+        ending = "hung_up" if asked.hang_up_s else "hung"
+    except aiohttp.ClientError:
+        ending = "disconnected"
+    return judge(asked, status, raw, ending)
 
 
-def judge(asked, answer):
-    if answer.status != 200:
-        return "failed"
-    payloads = answer.events if asked.body.get("stream") else [answer.json]
-    right = expected_text(asked.path, asked.body)
-    got = answer.text
-    if "tools" in asked.body:
-        right, got = f'{{"text": "{right}"}}', tool_call(answer)[1]
-    if error := payloads[-1].get("error"):
-        if not right.startswith(got):
-            return "wrong"
-        return "unresumable" if "mid-answer" in error["message"] else "failed"
-    api, usage = APIS[asked.path], Usage()
-    for found in filter(None, map(api.find_usage, payloads)):
-        usage = usage.updated(api.read_usage(found))
-    prompt = expected_prompt_tokens(asked.path, asked.body)
-    # Every prompt ends in a question of its own, so a full hit is decode's claim and not prefill's.
-    honest = (usage.prompt, usage.output) == (prompt, asked.tokens) and (usage.cached or 0) < prompt
-    return "ok" if got == right and honest else "wrong"
+def judge(asked, status, raw, ending=None):
+    """`ending` is the verdict on a request that was not read to its end, unless its text is wrong."""
+    result = Result(asked.id, asked.tenant, asked.kind, asked.right, "wrong", detail=f"{status} {raw[-300:]}")
+    stream = status == 200 and bool(asked.body.get("stream"))
+    try:
+        said = answers.Said() if ending and not stream else answers.read(asked.path, raw, stream=stream)
+    except answers.Malformed:
+        return result
+    right = answers.Said(asked.right_parts)
+    if said.is_start_of(right):
+        result.verdict = ending or _verdict(asked, status, said, right)
+    result.told, result.seen_tokens = said.counts, said.visible_tokens
+    if result.verdict == "ok":
+        result.detail = ""
+    return result
+
+
+def _verdict(asked, status, said, right):
+    if status == 429 and asked.tenant == "trial":
+        return "over_its_limit"
+    if not said.error:
+        return "ok" if said.parts == right.parts and said.finishes else "wrong"
+    if asked.poisoned:
+        return "poisoned"
+    return "unresumable" if said.parts else "failed"
