@@ -112,7 +112,7 @@ class Responses(Api):
         response = {"object": "response", "status": "failed", "output": [], "error": _failure(refusal, error)}
         # Programs that look for `error` in a stream's last event find it here too.
         second: Json = {"type": "response.failed", "sequence_number": position + 1, "response": response}
-        events = (first, second | {"error": error})
+        events: tuple[Json, Json] = (first, second | {"error": error})
         return b"".join(sse.frame(dumps(event), b"event: %b\n" % event["type"].encode()) for event in events)
 
 

@@ -20,7 +20,8 @@ CONNECT_TIMEOUT_S = 3.0
 
 def make_client(url: RedisUrl, timeout_s: float = TIMEOUT_S) -> Client:
     """It connects on first use, and never repeats a command: a repeated increment would count twice."""
-    options = _options(url, url.login) | {"socket_timeout": timeout_s}
+    options = _options(url, url.login)
+    options["socket_timeout"] = timeout_s
     match url.topology:
         case "standalone":
             return Redis(host=url.addresses[0].host, port=url.addresses[0].port, db=url.db, **options)
