@@ -220,12 +220,11 @@ class Pipeline:
 
     def _end(self, context: RequestContext, ending: Ending) -> None:
         """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""
-        meter, completed = context.meter, ending.outcome == OK
+        meter, completed, hung_up = context.meter, ending.outcome == OK, ending.outcome == CLIENT_CLOSED
         if (
-            context.is_metered
+            meter.needs_counting(completed=completed, hung_up=hung_up)
+            and context.is_metered
             and context.attempts
-            and meter.is_chargeable(completed=completed, hung_up=ending.outcome == CLIENT_CLOSED)
-            and (meter.lacks_prompt() or meter.lacks_output(completed=completed))
         ):
             if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
                 meter.counted = Usage(context.prompt.tokens if context.prompt else None)

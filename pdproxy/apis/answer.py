@@ -1,7 +1,9 @@
 """The changes made to an engine's answer, whole or event by event."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
+
+from msgspec import Struct
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.events import EngineError, Json, raise_if_error
@@ -46,34 +48,23 @@ def _has_output(api: Api, payload: Json) -> bool:
     return bool(choices := payload.get("choices")) and isinstance(choices, list)
 
 
-class Editor:
+class Editor(Struct, eq=False):
     """Removes the handshake's fields from an engine's answer, and writes the meter's counts into it."""
 
-    __slots__ = ("api", "meter", "prefill_answer", "private", "rewrite")
-
-    def __init__(
-        self,
-        api: Api,
-        private: Collection[str],
-        meter: UsageMeter,
-        rewrite: Callable[[Json], bool] | None = None,
-    ) -> None:
-        """`rewrite` makes any further changes to an event or an answer, and says whether it made one."""
-        self.api = api
-        self.private = frozenset(private)
-        self.meter = meter
-        self.rewrite = rewrite
-        self.prefill_answer: Any = None
+    api: Api
+    private: frozenset[str]
+    meter: UsageMeter
+    rewrite: Callable[[Json], bool] | None = None
+    """Makes any further changes to an event or an answer, and says whether it made one."""
+    prefill_answer: Any = None
 
     def edit(self, payload: Json, usage: Json | None) -> bool:
         """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
-        changed, private = False, self.private
-        holders = (payload, payload["response"]) if "response" in payload else (payload,)
-        for holder in (*holders, *choices) if (choices := payload.get("choices")) else holders:
-            if type(holder) is dict and not private.isdisjoint(holder):
-                for field in private.intersection(holder):
-                    del holder[field]
-                changed = True
+        is_clean = self.private.isdisjoint
+        changed = not is_clean(payload) and self._strip(payload)
+        for holder in payload.get("choices") or (payload.get("response"),):
+            if type(holder) is dict and not is_clean(holder):
+                changed = self._strip(holder)
         if self.prefill_answer is not None:
             changed |= self.api.graft(payload, self.prefill_answer)
         if self.rewrite is not None:
@@ -85,6 +76,11 @@ class Editor:
         if corrected == reported:
             return changed
         self.api.write_usage(usage, corrected)
+        return True
+
+    def _strip(self, holder: Json) -> bool:
+        for field in self.private.intersection(holder):
+            del holder[field]
         return True
 
     def edit_whole(self, raw: bytes) -> bytes:

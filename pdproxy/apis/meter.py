@@ -9,6 +9,8 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from pdproxy.apis import last_resort
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
@@ -37,49 +39,48 @@ class ExpectedHit(NamedTuple):
         return tokens - tokens % self.page_tokens
 
 
-class UsageMeter:
-    # These defaults are on the class, so that an ordinary request does not pay to set them.
-    usage = UNKNOWN
+class UsageMeter(Struct, eq=False):
+    api: Api
+    body: Body
+
+    usage: Usage = UNKNOWN
     """What the client was told, or would have been."""
-    estimated = False
+    estimated: bool = False
     """Some part of `usage` is not an engine's own figure."""
-    saw_impossible = False
+    saw_impossible: bool = False
 
     prefill: Usage | None = None
     """From the first prefill leg that answered. A later one would find the cache that this one warmed."""
-    prefill_lost = False
+    prefill_lost: bool = False
     """The KV was transferred, but prefill's answer never came."""
     sliced: Usage | None = None
     """The longest slice's prompt, with the cache hit that the first slice found."""
-    sliced_computed = 0
-    sliced_written = 0
-    resumed_output = 0
+    sliced_computed: int = 0
+    sliced_written: int = 0
+    resumed_output: int = 0
     """Output tokens that a resumed attempt was given as part of its prompt."""
     expected_hit: ExpectedHit | None = None
     """Set once the request has been disturbed before any engine reported its cache hit."""
-    warmed_own_cache = False
+    warmed_own_cache: bool = False
     """An attempt that failed may have left this prompt in a cache."""
-    abandoned_share = 0.0
+    abandoned_share: float = 0.0
     """The part of the prompt that an engine was working on when the client hung up."""
 
-    sent_output = 0
+    sent_output: int = 0
     """An estimate of the output tokens streamed so far."""
     answer: Any = None
     """The unstreamed answer, to count its output from if the engine did not."""
-    counted = UNKNOWN
+    counted: Usage = UNKNOWN
     """Counts made after the request ended, in place of those that no engine reported."""
     context_tokens: int | None = None
     """The model's context length, if it is known."""
 
-    entry_region_bills = False
+    entry_region_bills: bool = False
     """The request came from another region, whose own meter checks the answer again."""
 
-    _doubts_prompt = _doubts_output = False
+    _doubts_prompt: bool = False
+    _doubts_output: bool = False
     _parts: dict[Hashable, Usage] | None = None
-
-    def __init__(self, api: Api, body: Body) -> None:
-        self.api = api
-        self.body = body
 
     # What engines report
 
@@ -170,6 +171,16 @@ class UsageMeter:
         prefill = self.prefill._replace(prompt=self.prefill.prompt + self.resumed_output, output=None)
         return self._corrected(prefill)._replace(output=self.usage.output)
 
+    def needs_counting(self, *, completed: bool, hung_up: bool) -> bool:
+        """Whether the request will be charged for something that no engine has counted."""
+        if completed and self._has_all_counts():
+            return False
+        chargeable = self.is_chargeable(completed=completed, hung_up=hung_up)
+        return chargeable and (self.lacks_prompt() or self.lacks_output(completed=completed))
+
+    def _has_all_counts(self) -> bool:
+        return bool(self.usage.prompt) and self.usage.output is not None and not self.estimated
+
     def is_chargeable(self, *, completed: bool, hung_up: bool) -> bool:
         """A request that failed and gave the client nothing is free."""
         if completed or self.sent_output:
@@ -190,6 +201,9 @@ class UsageMeter:
 
     def final(self, *, completed: bool, hung_up: bool) -> tuple[Usage, Charge]:
         """The usage for logs and metrics, and the charge. `completed` means that the client got it all."""
+        if completed and self._has_all_counts():
+            prompt, cached, _, output = self.usage
+            return self.usage, Charge(prompt or 0, min(cached or 0, prompt or 0), output or 0)
         usage = self.reported()
         if not self.is_chargeable(completed=completed, hung_up=hung_up):
             return usage, FREE

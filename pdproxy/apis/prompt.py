@@ -13,6 +13,9 @@ import xxhash
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
 
+SALT_FIELDS = ("cache_salt", "extra_key", "lora_path")
+"""Requests that differ in any of these share no cache."""
+
 # Inside a JSON string every quote is escaped, so patterns with a bare quote match structure only.
 _MARKER = b'"cache_control"'
 _MARKER_FIELD = re.compile(rb'"cache_control"\s*:\s*(?:\{[^{}]{0,200}\}|null)(\s*,\s*)?')
@@ -43,7 +46,7 @@ def read_prompt(api: Api, body: Body) -> PromptText:
     text, media = _without_media(b"".join(parts))
     if api.turns_field is not None:
         media += _count_links(api, text)
-    salt = b"".join([body.raw(field) or b"," for field in ("cache_salt", "extra_key", "lora_path")])
+    salt = b"".join([body.raw(field) or b"," for field in SALT_FIELDS])
     return PromptText(_without_markers(text), media, api.token_ids(body), salt)
 
 

@@ -145,7 +145,7 @@ class Stream:
 
     def _read(self, raw: bytes, out: list[bytes]) -> bool:
         """False if the event has to wait for prefill's answer."""
-        fields, data = sse.parse(raw)
+        fields, data = (b"", b"[DONE]") if raw == sse.DONE else sse.parse(raw)
         if data is None:
             return True
         if data == b"[DONE]":

@@ -88,6 +88,8 @@ class Endpoint:
     def __init__(self, server: Server, rank: int | None) -> None:
         self.server = server
         self.rank = rank
+        self._peer: Peer | None = None
+        self._peer_spec = server.spec
         self.name = server.url if rank is None else f"{server.url}@{rank}"
         """Its name in the ledger, in logs and in metrics."""
         self.role = server.role
@@ -122,7 +124,11 @@ class Endpoint:
 
     @property
     def peer(self) -> Peer:
-        return self.server.peer(self.rank, self.server.facts)
+        server, peer = self.server, self._peer
+        if peer is None or peer.facts is not server.facts or self._peer_spec is not server.spec:
+            peer = self._peer = server.peer(self.rank, server.facts)
+            self._peer_spec = server.spec
+        return peer
 
     @property
     def open_calls(self) -> int:

@@ -1,15 +1,16 @@
 """The request context: all that is known about one request while it is open."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import Json
 from pdproxy.apis.meter import UsageMeter
-from pdproxy.apis.prompt import read_prompt
+from pdproxy.apis.prompt import SALT_FIELDS, read_prompt
 from pdproxy.apis.splice import Splice
 from pdproxy.apis.stream import Stream
 from pdproxy.fleet.endpoint import Endpoint
@@ -31,71 +32,86 @@ _INHERITED = (
 )
 
 
-class RequestContext:
-    """The defaults are on the class, so that a request pays only for the fields that it sets."""
+_LATER: Any = None
+"""Stands for a field that is set when the request enters a destination."""
+
+
+class RequestContext(Struct, eq=False):
+    id: str
+    route: str
+    api: Api
+    arrived_at: float
+    """On the monotonic clock, like every time here."""
+    writer: ResponseWriter
+    deadlines: Deadlines
+    estimator: Estimator
 
     # Who asked, and for what
-    method = "POST"
-    path = ""
+    method: str = "POST"
+    path: str = ""
     """As the client wrote it. `route` is from a fixed set."""
-    client_address = ""
+    client_address: str = ""
     client_headers: Mapping[str, str] = {}
-    tenant = ""
-    key_id = ""
-    body = Body({})
+    tenant: str = ""
+    key_id: str = ""
+    body: Body = Body({})
     """The client's request, with the proxy's own edits and without any handshake's."""
-    buffered_bytes = 0
+    buffered_bytes: int = 0
     """This request's share of `max_buffered_bytes`."""
-    stream = False
+    stream: bool = False
     session: str | None = None
     """A digest, never the client's own text."""
     session_name: str | None = None
     """The client's own text. It must not be logged."""
-    from_region = ""
+    from_region: str = ""
     """The region that sent it here, and that counts and bills it."""
-    wants_heartbeat = False
+    wants_heartbeat: bool = False
     """That region can read a deferred reply, which shows that the connection is alive meanwhile."""
     trace_id: str | None = None
 
     # On what terms
-    priority = 0
-    share = 1.0
+    priority: int = 0
+    share: float = 1.0
     """Its tenant's weight in the queue."""
     group: str | None = None
     """Keeps it to one group of endpoints."""
     avoid: frozenset[str] = frozenset()
     """Endpoints that it takes only if nothing else is left."""
-    decode_only = False
+    decode_only: bool = False
     """An upstream scheduler chose not to split it."""
-    must_queue = False
+    must_queue: bool = False
     """No region has room, so it waits in this one's queue."""
-    needs_usage = False
+    needs_usage: bool = False
     """It is billed or rate limited, so its usage must be exact even if the client did not ask for it."""
-    hides_usage = False
+    hides_usage: bool = False
     """The engine was asked for a usage event that the client did not ask for."""
 
     # Where it is served
-    pool = ""
-    model = ""
+    pool: str = ""
+    model: str = ""
     """Empty unless a pool or a region lists it, so that it can be a label."""
-    job: Job
+    job: Job = _LATER
     """What routing knows of it."""
     parent_job: Job | None = None
     """For a helper call, the job whose place in the queue and whose failed endpoints it shares."""
-    is_helper = False
-    splittable = False
-    engine_body: Body
+    is_helper: bool = False
+    splittable: bool = False
+    headers: dict[str, str] = {}
+    """What engines get on every leg."""
+    engine_body: Body = _LATER
     """What the next attempt sends, before the handshake's edits. It differs from `body` after a resume."""
     slicer: Slicer | None = None
     """Set from its first slice on."""
     splice: Splice | None = None
     """Set while the stream is being resumed."""
-    editor: Editor
-    events: Stream
+    meter: UsageMeter = _LATER
+    editor: Editor = _LATER
+    events: Stream = _LATER
     """Turns the events of one attempt after another into the client's stream."""
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of the prompt."""
-    _prompt_of: Body | None = None
+    _prompt_of: Body = _LATER
+    _retry: RetryState | None = None
 
     # Hooks
     check_body: Callable[[bytes], None] | None = None
@@ -106,47 +122,33 @@ class RequestContext:
     """Gets the whole answer, or a stream's last events, and returns what the client gets instead."""
     on_exchange: Callable[[Endpoint, Exchange], None] | None = None
     """Is shown each call to an engine."""
+    on_end: "list[Callable[[AccessRecord], None]]" = []
+    """Each is called once with the access record, however the request ends."""
 
-    # What happened. It is only ever read to build the access record.
-    waited_s = 0.0
+    # What has happened
+    attempts: "list[AttemptRecord]" = []
+    retries: list[str] = []
+    """The cause of each."""
+    resumes: list[str] = []
+    """The method of each."""
+    anomalies: list[str] = []
+    waited_s: float = 0.0
     """The time spent in queues before the first token."""
-    events_sent = 0
-    not_resumed = ""
+    events_sent: int = 0
+    not_resumed: str = ""
     """Why a broken stream was not resumed."""
 
-    def __init__(
-        self,
-        request_id: str,
-        route: str,
-        api: Api,
-        arrived_at: float,
-        writer: ResponseWriter,
-        deadlines: Deadlines,
-        estimator: Estimator,
-    ) -> None:
-        self.id = request_id
-        self.route = route
-        self.api = api
-        self.arrived_at = arrived_at
-        """On the monotonic clock, like every time here."""
-        self.writer = writer
-        self.deadlines = deadlines
-        self.estimator = estimator
-        self.meter = UsageMeter(api, self.body)
-        self.headers: dict[str, str] = {}
-        """What engines get on every leg."""
-        self.on_end: list[Callable[[AccessRecord], None]] = []
-        """Each is called once with the access record, however the request ends."""
-        self.attempts: list[AttemptRecord] = []
-        self.retries: list[str] = []
-        """The cause of each."""
-        self.resumes: list[str] = []
-        """The method of each."""
-        self.anomalies: list[str] = []
+    def __post_init__(self) -> None:
+        self.meter = UsageMeter(self.api, self.body)
 
-    @cached_property
+    def __repr__(self) -> str:
+        return f"<request {self.id}>"  # The fields hold prompts and keys.
+
+    @property
     def retry(self) -> RetryState:
-        return RetryState()
+        if self._retry is None:
+            self._retry = RetryState()
+        return self._retry
 
     @property
     def generates(self) -> bool:
@@ -172,13 +174,17 @@ class RequestContext:
                 job.avoid |= self.avoid
 
     def read_prompt(self) -> Prompt:
-        """Routing's view of the prompt. It is worked out again only if the body has been replaced."""
-        if self.prompt is None or self._prompt_of is not self.body:
+        """Routing's view of the prompt. It is worked out again only if an edit of the body can change it."""
+        if self.prompt is None or not self._has_same_prompt(self._prompt_of):
             text, media, token_ids, salt = read_prompt(self.api, self.body)
             model = self.body.text("model") or ""
             self.prompt = self.estimator.read(model, salt, text, media=media, token_ids=token_ids)
             self._prompt_of = self.body
         return self.prompt
+
+    def _has_same_prompt(self, other: Body) -> bool:
+        keys = ("model", *self.api.prompt_fields, *SALT_FIELDS)
+        return other is self.body or all(other.fields.get(key) is self.body.fields.get(key) for key in keys)
 
     def start_answer(self, private_fields: frozenset[str]) -> None:
         """Set up the way back, for a destination whose answers may hold these fields."""
@@ -193,13 +199,13 @@ class RequestContext:
     def helper(self, body: Body, writer: BufferWriter, route: str | None = None) -> "RequestContext":
         """An unstreamed call on this request's behalf, within its deadlines and retries. It is not billed."""
         child = self._child(body, route or self.route, writer, self.deadlines)
-        child.is_helper, child.retry, child.parent_job = True, self.retry, self.job
+        child.is_helper, child._retry, child.parent_job = True, self.retry, self.job
         return child
 
     def sample(self, body: Body, writer: BufferWriter) -> "RequestContext":
         """The request for one choice of a fan-out."""
         child = self._child(body, self.route, writer, self.deadlines.for_sample())
-        child.retry, child.stream, child.hides_usage = self.retry.for_sample(), self.stream, self.hides_usage
+        child._retry, child.stream, child.hides_usage = self.retry.for_sample(), self.stream, self.hides_usage
         child.meter.expected_hit = self.meter.expected_hit
         return child
 

@@ -1,30 +1,28 @@
 """How long a request may wait, at each step. Every kind of attempt asks here."""
 
+from copy import copy
 from time import monotonic
+
+from msgspec import Struct
 
 from pdproxy.flow.settings import FlowSettings
 
 _TOKENS_PER_TIMEOUT = 25_000
 
 
-class Deadlines:
+class Deadlines(Struct, gc=False):
     """One request's time limits. The calls made on its behalf share them."""
 
-    __slots__ = ("_arrived_at", "queued_s", "settings", "streamed")
-
-    def __init__(self, settings: FlowSettings, arrived_at: float, streamed: bool = False) -> None:
-        self.settings = settings
-        self.streamed = streamed
-        """Whether the client asked for a stream. A helper call is unstreamed, but has the stream's limits."""
-        self.queued_s = 0.0
-        """The time spent in queues, over all slices and retries, since the client last got output."""
-        self._arrived_at = arrived_at
+    settings: FlowSettings
+    arrived_at: float
+    streamed: bool = False
+    """Whether the client asked for a stream. A helper call is unstreamed, but has the stream's limits."""
+    queued_s: float = 0.0
+    """The time spent in queues, over all slices and retries, since the client last got output."""
 
     def for_sample(self) -> "Deadlines":
         """The same limits for one choice of a fan-out. The choices wait side by side, not in turn."""
-        deadlines = Deadlines(self.settings, self._arrived_at, self.streamed)
-        deadlines.queued_s = self.queued_s
-        return deadlines
+        return copy(self)
 
     def queue_left_s(self) -> float:
         left_s = self.settings.max_wait_s - self.queued_s
@@ -36,4 +34,4 @@ class Deadlines:
         return allowed_s if self.streamed else min(allowed_s, self.request_left_s())
 
     def request_left_s(self) -> float:
-        return self._arrived_at + self.settings.request_timeout_s - monotonic()
+        return self.arrived_at + self.settings.request_timeout_s - monotonic()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Protocol
 
+from msgspec import Struct
+
 MAX_ANSWER_BYTES = 256 * 1024 * 1024
 
 
@@ -33,31 +35,25 @@ class Carrier(Protocol):
     def set_paused(self, paused: bool) -> None: ...
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
     """The body of a successful event stream goes to `on_events` from the socket's own callback. Any other
     body is collected. Closing the connection is how an engine is told to abort.
     """
 
-    __slots__ = (
-        *("_waiter", "body", "carrier", "connecting", "done", "error", "headers", "on_done", "on_events"),
-        *("sent", "status", "streaming"),
-    )
-
-    def __init__(self, on_events: Callable[[bytes], None] | None) -> None:
-        self.on_events = on_events
-        self.on_done: Callable[[], None] | None = None
-        self.done = False
-        self.error: Exception | None = None
-        """What went wrong, if it ended without a complete response."""
-        self.sent = False
-        """Whether any of the request was written."""
-        self.status = 0
-        self.headers: dict[bytes, bytes] = {}
-        self.streaming = False
-        self.body = bytearray()
-        self.carrier: Carrier | None = None
-        self.connecting: asyncio.Task[None] | None = None
-        self._waiter: asyncio.Future[None] | None = None
+    on_events: Callable[[bytes], None] | None
+    on_done: Callable[[], None] | None = None
+    done: bool = False
+    error: Exception | None = None
+    """What went wrong, if it ended without a complete response."""
+    sent: bool = False
+    """Whether any of the request was written."""
+    status: int = 0
+    headers: dict[bytes, bytes] = {}
+    streaming: bool = False
+    body: bytearray = bytearray()
+    carrier: Carrier | None = None
+    connecting: asyncio.Task[None] | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     async def wait(self) -> None:
         if not self.done:
