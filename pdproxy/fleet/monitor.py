@@ -7,7 +7,7 @@ no progress has its counters read from 2.5 s, gets a one-token probe at 5 s, and
 import asyncio
 import heapq
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -153,6 +153,7 @@ class Monitor:
             vitals, progress = of_rank(readings, endpoint.rank), endpoint.health.progress
             if vitals is None:
                 continue
+            progress.step_tokens = endpoint.facts.step_tokens
             if vitals.asleep:
                 self._apply(endpoint, Event.FELL_ASLEEP, now, "its metrics say that it is asleep", "asleep")
             elif self._apply(endpoint, Event.WOKE, now):
@@ -213,7 +214,7 @@ class Monitor:
     def _judge_silence(self, endpoint: Endpoint, quiet_s: float, now: float) -> None:
         if endpoint.health.results.standing is Standing.HUNG:
             return
-        allowed_s = self._may_be_quiet_s(endpoint)
+        allowed_s = max(map(self._may_be_quiet_s, self._in_step_with(endpoint)))
         if partners := self._partners(endpoint):  # Its probe also waits for a partner.
             allowed_s = max(allowed_s, min(map(self._may_be_quiet_s, partners)))
         problem = f"it passes health checks, but made no progress for {quiet_s:.0f} s, even on a probe"
@@ -221,6 +222,16 @@ class Monitor:
             self._apply(endpoint, Event.HANG_PROVED, now, problem, "hung")
         else:
             self._apply(endpoint, Event.STALLED, now, f"{problem}; a long prefill may explain that")
+
+    def _in_step_with(self, endpoint: Endpoint) -> Iterable[Endpoint]:
+        """Itself, and the data-parallel ranks whose steps it may have to wait for."""
+        if group := endpoint.settings.lockstep_group:
+            return [each for each in self._pool.endpoints.values() if each.settings.lockstep_group == group]
+        return (
+            [endpoint]
+            if endpoint.facts.lockstep is False
+            else [endpoint, *endpoint.server.endpoints.values()]
+        )
 
     def _may_be_quiet_s(self, endpoint: Endpoint) -> float:
         return endpoint.health.progress.may_be_quiet_s(self._pool.prefill_tokens_elsewhere(endpoint))

@@ -12,6 +12,7 @@ CPU_TOKENS_PER_S = 25.0
 GPU_TOKENS_PER_S = 250.0
 """The slowest prefill speeds that are believed of a CPU and of a GPU, until they have been measured."""
 _SPEED_DECAY = 0.9
+_LARGEST_CHUNK_TOKENS = 32_768
 _MARGIN = 3.0
 _MOST_SPEED_UP = 4.0
 _LEAST_MEASURED_TOKENS = 256
@@ -60,9 +61,11 @@ class Call:
 
 
 class RoleSpeed:
-    """The speed to assume where an endpoint has not been measured, from the prefills of its whole role."""
+    """What the prefills of a whole role show, for those of its endpoints that have not been measured."""
 
     def __init__(self) -> None:
+        self.counts_chunks = False
+        """The engines' counters have been seen to move in the middle of a prompt."""
         self._fastest_tokens_per_s = 0.0
 
     def measured(self, tokens: int, took_s: float) -> None:
@@ -119,6 +122,9 @@ class Progress:
         self.idle_since: float | None = None
         """Since when the engine has said that it holds no request, although calls are open."""
         self.prefill_times = PrefillTimes(role)
+        self.step_tokens: int | None = None
+        """The most prompt tokens in one step, if the engine says so and its counters move at each step."""
+        self._role = role
         self._given_up = 0
         self._vitals: Vitals | None = None
         self._counts_requests = False
@@ -176,7 +182,11 @@ class Progress:
             self.idle_since = None
         elif self.idle_since is None:
             self.idle_since = now
-        return before is not None and vitals.shows_work_since(before) and vitals.requests > 0
+        if before is None or not vitals.requests or not vitals.shows_work_since(before):
+            return False
+        if vitals.work == before.work and any(c.uncached_tokens and not c.answered_at for c in self.calls):
+            self._role.counts_chunks = True
+        return True
 
     def needs_s(self, call: Call) -> float:
         """How long this call alone could rightly keep the endpoint quiet."""
@@ -184,13 +194,13 @@ class Progress:
             return 0.0
         if call.caller.looks_like_a_hang:
             return float("inf")
-        return self.prefill_times.longest_s(call.prompt_tokens, call.uncached_tokens)
+        return self._longest_s(call.prompt_tokens, call.uncached_tokens)
 
     def may_be_quiet_s(self, tokens_elsewhere: int) -> float:
         """An engine that works in arrival order answers nothing until its longest prompt is computed.
         `tokens_elsewhere` are the uncached prompt tokens that other replicas have sent it."""
         ahead = (each for each in self.calls if not self._is_behind_probe(each))
-        elsewhere_s = self.prefill_times.longest_s(0, tokens_elsewhere)
+        elsewhere_s = self._longest_s(0, tokens_elsewhere)
         return max(elsewhere_s, max(map(self.needs_s, ahead), default=0.0))
 
     def held_up(self, now: float) -> list[Call]:
@@ -198,6 +208,13 @@ class Progress:
         quiet_s = now - (self.quiet_since or now)
         waiting = (each for each in self.calls if each.answered_at is None)
         return [each for each in waiting if self._is_behind_probe(each) or self.needs_s(each) <= quiet_s]
+
+    def _longest_s(self, prompt_tokens: int, uncached_tokens: int) -> float:
+        """Where counters move with each chunk of a prompt, a silence lasts for one chunk at most."""
+        if self.step_tokens is not None or (self._role.counts_chunks and self._vitals is not None):
+            chunk = 2 * self.step_tokens if self.step_tokens else _LARGEST_CHUNK_TOKENS
+            prompt_tokens, uncached_tokens = min(prompt_tokens, chunk), min(uncached_tokens, chunk)
+        return self.prefill_times.longest_s(prompt_tokens, uncached_tokens)
 
     def _is_behind_probe(self, call: Call) -> bool:
         return self.probed_since is not None and call.opened_at > self.probed_since

@@ -37,7 +37,7 @@ async def count_tokens(context: RequestContext, flow: Flow | None, *, completed:
 
 async def _count(context: RequestContext, flow: Flow, route: str, body: Body) -> int | None:
     failed = frozenset(each.failed_endpoint for each in context.attempts if each.failed_endpoint)
-    endpoint = least_busy(flow.dispatcher, context.avoid | failed)
+    endpoint = least_busy(flow.dispatcher, context.avoid | failed, context.model)
     tokens = await tokenize(flow.pool.handshake, endpoint, APIS[route], body, timeout_s=TIMEOUT_S)
     return tokens and tokens.count
 

@@ -53,8 +53,6 @@ class Flow:
         self.open_requests += 1
         try:
             context.pool = self.pool.name
-            if lacking := self.pool.lacking.get(context.model):
-                context.avoid |= lacking
             if context.generates:
                 await self._prepare_generation(context)
             context.start_answer(self._private_fields)

@@ -164,8 +164,8 @@ class RetryPolicy:
         return len(common) < len(alike[-1].suspects) or len(alike) >= _SAME_FAILURES_ALONE
 
     def _has_untried(self, context: RequestContext, endpoint: Endpoint) -> bool:
-        peers = self._pool.usable[endpoint.role]
-        return any(each is not endpoint and each.name not in context.avoid for each in peers)
+        barred = context.avoid.union(self._pool.lacking.get(context.model, ()), [endpoint.name])
+        return any(each.name not in barred for each in self._pool.usable[endpoint.role])
 
     def _is_alone_in_failing(self, failed: FailedAttempt) -> bool:
         """Most of its peers have had no failure since their last success."""

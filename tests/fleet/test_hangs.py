@@ -1,12 +1,14 @@
 """A hung engine is told from a quiet one. `hang_timeout_s` is a tenth of its default here."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from pdproxy.fleet import progress
 from pdsim.engine import expected_text
 from tests.fleet import sick_fleet
+from tests.handshakes.rigs import NAMES, rig_for
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
 
@@ -115,6 +117,52 @@ async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_m
             await until(lambda: {rig.state_of(each)["state"] for each in rig.engines} == {"up"})
 
     await together(story, ("vllm", False), ("vllm", True), ("sglang", False), ("sglang", True))
+
+
+async def test_a_rank_that_waits_for_another_ranks_long_step_is_not_hung():
+    async with Rig(
+        "vllm", 1, 1, sim={"speed": 1, "ranks": 2, "lockstep": True}, disaggregate="always", **QUICK
+    ) as rig:
+        await until(lambda: len(rig.pool.endpoints) == 4)
+        rig.prefill.bare = True
+        long = rig.start(CHAT, body_for(CHAT, "long " * 20_000, tokens=2))
+        await until(lambda: rig.prefill.open_requests)
+        assert (await rig.post(CHAT, body_for(CHAT, tokens=2))).status == (await long).status == 200
+        assert not rig.pool.monitor.ejections
+
+
+async def test_a_hung_rank_is_taken_out_alone():
+    async with Rig("vllm", 1, 1, sim={"ranks": 2}, **QUICK) as rig:
+        await until(lambda: len(rig.pool.endpoints) == 4)
+        place = rig.decode.dialect.loaded
+
+        def loaded(call):
+            return hang() if call.rank == 1 else place(call)
+
+        @contextlib.asynccontextmanager
+        async def hang():
+            yield await asyncio.Event().wait()
+
+        rig.decode.dialect.loaded = loaded
+        assert {a.text for a in await asyncio.gather(*(rig.post(CHAT, BODY) for _ in range(4)))} == {RIGHT}
+        assert [rig.pool.endpoints[f"{rig.decode.url}@{rank}"].health.state for rank in (0, 1)] == [
+            "up",
+            "hung",
+        ]
+        rig.decode.dialect.loaded = place
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_the_probe_works_with_every_handshake_and_leaves_nothing_pinned(name, tmp_path):
+    async with rig_for(name, tmp_path) as rig:
+        pool = rig.pool
+        prefill, decode = (pool.endpoints[each.url] for each in rig.engines)
+        for endpoint, partner in ((prefill, decode), (decode, prefill)):
+            assert await pool.monitor.is_sound(endpoint, None)
+            assert await pool.monitor.is_sound(endpoint, partner)
+        await until(lambda: not any(each.pinned for each in rig.engines))
+        rig.decode.sicken("empty")
+        assert not await pool.monitor.is_sound(decode, prefill)
 
 
 async def test_a_request_that_stalls_alone_is_retried_once_it_has_outlasted_its_output_limit():

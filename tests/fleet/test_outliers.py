@@ -100,6 +100,20 @@ def test_only_prompts_ahead_of_the_probe_and_other_replicas_explain_a_silence():
     assert (progress.may_be_quiet_s(0), progress.may_be_quiet_s(25_000)) == (20, 1000)
 
 
+def test_counters_that_move_with_each_chunk_bound_the_silence_of_a_long_prompt():
+    progress = Progress(RoleSpeed())
+    progress.opened(Call(CALLER, 0, 200_000, 200_000))
+    for _ in range(4):
+        progress.prefill_times.measured(200_000, 20, 0)
+    progress.counters_moved(Vitals((1,), 1, kv_used=0.1), 0)
+    assert progress.may_be_quiet_s(0) == 60
+    assert progress.counters_moved(Vitals((1,), 1, kv_used=0.2), 1)
+    assert progress.may_be_quiet_s(0) == pytest.approx(9.8, abs=0.1)
+    assert not progress.counters_moved(Vitals((1,), 1, kv_used=0.1), 2)
+    progress.step_tokens = 5000
+    assert progress.may_be_quiet_s(0) == pytest.approx(3)
+
+
 def test_a_core_that_idles_while_calls_are_open_makes_no_progress():
     progress = Progress(RoleSpeed())
     assert not progress.counters_moved(Vitals((1,), 0), 0) and progress.idle_since is None
