@@ -8,6 +8,9 @@ import openai
 import pytest
 
 from pdproxy.apis.errors import Overflow, read_overflow
+from pdproxy.front.headers import session
+from tests.fleet.site import Site
+from tests.fleet.world import World
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
 
@@ -97,6 +100,20 @@ async def test_after_the_keep_alive_an_overflow_is_the_stream_s_last_event(engin
             async for _ in await rig.openai().responses.create(model="sim", input=TOO_LONG, stream=True):
                 pass
         assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_an_overflow_in_another_region_keeps_its_form(late):
+    async with Site() as site:
+        world = await World.start(site, lambda name: {"keep_alive_s": 0.05 if late else 60}, **SMALL)
+        regions = world["us"].app.pools.regions
+        for path in PATHS:
+            for engine in world.engines["eu"] if late else ():
+                engine.inject("delay", seconds=0.2)
+            name = next(str(n) for n in range(999) if regions.home(session(str(n), {}, "", "sim")) == "eu")
+            answer = await world["us"].post({"x-session-id": name}, path, text=TOO_LONG, stream=True)
+            assert_overflow(path, answer.events[-1] if late else answer.json)
+        assert not any(engine.requests for engine in world.engines["us"])
 
 
 async def test_claude_code_is_told_when_only_its_output_limit_does_not_fit():

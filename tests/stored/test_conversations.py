@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import secrets
+from pathlib import Path
 
 import openai
 import pytest
@@ -319,3 +321,12 @@ async def test_an_engine_that_cannot_count_says_so(site):
     client = await start(site, "trtllm", store_responses=False)
     with pytest.raises(openai.BadRequestError, match="cannot count"):
         await client.responses.input_tokens.count(model="sim", input="One.")
+
+
+async def test_the_example_in_the_docs(site, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/responses.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.setenv("PROXY_KEY", "a-key")
+    await start(site, sim={"model": "coder"})
+    await asyncio.to_thread(exec, example.replace("http://proxy:8000", site.replicas[0].url), {})
+    assert len(site.decode.requests[-1].body["input"]) == 3
