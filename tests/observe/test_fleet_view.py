@@ -49,10 +49,11 @@ async def test_either_replica_shows_both_replicas_traffic_and_open_requests(site
 
 async def test_a_request_is_found_by_id_session_name_or_failed_endpoint(site, shared, monkeypatch):
     monkeypatch.setattr(fleet_view, "SHOWN_REQUESTS", 4)
-    first, second, _, *decodes = await two_replicas(site, decodes=2, **shared)
+    first, second, _, *decodes = await two_replicas(site, decodes=2, decode_policy="round_robin", **shared)
     await send(second, "checkout-1", {"x-session-id": "Müller's cart"})
     await send(second, "checkout-10", {"x-claude-code-session-id": "main", "x-claude-code-agent-id": "sub"})
-    faults = [each.inject("refuse", status=500, path=CHAT) for each in decodes]
+    (next_in_turn,) = [each for each in decodes if each.url != second.reports[-1].decode]
+    next_in_turn.inject("refuse", status=500, path=CHAT)
     await send(second, "retried")
     for _ in range(5):
         await second.post()
@@ -68,7 +69,7 @@ async def test_a_request_is_found_by_id_session_name_or_failed_endpoint(site, sh
     assert (nothing["requests"], nothing["searched"], nothing["complete_for_s"]) == ([], 8, None)
     (retried,) = (await find("troubled=1"))["requests"]
     failed, last = retried["attempts"][0], retried["attempts"][-1]
-    assert any(fault.reached.is_set() for fault in faults)
+    assert failed["decode"] == next_in_turn.url != retried["decode"]
     assert failed["what_happened"] == f"{failed['decode']} reported an error (HTTP 500)"
     assert (last["outcome"], list(last["phases_s"])) == ("ok", ["waiting", "prefill", "handover", "decode"])
     assert last["began_s"] + sum(last["phases_s"].values()) == pytest.approx(retried["duration_s"], abs=0.5)
