@@ -118,6 +118,16 @@ async def test_a_roles_last_usable_endpoint_is_drained_only_by_force(site, pdpro
     assert (shown.status, len(json.loads(shown.out)["warnings"]), replica.usable) == (0, 1, set())
 
 
+@pytest.mark.parametrize(("typed", "status"), [("Y\n", 0), ("\n", 1)])
+async def test_at_a_terminal_it_asks_before_draining_the_last_endpoint(
+    site, pdproxy, monkeypatch, typed, status
+):
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: typed))
+    engine = await site.engine("whole")
+    replica = await site.replica(unsplit=[engine.url])
+    assert (await pdproxy(replica, "drain", engine.url)).status == status == len(replica.usable)
+
+
 async def test_drain_does_not_call_an_endpoint_idle_while_redis_is_away(site, pdproxy):
     with RedisServer() as redis:
         first, _, _, decode, _ = await two_replicas(site, decodes=2, redis_url=redis.url)

@@ -12,7 +12,8 @@ from pdproxy.flow.record import AccessRecord
 from pdproxy.observe import activity
 from pdproxy.observe.tally import Tally, total, total_of_pools
 from pdproxy.observe.timeline import FleetTimeline, step_at
-from tests.observe.traffic import CHAT, chat, once, read
+from tests.handshakes.test_slices import long_request, slicing
+from tests.observe.traffic import CHAT, admin, chat, once, read
 
 
 def record(ttft_s=0.1, usage=(100, 50, None, 10), **fields):
@@ -129,3 +130,14 @@ async def test_a_conversation_that_waits_for_cache_room_shows_on_every_replica(s
         b'pdproxy_conversations_held_total{pool="default"} 1.0' in (await second.admin("GET", "/metrics")).raw
     )
     waiting.cancel()
+
+
+async def test_a_sliced_cold_prompt_is_not_said_to_have_been_cached(tmp_path):
+    async with slicing("vllm", tmp_path) as rig:
+        await rig.post(CHAT, long_request(CHAT), {"x-request-id": "cold"})
+        await rig.report()
+        (row,) = (await admin(rig, "/admin/requests?id=cold"))["requests"]
+    slices = [attempt for attempt in row["attempts"] if attempt["kind"] == "slice"]
+    assert (row["why"], row["cached_tokens"], row["expected_cached_tokens"]) == ("Least loaded", 0, 0)
+    assert len(slices) == row["slices"] > 1
+    assert all(list(each["phases_s"]) == ["waiting", "prefill"] for each in slices)

@@ -7,7 +7,7 @@ import pytest
 from pdproxy.observe import activity, fleet_view, peers
 from tests.observe.traffic import CHAT, chat, covers, once, read, two_replicas
 from tests.replicas.processes import Fleet, eventually
-from tests.support.redis import Cluster, RedisServer
+from tests.support.redis import Cluster, RedisServer, SentinelGroup
 
 ACTIVITY = "/admin/activity"
 
@@ -117,9 +117,10 @@ async def test_without_redis_it_shows_only_itself_and_says_so_until_redis_is_bac
         await asyncio.gather(first.stop(), second.stop())
 
 
-async def test_replicas_see_each_other_through_redis_cluster(site):
-    with Cluster() as cluster:
-        first, second, *_ = await two_replicas(site, redis_url=cluster.url)
+@pytest.mark.parametrize("topology", [Cluster, SentinelGroup])
+async def test_replicas_see_each_other_through_redis_cluster_and_sentinel(site, topology):
+    with topology() as redis:
+        first, second, *_ = await two_replicas(site, redis_url=redis.url)
         await send(second, "there")
         assert ids(await once(first, "/admin/requests?id=there", covers(2))) == ["there"]
         await asyncio.gather(first.stop(), second.stop())

@@ -26,6 +26,7 @@ async def test_both_versions_share_load_sessions_caches_and_rates(released, tmp_
         assert (await old.state())["version"] == "0.1.0" != (await new.state())["version"]
         for replica in both:
             await eventually(replica.ledger, ("connected", 2))
+        assert "only 1 of 2 replicas" in await new.admin("/admin/activity")
 
         go_on, held = site.hold_decodes(), []
         for number, replica in enumerate([old, new, new, old] * 2, 1):
