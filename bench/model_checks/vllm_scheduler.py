@@ -73,9 +73,11 @@ def compare(label, requests, ours, theirs) -> list:
         steps = sum(map(bool, run["steps"]))
         return f"{steps:,}", f"{hits:.1%}", f"{quantile(times, 0.5):.2f}", f"{quantile(times, 0.9):.1f}"
 
-    same = sum(one == other for one, other in zip(ours["computed"], theirs["computed"], strict=True))
+    same = sum(
+        abs(one - other) <= 64 for one, other in zip(ours["computed"], theirs["computed"], strict=True)
+    )
     pairs = (" / ".join(pair) for pair in zip(figures(ours), figures(theirs), strict=True))
-    return [label, len(requests), *pairs, f"{same / len(requests):.1%}"]
+    return [label, len(requests), *pairs, f"{same / len(requests):.1%}", f"0 / {theirs['preempted']}"]
 
 
 def main() -> None:
@@ -85,8 +87,8 @@ def main() -> None:
         compare(label, requests, play_model(scenario, requests), theirs)
         for label, (scenario, requests), theirs in zip(CASES, cases, play_vllm(cases), strict=True)
     ]
-    columns = ["Requests", "Steps", "Cache hits", "Prefill time p50 (s)", "p90", "Requests with the same hit"]
-    print_table([f"pdsim / vLLM {install.VLLM_VERSION}", *columns], rows)
+    columns = ["Requests", "Steps", "Cache hits", "Prefill time p50 (s)", "p90", "Same hit, within a block"]
+    print_table([f"pdsim / vLLM {install.VLLM_VERSION}", *columns, "Preemptions"], rows)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ def play(scheduler: Scheduler, case: dict) -> dict:
     """A step takes as long as it would in pdsim, so only the scheduling and the cache can differ."""
     due, now = deque(enumerate(case["requests"])), 0.0
     steps, computed, done_at = [], [0] * len(due), [0.0] * len(due)
+    preempted = 0
     while due or scheduler.has_unfinished_requests():
         if not scheduler.has_unfinished_requests():
             now = max(now, due[0][1][0])
@@ -68,6 +69,7 @@ def play(scheduler: Scheduler, case: dict) -> dict:
             scheduler.add_request(make_request(number, tokens, runs))
         step = scheduler.schedule()
         steps.append(step.total_num_scheduled_tokens)
+        preempted += len(step.preempted_req_ids or ())
         now += case["step_s"] + steps[-1] / case["tokens_per_s"]
         names, sampled = list(step.num_scheduled_tokens), []
         for name in names:
@@ -77,7 +79,7 @@ def play(scheduler: Scheduler, case: dict) -> dict:
             sampled.append([1] if request.num_computed_tokens >= request.num_prompt_tokens else [])
         indexes = {name: at for at, name in enumerate(names)}
         scheduler.update_from_output(step, ModelRunnerOutput(names, indexes, sampled))
-    return {"steps": steps, "computed": computed, "done_at": done_at}
+    return {"steps": steps, "computed": computed, "done_at": done_at, "preempted": preempted}
 
 
 if __name__ == "__main__":
