@@ -126,9 +126,9 @@ class Monitor:
         task = self._probe(endpoint, None if self._pool.handshake.uses_slots else partner)
         await asyncio.wait([task], timeout=self._timeout_s * _PROBE_HOLDS_FOR)
         outcome = task.result().outcome if task.done() and not task.cancelled() else Outcome.TIMED_OUT
-        if outcome in (Outcome.PASSED, Outcome.FAILED, Outcome.UNKNOWN):
-            return outcome is Outcome.PASSED
-        return now - results.succeeded_at < self._timeout_s  # The probe is queued, or not welcome.
+        if outcome in (Outcome.TIMED_OUT, Outcome.BUSY):  # The probe is behind other work.
+            return now - results.succeeded_at < self._timeout_s
+        return outcome in (Outcome.PASSED, Outcome.REFUSED)
 
     def is_working(self, endpoint: Endpoint) -> bool:
         """Whether a quiet call may still be getting on there: the engine runs, and has not lost it."""

@@ -119,6 +119,10 @@ class Results:
         self.last_failure = what
         self.has_errors |= is_error
 
+    def forgive(self) -> None:
+        """A failure of its streak has turned out to be the request's fault."""
+        self.streak = max(0, self.streak - 1)
+
     def blame(self, now: float, partner: str | None = None) -> bool:
         """Count a failure against it. True if that makes it an outlier.
 

@@ -90,7 +90,8 @@ class RetryPolicy:
             await self._stop_if_at_fault(context, failed, failure)
 
         # Moving the requests of one bad endpoint to its peers adds no load, however many there are.
-        free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT) or self._is_alone_in_failing(failed)
+        free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT)
+        free = free or (state.attempts == 1 and self._is_alone_in_failing(failed))
         spent = state.attempts >= context.deadlines.settings.max_attempts or state.failures >= _MAX_FAILURES
         if spent or not (free or self._budget.spend()):
             raise _refusal(failure)
@@ -140,18 +141,22 @@ class RetryPolicy:
         self, context: RequestContext, failed: FailedAttempt, failure: Failure
     ) -> None:
         """Raises a Refusal if the request fails in the same way on endpoints that serve others."""
-        state, monitor = context.retry, self._pool.monitor
-        if failure.refusal is not None and not self._has_untried(context, failed.endpoint):
-            raise failure.refusal
+        state, refusal = context.retry, failure.refusal
+        if refusal is not None:
+            has_asked_a_peer = state.attempts > 1 and not context.is_metered
+            if has_asked_a_peer or not self._has_untried(context, failed.endpoint):
+                raise refusal
         alike = [each for each in state.unexplained if each.is_like(failed)]
-        if failure.refusal is not None and not context.is_metered and state.attempts > 1:
-            raise failure.refusal
         if failed not in alike or not self._failed_everywhere(context, alike):
             return
-        if failure.refusal is not None:
-            if not any(each.endpoint.health.results.standing is Standing.EJECTED for each in alike):
-                raise failure.refusal
-        elif failed.cause in _MAY_BE_THE_REQUEST and await monitor.is_sound(failed.endpoint, failed.partner):
+        if refusal is not None:
+            if any(each.endpoint.health.results.standing is Standing.EJECTED for each in alike):
+                return
+            raise refusal
+        monitor = self._pool.monitor
+        if failed.cause in _MAY_BE_THE_REQUEST and await monitor.is_sound(failed.endpoint, failed.partner):
+            for endpoint in {each.endpoint for each in alike}:
+                endpoint.health.results.forgive()
             cause = for_client(failure.message, context.body) or "The engine gave no reason."
             message = f"This request fails on engines that serve others, so a retry will not help. {cause}"
             raise Refusal(502, "request_failed", message, headers=_NO_RETRY)

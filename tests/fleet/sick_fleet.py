@@ -51,8 +51,10 @@ async def run(engine, role, sickness, *, requests, bare=False, clients=32, **set
         async def watch():
             while True:
                 for each in rig.pool.endpoints.values():
-                    if each.health.state in OUT:
-                        out_after_s.setdefault(each.name, monotonic() - began)
+                    if each.health.state in OUT and each.name not in out_after_s:
+                        out_after_s[each.name] = monotonic() - began
+                        if each.name != sick.url:
+                            print(f"a sound {each.role} is out: {each.health.problem}", file=sys.stderr)
                 await asyncio.sleep(0.01)
 
         began, out_after_s = monotonic(), {}
@@ -72,16 +74,26 @@ async def run(engine, role, sickness, *, requests, bare=False, clients=32, **set
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", default=["vllm", "sglang"])
+    parser.add_argument("--roles", nargs="+", default=["prefill", "decode"])
     parser.add_argument("--sicknesses", nargs="+", default=[*SICKNESSES], choices=SICKNESSES)
     parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--bare", action="store_true", help="engines without counters or server info")
     args = parser.parse_args()
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     print("| Engine | Role | Sickness | Succeeded | Attempts on it | Out after | Others ejected |")
     print("|---|---|---|---|---|---|---|")
     failed = False
-    for engine, role, sickness in itertools.product(args.engines, ("prefill", "decode"), args.sicknesses):
-        result = await run(engine, role, sickness, requests=args.requests, bare=args.bare, probe_interval_s=1)
+    for engine, role, sickness in itertools.product(args.engines, args.roles, args.sicknesses):
+        result = await run(
+            engine,
+            role,
+            sickness,
+            requests=args.requests,
+            bare=args.bare,
+            clients=args.clients,
+            probe_interval_s=1,
+        )
         figures = f"{result.succeeded} | {result.attempts_on_sick} | {result.out_after_s:.1f} s"
         print(f"| {engine} | {role} | {sickness} | {figures} | {result.others_ejected} |", flush=True)
         # An engine's 400 is passed on until there is evidence that the requests are not at fault.

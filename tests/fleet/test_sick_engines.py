@@ -90,6 +90,22 @@ async def test_a_request_that_fails_everywhere_ejects_nobody_and_its_client_lear
         assert (await rig.get("/ready")).status == 200
 
 
+async def test_a_burst_on_a_sick_engine_needs_no_retry_budget(monkeypatch):
+    monkeypatch.setattr("pdproxy.flow.retry._BUDGET_LIMIT", 0)
+    run = await sick_fleet.run("vllm", "prefill", "busy", requests=60, clients=60, hang_timeout_s=4)
+    assert run.succeeded == 60
+
+
+async def test_an_engine_that_fails_two_requests_in_three_is_ejected():
+    async with Rig("vllm", 0, 0, wholes=2, **IN_TURN) as rig:
+        for _ in range(50):
+            rig.engines[0].inject("refuse", containing="question")
+            rig.engines[0].inject("delay", containing="question")
+            rig.engines[0].inject("refuse", containing="question")
+        while not rig.pool.monitor.ejections:
+            assert (await rig.post(CHAT, body_for(CHAT, "question"))).status == 200
+
+
 async def test_transfers_that_fail_everywhere_are_not_the_requests_fault():
     async with Rig("vllm", 2, 2) as rig:
         for each in rig.decodes:
