@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.real_engines import features
 from tests.real_engines.clients import STORY, Client, user
 from tests.real_engines.launches import CONTEXT_TOKENS, VLLM_BLOCK_TOKENS
 from tests.real_engines.proxy import Proxy, serving
@@ -80,33 +81,38 @@ def turns_of(api, text=STORY * 2, calls=(3, 1, 6)):
     return turns
 
 
+def ask(url, api):
+    """The model goes on as the conversation did, with a thought about the next page."""
+    return features.ask(url, PATHS[api], features.request(PATHS[api], turns_of(api), 10, stream=True))
+
+
 @pytest.fixture(scope="module")
 def unsliced():
     """One server's answer to each conversation, worked out once and beside the sliced one."""
     with ThreadPoolExecutor(1) as thread:
         answers = {}
 
-        def ask(site, api):
+        def start(site, api):
             if (site.engine, api) not in answers:
-                answers[site.engine, api] = thread.submit(Client(site.single.url).ask, api, turns_of(api))
+                answers[site.engine, api] = thread.submit(ask, site.single.url, api)
             return answers[site.engine, api]
 
-        yield ask
+        yield start
 
 
 @pytest.mark.parametrize("api", PATHS)
 def test_a_sliced_prompt_is_computed_once_and_not_billed_as_cached(site, unsliced, api):
     site.make_busy()
     expected, slices, computed = unsliced(site, api), site.slices(), site.computed()
-    answer = Client(site.proxy.url).ask(api, turns_of(api), stream=True)
+    answer = ask(site.proxy.url, api)
     wait_until(lambda: site.slices() > slices and site.computed() > computed, "the metrics", 10)
     slices, computed = site.slices() - slices, site.computed() - computed
-    print(f"{slices:.0f} slices computed {computed:.0f} tokens of {answer}")
-    assert answer == expected.result()
-    assert answer.text and answer.cached_tokens == 0
+    print(f"{slices:.0f} slices computed {computed:.0f} tokens of {features.essence(answer)}")
+    assert features.essence(answer) == features.essence(expected.result())
+    assert answer.parts and answer.error is None and answer.counts.cached == 0
     assert slices >= 2
     overlap = VLLM_BLOCK_TOKENS if site.engine == "vllm" else OPENING_TOKENS
-    assert answer.prompt_tokens <= computed <= answer.prompt_tokens + slices * overlap
+    assert answer.counts.prompt <= computed <= answer.counts.prompt + slices * overlap
 
 
 @pytest.mark.parametrize("api", PATHS)
