@@ -6,7 +6,7 @@ import resource
 
 import uvloop
 
-from bench.overhead import overload, race, scale
+from bench.overhead import overload, race, scale, scheduling
 
 PARTS = {
     "race": race.race,
@@ -15,6 +15,8 @@ PARTS = {
     "sizes": lambda args: scale.sizes(),
     "growth": lambda args: scale.growth(3 * args.seconds),
     "overload": lambda args: overload.overload(),
+    "scheduling": lambda args: scheduling.stalls(),
+    "routing-memory": lambda args: scheduling.memory(),
     "start-up": lambda args: scale.start_up(),
 }
 ROUTERS = [*race.OURS, *race.RIVALS, "nginx"]

@@ -1,7 +1,6 @@
 """Where a prompt is computed: where its conversation is cached if that is safe, else where it costs least."""
 
 from itertools import chain, islice
-from operator import attrgetter
 
 from msgspec import Struct
 
@@ -44,7 +43,7 @@ class Chooser:
         self.costs = CostModel(learning, queue)
         self._settings = learning.settings
         self._fleet = learning.fleet
-        self._reuse = learning.reuse
+        self._learning = learning
         self._queue = queue
         self._seats = seats
 
@@ -77,11 +76,7 @@ class Chooser:
         elif home and not job.split and not self._seats.has_seat(job, home):
             home = None
         stay = self.costs.estimate(self.costs.demand(job, match), home, now) if home else None
-        if stay and (
-            job.warmed
-            or len(members.all) == 1
-            or (self.is_safe(job, stay, now) and _has_most(job, match, stay))
-        ):
+        if stay and (job.warmed or len(members.all) == 1 or self._should_stay(job, match, stay, now)):
             estimates = [stay]
         else:
             estimates = self._compare(job, match, members, pin, now)
@@ -94,6 +89,14 @@ class Chooser:
             job, estimates, _reason(job, estimates[0], estimates, pin, can_stay), match, pin, can_stay
         )
 
+    def _should_stay(self, job: Job, match: Match, home: Estimate, now: float) -> bool:
+        """Whether a session keeps its endpoint without a look at the others."""
+        if self._learning.has_store and home.endpoint.load.work:
+            return False  # Any endpoint can load its prefix.
+        # Sub-agents share a session but not a prompt, so another endpoint may hold more of this one.
+        elsewhere = job.prompt.tokens_in(match.known_blocks) - home.cached
+        return elsewhere < max(1024, home.work / 2) and self.is_safe(job, home, now)
+
     def _compare(
         self, job: Job, match: Match, members: Members, pin: str | None, now: float
     ) -> list[Estimate]:
@@ -103,43 +106,34 @@ class Chooser:
             return self._fleet.shortlist(members, named, suits)
 
         endpoints = shortlist(seated=not job.split) or shortlist(seated=False)
-        demand = self.costs.demand(job, match, endpoints)
-        demand.sharers = match.sharers()
-        demand.mean_live_tokens = sum([each.cache.live_tokens(now) for each in endpoints]) / len(endpoints)
-        return sorted(
-            [self.costs.estimate(demand, each, now) for each in endpoints], key=attrgetter("cost_s")
-        )
+        return self.costs.compare(job, match, endpoints, now)
 
     def _best_local(self, job: Job, match: Match, split: Estimate, now: float) -> Estimate | None:
         """The best decode endpoint that has most of the prompt and can compute the rest without harm."""
-        if 2 * job.prompt.tokens_in(match.known_blocks) <= job.prompt.tokens:
+        prompt, target_s = job.prompt, self._settings.tpot_target
+        if 2 * prompt.tokens_in(match.known_blocks) <= prompt.tokens:
             return None
-        wholes, target_s = self._fleet.wholes(job).by_name, self._settings.tpot_target
-        holders = dict.fromkeys(
-            islice(filter(None, map(wholes.get, match.holders(4 * SHORTLIST))), SHORTLIST)
-        )
+        wholes = self._fleet.wholes(job).by_name
+        holders = filter(None, map(wholes.get, match.holders(4 * SHORTLIST) if wholes else ()))
         demand, best = Demand(job, match, split.cached), None
-        for each in holders:
-            if each.tpot_s >= AT_EASE * target_s or not each.fits(job.prompt.tokens):
-                continue
-            estimate = self.costs.estimate(demand, each, now)
+        for each in dict.fromkeys(islice(holders, SHORTLIST)):
             # Every rank's prefills stop the streams of all the ranks, so each rank gets a part of the time.
-            harmless = estimate.ttft_s <= STALL_TOKENS * target_s / len(each.ranks)
-            if harmless and estimate.cached > estimate.work and (not best or estimate.cost_s < best.cost_s):
-                best = estimate
+            allowed_s = STALL_TOKENS * target_s / len(each.ranks)
+            work = prompt.tokens - prompt.tokens_in(match.blocks(each.cache)[1])
+            if work >= min(prompt.tokens / 2, allowed_s * each.tokens_per_s):
+                continue
+            if each.tpot_s < AT_EASE * target_s and each.fits(prompt.tokens):
+                estimate = self.costs.estimate(demand, each, now)
+                if estimate.ttft_s <= allowed_s and (not best or estimate.cost_s < best.cost_s):
+                    best = estimate
         return best
 
     def _beats_split(self, job: Job, local: Estimate, split: Estimate, now: float) -> bool:
-        gap_s = self._reuse.gap_s or 0.0
+        gap_s = self._learning.reuse.gap_s or 0.0
         if self.is_safe(job, split, now) and stays_on_prefill(split.endpoint, local.endpoint, gap_s, now):
             return False
         handover_s = HANDOVER_COST * job.prompt.tokens / split.endpoint.tokens_per_s
         return local.cost_s < split.cost_s + WORK_PRICE * handover_s
-
-
-def _has_most(job: Job, match: Match, estimate: Estimate) -> bool:
-    """Whether nowhere else has much more of the prompt. Sub-agents share a session, but not a cache."""
-    return job.prompt.tokens_in(match.known_blocks) - estimate.cached < max(1024, estimate.work / 2)
 
 
 def _reason(job: Job, best: Estimate, estimates: list[Estimate], pin: str | None, can_stay: bool) -> Reason:

@@ -4,7 +4,7 @@ The cost adds up waiting, work, cache space and the risk of missing the TTFT tar
 """
 
 import math
-from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -18,8 +18,9 @@ from pdproxy.routing.queue import Queue
 # What one second costs, if it is a second of:
 WAIT_PRICE = 3.0  # waiting
 WORK_PRICE = 4.0  # computing
+MOVE_PRICE = 20.0  # computing a conversation again that another endpoint still holds, on top of that
 EVICTION_PRICE = 8.0  # computing again what this prompt pushes out of the cache
-BALANCE_PRICE = 0.4  # computing new tokens on an endpoint that has an average share of the live ones
+BALANCE_PRICE = 2.0  # computing new tokens on an endpoint that has an average share of the live ones
 STALL_PRICE = 0.1  # computing on a decode endpoint, for each stream that has to stop meanwhile
 
 # In TTFT targets:
@@ -32,7 +33,7 @@ HARM = 2.0  # the extra work that it counts as, to evict so much of a prompt tha
 
 # What loading a cached token takes, as a share of the time to compute it:
 HOST_LOAD = 0.01
-STORE_LOAD = 0.1
+STORE_LOAD = 0.04
 
 # The chance that a prompt is still cached where it is believed evicted. Sending it there tests that belief.
 DOUBT = 0.05
@@ -58,7 +59,6 @@ class Estimate(Struct):
     endpoint: Endpoint
     cached: int
     work: int
-    """The tokens to compute. The time to load cached ones is counted in as tokens."""
     ttft_s: float
     cost_s: float
 
@@ -70,17 +70,35 @@ class CostModel:
         self._mirror = learning.fleet.mirror
         self._target_s = learning.settings.ttft_target
 
-    def demand(self, job: Job, match: Match, endpoints: Sequence[Endpoint] = ()) -> Demand:
-        if self._learning.has_store:  # It still has what the endpoints have evicted.
-            blocks = match.known_blocks
-        else:
-            blocks = max([match.blocks(each.cache)[1] for each in endpoints]) if endpoints else 0
-        return Demand(job, match, job.prompt.tokens_in(blocks))
+    def demand(self, job: Job, match: Match) -> Demand:
+        """For an estimate on one endpoint alone. A store still has what the endpoints have evicted."""
+        return Demand(job, match, job.prompt.tokens_in(match.known_blocks) if self._learning.has_store else 0)
 
-    def estimate(self, demand: Demand, endpoint: Endpoint, now: float) -> Estimate:
+    def compare(self, job: Job, match: Match, endpoints: list[Endpoint], now: float) -> list[Estimate]:
+        """The estimates, cheapest first. Endpoints that cannot win are left out, except for a runner-up."""
+        demand, prompt = self.demand(job, match), job.prompt
+        hits = sorted([(match.blocks(each.cache), each) for each in endpoints], key=lambda hit: -hit[0][2])
+        demand.longest_hit = demand.longest_hit or prompt.tokens_in(max([blocks[1] for blocks, _ in hits]))
+        demand.sharers = match.sharers()
+        demand.mean_live_tokens = sum([each.cache.live_tokens(now) for each in endpoints]) / len(endpoints)
+        pays_in_full = demand.sharers == 1 and not self._learning.has_store
+        estimates: list[Estimate] = []
+        least_s = math.inf
+        for blocks, each in hits:
+            work_s = (prompt.tokens - prompt.tokens_in(blocks[2])) / each.tokens_per_s
+            if pays_in_full and len(estimates) > 1 and WORK_PRICE * work_s > least_s:
+                continue
+            estimates.append(self.estimate(demand, each, now, blocks))
+            least_s = min(least_s, estimates[-1].cost_s)
+        return sorted(estimates, key=attrgetter("cost_s"))
+
+    def estimate(
+        self, demand: Demand, endpoint: Endpoint, now: float, blocks: tuple[int, int, int] | None = None
+    ) -> Estimate:
+        """`blocks` is the result of `Match.blocks` for this endpoint, if the caller has it."""
         job, prompt, cache = demand.job, demand.job.prompt, endpoint.cache
         speed, target_s = endpoint.tokens_per_s, self._target_s
-        on_gpu, cached, had = map(prompt.tokens_in, demand.match.blocks(cache))
+        on_gpu, cached, had = map(prompt.tokens_in, blocks or demand.match.blocks(cache))
         if job.warmed and job.warmed[0] == endpoint.name:
             on_gpu = cached = max(cached, job.warmed[1])
         is_local = job.split and endpoint.spec.role is Role.DECODE
@@ -90,15 +108,20 @@ class CostModel:
         elsewhere = max(0, demand.longest_hit - cached)
         if has_store:
             loading, cached, elsewhere = loading + STORE_LOAD * elsewhere, cached + elsewhere, 0
-        work = max(1, prompt.tokens - cached + round(loading))
+        work = max(1, prompt.tokens - cached)
         charged = work - elsewhere * (1 - 1 / demand.sharers)
         if had > cached:
             charged -= _doubt(demand.match, endpoint, now) * (had - cached)
 
-        wait_s, coming = self._wait_s(endpoint, work, now)
+        wait_s, coming = self._wait_s(endpoint, prompt.tokens, work, now)
+        if has_store:  # The prompts that are in flight there are loaded first, and take up the GPU.
+            loading += STORE_LOAD * endpoint.load.tokens
+        wait_s += loading / speed
         ttft_s = wait_s + work / speed
         cost = WORK_PRICE * charged
-        if endpoint.spec.caches and demand.mean_live_tokens:
+        if demand.sharers == 1:
+            cost += MOVE_PRICE * elsewhere
+        if endpoint.spec.caches and demand.mean_live_tokens and not has_store:
             new = max(1, prompt.tokens - cached - elsewhere)
             cost += BALANCE_PRICE * new * cache.live_tokens(now) / demand.mean_live_tokens
         if cache.tokens + coming + charged > cache.capacity_tokens and not has_store:
@@ -112,12 +135,14 @@ class CostModel:
             cost_s += MISS_PRICE * target_s
         return Estimate(endpoint, cached, work, ttft_s, cost_s / endpoint.weight)
 
-    def _wait_s(self, endpoint: Endpoint, work: int, now: float) -> tuple[float, int]:
+    def _wait_s(self, endpoint: Endpoint, tokens: int, work: int, now: float) -> tuple[float, int]:
         """The delay that this work suffers or causes there, and the tokens that will be computed first."""
         speed, load = endpoint.tokens_per_s, endpoint.load
         wait_s, coming = endpoint.backlog_s(now), load.work
         if coming:
-            if endpoint.lets_short_work_pass:
+            if not endpoint.fits(tokens):  # It cannot start until another prompt has left the GPU.
+                wait_s += endpoint.prefill_speed.latency_s
+            elif endpoint.lets_short_work_pass:
                 wait_s = min(wait_s, load.requests * work / speed)
             if (overdue_s := endpoint.overdue_s(now, RETEST * self._target_s)) > STUCK * self._target_s:
                 wait_s += overdue_s

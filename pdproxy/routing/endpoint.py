@@ -33,14 +33,12 @@ class Endpoint:
         self.keeps_slices = True
         self.lost_slice_at = 0.0
         self.prefill_speed = PrefillSpeed()
+        """One object for all of `ranks`."""
         self.decode_speed = DecodeSpeed()
         self.capacity = Capacity()
         self.order = Order()
         self.short_runs: deque[Run] = deque(maxlen=6)
         self.long_run: Run | None = None
-        self.measured_at = 0.0
-        self.retests = 0
-        """How often in a row its low speed has been tested again."""
 
         self._index = mirror.index
         self._backlog = Backlog()
@@ -52,6 +50,10 @@ class Endpoint:
     @property
     def tpot_s(self) -> float:
         return self.decode_speed.tpot_s
+
+    @property
+    def done_tokens(self) -> int:
+        return self._backlog.done_tokens
 
     def observe(self, now: float) -> None:
         """Take any change of its booked work, by whichever replica, as happening now."""

@@ -77,7 +77,7 @@ class Fleet:
             endpoint.tokens_per_s = spec.tokens_per_s or endpoint.tokens_per_s
             self.endpoints[spec.name] = self.known[spec.name] = endpoint
         for name in before.keys() - self.endpoints.keys():
-            before[name].absent_since = now
+            before[name].absent_since, before[name].ranks = now, []
         ordered = sorted(self.endpoints.values(), key=attrgetter("name"))
         self.by_role = {role: [each for each in ordered if each.spec.role is role] for role in Role}
         decodes = self.by_role[Role.DECODE]
@@ -91,6 +91,7 @@ class Fleet:
         for endpoint in ordered:
             endpoint.ranks = servers[endpoint.spec.server] if endpoint.spec.server else []
             endpoint.ranks.append(endpoint)
+            endpoint.prefill_speed = endpoint.ranks[0].prefill_speed
 
     def left(self, name: str) -> None:
         """The endpoint has left the pool for good."""

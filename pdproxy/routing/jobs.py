@@ -161,6 +161,8 @@ class Placement(Struct, eq=False):
     output_tokens: int = 0
     done: bool = False
     sighting: Sighting | None = None
+    done_before: int = 0
+    """The work that the endpoint had completed when this was placed."""
 
     @property
     def prefill(self) -> str | None:

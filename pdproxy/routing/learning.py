@@ -1,12 +1,12 @@
 """What arrivals and the engines' answers teach. This feeds the estimators in `beliefs/`."""
 
 import math
-from statistics import median
+from statistics import median_high
 
 from pdproxy.routing.beliefs.capacity import Capacity
 from pdproxy.routing.beliefs.order import Order, Run, passed
 from pdproxy.routing.beliefs.reuse import Reuse
-from pdproxy.routing.beliefs.speed import DecodeSpeed, PrefillSpeed
+from pdproxy.routing.beliefs.speed import DecodeSpeed
 from pdproxy.routing.beliefs.store import SharedStore
 from pdproxy.routing.claims import Role
 from pdproxy.routing.endpoint import Endpoint
@@ -29,7 +29,8 @@ _TOKENS_PER_TARGET = 50_000  # until a speed is known, this many tokens are take
 _TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may be rounding
 _LONG_TOKENS = 4096
 _TOKENIZING = 25  # an engine is taken to tokenize at least this many times faster than it computes
-_SLOW = 0.7  # of the usual speed
+_ALIKE = 0.75  # speeds that differ by less than this ratio are taken to be equal
+_TELLING_WEIGHT = 0.25  # of a sample of the speed
 _MOST_RETESTS = 5
 
 
@@ -77,20 +78,29 @@ class Learning:
         self._aged_at = now
         self.fleet.prune(now)
         computing = self.fleet.computing
-        if known := [e.tokens_per_s for e in computing if e.spec.tokens_per_s or e.prefill_speed.tokens]:
-            self.usual_tokens_per_s = median(known)
-        fastest = max(known, default=0.0)
         for endpoint in computing:
             endpoint.keeps_slices |= now - endpoint.lost_slice_at > _LONGEST_GAP * target_s
-            if endpoint.tokens_per_s < _SLOW * fastest and not endpoint.spec.tokens_per_s:
-                if now > endpoint.measured_at + _RETEST * target_s * 2**endpoint.retests:
-                    endpoint.prefill_speed, endpoint.tokens_per_s = PrefillSpeed(), fastest
-                    endpoint.retests = min(_MOST_RETESTS, endpoint.retests + 1)
-            elif endpoint.prefill_speed.tokens > _TOKENS_PER_TARGET:
-                endpoint.retests = 0
+        self._age_speeds([each.ranks for each in computing if each is each.ranks[0]], now)
         for endpoint in self.fleet.by_role[Role.DECODE]:
             if endpoint.tpot_s and not endpoint.load.requests:
                 endpoint.decode_speed = DecodeSpeed()
+
+    def _age_speeds(self, servers: list[list[Endpoint]], now: float) -> None:
+        usual = self.usual_tokens_per_s
+        speeds = [
+            first.spec.tokens_per_s or first.prefill_speed.tokens_per_s(usual)
+            for first, *_ in servers
+            if first.spec.tokens_per_s or first.prefill_speed.tokens > _TELLING_TOKENS
+        ]
+        self.usual_tokens_per_s, fastest = median_high(speeds or [usual]), max(speeds, default=0.0)
+        for ranks in servers:
+            speed = ranks[0].prefill_speed
+            if speed.tokens_per_s(self.usual_tokens_per_s) >= _ALIKE * fastest:
+                speed.retests = speed.retests if speed.tokens < _TOKENS_PER_TARGET else 0
+            elif now > speed.measured_at + _RETEST * self.settings.ttft_target * 2**speed.retests:
+                speed.guess(fastest)
+                speed.retests = min(_MOST_RETESTS, speed.retests + 1)
+            self._apply_speed(ranks)
 
     def answered(
         self,
@@ -184,17 +194,27 @@ class Learning:
 
     def _learn_speed(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
         ahead = placement.ahead_tokens
-        if endpoint.lets_short_work_pass:
-            ahead = min(ahead, work)
+        if endpoint.lets_short_work_pass:  # It shared the engine with whatever else ended meanwhile.
+            endpoint.observe(done_at)
+            ahead = max(min(ahead, work), endpoint.done_tokens - placement.done_before)
         speed = endpoint.prefill_speed
         is_slice = placement.slice_tokens is not None and placement.job.warmed is not None
         weight = speed.learn(
             work, ahead, done_at - placement.placed_at, endpoint.tokens_per_s, is_slice=is_slice
         )
-        if not endpoint.spec.tokens_per_s:
-            endpoint.tokens_per_s = speed.tokens_per_s(self.usual_tokens_per_s)
-        if weight > 0.25:
-            endpoint.measured_at = done_at
+        if weight > _TELLING_WEIGHT:
+            speed.measured_at = done_at
+        if weight > _TELLING_WEIGHT / 100:
+            self._apply_speed(endpoint.ranks)
+
+    def _apply_speed(self, ranks: list[Endpoint]) -> None:
+        """A speed near the usual one is taken for it. Noise would otherwise draw traffic to one endpoint."""
+        usual = self.usual_tokens_per_s
+        own = ranks[0].prefill_speed.tokens_per_s(usual)
+        for each in ranks:
+            each.tokens_per_s = each.spec.tokens_per_s or (
+                usual if _ALIKE < own / usual < 1 / _ALIKE else own
+            )
 
     def _apply(self, endpoint: Endpoint) -> None:
         """Settle what is believed about an endpoint: by a setting, by its report, or by the evidence."""
@@ -214,7 +234,7 @@ class Learning:
             cache.resize(_reported_tokens(endpoint) or math.inf)
         else:
             own = endpoint.capacity
-            seen = max(own.at_least, min(own.at_most, self._capacity.at_most))
+            seen = max(SURE * own.at_least, min(own.at_most, self._capacity.at_most))
             cache.resize(settings.cache_tokens or max(_reported_tokens(endpoint), SURE * seen))
 
 

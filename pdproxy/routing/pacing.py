@@ -11,7 +11,7 @@ from pdproxy.routing.claims import Role
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import Fleet
-from pdproxy.routing.jobs import Job, Slicing
+from pdproxy.routing.jobs import Job, Scheduling, Slicing
 from pdproxy.routing.settings import RoutingSettings
 
 # In TTFT targets:
@@ -51,10 +51,10 @@ class Pacing:
         load = endpoint.load
         if not load.work or load.work + work <= BATCH_TOKENS:
             return 0.0
+        if self._takes_at_once(endpoint, work):
+            return 0.0
         if not self.is_short(endpoint, work):
             room_s = (SLICE_LEAD if job.warmed else LEAD) * self._target_s
-        elif endpoint.lets_short_work_pass and load.requests < _PASSING_REQUESTS:
-            return 0.0
         else:
             room_s = max(LEAD * self._target_s, WINDOW * self._target_s - work / endpoint.tokens_per_s)
         early_s = 0.0 if job.warmed else max(0.0, endpoint.prefill_speed.latency_s - LEAD * self._target_s)
@@ -62,10 +62,10 @@ class Pacing:
 
     def spare_tokens(self, endpoint: Endpoint, work: int, now: float) -> float:
         """How much work another replica may book first, with the endpoint still having room for this."""
+        if self._takes_at_once(endpoint, work):
+            return float("inf")
         if not self.is_short(endpoint, work):
             return max(0.0, BATCH_TOKENS - endpoint.load.work - work)
-        if endpoint.lets_short_work_pass:
-            return float("inf")
         spare_s = WINDOW * self._target_s - endpoint.backlog_s(now)
         return max(0.0, spare_s * endpoint.tokens_per_s - work, BATCH_TOKENS - endpoint.load.work - work)
 
@@ -100,6 +100,12 @@ class Pacing:
             and endpoint.keeps_slices
         )
         return self._settings.slicing and able and not endpoint.lets_short_work_pass
+
+    def _takes_at_once(self, endpoint: Endpoint, work: int) -> bool:
+        """Where the shortest goes first, long work would only wait in the engine, so it waits here."""
+        if not endpoint.lets_short_work_pass or endpoint.load.requests >= _PASSING_REQUESTS:
+            return False
+        return endpoint.scheduling is Scheduling.INTERLEAVED or self.is_short(endpoint, work)
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""

@@ -101,7 +101,7 @@ class Releaser:
             self._unchecked.add(name)
         elif self.queue.entries and not endpoint.load.work and endpoint.spec.role is Role.PREFILL:
             self.queue.emptied.append(name)
-            self._reassignments = max(self._reassignments, 2)
+            self._reassignments = max(self._reassignments, 1)
         if self._without_decode and endpoint.spec.role is Role.DECODE:
             self._decode_freed = True
 
@@ -176,7 +176,7 @@ class Releaser:
             if self.queue.entries:
                 self._unchecked.update(self.queue.by_endpoint)
                 idle = sum([not each.load.work for each in self._fleet.computing])
-                self._reassignments = max(self._reassignments, 2 + 2 * idle)
+                self._reassignments = max(self._reassignments, 1 + idle)
         if self._decode_freed:
             self._decode_freed, waiting = False, self._without_decode
             self._unchecked.update(nsmallest(_RETRIED_QUEUES, waiting, key=waiting.__getitem__))

@@ -186,6 +186,7 @@ class Router:
         placement = Placement(
             job, plan.claims, bookings, plan.reason, now, plan.cached, plan.slice_tokens, ahead
         )
+        placement.done_before = endpoint.done_tokens
         if not job.warmed:
             placement.sighting = self.learning.sighting(endpoint, job.prompt, plan.match)
         self._releaser.started(placement, endpoint, now)

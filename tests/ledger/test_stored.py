@@ -2,7 +2,7 @@
 
 import time
 
-from pdproxy.ledger.wire import decode_stored_prompt
+from pdproxy.ledger.wire import Limits, decode_stored_prompt
 from pdproxy.routing.claims import Role
 from tests.ledger.rig import A, B, becomes, book, on, prompt, until
 
@@ -95,3 +95,23 @@ def test_prompts_stored_in_the_first_format_stay_readable():
     format_v1 = b"\x92\xcd\x03\xe8\x95\xa1e\xacAQAAAAAAAAA=\xcd\x01\x00\xa0\xa0"
     stored_ms, stored = decode_stored_prompt(format_v1)
     assert (stored_ms, stored.cached()) == (1000, prompt("e", [1]))
+
+
+async def test_the_script_uses_only_the_keys_that_a_call_declares(replicas, monkeypatch):
+    guard = """
+    local declared, unguarded = {}, redis
+    for _, key in ipairs(KEYS) do declared[key] = true end
+    local redis = setmetatable({call = function(command, ...)
+      local keys = (command == 'UNLINK' or command == 'RENAME') and {...} or {(...)}
+      for _, key in ipairs(command == 'SPUBLISH' and {} or keys) do assert(declared[key], key) end
+      return unguarded.call(command, ...)
+    end}, {__index = unguarded})
+    """
+    script = Limits.script
+    monkeypatch.setattr(Limits, "script", lambda limits: script(limits).replace("\n", guard.join("\n\n"), 1))
+    ledger = await replicas.start(pins=4, prompt_bytes=1500)
+    for at in range(12):  # Enough for the pins and the prompts to fill a generation.
+        ledger.forget(B)
+        await remember(ledger, prompt(A, [at, 1]), prompt(B, [at]))
+        ledger.release(await book(ledger, on(A, session=f"session-{at}")))
+    assert (replicas.state(ledger), replicas.stores[ledger].counters.errors) == ("connected", 0)

@@ -1,12 +1,14 @@
 """A router with a hand-turned clock, and prompts of a chosen length."""
 
 import random
+from bisect import bisect_right
 
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Load, Role
 from pdproxy.routing.mirror import Mirror
-from pdproxy.routing.prompts import Estimator
+from pdproxy.routing.prompts import OFFSETS, Estimator, Prompt
 from pdproxy.routing.router import Job, Router, Spec
+from pdproxy.routing.scheduler import Scheduler, Start
 from pdproxy.routing.settings import RoutingSettings
 
 SPEED = 10_000
@@ -14,6 +16,12 @@ SPEED = 10_000
 
 def text(seed, tokens):
     return random.Random(seed).randbytes(4 * tokens)
+
+
+def prompt_of(seed, tokens):
+    """A prompt without its text. Those of one seed are prefixes of each other."""
+    blocks = bisect_right(OFFSETS, 4 * tokens) - 1
+    return Prompt(tokens, random.Random(seed).randbytes(8 * blocks), 4 * tokens)
 
 
 def specs(prefills=2, decodes=2, **both):
@@ -67,3 +75,41 @@ class Rig:
     def is_idle(self):
         loads = all(load == Load() for load in self.mirror.loads.values())
         return loads and not self.router.queued_requests and not self.router.waiting(self.now)
+
+
+class SchedulerRig(Rig):
+    def __init__(self, fleet=None, limits=None, **settings):
+        self.now = 0.0
+        self.mirror = Mirror()
+        self.ledger = Ledger(self.mirror, lambda: self.now)
+        self.scheduler = Scheduler(
+            RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger, limits
+        )
+        self.router = self.scheduler.router
+        self.scheduler.set_endpoints(specs() if fleet is None else fleet, self.now)
+
+    def submit(self, prompt, wait_s=60, **fields):
+        job = Job(prompt if isinstance(prompt, Prompt) else Estimator().read("m", b"", prompt), **fields)
+        self.scheduler.submit(job, self.now, wait_s)
+        return job
+
+    def submit_tokens(self, seed, tokens, **fields):
+        return self.submit(prompt_of(seed, tokens), **fields)
+
+    def run(self, confirm=True):
+        """The commands that are due now."""
+        commands = self.scheduler.commands(self.now)
+        while self.scheduler.wake_at <= self.now:
+            commands += self.scheduler.commands(self.now)
+        for command in commands:
+            if confirm and isinstance(command, Start):
+                self.scheduler.confirmed(command.placement)
+        return commands
+
+    def run_until(self, end):
+        commands = self.run()
+        while self.scheduler.wake_at <= end:
+            self.now = self.scheduler.wake_at
+            commands += self.run()
+        self.now = end
+        return commands

@@ -213,8 +213,7 @@ def test_a_store_still_has_what_every_endpoint_has_evicted():
 
 
 def test_floods_share_the_line_by_weight():
-    rig = Rig(specs(1), ttft_target=100)
-    rig.router.fleet.endpoints["p1"].tokens_per_s = 100
+    rig = Rig(specs(1, tokens_per_s=100), ttft_target=100)
     for at in range(60):
         rig.submit(text(at, 5000), tenant="ab"[at % 2], share=1 + at % 2)
     assert Counter(job.tenant for job in drain(rig)[:30]) == {"a": 10, "b": 20}

@@ -15,6 +15,8 @@ class Backlog:
         self.due_at: float | None = None
         """When the endpoint should have finished all that it was sent since it last finished anything."""
         self.added_at = 0.0
+        self.done_tokens = 0
+        """All the work that has ended so far."""
         self._requests: deque[int] = deque()
 
     def observe(self, work: int, tokens_per_s: float, now: float, *, prompt_ends_seen: bool) -> None:
@@ -27,6 +29,7 @@ class Backlog:
             self.added_at = now
             self._requests.append(change)
         elif change < 0:
+            self.done_tokens -= change
             all_left = now + work / tokens_per_s
             if self._ended_in_order(-change) and prompt_ends_seen:
                 self.free_at, self.due_at = all_left, all_left if work else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdproxy.routing.jobs import Scheduling
 
-_VOTES_KEPT = 9
+_VOTES_KEPT = 12
 _VOTES_NEEDED = 3
 
 
@@ -40,5 +40,6 @@ class Order:
     def vote(self, has_passed: bool) -> None:
         self._votes.append(has_passed)
         if len(self._votes) >= _VOTES_NEEDED:
-            interleaves = 2 * sum(self._votes) > len(self._votes)
+            # Much else can delay a short prompt, but little else lets it pass, so a minority is enough.
+            interleaves = 3 * sum(self._votes) > len(self._votes)
             self.scheduling = Scheduling.INTERLEAVED if interleaves else Scheduling.ARRIVAL_ORDER

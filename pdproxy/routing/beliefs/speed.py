@@ -16,7 +16,14 @@ class PrefillSpeed:
         """The part of a response time that is not computing, and that requests can spend side by side."""
         self.tokens = 0.0
         """How much evidence there is."""
+        self.measured_at = 0.0
+        self.retests = 0
+        """How often in a row a low speed has been put to the test again."""
         self._seconds = 0.0
+
+    def guess(self, tokens_per_s: float) -> None:
+        """Replace the evidence with a guess, which the next long prompt outweighs."""
+        self.tokens, self._seconds = 2 * _PRIOR_TOKENS, 2 * _PRIOR_TOKENS / tokens_per_s
 
     def learn(self, work: int, ahead: float, seconds: float, tokens_per_s: float, *, is_slice: bool) -> float:
         """Learn from `work` tokens that waited behind `ahead` others. Returns the sample's weight.
