@@ -11,8 +11,8 @@ from bench.overhead.client import Connection, Conversation
 SMALL, AGENT = 1024, 224_000
 
 
-def conversations(count, size):
-    return itertools.cycle([Conversation(f"s{size}x{number}", size) for number in range(count)])
+def conversations(count, size, prefix="s"):
+    return itertools.cycle([Conversation(f"{prefix}{size}x{number}", size) for number in range(count)])
 
 
 async def keep_asking(port, talks, seconds, pause_s=0.0):

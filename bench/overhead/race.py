@@ -23,9 +23,14 @@ async def race(args):
 async def _race(args, shape, other_version):
     names = [*args.routers, *([OTHER_VERSION] if other_version else [])]
     small, agents = loads.conversations(256, loads.SMALL), loads.conversations(32, loads.AGENT)
+    with_ids = loads.conversations(32, loads.AGENT, "ids")
     measures = {
         "CPU for a 224 KB request": lambda router, seconds: loads.request_cpu_us(router, agents, 8, seconds),
         "First token for it, idle": lambda router, seconds: loads.first_token_us(router, agents, seconds),
+        # Only pdproxy asks for the ids. They spare the decode engine from tokenizing the prompt again.
+        "CPU for it, passing token ids on": lambda router, seconds: loads.request_cpu_us(
+            router, with_ids, 8, seconds
+        ),
         "CPU for a streamed token": lambda router, seconds: loads.token_cpu_us(router, small, seconds),
         "CPU for a 1 KB request": lambda router, seconds: loads.request_cpu_us(router, small, 32, seconds),
     }
@@ -40,6 +45,7 @@ async def _race(args, shape, other_version):
             await asyncio.sleep(5)  # A rival is ready with its first pair; let it register the rest.
         for router in routers:
             await loads.request_cpu_us(router, agents, 8, 1)
+            await loads.request_cpu_us(router, with_ids, 8, 0.5)
             await loads.request_cpu_us(router, small, 32, 0.5)
         for _ in range(args.rounds):
             for title, measure in measures.items():

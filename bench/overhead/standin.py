@@ -1,6 +1,7 @@
 """Engines that cost almost nothing, so that only the router is measured. They speak vLLM's handshake.
 
-A request's `user` field is its script: "tag/tokens/milliseconds between tokens".
+A request's `user` field is its script: "tag/tokens/milliseconds between tokens". If the tag starts
+with "ids", prefill returns the prompt's token ids when it is asked to, as vLLM does on chat.
 """
 
 import asyncio
@@ -78,7 +79,7 @@ class Engine(asyncio.Protocol):
             session = tag.partition(b"-")[0]
             cached = max(0, prompt - 100) if session in self.seen else 0
             self.seen.add(session)
-            wants_ids = b'"return_token_ids":true' in body[-1024:]
+            wants_ids = tag.startswith(b"ids") and b'"return_token_ids":true' in body[-1024:]
             usage, ids = USAGE % (prompt, prompt + 1, 1, cached), token_ids(prompt) if wants_ids else b"null"
             return self.reply(200, PREFILLED % (usage, ids, PARAMS % cached))
         if self.role == "decode" and body.rfind(b'"stand-in"') < 0:

@@ -5,7 +5,7 @@ and inline media. Replicas compare fingerprints of the result, so these rules ar
 """
 
 import re
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import xxhash
@@ -25,6 +25,7 @@ _BILLING_LINE = re.compile(rb'(?<=")x-anthropic-billing-header:[^"\\]*(?:\\n)*')
 _BILLING_WITHIN_BYTES = 512
 _MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
 _MEDIA_STRIDE_BYTES = 2048
+_MEDIA_LOOK_BYTES = 256
 _MAX_MARKERS = 1000
 _OPENAI_LINK = re.compile(
     rb'"(?:image|video|audio|file)_url"\s*:\s*(?:\{[^{}]{0,100}?"url"\s*:\s*)?"\w{2,8}:'
@@ -72,7 +73,7 @@ def _count_links(api: Api, text: bytes) -> int:
 
 def _without_billing_line(raw: bytes) -> bytes:
     head = raw[:_BILLING_WITHIN_BYTES]
-    if _BILLING not in head:
+    if head.find(_BILLING) < 0:
         return raw
     whole_block = _BILLING_BLOCK.search(head)
     found = whole_block if whole_block and b'"role"' not in whole_block[0] else _BILLING_LINE.search(raw)
@@ -92,10 +93,14 @@ def _without_markers(text: bytes) -> bytes:
 
 def _without_media(text: bytes) -> tuple[bytes, int]:
     """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
+    ends = range(_MEDIA_STRIDE_BYTES, len(text), _MEDIA_STRIDE_BYTES)
+    starts = range(_MEDIA_STRIDE_BYTES - _MEDIA_LOOK_BYTES, len(text), _MEDIA_STRIDE_BYTES)
+    if -1 not in map(text.find, repeat(b" "), starts, ends):  # The usual case, without a loop in Python.
+        return text, 0
     kept: list[bytes] = []
     start = at = 0
     while (at := at + _MEDIA_STRIDE_BYTES) < len(text):
-        if text.find(b" ", at - 256, at) >= 0:
+        if text.find(b" ", at - _MEDIA_LOOK_BYTES, at) >= 0:
             continue
         opening, closing = text.rfind(b'"', start, at), text.find(b'"', at)
         if opening < 0 or closing < 0:

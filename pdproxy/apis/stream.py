@@ -152,7 +152,7 @@ class Stream:
             payload, event, usage, changed = {}, _END, None, False
         else:
             payload = loads(data)
-            if b"error" in data:  # A search costs less than the check.
+            if data.find(b"error") >= 0:  # A search costs less than the check.
                 raise_if_error(payload)
             if payload.get("type") == "ping":
                 return True

@@ -44,7 +44,7 @@ class Trial:
         """What the endpoint itself reported, before the flow rewrote it."""
         for exchange in self.exchanges[endpoint]:
             with suppress(EngineError):
-                _, usage = read_answer(APIS[self.report.route], bytes(exchange.body))
+                _, usage = read_answer(APIS[self.report.route], exchange.body)
                 if usage.prompt is not None:  # Not the call that moves a slot.
                     return usage
         return UNKNOWN

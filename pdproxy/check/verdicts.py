@@ -33,7 +33,7 @@ def _on_error(trial: Trial, pool: Pool) -> Finding | None:
     refusal, report, fix = trial.refusal, trial.report, _transfer_fix(trial, pool)
     if found := trial.engine_error():
         endpoint, exchange = found
-        text = f"{endpoint.role_name} answered {exchange.status}: {_quoted(bytes(exchange.body), pool)}"
+        text = f"{endpoint.role_name} answered {exchange.status}: {_quoted(exchange.body, pool)}"
         if exchange.status in (401, 403):
             fix = "Set engine_api_key to the key that the engines were started with."
         elif exchange.status < 500 and not pool.handshake.uses_slots:

@@ -131,7 +131,7 @@ class _Probe:
             result = Result(_by_status(exchange.status), f"got status {exchange.status}")
         else:
             try:
-                return read_answer(request.api, bytes(exchange.body))[0]
+                return read_answer(request.api, exchange.body)[0]
             except EngineError:
                 result = Result(Outcome.FAILED, "got status 200 with no answer in it")
         raise _Ended(result if self._sent[exchange] is self._endpoint else Result(Outcome.UNKNOWN))

@@ -60,7 +60,7 @@ def verdict(exchange: Exchange, endpoint: Endpoint) -> Exception | None:
         return None
     retry_after = exchange.headers.get(b"retry-after", b"")
     headers = {"Retry-After": retry_after.decode()} if retry_after.isdigit() else {}
-    return _by_status(exchange.status, bytes(exchange.body), endpoint, headers)
+    return _by_status(exchange.status, exchange.body, endpoint, headers)
 
 
 def classified(error: Exception, endpoint: Endpoint) -> Exception:

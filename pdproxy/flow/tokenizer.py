@@ -71,7 +71,7 @@ async def check_length(
         error = verdict(exchange, endpoint)
         if isinstance(error, Refusal) and (error.overflow or handshake.refuses_limit(error.message)):
             raise error
-        return None if error else read_answer(api, bytes(exchange.body))[1]
+        return None if error else read_answer(api, exchange.body)[1]
     return None
 
 
@@ -79,7 +79,7 @@ async def _ask(endpoint: Endpoint, leg: Leg) -> Any:
     exchange = await _send(endpoint, leg)
     if exchange.error is None and exchange.status == 200:
         with suppress(ValueError):
-            return loads(bytes(exchange.body))
+            return loads(exchange.body)
     return None
 
 

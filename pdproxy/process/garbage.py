@@ -12,11 +12,15 @@ from itertools import count
 
 _YOUNG_EVERY_S = 0.1
 _YOUNG_PER_LOOK = 100
+_KEPT_HEAP_BYTES = 16 * 1024**2
 _BLOCKS_PER_REQUEST = 1000  # an open stream holds about a third of this
 
 
 async def collect_garbage(open_requests: Callable[[], int]) -> None:
     """Scan the new objects often, and all only when memory has grown by more than open requests explain."""
+    # Once glibc has freed a block this large, it keeps freed memory for reuse. Otherwise it gives each large
+    # prompt's buffers back to the kernel, and the next request pays for fresh pages.
+    bytes(_KEPT_HEAP_BYTES // 2)
     gc.disable()
     gc.freeze()  # What start-up made lives on, and need not be scanned again.
     settled = sys.getallocatedblocks()

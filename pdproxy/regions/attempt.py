@@ -152,7 +152,7 @@ class PeerAttempt(Attempt):
         if error is not None:
             raise error
         self._peer.health.breaker.succeeded()
-        status, headers, body = exchange.status, exchange.headers, bytes(exchange.body)
+        status, headers, body = exchange.status, exchange.headers, exchange.body
         if headers.get(b"content-type") == deferred.CONTENT_TYPE:
             try:
                 status, headers, body = deferred.unwrap(body)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from operator import itemgetter
 
 from msgspec import Struct
 from xxhash import xxh3_64
@@ -53,12 +54,12 @@ class Prompt(Struct, frozen=True):
 def fingerprints(scope: bytes, text: bytes) -> bytes:
     """The chain of `text`. Chains of different scopes share nothing."""
     state = xxh3_64(scope)
-    update, digest, view = state.update, state.digest, memoryview(text)
-    chain = []
-    for block in islice(_BLOCKS, max(0, bisect_right(OFFSETS, len(text) - _CLOSING_BYTES) - 1)):
-        update(view[block])
-        chain.append(digest())
-    return b"".join(chain)
+    blocks = islice(_BLOCKS, max(0, bisect_right(OFFSETS, len(text) - _CLOSING_BYTES) - 1))
+    # Each step hashes one more block and then takes the digest. No Python code runs for a block.
+    steps = zip(
+        map(state.update, map(memoryview(text).__getitem__, blocks)), iter(state.digest, None), strict=False
+    )
+    return b"".join(map(itemgetter(1), steps))
 
 
 @dataclass(slots=True)

@@ -50,10 +50,16 @@ class Exchange(Struct, eq=False):
     status: int = 0
     headers: dict[bytes, bytes] = {}
     streaming: bool = False
-    body: bytearray = bytearray()
+    _chunks: list[bytes] = []
+    _size_bytes: int = 0
     carrier: Carrier | None = None
     connecting: asyncio.Task[None] | None = None
     _waiter: asyncio.Future[None] | None = None
+
+    @property
+    def body(self) -> bytes:
+        self._chunks[:] = (body := b"".join(self._chunks),)
+        return body
 
     async def wait(self) -> None:
         if not self.done:
@@ -61,8 +67,9 @@ class Exchange(Struct, eq=False):
             await self._waiter
 
     def collect(self, data: bytes) -> None:
-        self.body += data
-        if len(self.body) > MAX_ANSWER_BYTES:
+        self._chunks.append(data)
+        self._size_bytes += len(data)
+        if self._size_bytes > MAX_ANSWER_BYTES:
             raise UpstreamError(Fault.MALFORMED, f"the answer is larger than {MAX_ANSWER_BYTES} bytes")
 
     def abort(self) -> None:

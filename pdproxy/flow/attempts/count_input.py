@@ -46,5 +46,5 @@ class CountInput(Forward):
             self._refusal = self._refusal or refusal
             return None
         with suppress(ValueError):
-            return loads(bytes(exchange.body))
+            return loads(exchange.body)
         return None

@@ -34,7 +34,7 @@ class Forward(EngineAttempt):
         exchange = self._legs.send(endpoint, Leg(context.route, context.body))
         await self._legs.outcome(exchange, endpoint)
         try:
-            deliver(context, bytes(exchange.body))
+            deliver(context, exchange.body)
         except EngineError as error:
             raise classified(error, endpoint) from None
 

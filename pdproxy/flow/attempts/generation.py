@@ -61,7 +61,7 @@ class GenerationAttempt(EngineAttempt):
         """An unstreamed answer, and those of its counts that are possible."""
         try:
             answer, usage = read_answer(
-                self._request.api, bytes(exchange.body), undecoded=self._handshake.undecoded_field
+                self._request.api, exchange.body, undecoded=self._handshake.undecoded_field
             )
         except EngineError as error:
             raise classified(error, endpoint) from None
@@ -116,7 +116,7 @@ class GenerationAttempt(EngineAttempt):
             if exchange.streaming:
                 context.events.close()
                 return
-            answer = context.editor.edit_whole(bytes(exchange.body)) if not context.stream else None
+            answer = context.editor.edit_whole(exchange.body) if not context.stream else None
             if answer is None:
                 self._read(exchange, decode)  # It may be an error that says whose fault this is.
                 raise Failure(Cause.MALFORMED, decode, exchange.status)

@@ -58,7 +58,7 @@ class BySlots(GenerationAttempt):
         exchange = self._legs.send(endpoint, leg)
         try:
             await self._legs.outcome(exchange, endpoint)
-            return loads(bytes(exchange.body))
+            return loads(exchange.body)
         except Failure as failure:
             if failure.cause is not Cause.ERROR:
                 raise
