@@ -151,11 +151,19 @@ async def test_busy_engines_make_the_client_back_off_and_retry(world, late):
 async def test_a_rate_limit_makes_the_client_wait_and_retry(world):
     agent = await world.start(tenants={"team": {"keys": [KEY], "requests_per_minute": 30}})
     world.script = world.use_a_tool
+
+    async def use_up_the_rate():
+        """As a colleague with the same key. The engine refuses these requests, so the model sees none."""
+        while (
+            await world.rig.post(CHAT, {"model": MODEL}, {"Authorization": f"Bearer {KEY}"})
+        ).status != 429:
+            pass
+
+    await use_up_the_rate()
     running = asyncio.create_task(agent.ask("Run the command."))
     while not (running.done() or any(record.status == 429 for record in world.requests)):
-        # A colleague with the same key uses up the rate. The engine refuses these, so the model sees none.
-        answer = await world.rig.post(CHAT, {"model": MODEL}, {"Authorization": f"Bearer {KEY}"})
-        await asyncio.sleep(0.02 if answer.status == 429 else 0)
+        await use_up_the_rate()
+        await asyncio.sleep(0.02)
     world.assert_done(await running)
     statuses = [record.status for record in world.requests]
     refused, again, *_ = world.requests[statuses.index(429) :]
