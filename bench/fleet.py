@@ -23,7 +23,8 @@ from typing import Any
 import structlog
 
 from pdproxy.app import App
-from pdproxy.fleet.endpoint import EndpointSpec
+from pdproxy.fleet.endpoint import Endpoint, EndpointSpec
+from pdproxy.fleet.progress import Call
 from pdproxy.fleet.settings import EndpointSettings
 from pdproxy.settings import Settings
 
@@ -37,6 +38,8 @@ def serve(sockets: list[socket.socket], health_status: "Synchronized[int]") -> N
             self.write = transport.write
 
         def data_received(self, data: bytes) -> None:
+            if not data.startswith(b"GET"):  # No probe is ever answered.
+                return
             path = data.split(b" ", 2)[1]
             status = health_status.value if path == b"/health" else 200 if path in BODIES else 404
             body = BODIES.get(path, b"")
@@ -46,6 +49,19 @@ def serve(sockets: list[socket.socket], health_status: "Synchronized[int]") -> N
     for each in sockets:
         loop.run_until_complete(loop.create_server(StandIn, sock=each))
     loop.run_forever()
+
+
+class Waiting:
+    """A request on an endpoint that will never answer it."""
+
+    events_relayed, holds_kv_lease, looks_like_a_hang = 0, True, False
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._progress, self._call = endpoint.health.progress, Call(self, time.monotonic(), 100, 100)
+        self._progress.opened(self._call)
+
+    def leave(self, endpoint_name: str) -> None:
+        self._progress.closed(self._call)
 
 
 class TimedLoop(asyncio.SelectorEventLoop):
@@ -98,9 +114,14 @@ async def measure(urls: list[str], health_status: "Synchronized[int]") -> None:
                 pool.set_drained(frozenset(urls[: count + 1]))
                 await asyncio.sleep(0)
             pool.set_drained(frozenset())
-        async with phase("All fail"):
+        async with phase("All hang, with 10 requests each"):
+            for endpoint in pool.endpoints.values():
+                for _ in range(10):
+                    Waiting(endpoint)
+            await until(lambda: not any(each.open_calls for each in pool.endpoints.values()))
+        async with phase("All fail their health checks"):
             health_status.value = 503
-            await until(lambda: not usable())
+            await until(lambda: all(each.health.state == "down" for each in pool.endpoints.values()))
         async with phase("All recover"):
             health_status.value = 200
             await until(lambda: usable() == len(urls))

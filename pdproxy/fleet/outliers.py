@@ -44,6 +44,7 @@ class Event(Enum):
 
 
 _GOOD, _SUSPECT, _FAILING, _EJECTED, _HUNG, _ASLEEP = Standing
+OUT = (_EJECTED, _HUNG, _ASLEEP)
 LIFECYCLE: dict[Event, tuple[Collection[Standing], Standing]] = {
     # event: (the standings in which it counts, the standing that it leads to)
     Event.FAILED: ({_GOOD, _SUSPECT, _FAILING}, _EJECTED),
@@ -155,5 +156,5 @@ class Results:
 
 def may_eject(role: Collection[Results]) -> bool:
     """Whether one more endpoint of a role may be ejected on the word of its peers alone."""
-    out = sum(each.standing in (_EJECTED, _HUNG, _ASLEEP) for each in role)
+    out = sum(each.standing in OUT for each in role)
     return out + 1 <= MAX_EJECTED_SHARE * len(role)

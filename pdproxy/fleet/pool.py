@@ -298,7 +298,7 @@ class Pool:
         if checked.restarted or (changed and state is State.UP):
             self.monitor.restarted(server)
         if checked.vitals:
-            self.monitor.read(server, checked.vitals)
+            self.monitor.hangs.counters_read(server, checked.vitals)
         if changed or self._fleet_changed:
             self.refresh_soon()
 

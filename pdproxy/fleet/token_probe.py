@@ -1,20 +1,30 @@
 """The one-token probe: a request that any working engine can answer, sent only to an endpoint in doubt."""
 
 import asyncio
+import heapq
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdproxy.apis import APIS
 from pdproxy.apis.answer import SHAPE_ERRORS, read_answer
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError
+from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Handshake, Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.health import State
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.exchange import Exchange
 
+if TYPE_CHECKING:
+    from pdproxy.fleet.pool import Pool
+
+_WAIT_IN_HANG_TIMEOUTS = 2.0
+_REST_IN_HANG_TIMEOUTS = 0.1
+_MOST_PARTNERS = 3
 _PROMPTS: dict[str, dict[str, Any]] = {
     # A base model has no chat template, and some servers have only chat.
     "/v1/completions": {"prompt": "Hello"},
@@ -46,7 +56,72 @@ class _Ended(Exception):
         self.result = result
 
 
-async def probe(
+class TokenProber:
+    """Sends one pool's probes. Those who ask for a probe while it is on its way share it."""
+
+    def __init__(self, pool: "Pool", tasks: Tasks, on_result: Callable[[Endpoint, Result], None]) -> None:
+        self.rest_s = pool.settings.hang_timeout_s * _REST_IN_HANG_TIMEOUTS
+        """The pause between an endpoint's probes."""
+        self._pool = pool
+        self._tasks = tasks
+        self._on_result = on_result
+        self._sent: dict[tuple[Endpoint, Endpoint | None], asyncio.Task[Result]] = {}
+        self._partners: dict[tuple[Role, str], list[Endpoint]] = {}
+
+    def begin_round(self) -> None:
+        self._partners.clear()
+
+    def probe(self, endpoint: Endpoint, partner: Endpoint | None = None) -> asyncio.Task[Result]:
+        """With `partner`, it tests the transfer between the two as well."""
+        if (key := (endpoint, partner)) not in self._sent:
+            self._sent[key] = self._tasks.spawn(self._run(*key), f"token {endpoint.name}")
+        return self._sent[key]
+
+    def probe_if_rested(self, endpoint: Endpoint, now: float) -> bool:
+        if rested := now - endpoint.health.results.probed_at >= self.rest_s:
+            self.probe(endpoint)
+        return rested
+
+    def partners(self, endpoint: Endpoint) -> list[Endpoint]:
+        """For a probe that must be split: the endpoints of the other role that last showed progress."""
+        if self._pool.handshake.serves_whole:
+            return []
+        if (key := (endpoint.role, endpoint.pairing)) not in self._partners:
+            others = (
+                each
+                for each in self._pool.endpoints.values()
+                if each.role is not endpoint.role
+                and each.pairing == endpoint.pairing
+                and each.health.checks.state is State.UP
+            )
+            self._partners[key] = heapq.nlargest(
+                _MOST_PARTNERS,
+                others,
+                key=lambda each: (each.health.in_service, each.health.progress.made_at),
+            )
+        return self._partners[key]
+
+    async def _run(self, endpoint: Endpoint, partner: Endpoint | None) -> Result:
+        pool = self._pool
+        try:
+            await pool.access.take_turn()
+            bases = [name for name, model in endpoint.models.items() if not model.get("parent")]
+            model = next(iter(bases or pool.models), "")
+            wait_s = pool.settings.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
+            partners = [partner] if partner else self.partners(endpoint)
+            result = await _probe_with(pool.handshake, endpoint, partners, model, wait_s)
+        finally:
+            del self._sent[endpoint, partner]
+            if partner is None:
+                endpoint.health.results.probed_at = monotonic()
+        # If the probe of one pair fails, that does not say which of the two is at fault.
+        is_conclusive = partner is None or result.outcome is Outcome.PASSED
+        if is_conclusive and pool.endpoints.get(endpoint.name) is endpoint:
+            self._on_result(endpoint, result)
+        return result
+
+
+async def _probe_with(
     handshake: Handshake, endpoint: Endpoint, partners: Sequence[Endpoint], model: str, timeout_s: float
 ) -> Result:
     """With `partners`, the probe is a split request with each of them at once. One success is enough, so

@@ -103,7 +103,7 @@ class AttemptWatch:
             return False
         if context.deadlines.request_left_s() <= 0 or self._has_outlasted_its_limit():
             return False
-        return self._pool.monitor.is_working(endpoint)
+        return self._pool.monitor.hangs.is_working(endpoint)
 
     # For the fleet, as a `Caller`
 

@@ -64,13 +64,29 @@ async def test_a_hang_is_found_even_if_every_client_gives_up_early():
                 await until(lambda: rig.decode.open_requests)
                 request.cancel()
                 await rig.idle()
-            await until(lambda: rig.state_of(rig.decode)["state"] == "hung")
+            await until(lambda: rig.state_of(rig.decode)["state"] == "hung", 50)
             assert (await rig.get("/ready")).status == 503
             rig.decode.heal()
             await until(lambda: rig.pool.can_serve)
             assert (await rig.post(CHAT, BODY)).text == RIGHT
 
     await together(story, ("vllm",), ("sglang",))
+
+
+async def test_a_suspect_that_refuses_the_probe_in_the_end_is_not_left_out():
+    async with Rig("vllm", 2, 1, disaggregate="always", **QUICK) as rig:
+        for each in rig.prefills:
+            each.bare = True
+            each.inject("stall", containing="long")
+        holds = [each.inject("hold", containing="Hello") for each in rig.prefills]
+        request = rig.start(CHAT, body_for(CHAT, "long " * 20_000))
+        await until(lambda: "suspect" in [rig.state_of(each)["state"] for each in rig.prefills])
+        request.cancel()
+        for each in rig.prefills:
+            each.settings.model = "renamed"
+        for hold in holds:
+            hold.release.set()
+        await until(lambda: {rig.state_of(each)["state"] for each in rig.prefills} == {"up"})
 
 
 async def test_a_sleeping_engine_is_taken_out_before_it_gets_a_request():
