@@ -112,7 +112,8 @@ class Sglang(Dialect):
             rooms = [stack.enter_context(self._enter(call, choice)) for choice in call.choices]
             for choice, room in zip(call.choices, rooms, strict=True):
                 try:
-                    await asyncio.wait_for(room.decode_arrived.wait(), self.settings.room_timeout_s)
+                    async with asyncio.timeout(self.settings.room_timeout_s):
+                        await room.decode_arrived.wait()
                 except TimeoutError:
                     self.counters["expired"] += 1
                     raise TransferError(
