@@ -11,6 +11,13 @@ from tests.combinations.cases import draw
 from tests.combinations.rules import check_all
 
 
+def show(case, sentences):
+    if sentences:
+        print(case, *(sentence[:400] for sentence in sentences), sep="\n    ", flush=True)
+    elif case.seed % 100 == 0:
+        print(f"At seed {case.seed}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -20,9 +27,7 @@ def main():
     if not args.log:
         structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     cases = map(draw, range(args.first, args.first + args.cases))
-    failures, features = uvloop.run(check_all(cases, at_once=8))
-    for case, broken in failures:
-        print(case, *(sentence[:400] for sentence in broken), sep="\n    ")
+    failures, features = uvloop.run(check_all(cases, on_checked=show))
     kinds = Counter(sentence.partition(":")[0] for _, broken in failures for sentence in broken)
     print("Paths taken:", ", ".join(f"{name} {count}" for name, count in sorted(features.items())))
     print(f"{len(failures)} of {args.cases} cases broke a rule", dict(kinds) or "")

@@ -22,6 +22,8 @@ PATIENCE_S = 30
 """Longer than all the deadlines of one request together."""
 _SHORT_DEADLINES = {"first_token_timeout_s": 0.7, "silence_timeout_s": 0.7, "request_timeout_s": 3}
 _KEEP_ALIVE_S = 0.1
+_HANG_UP_AFTER_S = 0.35
+"""By the billing rules, a client that leaves within 0.25 s pays only for work that was reported."""
 _HANDED_BACK = {"index": 0, "delta": {}, "text": "", "finish_reason": "stop", "stop_reason": "recomputed"}
 _ABORTED_MESSAGE = [
     event({"type": "message_delta", "delta": {"stop_reason": None}, "usage": {"output_tokens": 1}}),
@@ -34,7 +36,7 @@ async def eventually(read, timeout_s=PATIENCE_S):
     """What the coroutine function returns, as soon as that is true. Raises TimeoutError."""
     async with asyncio.timeout(timeout_s):
         while not (found := await read()):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
         return found
 
 
@@ -82,7 +84,7 @@ class Deployment(AsyncExitStack):
         case, kinds = self.case, {strike.kind for strike in self.case.strikes}
         settings = {
             "admin_port": 0,
-            "probe_interval_s": 0.25,
+            "probe_interval_s": 0.5,
             "outage_wait_s": 0.3,
             "probe_timeout_s": 10,
             "max_wait_s": 10,
@@ -213,7 +215,7 @@ class Saboteur:
         if strike.kind == "kill":
             engine.crash()
         else:
-            await asyncio.sleep(0.05)  # What the engines have sent so far reaches the client.
+            await asyncio.sleep(_HANG_UP_AFTER_S)
             self.hang_up.set()
 
 

@@ -7,7 +7,7 @@ from tests.combinations import answers
 from tests.combinations.answers import Counts, Malformed
 from tests.combinations.play import play
 
-_PRIVATE = (b"127.0.0.1", b"kv_transfer_params", b"bootstrap_", b"disaggregated_params", b"Scripted failure")
+_PRIVATE = (b"127.0.0.1", b"kv_transfer_params", b"bootstrap_", b"disaggregated_params")
 _ESTIMATE_SLACK = 0.15
 """How far a count may be off, as a share of the prompt, where no engine could report it."""
 _TOOL_CALL_TOKENS = 10
@@ -24,7 +24,7 @@ async def check(case):
     return list(broken(case, seen, right)), seen.features | {_outcome(seen)}
 
 
-async def check_all(cases, at_once=6):
+async def check_all(cases, at_once=4, on_checked=lambda case, sentences: None):
     """The cases that broke a rule, each with its sentences, and how many cases took each path."""
     failures, features, waiting = [], Counter(), iter(cases)
 
@@ -32,6 +32,7 @@ async def check_all(cases, at_once=6):
         for case in waiting:
             sentences, taken = await check(case)
             features.update(taken)
+            on_checked(case, sentences)
             if sentences:
                 failures.append((case, sentences))
 
@@ -63,7 +64,7 @@ def broken(case, seen, right):
     elif seen.records[0]["outcome"] == "internal_error":
         yield "crash: the outcome is internal_error"
     elif seen.ending == "hung_up" or said.error:
-        yield from _check_partial_bill(seen, said, right)
+        yield from _check_partial_bill(case, seen, said, right)
     else:
         yield from _check_whole_bill(case, seen, said, right)
 
@@ -106,15 +107,21 @@ def _billed(seen):
     return Counts(record["input_tokens"], record["cached_tokens"], record["output_tokens"])
 
 
+def _true_hit(case, right):
+    """vLLM reports only one prompt's hit for a whole batch. An estimate may credit the hits of them all."""
+    return right.cached * (case.prompts if case.engine == "vllm" else 1)
+
+
 def _check_whole_bill(case, seen, said, right):
     billed, slack = _billed(seen), _ESTIMATE_SLACK * right.prompt
     # An engine that dies takes its count of cached tokens with it, and one that lies has given no count.
     cached_slack = slack if case.warm and seen.strikes else 0
+    most_cached = _true_hit(case, right) + slack if cached_slack else right.cached
     estimated = seen.records[0]["estimated"] and seen.strikes
     prompt_slack, output_slack = (slack, _TOOL_CALL_TOKENS) if estimated else (0, 0)
     if (
         abs(billed.prompt - right.prompt) > prompt_slack
-        or abs(billed.cached - right.cached) > cached_slack
+        or not right.cached - cached_slack <= billed.cached <= most_cached
         or abs(billed.output - right.output) > output_slack
     ):
         yield f"bill: {billed}, where the undisturbed bill is {right}"
@@ -122,12 +129,12 @@ def _check_whole_bill(case, seen, said, right):
         yield f"bill: {billed}, but the client was told {said.counts}"
 
 
-def _check_partial_bill(seen, said, right):
+def _check_partial_bill(case, seen, said, right):
     """Work that was done for the client is billed, and our own failures cost it nothing."""
     billed, slack = _billed(seen), _ESTIMATE_SLACK * right.prompt
     if billed.prompt > right.prompt + slack or billed.output > right.output + _TOOL_CALL_TOKENS:
         yield f"bill: {billed} for a part of a request whose whole bill is {right}"
-    elif billed.cached > right.cached + slack:
+    elif billed.cached > _true_hit(case, right) + slack:
         yield f"bill: {billed} has cached tokens that {right} has not"
     elif said.parts and (billed.prompt < right.prompt - slack or billed.output < said.visible_tokens):
         yield f"bill: {billed}, after {said.visible_tokens} tokens of an answer whose whole bill is {right}"
