@@ -83,7 +83,8 @@ def turns_of(api, text=STORY * 2, calls=(3, 1, 6)):
 
 def ask(url, api):
     """The model goes on as the conversation did, with a thought about the next page."""
-    return features.ask(url, PATHS[api], features.request(PATHS[api], turns_of(api), 10, stream=True))
+    turns = {"input" if api == "responses" else "messages": turns_of(api)}
+    return features.ask(url, PATHS[api], features.request(PATHS[api], [], 10, stream=True) | turns)
 
 
 @pytest.fixture(scope="module")

@@ -28,10 +28,11 @@ def converse(url, number):
 
 
 def test_sessions_stay_put_on_a_tiny_gpu_cache_over_mooncake_store(tmp_path, monkeypatch):
-    names = ("tier-prefill-1", "tier-prefill-2", "tier-decode")
-    for name in names:
-        monkeypatch.setitem(LAUNCHES, name, lambda ports: tiny(vllm_store(ports), GPU_TOKENS))
-    with servers.running("store-master"), servers.running(*names) as (*prefills, decode):
+    # Decode has room for every session, so that no request waits for it.
+    sizes = {"tier-prefill-1": GPU_TOKENS, "tier-prefill-2": GPU_TOKENS, "tier-decode": SESSIONS * GPU_TOKENS}
+    for name, tokens in sizes.items():
+        monkeypatch.setitem(LAUNCHES, name, lambda ports, size=tokens: tiny(vllm_store(ports), size))
+    with servers.running("store-master"), servers.running(*sizes) as (*prefills, decode):
         config = {
             "prefill": [each.url for each in prefills],
             "decode": [decode.url],
