@@ -269,6 +269,8 @@ class UsageMeter(Struct, eq=False):
 
     def _undisturbed_hit(self, prompt: int, found: int | None, expected: int) -> int | None:
         """The hit that a later attempt found is wrong if it moved, or if it found our own earlier work."""
+        if found is None and expected and self.api.name == "messages":
+            found = 0  # SGLang's Messages leaves out a count of 0.
         if found is None or found == expected:
             return found
         own_work = self.warmed_own_cache and found > expected

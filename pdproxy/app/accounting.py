@@ -110,25 +110,25 @@ class _Accounting(Collector):
             raise ConfigError(f"{setting}: cannot append to {path}: {error.strerror}") from None
         return self._journals[name]
 
-    def _account(self, report: AccessRecord) -> None:
+    def _account(self, access: AccessRecord) -> None:
         # A request that was refused for its key or its rate gets no line, or anybody could fill the disk.
-        admitted = report.pool or report.to_region
-        metered = report.route in APIS or report.charge.input_tokens
-        if self._biller is not None and admitted and metered and not report.from_region:
-            self._biller.bill(report, self._model(report))
+        admitted = access.pool or access.to_region
+        metered = access.route in APIS or access.charge.input_tokens
+        if self._biller is not None and admitted and metered and not access.from_region:
+            self._biller.bill(access, self._model(access))
 
-    def _record(self, recorder: Recorder, report: AccessRecord) -> None:
-        if flow := self._app.pools.flows.get(report.pool):
-            used = (flow.pool.endpoints.get(name or "") for name in (report.prefill, report.decode))
+    def _record(self, recorder: Recorder, access: AccessRecord) -> None:
+        if flow := self._app.pools.flows.get(access.pool):
+            used = (flow.pool.endpoints.get(name or "") for name in (access.prefill, access.decode))
             capacities = [
                 each.settings.capacity_tokens or each.facts.capacity_tokens for each in used if each
             ]
-            recorder.record(report, self._model(report), min(filter(None, capacities), default=None))
+            recorder.record(access, self._model(access), min(filter(None, capacities), default=None))
 
-    def _model(self, report: AccessRecord) -> str:
+    def _model(self, access: AccessRecord) -> str:
         """SGLang answers to any name, so an unlisted one counts as the pool's first: it must not be free."""
-        flow = self._app.pools.flows.get(report.pool)
-        return report.model or next(iter(flow.pool.models if flow else ()), "")
+        flow = self._app.pools.flows.get(access.pool)
+        return access.model or next(iter(flow.pool.models if flow else ()), "")
 
 
 def _log_record(line: bytes) -> None:

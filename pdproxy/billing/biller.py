@@ -29,19 +29,19 @@ class Biller:
     def set_prices(self, prices: Mapping[str, Price]) -> None:
         self._tariffs = {model: Tariff.of(price) for model, price in prices.items()}
 
-    def bill(self, report: AccessRecord, model: str) -> None:
-        charge = report.charge
+    def bill(self, access: AccessRecord, model: str) -> None:
+        charge = access.charge
         tariff = self._tariffs.get(model) or self._tariffs.get(ANY_MODEL)
         record = Record(
             id=f"{self._writer}-{next(self._numbers)}",
             time=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-            request_id=report.id,
-            tenant=report.tenant,
+            request_id=access.id,
+            tenant=access.tenant,
             model=model,
-            route=report.route,
-            status=report.status,
-            outcome=report.outcome,
-            session=report.session is not None,
+            route=access.route,
+            status=access.status,
+            outcome=access.outcome,
+            session=access.session is not None,
             input_tokens=charge.input_tokens,
             cached_tokens=charge.cached_tokens,
             output_tokens=charge.output_tokens,

@@ -54,31 +54,31 @@ class Recorder:
         key = sha256(salt.get_secret_value().encode()).digest() if salt else _RANDOM_SALT
         self._keyed = blake2b(key=key, digest_size=FINGERPRINT_BYTES)
 
-    def record(self, report: AccessRecord, model: str, kv_tokens: int | None) -> None:
+    def record(self, access: AccessRecord, model: str, kv_tokens: int | None) -> None:
         """Requests that were refused for overload are demand too. Those that were wrong are not."""
-        prompt, usage = report.prompt, report.usage
-        if prompt is None or report.outcome == "engine_refused":
+        prompt, usage = access.prompt, access.usage
+        if prompt is None or access.outcome == "engine_refused":
             return
-        duration_s = report.ended_at - report.arrived_at
+        duration_s = access.ended_at - access.arrived_at
         entry = Entry(
             pdproxy_trace=1,
             arrived_at=round(time.time() - duration_s, 4),
             model=model,
-            tenant=self._name(report.tenant) or "",
-            session=self._name(report.session),
-            outcome=report.outcome,
+            tenant=self._name(access.tenant) or "",
+            session=self._name(access.session),
+            outcome=access.outcome,
             input_tokens=usage.prompt or prompt.tokens,
             cached_tokens=usage.cached,
             output_tokens=usage.output,
             size_bytes=prompt.size_bytes,
             blocks=self._blocks(prompt.chain),
-            prefill=self._name(report.prefill),
-            decode=self._name(report.decode),
+            prefill=self._name(access.prefill),
+            decode=self._name(access.decode),
             kv_tokens=kv_tokens,
-            plain=report.outcome == "ok" and not (report.retries or report.slices),
-            waited_s=round(report.waited_s, 4),
-            prefill_s=round(report.prefill_s, 4),
-            ttft_s=None if report.ttft_s is None else round(report.ttft_s, 4),
+            plain=access.outcome == "ok" and not (access.retries or access.slices),
+            waited_s=round(access.waited_s, 4),
+            prefill_s=round(access.prefill_s, 4),
+            ttft_s=None if access.ttft_s is None else round(access.ttft_s, 4),
             duration_s=round(duration_s, 4),
         )
         self._journal.append(msgspec.json.encode(entry) + b"\n")

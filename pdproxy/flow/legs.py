@@ -26,6 +26,13 @@ class Legs:
     def reached_engine(self) -> bool:
         return any(exchange.sent for exchange in self._exchanges)
 
+    @property
+    def may_have_computed(self) -> bool:
+        """An engine that turned its leg away at once has not touched the prompt."""
+        return any(
+            each.sent and each.status != 503 and not 400 <= each.status < 500 for each in self._exchanges
+        )
+
     def send(
         self, endpoint: Endpoint, leg: Leg, on_events: Callable[[bytes], None] | None = None
     ) -> Exchange:

@@ -19,8 +19,10 @@ class Relay:
         on_progress: Callable[[int], None],
         on_stopped: Callable[[], None] | None = None,
     ) -> None:
-        """`on_progress` gets the output tokens so far, at the first and now and then after it.
-        `on_stopped` is called when the stream has to wait for prefill's answer."""
+        """`on_progress` gets the number of output tokens: at the first, and then about every 128.
+
+        `on_stopped` is called when the stream has to wait for prefill's answer.
+        """
         self._stream = stream
         self._writer = writer
         self._on_progress = on_progress

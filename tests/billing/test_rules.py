@@ -10,7 +10,7 @@ from pdproxy.apis.body import Body
 from pdproxy.flow import counting
 from pdproxy.flow.attempts import generation
 from pdsim.engine import expected_prompt_tokens, expected_text
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, body_for, post
 from tests.support import wire
 from tests.support.rig import Rig, until
 
@@ -51,7 +51,7 @@ async def hang_up(rig, hold, path, body, headers=None):
     await asyncio.wait_for(hold.reached.wait(), 15)
     request.cancel()
     await until(lambda: len(rig.reports) > before)
-    hold.release.set()
+    await until(lambda: not any(engine.open_requests for engine in rig.engines))
     return rig.reports[-1].charge
 
 
@@ -83,6 +83,14 @@ async def test_a_cold_prompt_that_is_retried_gets_no_discount_for_our_own_work(s
         body = turn(0, stream=stream)
         assert await charge(rig, CHAT, body) == (expected_prompt_tokens(CHAT, body), 0, 20, False)
         assert rig.decode.counters["cached_tokens"] > 1000
+
+
+async def test_a_hit_that_routing_did_not_expect_is_kept_when_the_first_attempt_computed_nothing():
+    async with unsplit(1) as rig:
+        await post(rig.decode, CHAT, turn(0))  # Behind the proxy's back.
+        rig.decode.inject("refuse", status=503)
+        got = await charge(rig, CHAT, turn(0))
+    assert got.cached_tokens > 0.99 * got.input_tokens and not got.estimated
 
 
 @pytest.mark.parametrize("fault", [None, "error"])

@@ -45,10 +45,10 @@ class World(dict):
         self[name] = await self._site.replica(**self.settings(name))
 
     async def settled(self):
-        def neighbours():
+        def peers():
             return [each for replica in self.values() for each in replica.app.state()["regions"]]
 
-        await until(lambda: all(each["healthy"] and each["models"] for each in neighbours()))
+        await until(lambda: all(each["healthy"] and each["models"] for each in peers()))
 
     async def agreed(self, session, host):
         visits = [replica.app.pools.regions.spilled for replica in self.values()]

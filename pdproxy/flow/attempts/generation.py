@@ -174,7 +174,7 @@ class GenerationAttempt(EngineAttempt):
     def _meter_unfinished(self, error: BaseException) -> None:
         """Tell the meter what this attempt did, since no engine will."""
         context, meter = self.context, self.context.meter
-        meter.disturbed(self._expected_hit(), may_have_computed=self._legs.reached_engine)
+        meter.disturbed(self._expected_hit(), may_have_computed=self._legs.may_have_computed)
         if isinstance(error, asyncio.CancelledError) and self._legs.reached_engine and not context.retries:
             # An unstreamed request that is served whole gives no sign of how far it has come.
             unseen = self.prefill is None and not context.stream
