@@ -1,6 +1,6 @@
 """What health checks and fleet changes cost the event loop in a large pool.
 
-    python -m bench.fleet [SERVERS]
+    make bench-fleet [ARGS=SERVERS]
 
 The servers are stand-ins in another process, each on its own port, with a real vLLM's `/metrics`.
 Times are CPU times, so a busy machine changes them little.

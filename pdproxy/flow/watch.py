@@ -79,7 +79,9 @@ class AttemptWatch:
             self._timer.cancel()
         if error is not None:
             self._ended_badly(error)
-        elif not (attempt.flowing and attempt.context.stream) and attempt.context.is_metered:
+        elif attempt.flowing and attempt.context.stream and attempt.decode is not None:
+            attempt.decode.health.progress.made(monotonic())  # Its last tokens came after the last look.
+        elif attempt.context.is_metered:
             if attempt.context.writer.answered:
                 self._served()
             elif attempt.prefill is not None and attempt.record.prefilled_at:  # A slice.

@@ -1,6 +1,6 @@
 """One sick engine out of four, in either role: does every request succeed, and is the engine taken out?
 
-`python -m tests.fleet.sick_fleet` sends 1,000 requests for each sickness, on the default settings.
+`make test-sick-engines` sends 1,000 requests for each sickness, on the default settings.
 """
 
 import argparse
