@@ -35,7 +35,7 @@ def chart_behavior(role: Role) -> Behavior:
     if (up_policy["type"], down_policy["type"], down_policy["value"]) != ("Percent", "Pods", 1):
         raise SystemExit("the model scales up by a percentage, and down by one pod")
     return Behavior(
-        low=chart["roles"][role.value].get("low", 0),
+        low=chart["roles"][role.value]["low"],
         high=chart["roles"][role.value]["saturation"],
         average_s=60 * float(chart["window"].removesuffix("m")),
         up_window_s=up["stabilizationWindowSeconds"],

@@ -84,7 +84,8 @@ def _conversations(path: Path, lines: Lines) -> Workload:
 
 
 def _conversation(place: str, lines: list[_TurnLine], block_size: int, preamble_tokens: int) -> Conversation:
-    scale, turns = block_size // BLOCK_TOKENS, []
+    scale = block_size // BLOCK_TOKENS
+    turns: list[Turn] = []
     for turn in lines:
         if turn.input_length > MAX_CONTEXT_TOKENS:
             break
