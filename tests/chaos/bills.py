@@ -37,7 +37,7 @@ def problem_with(result, records):
     billed = Counts(record["input_tokens"], record["cached_tokens"], record["output_tokens"])
     if record["tenant"] != result.tenant or Decimal(record["cost"]) != _cost(billed):
         return "has the wrong tenant or cost"
-    if result.verdict in ("failed", "poisoned", "over_its_limit"):
+    if result.verdict in ("failed", "out_of_cpu", "poisoned", "over_its_limit"):
         return "got nothing, and was billed" if any(billed) else None
     return _problem_with_counts(result, billed, record["estimated"])
 

@@ -137,7 +137,7 @@ class Faults:
             await engine.kill()
             await engine.restart()
             await self._set_draining(engine, False)
-            await self.site.recovered()
+            assert not await self.site.recovered()
 
     async def _set_draining(self, engine, draining):
         async def has_spread():

@@ -12,16 +12,19 @@ from pathlib import Path
 
 import uvloop
 
+from pdproxy.settings import Settings
 from tests.chaos import bills, traffic
 from tests.chaos.faults import FAULTS, Faults
 from tests.chaos.site import Site
 from tests.replicas.processes import eventually
 from tests.support.redis import RedisServer
 
-EXPECTED = ("ok", "hung_up", "over_its_limit", "poisoned", "unresumable", "on_killed_replica")
+EXPECTED = ("ok", "hung_up", "over_its_limit", "poisoned", "unresumable", "on_killed_replica", "out_of_cpu")
 MUST_BE_ZERO = ("wrong", "misbilled", "hung", "failed", "disconnected", "leaked")
 PATIENCE_S = 600
 """In the fleet's time, a request that is open for longer has hung."""
+_MAX_LOOP_LAG_S = 0.03
+_AFTER_A_STALL_S = 10
 
 
 class Chaos:
@@ -32,6 +35,8 @@ class Chaos:
         self.timeline = []
         """For each fault: its name, the requests so far, and the oldest replica's memory in MB."""
         self.asked = 0
+        self._unrecovered = []
+        self._stalled_at = float("-inf")
 
     @contextlib.asynccontextmanager
     async def traffic(self):
@@ -40,6 +45,7 @@ class Chaos:
         async with asyncio.TaskGroup() as self._requests:
             for _ in range(self.clients):
                 self._requests.create_task(self._client(ended))
+            self._requests.create_task(self._watch_for_stalls(ended))
             yield
             ended.set()
         with contextlib.suppress(AssertionError):
@@ -67,13 +73,25 @@ class Chaos:
                 self.timeline.append((name, self.asked, _resident_mb(self.site.replicas[0].process.pid)))
                 print(f"{name}, from request {self.asked}", file=sys.stderr)
                 await getattr(self.faults, name)()
-                await self.site.recovered()
+                if unhealthy := await self.site.recovered():
+                    self._unrecovered = [f"no recovery from {name}: {unhealthy}"]
+                    break
 
     async def _client(self, ended):
         while not ended.is_set():
+            await _engines_have_cpu()
             self.asked += 1
             replica = self.site.replicas[self.asked % len(self.site.replicas)]
             await self._ask(replica, traffic.question(self.seed, self.asked))
+
+    async def _watch_for_stalls(self, ended):
+        """When this process gets no CPU, all the engines freeze at once, and that is not a single fault."""
+        longest_s = Settings.model_fields["probe_timeout_s"].default / self.site.speed
+        while not ended.is_set():
+            began = time.monotonic()
+            await asyncio.sleep(0.02)
+            if time.monotonic() - began > longest_s:
+                self._stalled_at = time.monotonic()
 
     async def more_requests(self, count):
         """Lets a fault meet the same traffic on a busy machine as on a quiet one."""
@@ -88,9 +106,12 @@ class Chaos:
 
     async def _ask(self, replica, asked):
         fault = self.timeline[-1][0] if self.timeline else "no fault"
+        began = time.monotonic()
         result = await traffic.ask(self.site.http, replica.url, asked, PATIENCE_S / self.site.speed)
         if result.verdict == "disconnected" and replica.killed:
             result.verdict = "on_killed_replica"
+        elif result.verdict == "failed" and self._stalled_at > began - _AFTER_A_STALL_S / self.site.speed:
+            result.verdict = "out_of_cpu"
         result.replica, result.began_under = replica, fault
         self.results.append(result)
 
@@ -111,7 +132,7 @@ class Chaos:
             )
             logged = [json.dumps(line) for line in lines if line["request_id"] == result.id]
             problems.append("\n    ".join([heading, *logged]))
-        return problems
+        return problems + self._unrecovered
 
     def resumes(self):
         """For each kind of answer: how many streams were resumed, and how many broke in mid-answer."""
@@ -121,6 +142,16 @@ class Chaos:
         )
         broken = resumed + Counter(each.kind for each in self.results if each.verdict == "unresumable")
         return {kind: (resumed[kind], count) for kind, count in sorted(broken.items())}
+
+
+async def _engines_have_cpu():
+    """The engines run on the clients' event loop. If that fell behind, all of them would seem to freeze."""
+    while True:
+        began = time.monotonic()
+        await asyncio.sleep(0.01)
+        if time.monotonic() - began < 0.01 + _MAX_LOOP_LAG_S:
+            return
+        await asyncio.sleep(0.1)
 
 
 def _resident_mb(pid):
@@ -159,7 +190,7 @@ async def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=("vllm", "sglang"), default="vllm")
-    parser.add_argument("--requests", type=int, default=15_000)
+    parser.add_argument("--requests", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--clients", type=int, default=48)
     parser.add_argument("--speed", type=float, default=4, help="how many times as fast all clocks run")

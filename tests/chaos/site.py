@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,7 +69,7 @@ class Site(contextlib.AsyncExitStack):
             balancer = Balancer(lambda region=region: [replica.port for replica in region.replicas])
             region.balancer = await self.enter_async_context(balancer)
         await asyncio.gather(*map(self.add_replica, [self.main] * replicas + [self.other]))
-        await self.recovered()
+        assert not await self.recovered()
 
     async def _engine(self, role):
         engine = await self.enter_async_context(SimEngine(self.engine, role, speed=self.speed, log_size=0))
@@ -135,7 +136,11 @@ class Site(contextlib.AsyncExitStack):
         ]
 
     async def recovered(self):
-        await eventually(self.unhealthy, [])
+        """Waits until all trust each other again. Returns what is still not trusted after two minutes."""
+        deadline = time.monotonic() + 120
+        while (unhealthy := await self.unhealthy()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+        return {f"{each['url']}: {each['problem']}" for each in unhealthy}
 
     async def held(self):
         """How many things are still booked, queued or open."""
