@@ -3,7 +3,7 @@
 import uuid
 
 from tests.combinations import answers
-from tests.real_engines.clients import assistant, post, transcript, user
+from tests.real_engines.clients import post, transcript, user
 from tests.real_engines.launches import MODEL
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
@@ -38,8 +38,12 @@ SCHEMA = {
 
 
 def copying(answer: str) -> list[dict]:
-    """The model was never taught to think, but it repeats an answer that it has given three times."""
-    return [*[user("Say it."), assistant(answer)] * 3, user("Say it.")]
+    """The model was never taught to think, but it repeats an answer that it has given three times.
+
+    Those turns are spelled out inside one message, since the template drops earlier turns' think blocks.
+    """
+    turn = f"Say it.<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>\n<|im_start|>user\n"
+    return [user(turn * 3 + "Say it.")]
 
 
 THOUGHT = copying("<think>The dog is small and brown.</think>Rex sleeps by the stove and hides from thunder.")
