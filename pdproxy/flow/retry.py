@@ -7,7 +7,7 @@ from time import monotonic
 import structlog
 
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.attempt import EngineAttempt
@@ -118,9 +118,15 @@ class RetryPolicy:
         elif not dead and endpoint.health.state not in (Standing.SUSPECT, Standing.ASLEEP):
             state.hangs.append(failed)
         hung = {each.endpoint.server for each in state.hangs if each.endpoint.role is endpoint.role}
-        if max(len(state.deaths), len(hung)) >= _DEATHS_TO_GIVE_UP:
+        hangs_engines = len(hung) >= _DEATHS_TO_GIVE_UP and self._most_others_work(endpoint.role, hung)
+        if len(state.deaths) >= _DEATHS_TO_GIVE_UP or hangs_engines:
             message = "Two engines died while serving this request, so it was not sent to a third."
             raise Refusal(502, "engines_died", message, headers=_NO_RETRY)
+
+    def _most_others_work(self, role: Role, servers: set[Server]) -> bool:
+        """If they have stopped too, as in a network outage, one request is not the cause."""
+        others = [e for e in self._pool.endpoints.values() if e.role is role and e.server not in servers]
+        return 2 * sum(each.health.is_healthy(monotonic()) for each in others) > len(others)
 
     def _note_failure(self, context: RequestContext, attempt: EngineAttempt, failed: FailedAttempt) -> None:
         state, endpoint, monitor = context.retry, failed.endpoint, self._pool.monitor

@@ -89,6 +89,18 @@ async def test_a_suspect_that_refuses_the_probe_in_the_end_is_not_left_out():
         await until(lambda: {rig.state_of(each)["state"] for each in rig.prefills} == {"up"})
 
 
+async def test_a_request_is_blamed_for_two_hangs_only_while_other_engines_work():
+    async def story(decodes, code):
+        async with Rig("vllm", 1, decodes, disaggregate="always", outage_wait_s=0, **QUICK) as rig:
+            for each in rig.decodes:
+                each.sicken("stopped")
+            assert (await rig.post(CHAT, BODY)).json["error"]["code"] == code
+            for each in rig.decodes:
+                each.heal()
+
+    await together(story, (3, "engines_died"), (2, "no_endpoint"))
+
+
 async def test_a_sleeping_engine_is_taken_out_before_it_gets_a_request():
     async with Rig("vllm", 1, 2, probe_interval_s=0.01, **QUICK) as rig:
         rig.decode.sicken("asleep")
