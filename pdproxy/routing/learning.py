@@ -150,7 +150,7 @@ class Learning:
         span, blocks = last
         here = prompt.tokens_in(blocks)
         own = min(here, span.tokens)
-        depth = endpoint.cache.tokens_used_since(span.used_at) if own >= _TELLING_TOKENS else 0.0
+        depth = endpoint.cache.tokens_used_since(span.used_at) if own >= 2 * _TELLING_TOKENS else 0.0
         return Sighting(anywhere, here, own, depth)
 
     def _learn_cache(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
@@ -158,7 +158,7 @@ class Learning:
         own = seen.own - (seen.here - here)
         if anywhere - here > 2 * _TELLING_TOKENS:
             self._store.vote(cached > (here + anywhere) / 2)
-        if own < _TELLING_TOKENS:
+        if own < 2 * _TELLING_TOKENS:
             return
         missing = max(0, here - cached)
         depth = seen.depth + max(0, own - missing)

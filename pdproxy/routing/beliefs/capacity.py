@@ -22,13 +22,22 @@ class Capacity:
         """The deepest hit. Misses that contradict it wear it down, in case the cache has shrunk."""
         self.at_most = math.inf
         self._misses: list[float] = []
+        self._surprise: float | None = None
 
     def hit(self, depth: float) -> None:
+        if _SLACK * depth > self.at_most:
+            # One such hit proves little either: another prompt may have kept the same blocks cached.
+            earlier, self._surprise = self._surprise, depth
+            if earlier is None:
+                return
+            depth, self._surprise = min(earlier, depth), None
         self.at_least = max(self.at_least, depth)
         if self._misses and self._misses[0] < _SLACK * depth:
             self._keep([miss for miss in self._misses if miss >= _SLACK * depth])
 
     def miss(self, depth: float) -> None:
+        if self._surprise is not None and depth < self._surprise:
+            self._surprise = None
         if depth < _SLACK * self.at_least:
             self.at_least *= _SLACK
         else:
