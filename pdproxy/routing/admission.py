@@ -24,7 +24,7 @@ LONGEST_WAIT = 90.0  # after this long, over all its tries, a conversation is ad
 _PLACE_KEPT = 360.0  # a place that is older than this belongs to a conversation that gave up
 _FAIR = 1.0  # another replica's conversation goes first if it has waited this much longer
 
-LIVE_GAPS = 1.5
+LIVE_GAPS = 2.0
 """A conversation is live until it has been silent for this many mean gaps between turns."""
 
 MIN_REUSE = 0.6

@@ -39,8 +39,13 @@ STORE_LOAD = 0.04
 DOUBT = 0.05
 DOUBT_AT_THE_EDGE = 0.6  # if it was evicted only just, from a cache whose size is an estimate
 
+STEPS_WAITED = 1.5  # a short prompt waits for half a step on average, and is then computed in the next
+GATHERING = 0.5  # the share of a long prompt's time that it costs others, if it slows a server that was fast
+_USUAL_STEP_TOKENS = 4096
+
 EVICTION_GAPS = 3.5  # cached tokens lose their worth over this many mean gaps between turns
 _MAX_VICTIMS = 6
+_LEAST_REUSE = 0.05  # so that prompts still spread over idle endpoints when none has returned yet
 
 
 class Demand(Struct):
@@ -116,6 +121,8 @@ class CostModel:
         wait_s, coming = self._wait_s(endpoint, prompt.tokens, work, now)
         if has_store:  # The prompts that are in flight there are loaded first, and take up the GPU.
             loading += STORE_LOAD * endpoint.load.tokens
+            if len(endpoint.ranks) > 1:
+                wait_s += _lockstep_tokens(endpoint, work) / speed
         wait_s += loading / speed
         ttft_s = wait_s + work / speed
         cost = WORK_PRICE * charged
@@ -123,7 +130,8 @@ class CostModel:
             cost += MOVE_PRICE * elsewhere
         if endpoint.spec.caches and demand.mean_live_tokens and not has_store:
             new = max(1, prompt.tokens - cached - elsewhere)
-            cost += BALANCE_PRICE * new * cache.live_tokens(now) / demand.mean_live_tokens
+            new_live = new * max(_LEAST_REUSE, self._learning.reuse.share)
+            cost += BALANCE_PRICE * new_live * cache.live_tokens(now) / demand.mean_live_tokens
         if cache.tokens + coming + charged > cache.capacity_tokens and not has_store:
             cost += EVICTION_PRICE * self._evicted(endpoint, coming, charged, now)
         if endpoint.spec.role is Role.DECODE:
@@ -185,3 +193,15 @@ def _doubt(match: Match, endpoint: Endpoint, now: float) -> float:
     if last and is_estimate and SURE * (now - last[0].used_at) < cache.lifetime_s(now):
         return DOUBT_AT_THE_EDGE
     return DOUBT
+
+
+def _lockstep_tokens(endpoint: Endpoint, work: int) -> float:
+    """The delay, in tokens, that comes of every step lasting as long as that of the server's busiest rank.
+
+    With a shared store, long prompts then gather on some servers, and short ones use the others.
+    """
+    step = endpoint.spec.step_tokens or _USUAL_STEP_TOKENS
+    busiest = max([each.load.work for each in endpoint.ranks])
+    if work > 2 * step:
+        return GATHERING * max(0, work - busiest)
+    return STEPS_WAITED * min(busiest, step)

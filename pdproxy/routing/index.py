@@ -79,6 +79,7 @@ class PrefixIndex:
         self.size_bytes = 0
         self._root = Node(None, b"", 0)
         self._caches: dict[str, Cache] = {}
+        self._unkept_since: dict[str, float] = {}
         self._forgotten: deque[Cache] = deque()
 
     def __len__(self) -> int:
@@ -141,8 +142,13 @@ class PrefixIndex:
         """Drop the caches of endpoints that are not in `keep`, unless other replicas still fill them."""
         for _ in range(16):
             self._sweep()
-        for name, cache in list(self._caches.items()):
-            if name not in keep and (not cache.size_bytes or now - cache.used_at > _UNUSED_S):
+        # At start-up, old prompts are loaded before their endpoints are up, so age alone is not enough.
+        self._unkept_since = {
+            name: self._unkept_since.get(name, now) for name in self._caches if name not in keep
+        }
+        for name, since in self._unkept_since.items():
+            cache = self._caches[name]
+            if not cache.size_bytes or now - max(since, cache.used_at) > _UNUSED_S:
                 self.forget(name)
                 del self._caches[name]
 

@@ -138,8 +138,8 @@ class Sighting(Struct, frozen=True):
     """The same for the chosen endpoint."""
     own: int = 0
     """The last part of `here`, which no newer prompt has used."""
-    depth: float = 0.0
-    """The tokens that the endpoint has used since then."""
+    used_at: float = 0.0
+    """When the endpoint last used that part."""
 
 
 class Placement(Struct, eq=False):

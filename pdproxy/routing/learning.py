@@ -149,9 +149,7 @@ class Learning:
             return Sighting(anywhere)
         span, blocks = last
         here = prompt.tokens_in(blocks)
-        own = min(here, span.tokens)
-        depth = endpoint.cache.tokens_used_since(span.used_at) if own >= 2 * _TELLING_TOKENS else 0.0
-        return Sighting(anywhere, here, own, depth)
+        return Sighting(anywhere, here, min(here, span.tokens), span.used_at)
 
     def _learn_cache(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
         anywhere, here = min(seen.anywhere, sent), min(seen.here, sent)
@@ -161,10 +159,13 @@ class Learning:
         if own < 2 * _TELLING_TOKENS:
             return
         missing = max(0, here - cached)
-        depth = seen.depth + max(0, own - missing)
+        was_kept, cache = missing <= max(_TELLING_TOKENS, 0.2 * own), endpoint.cache
+        if was_kept and not cache.evicted and SURE * cache.tokens <= endpoint.capacity.at_least:
+            return  # No prompt in this cache is deep enough for its hit to say anything new.
+        depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
         usual = self._capacity.at_most
         for capacity in (endpoint.capacity, self._capacity):
-            if missing <= max(_TELLING_TOKENS, 0.2 * own):
+            if was_kept:
                 capacity.hit(depth)
             elif depth >= _reported_tokens(endpoint) / 2:  # A shallower prompt was not lost for lack of room.
                 capacity.miss(max(depth, _TELLING_TOKENS))

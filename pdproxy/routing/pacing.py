@@ -10,15 +10,15 @@ from collections import deque
 from pdproxy.routing.claims import Role
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.jobs import Job, Scheduling, Slicing
-from pdproxy.routing.settings import RoutingSettings
+from pdproxy.routing.learning import Learning
 
 # In TTFT targets:
 SHORT = 0.25  # work up to this long is short, on an engine that serves in arrival order
 SHORT_PASSING = 1.0  # the same on an engine that lets short work pass
 WINDOW = 0.6  # short work is sent while the endpoint would finish it within this time
 LEAD = 0.03  # how early long work leaves, so that it is tokenized before the endpoint is free
+LOCKSTEP_LEAD = 0.25  # how much earlier it leaves for ranks that step together
 SLICE_LEAD = 0.1  # the same for a slice, which may queue behind the short work that has passed it
 SLICE = 0.15  # the work in one slice
 LOCKSTEP_SLICE = 0.6  # the same on ranks that step together, where each slice first waits for a step to end
@@ -27,16 +27,18 @@ SLICE_FROM = 0.5  # less work than this could meet the target, which the gaps be
 
 BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
 BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
+_TIED_SHARE = 0.15  # with less reuse than this, few requests need any one endpoint
 _PASSING_REQUESTS = 16  # with more than this in flight, an engine that lets short work pass is overloaded
 _SHORTEST_SLICE = 1024  # unless the engine's step is known to be shorter
 _BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger than this
 
 
 class Pacing:
-    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
-        self._settings = settings
+    def __init__(self, learning: Learning) -> None:
+        self._settings = settings = learning.settings
+        self._reuse = learning.reuse
         self._target_s = settings.ttft_target
-        self._fleet = fleet
+        self._fleet = learning.fleet
         self._arrivals: deque[float] = deque(maxlen=16)
 
     def note_arrival(self, now: float) -> None:
@@ -58,6 +60,8 @@ class Pacing:
         else:
             room_s = max(LEAD * self._target_s, WINDOW * self._target_s - work / endpoint.tokens_per_s)
         early_s = 0.0 if job.warmed else max(0.0, endpoint.prefill_speed.latency_s - LEAD * self._target_s)
+        if len(endpoint.ranks) > 1 and not job.warmed:  # If it just misses a step, it waits out the next.
+            early_s = max(early_s, LOCKSTEP_LEAD * self._target_s)
         return endpoint.backlog_s(now) - room_s - early_s
 
     def spare_tokens(self, endpoint: Endpoint, work: int, now: float) -> float:
@@ -109,9 +113,16 @@ class Pacing:
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""
-        others = len(self._arrivals) - 1
+        others, endpoint = len(self._arrivals) - 1, estimate.endpoint
         if others <= 0:
             return False
+        if self._reuse.share < _TIED_SHARE:
+            # Other work is not tied to this endpoint. In lockstep, slices would only keep every rank slow.
+            prefills = self._fleet.by_role[Role.PREFILL]
+            if len(endpoint.ranks) > 1 or any(
+                not each.load.work and each is not endpoint for each in prefills
+            ):
+                return False
         work_s = estimate.work / estimate.endpoint.tokens_per_s
         per_endpoint = others / len(self._fleet.by_role[Role.PREFILL])
         return per_endpoint * work_s >= BUSY * (now - self._arrivals[0])

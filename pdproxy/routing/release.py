@@ -43,7 +43,7 @@ class Releaser:
         self.tenants = Tenants(settings.ttft_target)
         self.queue = Queue(self.tenants)
         self.admission = Admission(learning, self.queue, keep_place)
-        self.pacing = Pacing(settings, self._fleet)
+        self.pacing = Pacing(learning)
         self._seats = Seats(settings.tpot_target)
         self._chooser = Chooser(learning, self.queue, self._seats)
         self._planner = Planner(learning, self._chooser, self.pacing, self._seats)

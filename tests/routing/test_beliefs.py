@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from pdproxy.routing.claims import CachedPrompt
 from pdproxy.routing.jobs import Job, Scheduling, Slicing
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.overview import beliefs
@@ -243,3 +244,22 @@ def test_memory_levels_off_under_endless_sessions_and_endpoints():
     finally:
         tracemalloc.stop()
     assert len(rig.mirror.loads) < 40
+
+
+def test_old_prompts_that_were_loaded_before_their_endpoint_came_up_are_kept():
+    rig, prompt = Rig([]), prompt_of(1, 5000)
+    rig.mirror.index.add(CachedPrompt("p2", prompt.chain, 5000), -3000)
+    for fleet in ([], specs()):
+        rig.now += 10
+        rig.router.set_endpoints(fleet, rig.now)
+    rig.router.submit(Job(prompt), rig.now)
+    assert rig.placed()[0].prefill == "p2"
+
+
+def test_prompts_are_not_sliced_when_other_work_is_free_to_go_elsewhere():
+    rig = Rig()
+    for at in range(25):
+        rig.serve(text(at, 1000))
+    assert first_slice(rig, "alone").slice_tokens is None
+    rig.place(text("other", 50_000))
+    assert first_slice(rig, "no endpoint is left").slice_tokens

@@ -2,6 +2,7 @@
 
 _KEEP = 0.998  # the means follow the last 500 requests or so
 _PRIOR_REQUESTS = 20
+_PRIOR_SHARE = 0.5  # until that many requests have arrived
 
 
 class Reuse:
@@ -17,7 +18,7 @@ class Reuse:
     @property
     def share(self) -> float:
         """The share of prompt tokens that an earlier turn had sent already."""
-        return self._reused_tokens / self._tokens if self._requests >= _PRIOR_REQUESTS else 0.0
+        return self._reused_tokens / self._tokens if self._requests >= _PRIOR_REQUESTS else _PRIOR_SHARE
 
     def learn(self, tokens: int, reused_tokens: int, gap_s: float) -> None:
         self._requests += 1
