@@ -144,7 +144,7 @@ class Pipeline:
         """However a request goes, it ends here, in one answer and one access record."""
         route = self._routes.find(request)
         context = self._open_context(request, route, writer)
-        task = cast(asyncio.Task[Any], asyncio.current_task())
+        task = cast("asyncio.Task[Any]", asyncio.current_task())
         ending = None
         try:
             self.drain.admit(task, context)

@@ -115,17 +115,11 @@ class Api(ABC):
     def write_usage(self, usage: Json, counts: Usage) -> None:
         details = usage.get(self.details_key)
         details = details if isinstance(details, dict) else {}
-        put(details, {"cached_tokens": counts.cached, self.written_key: counts.written})
-        put(
-            usage,
-            {
-                self.prompt_key: counts.prompt,
-                self.output_key: counts.output,
-                self.details_key: details or None,
-            },
-        )
-        if counts.prompt is not None and counts.output is not None:
-            usage["total_tokens"] = counts.prompt + counts.output
+        prompt, cached, written, output = counts
+        put(details, {"cached_tokens": cached, self.written_key: written})
+        put(usage, {self.prompt_key: prompt, self.output_key: output, self.details_key: details or None})
+        if prompt is not None and output is not None:
+            usage["total_tokens"] = prompt + output
 
     # The list of models
 

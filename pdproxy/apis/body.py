@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Final
 
+from msgspec import Struct
+
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads, split_object
 
@@ -32,13 +34,13 @@ class _Keys(dict[str, bytes]):
 _encode_key = _Keys().__getitem__
 
 
-class Body:
+class Body(Struct, frozen=True, eq=False, gc=False):
     """A JSON object as its raw top-level values, in the client's order. It is never changed in place."""
 
-    __slots__ = ("fields",)
+    fields: dict[str, bytes]
 
-    def __init__(self, fields: dict[str, bytes]) -> None:
-        self.fields = fields
+    def __repr__(self) -> str:
+        return f"<body of {self.size_bytes} bytes>"  # The fields hold prompts.
 
     @classmethod
     def parse(cls, raw: bytes) -> "Body":

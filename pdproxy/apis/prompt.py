@@ -9,12 +9,14 @@ from itertools import islice, repeat
 from typing import NamedTuple
 
 import xxhash
+from stringzilla import contains, find  # They search ten times as fast as the methods of bytes.
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
 
 SALT_FIELDS = ("cache_salt", "extra_key", "lora_path")
 """Requests that differ in any of these share no cache."""
+_NO_SALT = b"," * len(SALT_FIELDS)
 
 # Inside a JSON string every quote is escaped, so patterns with a bare quote match structure only.
 _MARKER = b'"cache_control"'
@@ -43,11 +45,13 @@ class PromptText(NamedTuple):
 
 
 def read_prompt(api: Api, body: Body) -> PromptText:
-    parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
+    parts = map(_without_billing_line, filter(None, map(body.raw, api.prompt_fields)))
     text, media = _without_media(b"".join(parts))
     if api.turns_field is not None:
         media += _count_links(api, text)
-    salt = b"".join([body.raw(field) or b"," for field in SALT_FIELDS])
+    salt = _NO_SALT
+    if not body.fields.keys().isdisjoint(SALT_FIELDS):
+        salt = b"".join([body.raw(field) or b"," for field in SALT_FIELDS])
     return PromptText(_without_markers(text), media, api.token_ids(body), salt)
 
 
@@ -61,19 +65,18 @@ def strip_billing_line(api: Api, body: Body) -> Body:
 def _count_links(api: Api, text: bytes) -> int:
     """The media that `text` names by URL, or holds inline in too few bytes for `_without_media` to notice.
 
-    Searching all of a 400 kB prompt costs as much as parsing it. So the middle of a long prompt is
-    searched only if its first or last 32 kB, where the new turns are, holds such a field.
+    The middle of a long prompt is searched only if its first or last 32 kB, where the new turns are,
+    holds such a field.
     """
     hint, link = (b'"source"', _ANTHROPIC_LINK) if api.name == "messages" else (b'_url"', _OPENAI_LINK)
-    tail = max(_LINK_WINDOW_BYTES - len(hint), len(text) - _LINK_WINDOW_BYTES)
-    if text.find(hint, 0, _LINK_WINDOW_BYTES) < 0 and text.find(hint, tail) < 0:
+    if find(text, hint, 0, _LINK_WINDOW_BYTES) < 0 and find(text, hint, -_LINK_WINDOW_BYTES) < 0:
         return 0
     return sum(1 for _ in islice(link.finditer(text), _MAX_MARKERS))
 
 
 def _without_billing_line(raw: bytes) -> bytes:
     head = raw[:_BILLING_WITHIN_BYTES]
-    if head.find(_BILLING) < 0:
+    if not contains(head, _BILLING):
         return raw
     whole_block = _BILLING_BLOCK.search(head)
     found = whole_block if whole_block and b'"role"' not in whole_block[0] else _BILLING_LINE.search(raw)
@@ -83,7 +86,7 @@ def _without_billing_line(raw: bytes) -> bytes:
 def _without_markers(text: bytes) -> bytes:
     kept: list[bytes] = []
     start = 0
-    while len(kept) < _MAX_MARKERS and (at := text.find(_MARKER, start)) >= 0:
+    while len(kept) < _MAX_MARKERS and (at := find(text, _MARKER, start)) >= 0:
         field = _MARKER_FIELD.match(text, at)
         end = field.end() if field else at + len(_MARKER)
         kept.append(text[start:at] if field and field[1] else text[start:at].rstrip(b", \t\r\n"))
@@ -93,6 +96,8 @@ def _without_markers(text: bytes) -> bytes:
 
 def _without_media(text: bytes) -> tuple[bytes, int]:
     """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
+    if len(text) <= _MEDIA_STRIDE_BYTES:
+        return text, 0
     ends = range(_MEDIA_STRIDE_BYTES, len(text), _MEDIA_STRIDE_BYTES)
     starts = range(_MEDIA_STRIDE_BYTES - _MEDIA_LOOK_BYTES, len(text), _MEDIA_STRIDE_BYTES)
     if -1 not in map(text.find, repeat(b" "), starts, ends):  # The usual case, without a loop in Python.

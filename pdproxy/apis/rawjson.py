@@ -35,6 +35,9 @@ class _Key(str):
     """A key type of our own, so that msgspec calls back for each key and we can count them."""
 
 
+_CountedFields = dict[_Key, msgspec.Raw]
+
+
 def loads(raw: bytes) -> Any:
     """Raises ValueError for what is not JSON."""
     try:
@@ -57,8 +60,7 @@ def split_object(raw: bytes) -> dict[str, bytes]:
     """An object's values, undecoded. Of a repeated key the last value counts, as in the engines."""
     try:
         try:
-            fields = _fields(raw)
-            return dict(zip(fields, map(bytes, fields.values()), strict=True))
+            return {key: bytes(value) for key, value in _fields(raw).items()}
         except (msgspec.DecodeError, UnicodeError):
             fields = _fields(_mask(_as_utf8(raw)))
             return {json.loads(_unmask(_encode(key))): _unmask(bytes(value)) for key, value in fields.items()}
@@ -102,7 +104,7 @@ def _fields(raw: bytes) -> dict[str, msgspec.Raw]:
             raise ValueError(f"it has more than {MAX_FIELDS} fields")
         return _Key(key)
 
-    fields = msgspec.json.decode(raw, type=dict[_Key, msgspec.Raw], dec_hook=counted)
+    fields = msgspec.json.decode(raw, type=_CountedFields, dec_hook=counted)
     return {str(key): value for key, value in fields.items()}
 
 

@@ -1,7 +1,8 @@
 """Server-sent events: finding whole events in bytes that arrive cut anywhere."""
 
 import re
-from itertools import repeat
+
+from msgspec import Struct
 
 from pdproxy.apis.events import EngineError
 
@@ -9,15 +10,13 @@ MAX_EVENT_BYTES = 32 * 1024 * 1024
 DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
-_CR = ord("\r")
+_CR, _LF = b"\r\n"
+_FRAME_BYTES = len(b"data: \n\n")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
-class Splitter:
-    __slots__ = ("pending",)
-
-    def __init__(self) -> None:
-        self.pending = bytearray()
+class Splitter(Struct, gc=False):
+    pending: bytearray = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its blank line."""
@@ -25,7 +24,7 @@ class Splitter:
         if not pending and _CR not in data:  # The usual case, without a copy or a regular expression.
             whole = data.split(b"\n\n")
             if not whole.pop():
-                return list(map(bytes.__add__, whole, repeat(b"\n\n")))
+                return [event + b"\n\n" for event in whole]
         searched = max(0, len(pending) - 2)
         pending += data
         events, start = [], 0
@@ -40,8 +39,9 @@ class Splitter:
 
 def parse(event: bytes) -> tuple[bytes, bytes | None]:
     """An event's other fields as lines, and its data; a comment has no data."""
-    if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and _CR not in event:
-        return b"", event[6:].strip() or None
+    only = event.removeprefix(b"data: ").removesuffix(b"\n\n")
+    if len(only) == len(event) - _FRAME_BYTES and _LF not in only and _CR not in only:
+        return b"", only.strip() or None
     fields, data = b"", []
     for line in event.splitlines():
         if line.startswith(b"data:"):

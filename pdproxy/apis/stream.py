@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import msgspec
+from stringzilla import contains
 
 from pdproxy.apis import sse
 from pdproxy.apis.answer import SHAPE_ERRORS, Editor, malformed
@@ -25,6 +26,8 @@ class _Template(msgspec.Struct, gc=False):
     head: bytes
     tail: bytes
     """Both include the text's quotes."""
+    size_bytes: int
+    """Of the two together."""
     edited_head: bytes | None
     edited_tail: bytes
     channel: bytearray | None
@@ -87,11 +90,11 @@ class Stream:
             self._sent_bytes = self.transcript.size()
             if self._sent_bytes > MAX_TRANSCRIPT_BYTES:
                 self.transcript = self._template = None
-        return max(1, self.token_events, self._sent_bytes // _BYTES_PER_TOKEN)
+        return max(1, self.position - self._frames, self._sent_bytes // _BYTES_PER_TOKEN)
 
     def feed(self, data: bytes) -> None:
         """Raises EngineError or Diverged, after sending the tokens that came before the cause."""
-        if self._template and (plain := self._plain(data, self._template)):
+        if self._template is not None and (plain := self._plain(data, self._template)):
             self._emit(plain, False)
             return
         events = self._splitter.feed(data)
@@ -102,7 +105,7 @@ class Stream:
             for number, event in enumerate(events):
                 if self.ended:
                     break
-                if self._template and (plain := self._plain(event, self._template)):
+                if self._template is not None and (plain := self._plain(event, self._template)):
                     out.append(plain)
                 elif not self._read(event, out):
                     self._stop_at(events[number:], out)
@@ -129,10 +132,10 @@ class Stream:
         self._emit(b"".join(out), True)
 
     def _plain(self, raw: bytes, template: _Template) -> bytes | None:
-        head, tail = template.head, template.tail
-        if not (raw.startswith(head) and raw.endswith(tail)):
+        text = raw.removeprefix(template.head).removesuffix(template.tail)
+        if len(text) != len(raw) - template.size_bytes:
             return None
-        literal = raw[len(head) - 1 : len(raw) + 1 - len(tail)]
+        literal = b'"' + text + b'"'
         try:
             _read_string(literal)
         except ValueError:  # More differs than the text.
@@ -140,7 +143,7 @@ class Stream:
         self.position += 1
         self.saw_activity = True
         if template.channel is not None:
-            template.channel += literal[1:-1]
+            template.channel += text
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
 
     def _read(self, raw: bytes, out: list[bytes]) -> bool:
@@ -152,7 +155,7 @@ class Stream:
             payload, event, usage, changed = {}, _END, None, False
         else:
             payload = loads(data)
-            if data.find(b"error") >= 0:  # A search costs less than the check.
+            if contains(data, b"error"):  # A search costs less than the check.
                 raise_if_error(payload)
             if payload.get("type") == "ping":
                 return True
@@ -234,4 +237,6 @@ def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | Non
         return None
     (head, tail), (edited_head, edited_tail) = parts, edited_parts
     channel = transcript.channels[piece.channel] if transcript else None
-    return _Template(head + b'"', b'"' + tail, None if edited is raw else edited_head, edited_tail, channel)
+    head, tail = head + b'"', b'"' + tail
+    size_bytes = len(head) + len(tail)
+    return _Template(head, tail, size_bytes, None if edited is raw else edited_head, edited_tail, channel)

@@ -284,7 +284,7 @@ def kv_layout(**parts: object) -> dict[str, str]:
 
 
 def unstreamed(body: Body) -> Body:
-    return body.edited({"stream": False, "stream_options": REMOVE})
+    return body.edited({"stream": b"false", "stream_options": REMOVE})
 
 
 def only(body: Body, *fields: str) -> Body:

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 
 class State(Enum):
+    __hash__ = object.__hash__  # An enum's own hash is written in Python.
+
     IDLE = auto()
     """Nothing has been sent, so the status is still open."""
     KEPT_ALIVE = auto()
@@ -31,15 +33,15 @@ STEPS: Mapping[State, Mapping[str, State]] = {
 class ResponseWriter(ABC):
     """Takes one `reply`, or any number of `write`s of which the last says so. None of them waits."""
 
-    state = IDLE
-    congested = False
-    """The client is not keeping up."""
-    on_congestion: Callable[[], None] | None = None
-    """Called when that changes."""
-    holds_ending = False
-    """Keep a successful answer's last part in `held`, until `release`."""
-    held = b""
-    _before_hold = IDLE
+    def __init__(self) -> None:
+        self.state = self._before_hold = IDLE
+        self.congested = False
+        """The client is not keeping up."""
+        self.on_congestion: Callable[[], None] | None = None
+        """Called when that changes."""
+        self.holds_ending = False
+        """Keep a successful answer's last part in `held`, until `release`."""
+        self.held = b""
 
     @property
     def can_restart(self) -> bool:
@@ -96,6 +98,7 @@ class BufferWriter(ResponseWriter):
     body = b""
 
     def __init__(self, on_events: Callable[[bytes], None] = lambda events: None) -> None:
+        super().__init__()
         self._on_events = on_events
 
     def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:

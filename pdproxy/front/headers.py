@@ -1,11 +1,11 @@
 """What pdproxy reads from a client's headers: its session, its request id, its origin."""
 
-import os
 from collections.abc import Mapping
 
 import xxhash
 
 from pdproxy.apis.body import Body
+from pdproxy.common.ids import random_id
 
 # An allow-list: engines obey headers that place, pair or prioritise a request, and new ones keep coming.
 _FORWARDED = ("anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate")
@@ -23,7 +23,7 @@ def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
 
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get("x-request-id", "")
-    return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else os.urandom(16).hex()
+    return given if given and given.isprintable() and len(given) <= _MAX_ID_LENGTH else random_id()
 
 
 def session_name(headers: Mapping[str, str], body: Body) -> str | None:

@@ -49,18 +49,18 @@ _WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
 
 class SocketWriter(ResponseWriter):
     def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
+        super().__init__()
         self.headers = headers
-        self.state = IDLE
         self._timer: asyncio.TimerHandle | None = None
         self._wrote, self._deferred = True, False
         self._chunked = request.version.minor > 0
         self.keep_alive = request.keep_alive and self._chunked
         """Whether the connection takes another request after this one."""
-        self._connection = cast(ClientConnection, request.protocol)
-        self._connection.on_pressure = self._on_pressure
-        self._connection.waiting_since = None
-        self.congested = self._connection.writing_paused
-        self._transport = request.transport or _CLOSED
+        self._connection = connection = cast(ClientConnection, request.protocol)
+        connection.on_pressure = self._on_pressure
+        connection.waiting_since = None
+        self.congested = connection.writing_paused
+        self._transport = connection.transport or _CLOSED
         self._head_only = request.method == "HEAD"
 
     def write(self, events: bytes, last: bool = False) -> None:
@@ -121,10 +121,12 @@ class SocketWriter(ResponseWriter):
         self._send(events)
 
     def _head(self, status: int, own_lines: str) -> bytes:
-        lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
+        lines = ""
+        for name, value in self.headers.items():
+            lines += f"{name}: {value}\r\n"
         closing = "" if self.keep_alive else "Connection: close\r\n"
         head = f"HTTP/1.1 {status} {_PHRASES.get(status, 'Error')}\r\n{own_lines}{lines}{closing}\r\n"
-        return head.encode(errors="surrogateescape")
+        return head.encode("utf-8", "surrogateescape")
 
     def _on_pressure(self, congested: bool) -> None:
         self.congested = congested

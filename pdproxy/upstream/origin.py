@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
 
 from yarl import URL
 
@@ -46,7 +45,7 @@ class Origin:
         head = (
             f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{_lines(headers)}"
             f"Content-Type: application/json\r\nContent-Length: {size}\r\n\r\n"
-        ).encode(errors="surrogateescape")
+        ).encode("utf-8", "surrogateescape")
         request = [head, *body] if size > _JOINED_BYTES else [b"".join((head, *body))]
         exchange = Exchange(on_events)
         if not fresh and (connection := self._take()):
@@ -98,4 +97,7 @@ class Origin:
 
 
 def _lines(headers: Mapping[str, str]) -> str:
-    return "".join(starmap("{}: {}\r\n".format, headers.items()))
+    lines = ""
+    for name, value in headers.items():
+        lines += f"{name}: {value}\r\n"
+    return lines

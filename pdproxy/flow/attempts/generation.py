@@ -1,7 +1,6 @@
 """An attempt on endpoints that routing has booked: the steps that every order of legs is made of."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -10,6 +9,7 @@ from pdproxy.apis.answer import read_answer
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.meter import ExpectedHit
 from pdproxy.apis.usage import UNKNOWN, Usage
+from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempt import EngineAttempt
@@ -27,9 +27,6 @@ FREE_HANG_UP_S = 0.25
 
 
 class GenerationAttempt(EngineAttempt):
-    _relay: Relay | None = None
-    _prefill_usage: Usage | None = None
-
     def __init__(
         self,
         context: RequestContext,
@@ -45,11 +42,13 @@ class GenerationAttempt(EngineAttempt):
         self.dispatcher = dispatcher
         self.placement = placement
         self._history = history
+        self._relay: Relay | None = None
+        self._prefill_usage: Usage | None = None
         if decode is not None:
             context.meter.context_tokens = decode.facts.context_tokens
         self._expected_cached = placement.expected_cached
         self._handshake = pool.handshake
-        self._request = Request(context.api, context.engine_body, os.urandom(16).hex())
+        self._request = Request(context.api, context.engine_body, random_id())
 
     def _pair(self) -> tuple[Endpoint, Endpoint]:
         assert self.prefill is not None and self.decode is not None
