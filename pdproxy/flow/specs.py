@@ -3,7 +3,8 @@
 from pdproxy.fleet.pool import Pool
 from pdproxy.routing.jobs import Scheduling, Slicing, Spec
 
-_SCHEDULING = {None: Scheduling.UNKNOWN, False: Scheduling.ARRIVAL_ORDER, True: Scheduling.INTERLEAVED}
+# Only SGLang reports that short prompts pass, and it does that by serving the shortest first.
+_SCHEDULING = {None: Scheduling.UNKNOWN, False: Scheduling.ARRIVAL_ORDER, True: Scheduling.SHORTEST_FIRST}
 
 
 def usable_specs(pool: Pool, now: float) -> list[Spec]:
