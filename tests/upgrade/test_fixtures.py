@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+import time
 
 from pdsim.workloads import open_workload
 from tests.replicas.processes import eventually
@@ -66,6 +67,8 @@ async def test_sessions_caches_and_totals_are_taken_over_from_its_redis(tmp_path
         old = re.compile("|".join(map(re.escape, moved)))
         for command in FOUND["redis"]:
             words = [old.sub(lambda match: moved[match[0]], word).encode("latin-1") for word in command]
+            if words[1].endswith(b":endpoints"):  # Any version drops those that were last used an hour ago.
+                words[2::2] = [int(1000 * time.time())] * len(words[2::2])
             site.redis.client.execute_command(*words)
         replica = await site.start_replica(CHECKOUT, "--disaggregate", "always")
         (totals,) = await replica.totals()
