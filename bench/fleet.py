@@ -54,11 +54,14 @@ def serve(sockets: list[socket.socket], health_status: "Synchronized[int]") -> N
 class Waiting:
     """A request on an endpoint that will never answer it."""
 
-    events_relayed, holds_kv_lease, looks_like_a_hang = 0, True, False
+    events_relayed, holds_kv_lease = 0, True
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._progress, self._call = endpoint.health.progress, Call(self, time.monotonic(), 100, 100)
         self._progress.opened(self._call)
+
+    def looks_like_a_hang(self, call: Call) -> bool:
+        return False
 
     def leave(self, endpoint_name: str) -> None:
         self._progress.closed(self._call)

@@ -31,9 +31,8 @@ class Caller(Protocol):
     def holds_kv_lease(self) -> bool:
         """Its decode has transfer params, which would give a wrong answer if used after their lease."""
 
-    @property
-    def looks_like_a_hang(self) -> bool:
-        """Its request has made another endpoint seem hung that was not, so its silence proves nothing."""
+    def looks_like_a_hang(self, call: "Call") -> bool:
+        """Its request made a peer of this call's endpoint seem hung, so its silence there proves nothing."""
 
     def leave(self, endpoint_name: str) -> None:
         """Give up on this endpoint, so that the request can go elsewhere."""
@@ -192,7 +191,7 @@ class Progress:
         """How long this call alone could rightly keep the endpoint quiet."""
         if call.answered_at is not None:
             return 0.0
-        if call.caller.looks_like_a_hang:
+        if call.caller.looks_like_a_hang(call):
             return float("inf")
         return self._longest_s(call.prompt_tokens, call.uncached_tokens)
 

@@ -6,6 +6,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.failure import Cause
+from pdproxy.routing.claims import Role
 
 _BACK_AT_ONCE_S = 2.0
 
@@ -51,13 +52,13 @@ class RetryState:
         state.deaths, state.counted = self.deaths, self.counted
         return state
 
-    @property
-    def looks_like_a_hang(self) -> bool:
-        """An endpoint that seemed hung worked again as soon as this request had left it."""
+    def looks_like_a_hang(self, role: Role) -> bool:
+        """An endpoint of this role that seemed hung worked again as soon as this request had left it."""
         return any(
             (results := each.endpoint.health.results).standing is Standing.GOOD
             and results.changed_at - each.at < _BACK_AT_ONCE_S
             for each in self.hangs
+            if each.endpoint.role is role
         )
 
     def served_by(self, *endpoints: Endpoint | None) -> None:

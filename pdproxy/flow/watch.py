@@ -117,10 +117,10 @@ class AttemptWatch:
     def holds_kv_lease(self) -> bool:
         return self._attempt.holds_kv_lease
 
-    @property
-    def looks_like_a_hang(self) -> bool:
+    def looks_like_a_hang(self, call: Call) -> bool:
         context = self._attempt.context
-        return bool(context.retries) and context.retry.looks_like_a_hang
+        roles = (endpoint.role for endpoint, each in self._calls.items() if each is call)
+        return bool(context.retries) and any(map(context.retry.looks_like_a_hang, roles))
 
     def leave(self, endpoint_name: str) -> None:
         self._attempt.abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))

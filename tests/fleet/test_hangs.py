@@ -101,6 +101,20 @@ async def test_a_request_is_blamed_for_two_hangs_only_while_other_engines_work()
     await together(story, (3, "engines_died"), (2, "no_endpoint"))
 
 
+async def test_a_false_alarm_on_decode_does_not_hide_a_hung_prefill():
+    async with Rig("vllm", 1, 2, disaggregate="always", **QUICK) as rig:
+        rig.decode.sicken("stopped")
+        requests = [rig.start(CHAT, BODY) for _ in range(2)]
+        await until(lambda: rig.decode.open_requests and any(each.done() for each in requests))
+        rig.prefill.inject("stall", times=None, containing=BODY["messages"][-1]["content"])
+        await until(lambda: rig.state_of(rig.decode)["state"] == "hung", 50)
+        rig.decode.heal()
+        rig.prefill.sicken("stopped")
+        await until(lambda: rig.state_of(rig.prefill)["state"] == "hung", 50)
+        assert {answer.text for answer in await asyncio.gather(*requests)} == {RIGHT}
+        rig.prefill.heal()
+
+
 async def test_a_sleeping_engine_is_taken_out_before_it_gets_a_request():
     async with Rig("vllm", 1, 2, probe_interval_s=0.01, **QUICK) as rig:
         rig.decode.sicken("asleep")

@@ -11,7 +11,7 @@ from pdproxy.fleet.outliers import LIFECYCLE, Event, Results, Standing, may_ejec
 from pdproxy.fleet.progress import Call, PrefillTimes, Progress, RoleSpeed
 
 CAPTURES = Path(__file__).parents[1] / "captures"
-CALLER = SimpleNamespace(events_relayed=0, looks_like_a_hang=False)
+CALLER = SimpleNamespace(events_relayed=0, looks_like_a_hang=lambda call: False)
 
 
 @pytest.mark.parametrize("standing", [each for each in Standing if each is not Standing.GOOD])

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.real_engines import servers
 from tests.real_engines.clients import Client, user
 from tests.real_engines.proxy import serving
 from tests.real_engines.servers import answers, wait_until
@@ -24,15 +23,14 @@ IN_TURN = ("--disaggregate=always", "--decode-policy=round_robin")
 
 
 @pytest.fixture(scope="module", params=CORES)
-def fleet(request, shared_pair):
+def fleet(request, shared):
     """One prefill and two decodes."""
     engine = request.param
-    prefill, decode = shared_pair(engine)
-    with servers.running(SPARES[engine]) as (spare,):
-        flags = ("--engine", engine, "--prefill", prefill.url, "--decode", decode.url, "--decode", spare.url)
-        with serving(*flags, *IN_TURN) as proxy:
-            warm = {Client(proxy.url).ask("chat", QUESTION, limit=LIMIT).text for _ in range(2)}
-            yield engine, proxy, {"prefill": prefill, "decode": spare}, warm
+    prefill, decode, spare = shared(f"{engine}-prefill", f"{engine}-decode", SPARES[engine])
+    flags = ("--engine", engine, "--prefill", prefill.url, "--decode", decode.url, "--decode", spare.url)
+    with serving(*flags, *IN_TURN) as proxy:
+        warm = {Client(proxy.url).ask("chat", QUESTION, limit=LIMIT).text for _ in range(2)}
+        yield engine, proxy, {"prefill": prefill, "decode": spare}, warm
 
 
 @contextlib.contextmanager
