@@ -6,7 +6,7 @@ regions:
   eu: https://eu.llm.example.com
   ap: https://ap.llm.example.com
 region_keys: ${REGION_KEY}
-outage_wait_s: 1  # Spilling beats waiting for an engine to come back.
+outage_wait_s: 1  # If this region's engines are down, soon try another region instead of waiting.
 
 prefill: [dns+http://prefill:8000]
 decode: [dns+http://decode:8000]

@@ -4,10 +4,10 @@
 tenants:
   product:
     keys: ["${PRODUCT_KEY}"]
-    priority: 1  # Its requests pass all the others in the waiting line.
+    priority: 1  # Its requests go before all others in the queue.
   acme:
     keys: ["${ACME_KEY}"]  # Or sha256:HEX, which keeps the key itself off this machine.
-    share: 3  # Three times the work of `trial` while both flood the line.
+    share: 3  # If it and `trial` both flood the queue, it gets three times as much prefill work.
     cache_salt: true  # It shares no cached prompt with anybody.
   trial:
     keys: ["${TRIAL_KEY}"]
@@ -15,7 +15,7 @@ tenants:
     requests_per_minute: 60
     tokens_per_minute: 500000
 
-# For a million tokens. These are made up.
+# Each price is for a million tokens. The figures are made up.
 currency: USD
 prices:
   kimi-k2.6: {input: 1.00, cached_input: 0.10, output: 4.00}

@@ -45,8 +45,8 @@ class Event(Struct, gc=False):
 
 
 Stamp = tuple[Hashable, Json, str]
-"""A value that an engine makes up anew for each run, such as an id, and a client must see only one of:
-a name for it, and its holder and key in the event."""
+"""A value that an engine makes up anew for each run, such as an id. A resumed stream must keep the first.
+The tuple has a name for the value, the object of the event that holds it, and its key there."""
 
 
 class EngineError(Exception):

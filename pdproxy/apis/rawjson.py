@@ -13,8 +13,8 @@ import msgspec
 
 MAX_FIELDS = 1024
 
-# The masks hide what msgspec refuses behind digits that no client can guess. Digits are valid both inside
-# and outside a string, so masking needs no parser, and it is undone on the parts after the split.
+# What msgspec refuses is replaced by a *mask*, a run of digits that no client can guess, and is put back in
+# the parts after the split. Digits are valid both inside and outside a string, so masking needs no parser.
 _NONCE = b"1%030d" % secrets.randbelow(10**30)
 _MASKS = (
     (b"\\ud", b"\\b" + _NONCE + b"0"),

@@ -57,7 +57,8 @@ def main(args: argparse.Namespace) -> int:
 def _add_up(files: list[Path]) -> dict[Heading, Sums]:
     """A record counts once, however many of the files hold it."""
     totals: defaultdict[Heading, Sums] = defaultdict(Sums)
-    seen: defaultdict[tuple[str, int], int] = defaultdict(int)  # A bit for each, as a month has billions.
+    # One bit for each record's id, since a month can have billions of records.
+    seen: defaultdict[tuple[str, int], int] = defaultdict(int)
     for file in files:
         for number, line in _lines(file):
             try:

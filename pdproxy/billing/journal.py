@@ -1,4 +1,4 @@
-"""A file of lines that only grows, which any number of processes append to without a request waiting."""
+"""An append-only file of lines. Any number of processes can write to it, and no request waits for that."""
 
 import fcntl
 import os
@@ -28,7 +28,7 @@ class Journal(LineQueue):
         self.dropped_lines = 0
         self._path = path.expanduser().absolute()
         self._on_dropped = on_dropped
-        self._added_bytes = self._written_bytes = 0  # Each has one thread that changes it.
+        self._added_bytes = self._written_bytes = 0  # Each is changed by one thread only.
         os.close(self._open())
         super().__init__(f"journal {path.name}", FLUSH_EVERY_S)
 
@@ -79,14 +79,14 @@ class Journal(LineQueue):
     def _write_batch(self, file: int) -> None:
         batch = [self._lines[at] for at in range(min(len(self._lines), _BATCH_LINES))]
         size = os.fstat(file).st_size
-        torn = size > 0 and os.pread(file, 1, size - 1) != b"\n"  # by a crash
+        torn = size > 0 and os.pread(file, 1, size - 1) != b"\n"  # A crash cut the last line short.
         rest = memoryview(b"\n" * torn + b"".join(batch))
         try:
             while rest:
                 rest = rest[os.write(file, rest) :]
             os.fsync(file)  # A network file system tells only now that it is full.
         except OSError:
-            with suppress(OSError):  # We hold the lock, so all that this removes is the part of our batch.
+            with suppress(OSError):  # We hold the lock, so this removes only our half-written batch.
                 os.ftruncate(file, size)
             raise
         for _ in batch:

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 PRICE_PLACES = 9
 _PLACES = PRICE_PLACES + 6
-"""An amount counts 10**-15 of the currency: the least that one token can cost."""
+"""Amounts are in units of 10**-15 of the currency, which is the least that one token can cost."""
 
 
 def per_token(price_per_million: Decimal) -> int:

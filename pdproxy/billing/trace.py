@@ -41,7 +41,7 @@ class Entry(msgspec.Struct, kw_only=True):
     kv_tokens: int | None = None
     """The smaller of the two endpoints' KV capacities."""
     plain: bool = False
-    """Served at the first attempt and in one piece, so its times tell of the hardware."""
+    """It was neither retried nor sliced, so its times show the speed of the hardware."""
     waited_s: _Seconds = 0.0
     prefill_s: _Seconds = 0.0
     ttft_s: _Seconds | None = None
@@ -55,7 +55,7 @@ class Recorder:
         self._keyed = blake2b(key=key, digest_size=FINGERPRINT_BYTES)
 
     def record(self, access: AccessRecord, model: str, kv_tokens: int | None) -> None:
-        """Requests that were refused for overload are demand too. Those that were wrong are not."""
+        """Requests that were refused for overload count as demand, and are recorded. Invalid ones are not."""
         prompt, usage = access.prompt, access.usage
         if prompt is None or access.outcome == "engine_refused":
             return

@@ -39,7 +39,7 @@ def _missing_roles(pool: Pool) -> Iterator[Finding]:
 
 def _without_partner(pool: Pool) -> Iterator[Finding]:
     if pool.unsplit or not all(pool.usable.values()):
-        return  # What is missing has been said.
+        return  # What is missing has been reported already.
     for pairing in pool.pairings:
         if pairing.serves(True):
             continue
@@ -74,7 +74,7 @@ def _models(pool: Pool, usable: list[Endpoint]) -> Iterator[Finding]:
 
 
 def _differing(values: Iterable[tuple[str, Any]]) -> str | None:
-    """Each value and who has it, unless all agree."""
+    """Each value and the servers that have it, unless all agree."""
     holders = defaultdict(list)
     for name, value in values:
         if value:

@@ -10,7 +10,7 @@ from pdproxy.settings import Settings
 
 def examine(settings: Settings, served: Collection[str]) -> Iterator[Finding]:
     if not served:
-        return  # No engine has listed its models, which has been said.
+        return  # No engine has listed its models, which has been reported already.
     choices = f"The engines serve {some(sorted(served))}."
     for name in sorted(settings.prices.keys() - {*served, ANY_MODEL}):
         if name in settings.aliases:

@@ -23,7 +23,7 @@ _VLLM_HANDSHAKES = {
 _ROLES_NEED_NO_CHECK = ("llamacpp", "vllm-store", "vllm-mooncake")
 """With the first two, any server can take either role. With Mooncake, a request fails on swapped roles."""
 _CURES = {
-    # A word in the probe's complaint, and what to do about it.
+    # A word in the health check's error, and the fix for it.
     "engine_api_key": "Set engine_api_key, or PDPROXY_ENGINE_API_KEY, to the engine's key.",
     "bootstrap_port": "Put the engine's bootstrap port after its URL, and let this machine reach that port.",
     "CERTIFICATE": "Set engine_ca_file to the CA of the engine's certificate, and use a name that it lists.",

@@ -65,7 +65,7 @@ def _on_detour(trial: Trial, pool: Pool) -> Finding | None:
 
 
 def on_transfer(trial: Trial, pool: Pool, loaded_tokens: int | None) -> Finding:
-    """`loaded_tokens` is what decode's metrics say that it took in meanwhile, if they say."""
+    """`loaded_tokens` is the KV that decode received meanwhile, if its metrics report that."""
     subject, report = _subject(trial), trial.report
     answered = f"answered in {report.ended_at - report.arrived_at:.2f} s"
     if trial.prefill is None:

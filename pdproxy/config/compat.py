@@ -38,7 +38,7 @@ _CONNECTORS = {"nixl": "vllm", "mooncake": "vllm-mooncake"}
 _ENDPOINT_FLAGS = {"--prefill", "--decode", "--prefill-selector", "--decode-selector", "--config"}
 
 _ADVICE = {
-    # What to say: the flags that it is said of. The first match counts.
+    # Each piece of advice, and the flags that get it. The first match counts.
     "use --engine-api-key for the engines' key, and --api-keys for clients' keys": "api-key",
     "use --admin-token": "control-plane-api-keys",
     "use --request-timeout-s": "request-timeout-secs",
@@ -105,7 +105,7 @@ def advice(flag: str) -> str | None:
 
 
 def translate(words: list[str]) -> list[str]:
-    """A command line with their flags replaced by ours. What ours say outright wins."""
+    """A command line with their flags replaced by ours. A flag of ours that is given explicitly wins."""
     command, given = _grouped(words)
     implied = _implied(dict(given))
     return command + [word for flag, values in (*implied.items(), *given) for word in _ours(flag, values)]
@@ -142,7 +142,7 @@ def _implied(given: Flags) -> Flags:
     elif "--pd-disaggregation" in given:
         implied["--engine"] = ["sglang"]
     if any(flag in given for flag in ("--pd-disaggregation", "--vllm-pd-disaggregation")):
-        given.get("--selector", []).clear()  # They ignore it when they split.
+        given.get("--selector", []).clear()  # Those routers ignore it in this mode.
         if not given.keys() & _ENDPOINT_FLAGS:
             implied["--start-empty"] = []
     return implied
@@ -222,5 +222,5 @@ def _server(name: str) -> str:
 
 
 def _id(name: str) -> str:
-    """The ranks of a server share it, as they come and go together."""
+    """A worker's id. The ranks of a server share one, since they are added and removed together."""
     return str(uuid.uuid5(uuid.NAMESPACE_URL, _server(name)))

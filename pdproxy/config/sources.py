@@ -1,4 +1,7 @@
-"""Reading the settings: flags beat variables, which beat the file. An error names its place and its fix."""
+"""Reads the settings. Flags override environment variables, which override the file.
+
+An error says where the bad value came from, and how to fix it.
+"""
 
 import difflib
 import os
@@ -135,7 +138,7 @@ def _setting_name(key: object) -> str:
 
 
 def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
-    """Forgive letter case and dashes in names and choices, and take an empty value as unset.
+    """Ignore letter case and dashes in names and choices, and take an empty value as unset.
 
     A relative path starts at `folder`.
     """

@@ -276,7 +276,7 @@ class SlotHandshake(Handshake):
 
     @abstractmethod
     def uncached(self, request: Request) -> Request:
-        """The request, changed to use nothing that its slot holds."""
+        """The request, changed so that the engine ignores the KV in its slot."""
 
 
 def kv_layout(**parts: object) -> dict[str, str]:

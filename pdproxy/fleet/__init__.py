@@ -1,1 +1,1 @@
-"""Which endpoints exist, and how they are."""
+"""Which endpoints exist, and whether they work."""

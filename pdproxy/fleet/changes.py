@@ -87,7 +87,7 @@ class Changes:
         self._on_change()
 
     async def sync(self) -> bool:
-        """Trade changes with Redis. False if it is configured and did not answer."""
+        """Exchange changes with Redis. False if it is configured and did not answer."""
         return self._redis is None or await self._loop.exchange()
 
     async def _trade(self) -> None:

@@ -104,7 +104,7 @@ class Edits(PoolListener):
             self.apply_to(pool)
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
-        """A discovered address will be some other pod's next, and that one must not start drained."""
+        """Lift the drain of a discovered address, or the next pod that gets it would start drained."""
         if endpoint.source in ("dns", "kubernetes") and not self._named(endpoint.server.url):
             self._undrain(endpoint.server.url)
 

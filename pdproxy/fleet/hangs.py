@@ -45,7 +45,7 @@ class HangDetector:
         """By endpoint, or by set of ranks. Kept for one round, since a whole fleet can hang at once."""
 
     def begin_round(self, lag_s: float) -> None:
-        """`lag_s` is how late the event loop is in starting this round of looks."""
+        """`lag_s` is how late the event loop is in starting this pass over the endpoints."""
         self._lags_s.append(lag_s)
         self._allowances_s.clear()
 
@@ -93,7 +93,7 @@ class HangDetector:
                 call.caller.leave(endpoint.name)
 
     def is_working(self, endpoint: Endpoint) -> bool:
-        """Whether a quiet call may still be getting on there: the engine runs, and has not lost it."""
+        """Whether a quiet call may still be making progress: the engine runs, and has not lost it."""
         health = endpoint.health
         idle_since = health.progress.idle_since
         if idle_since is not None and monotonic() - idle_since >= self._timeout_s:

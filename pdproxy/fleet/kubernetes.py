@@ -93,7 +93,7 @@ class PodWatch:
         role_name: str,
         report: Callable[[list[EndpointSpec] | None, str | None], None],
     ) -> None:
-        """`report` gets the offers, or None to keep the last ones, and what went wrong."""
+        """`report` gets the endpoint specs, or None to keep the last ones, and what went wrong."""
         self._cluster = cluster
         self._settings = settings
         self._role_name = role_name
@@ -185,7 +185,7 @@ class PodWatch:
             if not (certain or settings.drain or key in self._checks):
                 self._checks[key] = self._tasks.spawn(self._confirm(key), f"confirm {settings.url}")
         serving = [each.settings for key, each in addresses.items() if each.certain or key in self._confirmed]
-        # A new pod can have the address of one that is still going. The first offer of a URL counts.
+        # A new pod can have the address of one that is still terminating. The first spec of a URL counts.
         serving.sort(key=lambda settings: settings.drain)
         problems = (f"kubernetes: {pod.problem}" for pod in self._pods.values() if pod.problem)
         problem = self._problem or next(problems, None)

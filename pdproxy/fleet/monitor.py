@@ -111,13 +111,13 @@ class Monitor:
     # What health checks tell it
 
     def restarted(self, server: Server) -> None:
-        """A new process, or one that was out of reach, owes nothing to what was held against it."""
+        """Forget the failures of a server that has restarted, or that was unreachable and is back."""
         now = monotonic()
         for endpoint in server.endpoints.values():
             endpoint.health.progress.made(now)
             self._verdicts.apply(endpoint, Event.RESTARTED, now)
 
-    # The regular look at every endpoint
+    # The periodic review of every endpoint
 
     async def _run(self) -> None:
         pause_s = self._timeout_s * _LOOK_EVERY

@@ -23,7 +23,7 @@ class Standing(StrEnum):
     SUSPECT = "suspect"
     """It shows no progress, but a long prefill could explain that. Its peers get the new requests."""
     FAILING = "failing"
-    """It deserves ejection, but keeps a small share: too many are out, or it is on trial."""
+    """It would be ejected, but keeps a small share: too many are ejected, or real requests are testing it."""
     EJECTED = "ejected"
     HUNG = "hung"
     ASLEEP = "asleep"
@@ -33,7 +33,7 @@ class Event(Enum):
     FAILED = auto()
     FAILED_AT_CAP = auto()
     TRIAL_DUE = auto()
-    """Its probes have failed for so long that they are in doubt themselves."""
+    """Its probes have failed for so long that the probe itself may be the problem."""
     RECOVERED = auto()
     STALLED = auto()
     HANG_PROVED = auto()
@@ -61,7 +61,7 @@ LIFECYCLE: dict[Event, tuple[Collection[Standing], Standing]] = {
 
 
 class Results:
-    """One endpoint's recent results, and the standing that they have earned it."""
+    """One endpoint's recent results, and its *standing*: the state that follows from them."""
 
     def __init__(self) -> None:
         self.standing = Standing.GOOD
@@ -155,6 +155,6 @@ class Results:
 
 
 def may_eject(role: Collection[Results]) -> bool:
-    """Whether one more endpoint of a role may be ejected on the word of its peers alone."""
+    """Whether one more endpoint of a role may be ejected only for doing worse than its peers."""
     out = sum(each.standing in OUT for each in role)
     return out + 1 <= MAX_EJECTED_SHARE * len(role)

@@ -42,7 +42,7 @@ def pair(usable: Iterable[Endpoint], *, converts_kv: bool) -> list[Pairing]:
 
 
 def _differences(members: list[Endpoint]) -> dict[str, list[str]]:
-    """The traits in which they are known to differ. An endpoint that does not say is taken for the usual."""
+    """The traits in which they are known to differ. One that does not report a trait gets the usual value."""
     names = [sorted(name for name, model in e.models.items() if not model.get("parent")) for e in members]
     one_model = any(names) and set.intersection(*map(set, filter(None, names)))
     traits: dict[str, list[str | None]] = {

@@ -306,7 +306,7 @@ class Pool:
 def _best(endpoints: list[Endpoint], last_resort: bool) -> list[Endpoint]:
     """The endpoints of a role that get requests: the best kind that there is.
 
-    When all look bad the verdicts themselves may be wrong, and a request that tries loses nothing. So with
+    When all look bad they may have been judged wrongly, and the request has no better chance. So with
     `last_resort` the ejected are used, and the silent, whose silence may be a fault of our own network.
     Hung and sleeping endpoints are never used, since requests would only wait there.
     """

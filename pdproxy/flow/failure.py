@@ -32,7 +32,7 @@ class Cause(StrEnum):
 
 
 class AttemptFailed(Exception):
-    """An attempt's end that another attempt may make good."""
+    """An attempt failed in a way that another attempt may not."""
 
     cause: str
 

@@ -17,7 +17,7 @@ _TEMPLATE_TOKENS = 256
 
 
 class OtherRegions(Protocol):
-    """What readiness and the list of models need to know about them."""
+    """What readiness and the list of models need to know about the other regions."""
 
     @property
     def looked(self) -> bool: ...
@@ -95,7 +95,7 @@ class Pools:
         if len(self.flows) == 1:
             (flow,) = self.flows.values()
             if not (model and flow.pool.settings.models):
-                return flow  # Its engine is the judge, and may have loaded an adapter a moment ago.
+                return flow  # Let the engine decide: it may have loaded an adapter a moment ago.
         return None
 
     def unknown_model(self) -> Refusal:

@@ -26,7 +26,7 @@ _PAUSE_S = 0.05
 _NO_RETRY = {"X-Should-Retry": "false"}
 _NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
 _TURNED_AWAY = (Cause.BUSY, Cause.REFUSED)
-"""A sound engine does this too, and at no cost."""
+"""A healthy engine also turns requests away, and doing so costs it no work."""
 _MAY_BE_THE_REQUEST = (Cause.ERROR, Cause.MALFORMED, Cause.DROPPED)
 _WHAT_HAPPENED = {
     Cause.UNREACHABLE: "could not connect",
@@ -124,13 +124,13 @@ class RetryPolicy:
             raise Refusal(502, "engines_died", message, headers=_NO_RETRY)
 
     def _most_others_work(self, role: Role, servers: set[Server]) -> bool:
-        """If they have stopped too, as in a network outage, one request is not the cause."""
+        """If the role's other servers have stopped too, as in a network outage, no request is the cause."""
         others = [e for e in self._pool.endpoints.values() if e.role is role and e.server not in servers]
         return 2 * sum(each.health.is_healthy(monotonic()) for each in others) > len(others)
 
     def _note_failure(self, context: RequestContext, attempt: EngineAttempt, failed: FailedAttempt) -> None:
         state, endpoint, monitor = context.retry, failed.endpoint, self._pool.monitor
-        # Its prefill's cache is warm, so the other half of a pair is avoided only the second time.
+        # The failed endpoint's partner may have the prompt cached, so it is avoided only at a second failure.
         context.avoid_endpoints(each.name for each in (failed.suspects if state.attempts > 1 else [endpoint]))
         if not context.is_metered:  # A route that an engine lacks says nothing about its health.
             return

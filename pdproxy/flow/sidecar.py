@@ -20,7 +20,7 @@ _LOOK_S = 0.005
 
 
 class Sidecar:
-    """An endpoint that a header names joins the pool, and leaves it when it has gone unnamed for long."""
+    """An endpoint that a header names joins the pool, and leaves it when none has named it for a while."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

@@ -1,4 +1,4 @@
-"""Letting a replica's open requests end before it does."""
+"""Draining: a replica that is shutting down lets its open requests end first."""
 
 import asyncio
 from time import monotonic

@@ -1,4 +1,4 @@
-"""Finding whose key a request bears."""
+"""Finds the owner of a request's API key."""
 
 import hashlib
 import re
@@ -34,7 +34,7 @@ class Keyring:
         self._open = open_if_empty and not self._owners
 
     def owner(self, headers: Mapping[str, str]) -> Owner:
-        """Whose key a request bears. Raises a Refusal if it is nobody's."""
+        """The owner of the request's key. Raises a Refusal if the key is unknown."""
         if self._open:
             return _ANYBODY
         for key in presented_keys(headers):
@@ -45,7 +45,7 @@ class Keyring:
 
 
 def stored_digest(key: SecretStr) -> bytes:
-    """Of a key in the settings, which may give the digest in its place."""
+    """The digest of a key in the settings, which may be written as a digest already."""
     text = key.get_secret_value()
     if not text.lower().startswith("sha256:"):
         return _digest(text)

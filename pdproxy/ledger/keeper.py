@@ -33,7 +33,7 @@ class Keeper:
         self.synced = asyncio.Event()
         """The first attempt to load the ledger is over, whether or not it worked."""
         self.problem: str | None = None
-        """Why this replica is on its own, if it is."""
+        """Why this replica is routing without Redis, if it is."""
         self._pool = pool
         self._base = base
         self._servers = servers
@@ -79,7 +79,7 @@ class Keeper:
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))
 
     async def _stay(self) -> None:
-        """Connect, join, and stay until the connection ends or the keeper is closed."""
+        """Connect, join, and stay joined until the connection ends or `close` is called."""
         address = await self._servers.locate(self._base)
         async with asyncio.timeout(JOIN_TIMEOUT_S):
             link = await self._servers.connect(address)
@@ -134,7 +134,7 @@ class Keeper:
         return True
 
     async def _follow_master(self, link: Link) -> None:
-        """After a failover the old master goes on taking writes until Sentinel gets round to it."""
+        """After a failover the old master goes on taking writes until Sentinel demotes it."""
         while True:
             await asyncio.sleep(RELOCATE_S)
             with contextlib.suppress(LinkError):

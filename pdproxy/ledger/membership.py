@@ -1,4 +1,4 @@
-"""One stay of a replica in a pool's shared ledger: from a join until its connection ends."""
+"""A replica's membership of a pool's shared ledger. It lasts from a join until the connection ends."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ class Membership:
         await self.link.wait(joined)
 
     def beat(self, missed_beats: int) -> None:
-        # Beats are counted, not timed, so that a stall of this process is not taken for one of Redis.
+        # Heartbeats are counted, not timed, so that a stall of this process is not blamed on Redis.
         self._unanswered_beats += 1
         if self._unanswered_beats > missed_beats:
             self.link.end("Redis stopped answering")

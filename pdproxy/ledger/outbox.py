@@ -15,7 +15,7 @@ MAX_PLACES = 1024
 
 
 class Order(Struct):
-    """One request's claims, on their way to a verdict."""
+    """One request's claims, until Redis has accepted or refused them."""
 
     claims: Sequence[Claim]
     bookings: Sequence[Booking]
@@ -55,7 +55,7 @@ class Outbox:
         self._prompts = deque((kept for kept in self._prompts if kept.endpoint != endpoint), MAX_PROMPTS)
 
     def start_over(self) -> None:
-        """Assume that Redis holds no load and no waiting line for this replica."""
+        """Assume that Redis holds no load and no queues for this replica."""
         self._deltas.clear()
         self._waiting_sent = {}
 

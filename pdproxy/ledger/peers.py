@@ -13,7 +13,7 @@ class Peers:
         self._loads: dict[str, Load] = {}
         self._lines: dict[str, dict[str, Waiting]] = {}
         self._hidden: set[str] | None = None
-        """While in doubt, the endpoints whose entry in `_loads` is left out of the mirror."""
+        """While Redis is slow or down, the endpoints whose entry in `_loads` is left out of the mirror."""
 
     def add_loads(self, deltas: Iterable[Delta]) -> bool:
         """Return whether any load fell."""
@@ -53,9 +53,10 @@ class Peers:
         self._merge_lines()
 
     def doubt(self) -> None:
-        """Hide prefills and queues, lest a request wait for news of their end that cannot come.
+        """Hide the other replicas' prefills and queues while Redis is slow or down.
 
-        Decode loads stay, since they change slowly.
+        This replica would not hear when they end, so its requests would wait in vain. Decode loads stay,
+        since they change slowly.
         """
         if self._hidden is None:
             self._hidden = {endpoint for endpoint, load in self._loads.items() if load.work}

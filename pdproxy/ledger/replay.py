@@ -8,7 +8,7 @@ from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.wire import decode_stored_prompt
 
 ENDPOINTS_PER_TRIP = 8
-"""Few enough that the bookings on the same connection do not wait long behind them."""
+"""The endpoints read in one round trip. It is small, so that bookings do not wait long behind the read."""
 
 MAX_PROMPTS = 40_000
 """About a second of indexing. In a large fleet, each endpoint gets its share of these: its newest."""

@@ -1,8 +1,9 @@
-"""The ledger of a replica among others: the mirror changes at once, and Redis settles who was first.
+"""The ledger of a replica that shares Redis with others.
 
-Redis counts a booking from its verdict on. Before that the booking is only held, and the mirror alone
-has it. Every later change goes out as a delta, so what Redis has plus the outbox is always this replica's
-share. `Keeper` supplies the connection; without one, this behaves like the ledger in memory.
+A booking changes the *mirror*, this replica's copy of the ledger, at once. It is then only *held*, until
+Redis accepts or refuses it. That answer is the *verdict*. Every later change waits in the outbox and is sent
+as a difference. So Redis's figures plus the outbox always equal this replica's *share*, the load that it has
+booked. `keeper.py` supplies the connection. Without one, this behaves like the ledger in memory.
 """
 
 import asyncio
@@ -18,13 +19,14 @@ from pdproxy.routing.claims import Booking, CachedPrompt, Candidate, Claim, Role
 from pdproxy.routing.mirror import Mirror
 
 BATCH_S = 0.01
-"""How long news that nobody waits for may wait for a call to ride on."""
+"""How long a change that no request waits for may be delayed, so that it can share a call to Redis."""
 
 RESTORED_PINS = 2048
-"""How many of its latest pins a joining replica offers, in case Redis lost or never got them."""
+"""How many of its latest pins a joining replica sends, in case Redis lost or never got them."""
 
 LAST_LOOK_S = 0.003
-"""After a stall of this process, timers run before sockets are read. A reply may be there already."""
+"""The extra wait before Redis counts as slow. After a stall of this process, timers run before sockets are
+read, so the reply may have arrived already."""
 
 
 @dataclass
@@ -80,7 +82,7 @@ class SharedLedger(Ledger):
             self._go_ahead(order)
             self._share(bookings)
             return True
-        if self.slow:  # The order still goes out, for its pins.
+        if self.slow:  # The request does not wait, but Redis must still get its session pins.
             order.claims = [claim._replace(candidates=claim.candidates[:1]) for claim in claims]
             order.insist = True
             self._go_ahead(order)
@@ -91,7 +93,7 @@ class SharedLedger(Ledger):
     def update(self, booking: Booking, tokens: int, work: int) -> None:
         if booking.id in self.bookings and booking.id not in self._held:
             self._outbox.add_load(booking.endpoint, 0, tokens - booking.tokens, work - booking.work)
-            if work != booking.work:  # Decode progress alone waits for the next beat.
+            if work != booking.work:  # Decode progress alone waits for the next heartbeat.
                 self._flush(urgent=True)
         super().update(booking, tokens, work)
 
@@ -127,7 +129,7 @@ class SharedLedger(Ledger):
     def work_elsewhere(self, endpoint: str) -> int:
         return self.peers.work(endpoint)
 
-    # What the keeper calls.
+    # What the owner of the Redis connection calls.
 
     def joining_call(self) -> Call:
         """This replica's whole share, to replace whatever Redis has for it."""
@@ -148,7 +150,7 @@ class SharedLedger(Ledger):
         self.make_room()
 
     def detach(self) -> None:
-        """Carry on alone. Whatever became of the unanswered calls, the next join replaces it."""
+        """Carry on without Redis. Whatever became of the unanswered calls, the next join replaces it."""
         self._send = None
         for order in self._open_orders():
             self._go_ahead(order)

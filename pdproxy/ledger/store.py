@@ -50,7 +50,7 @@ class Ledgers:
             await keeper.close()
 
     async def start(self) -> None:
-        """Join Redis, and wait a moment for it. If it takes longer, the joining goes on behind."""
+        """Join Redis, and wait a moment for it. A slower join goes on in the background."""
         self._started = True
         keepers = list(self._keepers.values())
         for keeper in keepers:
@@ -73,12 +73,12 @@ class Ledgers:
 
     @property
     def degraded(self) -> bool:
-        """Some pool routes without Redis's verdicts."""
+        """Whether some pool is routing without Redis."""
         return any(keeper.state == "degraded" for keeper in self._keepers.values())
 
     @property
     def replicas(self) -> int:
-        """This one included, as Redis last said."""
+        """The number of replicas, this one included, as Redis last reported it."""
         return max((keeper.ledger.replicas for keeper in self._keepers.values()), default=1)
 
     def status(self) -> dict[str, Any]:

@@ -19,17 +19,18 @@ Delta = tuple[str, int, int, int]
 """An endpoint, and the requests, tokens and work to add to its load."""
 
 Line = list[tuple[str, int, int, float]]
-"""A replica's waiting line: endpoints, each with the fields of its `Waiting`."""
+"""A replica's queues: for each endpoint, its name and the fields of its `Waiting`."""
 
 Pin = tuple[str, str, str]
 """Role, session and endpoint."""
 
 PLACE = "#place "
-"""The start of a pin's session if the pin carries a conversation's place. Sessions are hashes, never this."""
+"""Marks a pin that really carries a conversation's place in the admission queue. It stands at the start of
+the session, and cannot clash with a real one, which is a hash."""
 
 
 def place_as_pin(conversation: str, waited_s: float | None) -> Pin:
-    """A place travels as a pin, which releases that have no admission control can read and will not use."""
+    """A place is sent as a pin, so that versions without admission control can decode it and ignore it."""
     return "prefill", PLACE + conversation, "" if waited_s is None else f"{waited_s:.3f}"
 
 
@@ -48,7 +49,7 @@ class Limits:
     beat_s: float = 0.25
     """How often a replica renews its lease and reports decode progress."""
     missed_beats: int = 6
-    """A connection is given up once this many beats are unanswered."""
+    """A connection is given up once this many heartbeats are unanswered."""
     lease_s: float = 5.0
     keep_s: int = 3600
     """How long keys outlive their last use."""
@@ -86,7 +87,7 @@ class Call(Struct, array_like=True):
     kind: Kind
     deltas: list[Delta]
     orders: list[tuple[list[WireClaim], bool]]
-    """The claims of each request, and whether it insists."""
+    """The claims of each request, and whether to book them even if no candidate is within its ceiling."""
     line: Line | Literal[False]
     forgotten: list[str]
     prompts: list[Prompt]

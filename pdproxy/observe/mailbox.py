@@ -1,6 +1,6 @@
 """Messages between replicas, through Redis.
 
-Each replica lists itself in a roster, and waits on an inbox, which is a Redis list. Every key expires
+Each replica adds itself to a sorted set, and waits on an inbox, which is a Redis list. Every key expires
 within seconds, so a flush or a failover loses only the messages that were on their way.
 """
 
@@ -23,7 +23,7 @@ _BLOCK_S = 0.5
 _RETRY_S = 0.5
 _INBOX_MESSAGES = 1024
 
-# KEYS[1] is the roster. ARGV[1] is how long an entry lasts, and ARGV[2] the entry to renew, if any.
+# KEYS[1] lists the replicas. ARGV[1] is how long an entry lasts, and ARGV[2] the one to renew, if any.
 _ROSTER = """
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -82,7 +82,7 @@ class Mailbox:
         await self._redis.eval(_SEND, len(inboxes), *inboxes, message, _INBOX_MESSAGES, _LISTED_FOR_MS)
 
     async def listen(self, on_message: Callable[[bytes], None]) -> None:
-        """Stay on the roster and pass on the messages that arrive, until cancelled."""
+        """Stay listed and pass on the messages that arrive, until cancelled."""
         inbox, entry, announce_at = self._inbox(self._me.id), msgspec.json.encode(self._me), 0.0
         task = asyncio.current_task()
         while task and not task.cancelling():  # On Python 3.11, redis-py can swallow a cancellation.

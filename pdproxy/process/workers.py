@@ -33,7 +33,7 @@ log = structlog.get_logger()
 def claim_port(host: str, port: int) -> int:
     """Raise OSError if the port is taken, and turn 0 into a free port.
 
-    SO_REUSEPORT would let the workers share the port with another pdproxy without a word.
+    SO_REUSEPORT would let the workers share the port with another pdproxy, with no error.
     """
     family, _, _, _, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
     with socket.socket(family) as probe:

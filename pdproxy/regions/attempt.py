@@ -86,7 +86,7 @@ class PeerAttempt(Attempt):
             if context.stream:
                 self._silence_s = min(self._silence_s, allowed_s)
             self._listen(-1, 0)
-        if context.stream:  # While it is heard, it gets the time for its own queue and its own retries.
+        if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
         await exchange.wait()
@@ -212,7 +212,7 @@ def _refusal(status: int, body: bytes, headers: dict[str, str]) -> Refusal:
     try:
         answer = loads(body)
         error = answer.get("error") if isinstance(answer.get("error"), dict) else answer
-    except SHAPE_ERRORS:  # A balancer's page.
+    except SHAPE_ERRORS:  # An error page from a load balancer.
         return _region_failed()
     usual = REGION_FAILED if status >= 500 else "engine_refused"
     reason = error["code"] if error.get("code") in _KEPT_REASONS else usual

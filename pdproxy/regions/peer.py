@@ -1,4 +1,4 @@
-"""Another region: whether it is up, what it serves, and the way to it."""
+"""Another region: whether it is up, what it serves, and the connections to it."""
 
 import ssl
 from collections.abc import Callable

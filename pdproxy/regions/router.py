@@ -92,7 +92,7 @@ class RegionRouter:
         return sorted(order, key=lambda region: region != first)
 
     def note(self, session: str | None, region: str) -> None:
-        """A session at home needs no note, except to cancel one that sends it elsewhere."""
+        """Record where a session was served. For its home region, that only cancels an earlier spill."""
         if session is not None:
             now, home = monotonic(), self.home(session)
             if region != home or self.spilled.region_of(session, now) not in (None, home):
@@ -120,7 +120,7 @@ class RegionPlan:
             self._region, must_queue = self._turns.popleft()
             if context.generates and context.needs_usage:
                 tokens, _ = pools.history.longest_prefix(context.read_prompt(), monotonic())
-                if self._region != self._warm_region:  # Leaving its cache must not cost the client.
+                if self._region != self._warm_region:  # A spill must not cost the client its cache discount.
                     context.meter.disturbed(ExpectedHit(tokens), may_have_computed=False)
             if self._region != router.here:
                 peer = router.peers[self._region]

@@ -12,7 +12,7 @@ from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
 IDLE_S = 3.0
 """The engines close a connection that has been idle for 5 s."""
-_JOINED_BYTES = 32 * 1024  # Up to here, a copy is cheaper than writing in pieces.
+_JOINED_BYTES = 32 * 1024  # Up to this size, a copy is cheaper than writing in pieces.
 
 
 class Origin:

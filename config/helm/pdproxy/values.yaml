@@ -124,7 +124,7 @@ autoscaling:
       max: 8
       low: 0.35
       saturation: 0.7
-  # A new engine starts cold and a removed one loses its cache, so both directions wait for the last step.
+  # A new engine starts cold and a removed one loses its cache, so each step waits for the last to take effect.
   behavior:
     scaleUp:
       stabilizationWindowSeconds: 120

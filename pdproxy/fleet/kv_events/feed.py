@@ -1,4 +1,4 @@
-"""One engine's KV event socket, read in order: gaps are filled by replay, and what cannot be is said."""
+"""Reads one engine's KV event socket in order. Gaps are filled by replay, or reported if they cannot be."""
 
 import asyncio
 from enum import StrEnum
@@ -54,7 +54,7 @@ class Feed:
         return outcome, [*missed, payload]
 
     async def _fill(self, last: int, last_payload: bytes, until: int) -> tuple[Break, list[bytes]]:
-        # A restarted engine may already have counted past `last`; its own batch of that number gives it away.
+        # A restarted engine may have counted past `last` already, but its batch of that number will differ.
         replayed = await self._replay(range(last, until))
         if replayed.pop(last, last_payload) != last_payload:
             return Break.RESTART, []

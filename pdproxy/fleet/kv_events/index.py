@@ -1,8 +1,8 @@
 """Apply one endpoint's losses to the prefix index, without harm to the prompts that it still holds.
 
-A loss's place in the chain is an estimate, and the index drops everything behind a cut. One block too early,
-a cut would land in a shared system prompt and take every conversation with it. So a cut stays within the
-part of the chain that no newer prompt has used.
+A *loss* says that a prompt was evicted from some block on. That block is an estimate, and the index drops
+everything after it. An estimate that is one block too early could fall in a shared system prompt, and drop
+every conversation. So only the part of the chain that no newer prompt has used is ever dropped.
 """
 
 import math
@@ -25,7 +25,7 @@ class IndexEditor:
         self._index.forget(self._endpoint)
 
     def apply(self, loss: Loss) -> bool:
-        """Whether the index believed in more than is left, and was corrected."""
+        """True if the index held more of the prompt than the engine does, and was corrected."""
         found = self._index.last_use(self._endpoint, loss.chain)
         if found is None:
             return False

@@ -65,7 +65,7 @@ class Sequential(GenerationAttempt):
 
     async def _hand_over(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> None:
         lease_s = self._handshake.lease_s
-        # Stale params are answered with another request's text, so half the lease is left unused.
+        # Expired params get another request's text, so only the first half of the lease is used.
         usable_until = math.inf if lease_s is None else monotonic() + lease_s / 2
         while monotonic() < usable_until:
             leg = self._decode_leg(prefill, decode, answer)

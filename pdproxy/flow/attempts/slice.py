@@ -64,7 +64,7 @@ class Slice(GenerationAttempt):
         return self._read(exchange, prefill)[1]
 
     async def _send_split(self, prefill: Endpoint, decode: Endpoint) -> Exchange:
-        """The slice as an ordinary request with concurrent legs. Returns prefill's."""
+        """Send the slice as an ordinary request with concurrent legs. Returns prefill's exchange."""
         handshake, peers = self._handshake, (prefill.peer, decode.peer)
         decode_leg = handshake.decode_leg(self._request, *peers, None)
         assert decode_leg is not None

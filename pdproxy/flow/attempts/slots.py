@@ -54,7 +54,7 @@ class BySlots(GenerationAttempt):
         return handshake.whole_leg(handshake.uncached(request) if restored else request, target)
 
     async def _ask(self, endpoint: Endpoint, leg: Leg) -> Any:
-        """None if the engine turns the call down, which costs decode a prefill and no more."""
+        """None if the engine refuses the call. Decode then computes the prompt itself."""
         exchange = self._legs.send(endpoint, leg)
         try:
             await self._legs.outcome(exchange, endpoint)

@@ -76,7 +76,7 @@ def _fit_decode(entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def _fit_transfer(entries: Sequence[Entry], step_s: float) -> float | None:
-    """From cold prompts, of which decode holds nothing."""
+    """The transfer's speed. It is fitted to cold prompts, since decode has none of their KV already."""
     rates = [
         _computed(entry) / max(1e-4, handover_s - step_s - entry.input_tokens / _TOKENIZE_PER_S)
         for entry in entries

@@ -63,7 +63,7 @@ class Result(NamedTuple):
     limit: str
     """The target that more requests miss beyond it."""
     summary: dict[str, float]
-    """Of the run nearest below it, or of the lightest if none attains."""
+    """Of the run nearest below the capacity, or of the lightest run if none met the targets."""
 
 
 def choices_of_roles(profiles: Sequence[Profile], gpus: int) -> list[Roles]:
@@ -86,7 +86,7 @@ class Search:
     exhaustive: bool = False
 
     def explore(self, roles: Roles) -> list[Result]:
-        """Every layout that was tried. Capacity has one peak over the splits, so a climb finds it."""
+        """Every layout that was tried. Capacity has a single peak, so hill climbing finds the best one."""
         prefill, decode = roles
         prefills, load = self._guess(roles)
         if prefill is None:

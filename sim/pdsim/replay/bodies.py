@@ -13,7 +13,7 @@ _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 # Common words, so that a real tokenizer also finds about one token in every four bytes.
 _WORDS = "and the for not you all can one out day get has new now old see"
 _SPELL = {ord(f"{digit:x}"): f" {word}" for digit, word in enumerate(_WORDS.split())}
-# The simulated engines' chat template adds these bytes. The text gives way to them, to keep lengths exact.
+# The simulated engines' chat template adds these bytes. The text is cut by as much, to keep lengths exact.
 _OPENING_BYTES = len("<|user|>\n")
 _CLOSING_BYTES = len("<|end|>\n<|assistant|>\n")
 _REPLY_BYTES = len("OK<|end|>\n")
