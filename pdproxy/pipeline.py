@@ -265,12 +265,19 @@ class Pipeline:
     def _open_context(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> RequestContext:
         now, request_id = monotonic(), writer.headers["X-Request-Id"]
         deadlines = Deadlines(self._limits, now)
-        context = RequestContext(
-            request_id, route.label, route.api, now, writer, deadlines, self._pools.estimator
+        return RequestContext(
+            request_id,
+            route.label,
+            route.api,
+            now,
+            writer,
+            deadlines,
+            self._pools.estimator,
+            request.method,
+            request.path,
+            request.remote or "",
+            request.headers,
         )
-        context.method, context.path, context.client_headers = request.method, request.path, request.headers
-        context.client_address = request.remote or ""
-        return context
 
     def _answer_probe(self, request: web.BaseRequest, writer: SocketWriter) -> bool:
         """Health checks and CORS preflights need no key, and get no access record."""

@@ -54,8 +54,8 @@ class Api(ABC):
 
     def with_limit(self, body: Body, limit: int) -> Body:
         sampling = self.sampling(body)
-        fields = [field for field in self.limit_fields if sampling.raw(field)] or self.limit_fields[-1:]
-        return self.with_sampling(body, dict.fromkeys(fields, limit))
+        edits = {field: limit for field in self.limit_fields if sampling.raw(field)}
+        return self.with_sampling(body, edits or {self.limit_fields[-1]: limit})
 
     def choices(self, body: Body) -> int:
         """How many answers each prompt gets."""

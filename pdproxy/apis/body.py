@@ -31,7 +31,7 @@ class _Keys(dict[str, bytes]):
         return encoded
 
 
-_encode_key = _Keys().__getitem__
+_ENCODED_KEYS = _Keys()
 
 
 class Body(Struct, frozen=True, eq=False, gc=False):
@@ -114,10 +114,12 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def parts(self) -> list[bytes]:
         """Its JSON in pieces, among which the large values are not copied."""
-        fields = self.fields
-        if not fields:
+        parts = []
+        for key, value in self.fields.items():
+            parts.append(_ENCODED_KEYS[key])
+            parts.append(value)
+        if not parts:
             return [b"{}"]
-        parts = [b"}"] * (2 * len(fields) + 1)
-        parts[:-1:2], parts[1::2] = map(_encode_key, fields), fields.values()
-        parts[0] = b"{" + parts[0][1:]
+        parts[0] = b"{" + parts[0][1:]  # In place of the first comma.
+        parts.append(b"}")
         return parts

@@ -39,7 +39,7 @@ class ExpectedHit(NamedTuple):
         return tokens - tokens % self.page_tokens
 
 
-class UsageMeter(Struct, eq=False):
+class UsageMeter(Struct, eq=False, gc=False):
     api: Api
     body: Body
 

@@ -5,7 +5,7 @@ and inline media. Replicas compare fingerprints of the result, so these rules ar
 """
 
 import re
-from itertools import islice, repeat
+from itertools import islice
 from typing import NamedTuple
 
 import xxhash
@@ -28,6 +28,7 @@ _BILLING_WITHIN_BYTES = 512
 _MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
 _MEDIA_STRIDE_BYTES = 2048
 _MEDIA_LOOK_BYTES = 256
+_SPACE = ord(" ")
 _MAX_MARKERS = 1000
 _OPENAI_LINK = re.compile(
     rb'"(?:image|video|audio|file)_url"\s*:\s*(?:\{[^{}]{0,100}?"url"\s*:\s*)?"\w{2,8}:'
@@ -45,7 +46,7 @@ class PromptText(NamedTuple):
 
 
 def read_prompt(api: Api, body: Body) -> PromptText:
-    parts = map(_without_billing_line, filter(None, map(body.raw, api.prompt_fields)))
+    parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
     text, media = _without_media(b"".join(parts))
     if api.turns_field is not None:
         media += _count_links(api, text)
@@ -96,16 +97,10 @@ def _without_markers(text: bytes) -> bytes:
 
 def _without_media(text: bytes) -> tuple[bytes, int]:
     """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
-    if len(text) <= _MEDIA_STRIDE_BYTES:
-        return text, 0
-    ends = range(_MEDIA_STRIDE_BYTES, len(text), _MEDIA_STRIDE_BYTES)
-    starts = range(_MEDIA_STRIDE_BYTES - _MEDIA_LOOK_BYTES, len(text), _MEDIA_STRIDE_BYTES)
-    if -1 not in map(text.find, repeat(b" "), starts, ends):  # The usual case, without a loop in Python.
-        return text, 0
     kept: list[bytes] = []
     start = at = 0
     while (at := at + _MEDIA_STRIDE_BYTES) < len(text):
-        if text.find(b" ", at - _MEDIA_LOOK_BYTES, at) >= 0:
+        if _SPACE in text[at - _MEDIA_LOOK_BYTES : at]:
             continue
         opening, closing = text.rfind(b'"', start, at), text.find(b'"', at)
         if opening < 0 or closing < 0:

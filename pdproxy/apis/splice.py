@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from functools import partial
+
+from msgspec import Struct, field
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
@@ -19,17 +22,14 @@ class Diverged(Exception):
     """The second attempt did not repeat what the client already has."""
 
 
-class Transcript:
+class Transcript(Struct, eq=False, gc=False):
     """All that a client has been sent, by channel.
 
     The text is kept as it stands between a JSON string's quotes, so that adding a token needs no decoding.
     """
 
-    __slots__ = ("channels", "stamps")
-
-    def __init__(self) -> None:
-        self.channels: defaultdict[Hashable, bytearray] = defaultdict(bytearray)
-        self.stamps: dict[Hashable, object] = {}
+    channels: defaultdict[Hashable, bytearray] = field(default_factory=partial(defaultdict, bytearray))
+    stamps: dict[Hashable, object] = {}
 
     def add(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:

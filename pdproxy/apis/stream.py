@@ -230,7 +230,8 @@ def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | Non
     if len(event.pieces) != 1 or (piece := event.pieces[0]).holder is None:
         return None
     literal = dumps(piece.text)
-    parts, edited_parts = raw.split(literal), edited.split(literal)
+    parts = raw.split(literal)
+    edited_parts = parts if edited is raw else edited.split(literal)
     # Where the literal stands twice, or is not in a value's place, the text's position is in doubt.
     key = b'"%b":' % piece.key.encode()
     if len(parts) != 2 or len(edited_parts) != 2 or not parts[0].rstrip().endswith(key):

@@ -6,6 +6,8 @@ Headers, keep-alive comments and errors are not: an engine's HTTP server sends t
 
 from typing import Protocol
 
+from msgspec import Struct
+
 from pdproxy.engines.vitals import Vitals
 
 CPU_TOKENS_PER_S = 25.0
@@ -38,25 +40,20 @@ class Caller(Protocol):
         """Give up on this endpoint, so that the request can go elsewhere."""
 
 
-class Call:
+class Call(Struct, eq=False):
     """One attempt's dependence on one endpoint."""
 
-    __slots__ = (
-        *("answered_at", "caller", "events_seen", "keeps_kv", "opened_at", "prompt_tokens"),
-        "uncached_tokens",
-    )
-
-    def __init__(self, caller: Caller, now: float, prompt_tokens: int = 0, uncached_tokens: int = 0) -> None:
-        """The tokens are those that this endpoint may have to compute, and those that it is expected to."""
-        self.caller = caller
-        self.opened_at = now
-        self.prompt_tokens = prompt_tokens
-        self.uncached_tokens = uncached_tokens
-        self.answered_at: float | None = None
-        """When its first token or its whole answer came."""
-        self.events_seen = 0
-        self.keeps_kv = False
-        """Prefill has answered, and is needed only until decode has fetched the KV."""
+    caller: Caller
+    opened_at: float
+    prompt_tokens: int = 0
+    """The tokens that this endpoint may have to compute."""
+    uncached_tokens: int = 0
+    """The tokens that it is expected to compute."""
+    answered_at: float | None = None
+    """When its first token or its whole answer came."""
+    events_seen: int = 0
+    keeps_kv: bool = False
+    """Prefill has answered, and is needed only until decode has fetched the KV."""
 
 
 class RoleSpeed:

@@ -80,9 +80,6 @@ class Attempt(ABC):
 class EngineAttempt(Attempt):
     """An attempt on endpoints of a pool. The kinds are in `attempts/`."""
 
-    flowing = False
-    """Decode has produced a token, so the transfer is behind us."""
-
     def __init__(
         self,
         context: RequestContext,
@@ -93,6 +90,8 @@ class EngineAttempt(Attempt):
         prompt_tokens: int,
     ) -> None:
         super().__init__(context, record)
+        self.flowing = False
+        """Decode has produced a token, so the transfer is behind us."""
         self.pool = pool
         self.prefill = prefill
         self.decode = decode

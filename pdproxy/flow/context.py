@@ -52,6 +52,10 @@ class RequestContext(Struct, eq=False):
     """As the client wrote it. `route` is from a fixed set."""
     client_address: str = ""
     client_headers: Mapping[str, str] = {}
+    generates: bool = False
+    """False for a route such as /tokenize, which any one endpoint serves. It follows from `route`."""
+    is_metered: bool = False
+    """Tokenizing and listing models are free. It follows from `route`."""
     tenant: str = ""
     key_id: str = ""
     body: Body = Body({})
@@ -139,6 +143,8 @@ class RequestContext(Struct, eq=False):
     """Why a broken stream was not resumed."""
 
     def __post_init__(self) -> None:
+        self.generates = self.route in APIS
+        self.is_metered = self.generates or self.route == EMBEDDINGS
         self.meter = UsageMeter(self.api, self.body)
 
     def __repr__(self) -> str:
@@ -149,16 +155,6 @@ class RequestContext(Struct, eq=False):
         if self._retry is None:
             self._retry = RetryState()
         return self._retry
-
-    @property
-    def generates(self) -> bool:
-        """False for a route such as /tokenize, which any one endpoint serves."""
-        return self.route in APIS
-
-    @property
-    def is_metered(self) -> bool:
-        """Tokenizing and listing models are free."""
-        return self.route in APIS or self.route == EMBEDDINGS
 
     def waited(self, seconds: float) -> None:
         """It has waited in a queue."""

@@ -98,7 +98,8 @@ class Dispatcher(PoolListener):
                 placement = start.placement
                 booked = await self.ledger.confirm(placement.claims, placement.bookings, insist=start.force)
                 # The ledger may have moved a booking to an endpoint that has left meanwhile.
-                if booked and all(each.endpoint in self.pool.endpoints for each in placement.bookings):
+                bookings, present = placement.bookings, self.pool.endpoints
+                if booked and bookings[0].endpoint in present and bookings[-1].endpoint in present:
                     self.scheduler.confirmed(placement)
                     return placement
                 waiter.answer, waiter.queued = None, True
@@ -232,19 +233,20 @@ class Dispatcher(PoolListener):
     def _pair(self, job: Job, waiter: _Waiter) -> None:
         """Decide whether a job is split and in which pairing, or which role it lacks."""
         pool, group = self.pool, waiter.group
-        pairings = [each for each in pool.pairings if group in (None, each.group, each.name)]
+        pairings = pool.pairings
+        if group is not None:
+            pairings = [each for each in pairings if group in (each.group, each.name)]
         # A sidecar may use only the prefill endpoint that it was told to use.
         barred = job.avoid | job.excluded if pool.settings.allowed_prefills else job.excluded
-        job.split = waiter.split and (any(e.serves(True, barred) for e in pairings) or not pool.can_fall_back)
-        able = [each for each in pairings if each.serves(job.split, job.excluded)]
-        job.group = self._choose(job, able) if able and (group is not None or pool.settings.groups) else group
-        if able:
-            waiter.lacking = None
-        else:
-            has_decode = any(each.serves(False, job.excluded) for each in pairings)
-            waiter.lacking = Role.PREFILL if has_decode else Role.DECODE
+        job.split = waiter.split and (_any_serves(pairings, True, barred) or not pool.can_fall_back)
+        job.group, waiter.lacking = group, None
+        if not _any_serves(pairings, job.split, job.excluded):
+            waiter.lacking = Role.PREFILL if _any_serves(pairings, False, job.excluded) else Role.DECODE
+        elif group is not None or pool.settings.groups:
+            job.group = self._choose(job, pairings)
 
     def _choose(self, job: Job, pairings: list[Pairing]) -> str:
+        pairings = [each for each in pairings if each.serves(job.split, job.excluded)]
         pairings = [each for each in pairings if each.serves(job.split, job.avoid | job.excluded)] or pairings
         warm = [each for each in pairings if job.warmed and job.warmed[0] in each.prefills]
         return choose(warm or pairings, self.pool.settings.groups, job.session).name
@@ -273,6 +275,13 @@ class Dispatcher(PoolListener):
         ):
             self._pairing_timer = self._loop.call_later(left_s + 0.002, self._pair_all_again)
         self._run()
+
+
+def _any_serves(pairings: list[Pairing], split: bool, barred: Collection[str]) -> bool:
+    for pairing in pairings:  # noqa: SIM110 (`any` takes three times as long.)
+        if pairing.serves(split, barred):
+            return True
+    return False
 
 
 def _queue_limits(settings: FlowSettings) -> QueueLimits:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from pdproxy.apis.errors import Refusal
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
@@ -12,15 +14,12 @@ from pdproxy.flow.watch import AttemptWatch
 from pdproxy.upstream.exchange import Exchange
 
 
-class Legs:
-    __slots__ = ("_context", "_error", "_exchanges", "_pool", "_watch")
-
-    def __init__(self, pool: Pool, context: RequestContext, watch: AttemptWatch) -> None:
-        self._pool = pool
-        self._context = context
-        self._watch = watch
-        self._exchanges: list[Exchange] = []
-        self._error: Exception | None = None
+class Legs(Struct, eq=False):
+    _pool: Pool
+    _context: RequestContext
+    _watch: AttemptWatch
+    _exchanges: list[Exchange] = []
+    _error: Exception | None = None
 
     @property
     def reached_engine(self) -> bool:

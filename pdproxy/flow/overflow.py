@@ -15,7 +15,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.tokenizer import check_length, tokenize
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE, PREFILL
 
 _ASK_AFTER_S = 0.1
 _CLOSE_SHARE = 0.8
@@ -60,7 +60,7 @@ async def unless_too_long(waiting: Awaitable[T], context: RequestContext, pool: 
 
 def _readers(pool: Pool) -> Sequence[Endpoint]:
     """The endpoints that would read the prompt first."""
-    return pool.usable[Role.PREFILL] or pool.usable[Role.DECODE]
+    return pool.usable[PREFILL] or pool.usable[DECODE]
 
 
 def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int, int]:
@@ -75,7 +75,7 @@ def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int
 async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> None:
     api, body, handshake = context.api, context.body, pool.handshake
     request = Request(api, body, context.id)
-    if endpoint.role is Role.PREFILL and handshake.length_check_leg(request, endpoint.peer) is not None:
+    if endpoint.role is PREFILL and handshake.length_check_leg(request, endpoint.peer) is not None:
         if usage := await check_length(handshake, endpoint, api, body):
             context.meter.add_slice(usage)
     elif (limit := endpoint.facts.context_tokens) and not _truncates(body):

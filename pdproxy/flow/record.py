@@ -47,7 +47,7 @@ class AttemptRecord(Struct, gc=False):
     engine_status: int = 0
 
 
-class AccessRecord(Struct):
+class AccessRecord(Struct, gc=False):
     id: str
     route: str
     arrived_at: float
@@ -127,7 +127,10 @@ class AccessRecord(Struct):
         earliest = self.arrived_at + self.waited_s
         if self.prefilled_at is None:
             return earliest
-        return min(self.prefilled_at, max(earliest, self.prefilled_at - self.prefill_s))
+        if earliest > self.prefilled_at:
+            return self.prefilled_at
+        began_at = self.prefilled_at - self.prefill_s
+        return began_at if began_at > earliest else earliest
 
     @property
     def phases_s(self) -> tuple[float, float, float] | None:

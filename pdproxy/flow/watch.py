@@ -4,6 +4,8 @@ import asyncio
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
@@ -18,16 +20,13 @@ _ABOUT_THE_ENDPOINT = (401, 403, 404, 405, 408, 429)
 """The 4xx statuses that another endpoint may well not give."""
 
 
-class AttemptWatch:
+class AttemptWatch(Struct, eq=False):
     """One for each attempt on a pool. The attempt's methods are called in the order in which they stand."""
 
-    __slots__ = ("_attempt", "_calls", "_pool", "_timer")
-
-    def __init__(self, pool: Pool, attempt: "EngineAttempt") -> None:
-        self._pool = pool
-        self._attempt = attempt
-        self._calls: dict[Endpoint, Call] = {}
-        self._timer: asyncio.TimerHandle | None = None
+    _pool: Pool
+    _attempt: "EngineAttempt"
+    _calls: dict[Endpoint, Call] = {}
+    _timer: asyncio.TimerHandle | None = None
 
     # For the attempt
 
@@ -36,10 +35,11 @@ class AttemptWatch:
         if endpoint in self._calls:
             return
         attempt = self._attempt
-        call = self._calls[endpoint] = Call(self, monotonic())
+        tokens = uncached = 0
         if endpoint is attempt.prefill or attempt.record.mode != "split":
-            call.prompt_tokens = attempt.prompt_tokens
-            call.uncached_tokens = max(0, attempt.prompt_tokens - attempt.record.expected_cached_tokens)
+            tokens = attempt.prompt_tokens
+            uncached = max(0, tokens - attempt.record.expected_cached_tokens)
+        call = self._calls[endpoint] = Call(self, monotonic(), tokens, uncached)
         endpoint.health.progress.opened(call)
 
     def refused(self, endpoint: Endpoint, status: int) -> bool:

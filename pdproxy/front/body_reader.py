@@ -24,7 +24,7 @@ class BodyReader:
         """The body as it was sent. The caller must `release` the request, whether or not this raises."""
         if (request.content_length or 0) > self._settings.max_body_bytes:
             raise self._too_large()
-        compression.check(request.headers.get("content-encoding"))
+        compression.check(encoding := request.headers.get("content-encoding"))
         content, chunks, size = request.content, [], 0
         if "Expect" in request.headers and request.transport is not None and not content.is_eof():
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -39,7 +39,7 @@ class BodyReader:
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "invalid_http", "The body's chunking is broken.") from None
         raw = await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
-        if encoding := request.headers.get("content-encoding"):
+        if encoding:
             raw = await self._decompress(raw, encoding, context)
         return raw
 

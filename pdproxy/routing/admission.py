@@ -49,6 +49,8 @@ class Admission:
         self._places: dict[Job, tuple[_Place, int]] = {}
         self._order: list[tuple[_Place, Job]] = []
         self._numbers = itertools.count()
+        self.jobs = self._places.keys()
+        """A live view of the jobs that it holds. Testing it runs no Python code."""
 
     def __len__(self) -> int:
         return len(self._places)

@@ -101,7 +101,8 @@ class Cache:
         span.tokens = tokens
 
     def remove(self, span: Span) -> None:
-        self.shrink(span, 0)
+        self._count(span, -span.tokens)
+        span.tokens = 0
         self.size_bytes -= span.size_bytes
         self.on_gpu.pop(span, None)
         del (self.evicted if span.evicted else self.held)[span]
@@ -117,7 +118,10 @@ class Cache:
 
     def live_tokens(self, now: float) -> float:
         """Its tokens, each counting less the longer it has been unused. This predicts its coming work."""
-        return max(0.0, self._live_tokens) * math.exp(min(0.0, self.used_at - now) / self.memory_s)
+        if self._live_tokens <= 0:
+            return 0.0
+        unused_s = now - self.used_at
+        return self._live_tokens * math.exp(-unused_s / self.memory_s) if unused_s > 0 else self._live_tokens
 
     def blocks_left(self, span: Span, blocks: int) -> int:
         """How many of a prefix's blocks are still held, given that the prefix ends within `span`."""
@@ -138,11 +142,11 @@ class Cache:
         """How many of its tokens, evicted ones included, were last used after `since`."""
         tokens = 0
         for spans in (self.held, self.evicted):
-            for at, span in enumerate(islice(reversed(spans), _LONGEST_WALK), 1):
+            for span in islice(reversed(spans), _LONGEST_WALK):
                 if span.used_at <= since:
                     return tokens
                 tokens += span.tokens
-                if at == _LONGEST_WALK and span.used_at < self.used_at:
-                    scale = (self.used_at - since) / (self.used_at - span.used_at)
-                    return min(tokens * scale, self.tokens + self.evicted_tokens)
+            if len(spans) >= _LONGEST_WALK and span.used_at < self.used_at:
+                scale = (self.used_at - since) / (self.used_at - span.used_at)
+                return min(tokens * scale, self.tokens + self.evicted_tokens)
         return tokens

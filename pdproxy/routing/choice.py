@@ -21,7 +21,7 @@ HANDOVER_COST = 0.02  # of a second leg, for each token of the prompt, as a shar
 STALL_TOKENS = 40  # a prefill on a decode endpoint may stop its streams for this many tokens' target time
 
 
-class Choice(Struct):
+class Choice(Struct, gc=False):
     job: Job
     estimates: list[Estimate]
     """Best first."""
@@ -49,7 +49,7 @@ class Chooser:
 
     def choose(self, job: Job, match: Match, now: float) -> Choice | None:
         """None if no endpoint may serve the job."""
-        if not (members := self._fleet.computing_for(job)):
+        if not (members := self._fleet.computing_for(job)).all:
             return None
         tenants = self._queue.tenants
         if kept := tenants.kept_from_floods(len(members.all), now):

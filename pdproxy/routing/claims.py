@@ -16,6 +16,10 @@ class Role(StrEnum):
     DECODE = "decode"
 
 
+PREFILL, DECODE = Role
+"""Python 3.11 reads a global much faster than an enum's member."""
+
+
 @dataclass(slots=True)
 class Load:
     """The sum of the bookings on one endpoint."""
@@ -47,7 +51,7 @@ class Claim(NamedTuple):
     """The pin that the policy saw. If another replica has set a different one meanwhile, that one wins."""
 
 
-class Booking(Struct, eq=False):
+class Booking(Struct, eq=False, gc=False):
     """A request's claim on one endpoint. Only the ledger changes it."""
 
     id: int
@@ -69,7 +73,7 @@ ADMISSION_QUEUE = "#admission"
 """Announced in place of an endpoint's name, for the conversations that wait for room in any cache."""
 
 
-class CachedPrompt(NamedTuple):
+class CachedPrompt(Struct, frozen=True, gc=False):
     """The news that an endpoint has a prompt in its prefix cache."""
 
     endpoint: str

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
@@ -48,7 +48,7 @@ _MAX_VICTIMS = 6
 _LEAST_REUSE = 0.05  # so that prompts still spread over idle endpoints when none has returned yet
 
 
-class Demand(Struct):
+class Demand(Struct, gc=False):
     """A job, and what the index knows of its prompt."""
 
     job: Job
@@ -60,7 +60,7 @@ class Demand(Struct):
     mean_live_tokens: float = 0.0
 
 
-class Estimate(Struct):
+class Estimate(Struct, gc=False):
     endpoint: Endpoint
     cached: int
     work: int
@@ -103,10 +103,11 @@ class CostModel:
         """`blocks` is the result of `Match.blocks` for this endpoint, if the caller has it."""
         job, prompt, cache = demand.job, demand.job.prompt, endpoint.cache
         speed, target_s = endpoint.tokens_per_s, self._target_s
-        on_gpu, cached, had = map(prompt.tokens_in, blocks or demand.match.blocks(cache))
+        on_gpu, cached, had = blocks or demand.match.blocks(cache)
+        on_gpu, cached, had = prompt.tokens_in(on_gpu), prompt.tokens_in(cached), prompt.tokens_in(had)
         if job.warmed and job.warmed[0] == endpoint.name:
             on_gpu = cached = max(cached, job.warmed[1])
-        is_local = job.split and endpoint.spec.role is Role.DECODE
+        is_local = job.split and endpoint.spec.role is DECODE
         has_store = self._learning.has_store and not is_local
         offload = STORE_LOAD if has_store and not endpoint.spec.offload_tokens else HOST_LOAD
         loading = offload * (cached - on_gpu)
@@ -134,7 +135,7 @@ class CostModel:
             cost += BALANCE_PRICE * new_live * cache.live_tokens(now) / demand.mean_live_tokens
         if cache.tokens + coming + charged > cache.capacity_tokens and not has_store:
             cost += EVICTION_PRICE * self._evicted(endpoint, coming, charged, now)
-        if endpoint.spec.role is Role.DECODE:
+        if endpoint.spec.role is DECODE:
             cost += STALL_PRICE * work * sum([each.load.requests for each in endpoint.ranks])
         cost_s = WAIT_PRICE * wait_s + cost / speed
         if not is_local:

@@ -7,7 +7,7 @@ from pdproxy.routing.beliefs.capacity import Capacity
 from pdproxy.routing.beliefs.order import Order, Run
 from pdproxy.routing.beliefs.speed import DecodeSpeed, PrefillSpeed
 from pdproxy.routing.cache import Cache
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.jobs import Scheduling, Spec
 from pdproxy.routing.mirror import Mirror
 
@@ -58,7 +58,7 @@ class Endpoint:
     def observe(self, now: float) -> None:
         """Take any change of its booked work, by whichever replica, as happening now."""
         if self.load.work != self._backlog.work:
-            is_prefill = self.spec.role is Role.PREFILL
+            is_prefill = self.spec.role is PREFILL
             self._backlog.observe(self.load.work, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
 
     def backlog_s(self, now: float) -> float:
@@ -72,7 +72,7 @@ class Endpoint:
         After `retest_s` without new work this is 0, so that one request finds out whether it still works.
         """
         backlog = self._backlog
-        if backlog.due_at is None or self.spec.role is Role.DECODE:
+        if backlog.due_at is None or self.spec.role is DECODE:
             return 0.0
         if now > max(backlog.added_at, backlog.free_at) + retest_s:
             return 0.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain, count, islice
 from operator import attrgetter
 
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE, PREFILL, Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Spec
 from pdproxy.routing.mirror import Mirror
@@ -57,7 +57,7 @@ class Fleet:
     @property
     def computing(self) -> list[Endpoint]:
         """The endpoints that compute most prompts."""
-        return self.by_role[Role.PREFILL] or self.by_role[Role.DECODE]
+        return self.by_role[PREFILL] or self.by_role[DECODE]
 
     @property
     def avoid_pairs(self) -> set[tuple[str, str]]:
@@ -80,10 +80,10 @@ class Fleet:
             before[name].absent_since, before[name].ranks = now, []
         ordered = sorted(self.endpoints.values(), key=attrgetter("name"))
         self.by_role = {role: [each for each in ordered if each.spec.role is role] for role in Role}
-        decodes = self.by_role[Role.DECODE]
+        decodes = self.by_role[DECODE]
         self._decodes = _by_group(decodes)
         self._wholes = _by_group([each for each in decodes if each.spec.serves_whole])
-        self._prefills = _by_group([e for e in self.by_role[Role.PREFILL] if e.spec.group in self._decodes])
+        self._prefills = _by_group([e for e in self.by_role[PREFILL] if e.spec.group in self._decodes])
         for group in self._decodes.keys() - {None}:
             for at, endpoint in enumerate(self._decodes[group].all):
                 endpoint.is_shared_decode = at % _DECODES_PER_SHARED == 0
@@ -116,6 +116,8 @@ class Fleet:
     def partners(self, job: Job, prefill: Endpoint) -> Members:
         """The decode endpoints that may take a job over from `prefill`."""
         decodes = _open_to(job, self._decodes.get(prefill.spec.group, _NOBODY))
+        if not self._bad_partners:
+            return decodes
         return decodes.without(self._bad_partners.get(prefill.name, ())) or decodes
 
     def _prefills_for(self, job: Job) -> Members:
@@ -157,5 +159,7 @@ def _by_group(endpoints: list[Endpoint]) -> dict[str | None, Members]:
 
 
 def _open_to(job: Job, members: Members) -> Members:
+    if not (job.excluded or job.avoid):
+        return members
     able = members.without(job.excluded)
     return able.without(job.avoid) or able

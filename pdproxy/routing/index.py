@@ -1,7 +1,7 @@
 """Which endpoint holds which prefix: one radix tree over the fingerprint chains of served prompts."""
 
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import islice
 from operator import attrgetter
 
@@ -15,6 +15,8 @@ _REMEMBERED_CAPACITIES = 3  # evicted prompts are remembered up to this many tim
 _SWEPT_SPANS = 16  # of forgotten caches, with each change, so that forgetting never stalls the event loop
 _UNUSED_S = 600.0  # after this long without a prompt, the cache of an endpoint that is not ours is dropped
 _OWN_FORKS = 2  # a conversation forks when a turn is retried or edited, but seldom more often at one place
+
+_used_at: Callable[[Span], float] = attrgetter("used_at")
 
 
 class Match:
@@ -68,7 +70,7 @@ class Match:
 
     def used_at(self) -> float:
         """When the longest known prefix was last used. There must be one."""
-        return max(span.used_at for span in islice(self._path[0][0].holders.values(), 8))
+        return max(map(_used_at, islice(self._path[0][0].holders.values(), 8)))
 
 
 class PrefixIndex:
@@ -115,9 +117,10 @@ class PrefixIndex:
         density = prompt.tokens / OFFSETS[blocks]
         span = Span(path[-1], now, density, prompt.tokens, _SPAN_BYTES + len(prompt.chain))
         taken: dict[Span, int] = {}
+        known = 0
         for node in path:
             if older := node.holders.get(cache):
-                taken[older] = node.end
+                taken[older] = known = node.end
             node.holders[cache] = span
         for older, end in taken.items():
             if end == older.tip.end:
@@ -129,7 +132,7 @@ class PrefixIndex:
         self.size_bytes += cache.size_bytes - before
         if cache.evicted or self.size_bytes > self.max_bytes:
             self._trim(cache)
-        return max(taken.values(), default=0)
+        return known
 
     def forget(self, endpoint: str) -> None:
         """The endpoint's cache is empty, as after a restart."""
@@ -208,10 +211,9 @@ class PrefixIndex:
 
     def _grow(self, chain: bytes) -> list[Node]:
         """The nodes that spell `chain` exactly, made where they are missing."""
-        matched = self._path(chain)
-        path = [node for node, _ in matched]
-        if matched and matched[-1][1] < path[-1].end:
-            path[-1] = _split(*matched[-1])
+        path = []
+        for node, blocks in self._path(chain):  # Only the last can be matched in part.
+            path.append(node if blocks == node.end else _split(node, blocks))
         last = path[-1] if path else self._root
         if rest := chain[last.end * WIDTH :]:
             leaf = last.children[rest[:WIDTH]] = Node(last, rest, len(chain) // WIDTH)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pdproxy.routing.claims import Booking, Claim, Role
+from pdproxy.routing.claims import DECODE, PREFILL, Booking, Claim, Role
 from pdproxy.routing.prompts import Prompt
 
 
@@ -87,7 +87,7 @@ class Spec:
         return self.slices or (Slicing.PREFILL_ONLY if self.serves_whole else Slicing.NONE)
 
 
-class Job(Struct, eq=False):
+class Job(Struct, eq=False, gc=False):
     """A request that needs endpoints."""
 
     prompt: Prompt
@@ -129,7 +129,7 @@ class Job(Struct, eq=False):
         return 0.0 if self.arrived_at is None else now - self.arrived_at
 
 
-class Sighting(Struct, frozen=True):
+class Sighting(Struct, frozen=True, gc=False):
     """Where a prompt had been seen when it was placed. Its reported hit is compared with this."""
 
     anywhere: int
@@ -142,7 +142,7 @@ class Sighting(Struct, frozen=True):
     """When the endpoint last used that part."""
 
 
-class Placement(Struct, eq=False):
+class Placement(Struct, eq=False, gc=False):
     """A job's booked endpoints: for both legs, for a slice, or for the whole request on a decode endpoint."""
 
     job: Job
@@ -166,8 +166,8 @@ class Placement(Struct, eq=False):
 
     @property
     def prefill(self) -> str | None:
-        return self.bookings[0].endpoint if self.claims[0].role is Role.PREFILL else None
+        return self.bookings[0].endpoint if self.claims[0].role is PREFILL else None
 
     @property
     def decode(self) -> str | None:
-        return self.bookings[-1].endpoint if self.claims[-1].role is Role.DECODE else None
+        return self.bookings[-1].endpoint if self.claims[-1].role is DECODE else None

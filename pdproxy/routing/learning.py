@@ -8,7 +8,7 @@ from pdproxy.routing.beliefs.order import Order, Run, passed
 from pdproxy.routing.beliefs.reuse import Reuse
 from pdproxy.routing.beliefs.speed import DecodeSpeed
 from pdproxy.routing.beliefs.store import SharedStore
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.index import Match
@@ -81,7 +81,7 @@ class Learning:
         for endpoint in computing:
             endpoint.keeps_slices |= now - endpoint.lost_slice_at > _LONGEST_GAP * target_s
         self._age_speeds([each.ranks for each in computing if each is each.ranks[0]], now)
-        for endpoint in self.fleet.by_role[Role.DECODE]:
+        for endpoint in self.fleet.by_role[DECODE]:
             if endpoint.tpot_s and not endpoint.load.requests:
                 endpoint.decode_speed = DecodeSpeed()
 
@@ -230,7 +230,7 @@ class Learning:
             Scheduling.SHORTEST_FIRST,
         )
         cache.gpu_capacity_tokens = spec.capacity_tokens or math.inf
-        if spec.role is Role.DECODE and self.fleet.by_role[Role.PREFILL]:
+        if spec.role is DECODE and self.fleet.by_role[PREFILL]:
             # After a transfer, a decode engine's count of cached tokens says nothing about its own cache.
             cache.resize(_reported_tokens(endpoint) or math.inf)
         else:

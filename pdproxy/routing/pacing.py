@@ -7,7 +7,7 @@ needs neither for short work, which is then sent at once.
 
 from collections import deque
 
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import PREFILL
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Scheduling, Slicing
@@ -98,7 +98,7 @@ class Pacing:
     def can_slice(self, endpoint: Endpoint) -> bool:
         spec = endpoint.spec
         able = (
-            spec.role is Role.PREFILL
+            spec.role is PREFILL
             and spec.slicing is not Slicing.NONE
             and spec.caches
             and endpoint.keeps_slices
@@ -118,11 +118,11 @@ class Pacing:
             return False
         if self._reuse.share < _TIED_SHARE:
             # Other work is not tied to this endpoint. In lockstep, slices would only keep every rank slow.
-            prefills = self._fleet.by_role[Role.PREFILL]
+            prefills = self._fleet.by_role[PREFILL]
             if len(endpoint.ranks) > 1 or any(
                 not each.load.work and each is not endpoint for each in prefills
             ):
                 return False
         work_s = estimate.work / estimate.endpoint.tokens_per_s
-        per_endpoint = others / len(self._fleet.by_role[Role.PREFILL])
+        per_endpoint = others / len(self._fleet.by_role[PREFILL])
         return per_endpoint * work_s >= BUSY * (now - self._arrivals[0])

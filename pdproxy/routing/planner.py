@@ -12,7 +12,7 @@ from itertools import chain
 from msgspec import Struct
 
 from pdproxy.routing.choice import Choice, Chooser
-from pdproxy.routing.claims import Candidate, Claim, Role
+from pdproxy.routing.claims import DECODE, PREFILL, Candidate, Claim, Role
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.decode import Seats, rank_decodes
 from pdproxy.routing.decode_affinity import open_decodes
@@ -27,7 +27,7 @@ from pdproxy.routing.simple import Simple
 MAX_CANDIDATES = 4
 
 
-class Plan(Struct):
+class Plan(Struct, gc=False):
     job: Job
     endpoint: Endpoint
     """The one that computes the prompt."""
@@ -54,13 +54,13 @@ class Planner:
         best = choice.estimates[0]
         endpoint = best.endpoint
         plan = Plan(job, endpoint, [], choice.reason, best.cached, choice.match)
-        if endpoint.spec.role is Role.DECODE:
+        if endpoint.spec.role is DECODE:
             plan.claims = [self._claim(job, choice.estimates, now)]
             return plan if self._seats.has_seat(job, endpoint) else None
         if end := self._pacing.slice_end(job, best, now):
             work = max(1, end - best.cached)
             ceiling = endpoint.load.work + self._pacing.spare_tokens(endpoint, best.work, now)
-            plan.claims = [Claim(Role.PREFILL, "work", [Candidate(endpoint.name, end, work, ceiling)])]
+            plan.claims = [Claim(PREFILL, "work", [Candidate(endpoint.name, end, work, ceiling)])]
             plan.slice_tokens = end
             if endpoint.spec.slicing is Slicing.PREFILL_ONLY:
                 return plan
@@ -125,13 +125,11 @@ class Planner:
         self, job: Job, prefill: Endpoint, match: Match, tokens: int, now: float
     ) -> Claim | None:
         settings, partners = self._settings, self._fleet.partners(job, prefill)
-        if not partners:
+        if not partners.all:
             return None
         if settings.decode_policy != "kv_aware":
-            return Claim(
-                Role.DECODE, "tokens", _by_tokens(self._decode.rank(job, partners.all)[0], tokens, 0)
-            )
-        pin, waits = self._pin(Role.DECODE, job), settings.prefill_policy == "kv_aware"
+            return Claim(DECODE, "tokens", _by_tokens(self._decode.rank(job, partners.all)[0], tokens, 0))
+        pin, waits = self._pin(DECODE, job), settings.prefill_policy == "kv_aware"
         named = chain([pin or ""], match.holders(SHORTLIST))
         seated = self._fleet.shortlist(partners, named, partial(self._seats.has_seat, job))
         if len(seated) > 1 and settings.disaggregate == "auto" and waits and (gap_s := self._reuse.gap_s):
@@ -142,8 +140,8 @@ class Planner:
         ranked = ranked or [min(partners.all, key=lambda each: each.load.tokens)]
         candidates = _by_tokens(ranked, tokens, 0, capped=True)
         if ranked[0].spec.caches:
-            return Claim(Role.DECODE, "tokens", candidates, job.session, pin)
-        return Claim(Role.DECODE, "tokens", candidates)
+            return Claim(DECODE, "tokens", candidates, job.session, pin)
+        return Claim(DECODE, "tokens", candidates)
 
 
 def _by_tokens(

@@ -3,8 +3,7 @@
 from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from operator import itemgetter
+from itertools import pairwise
 
 from msgspec import Struct
 from xxhash import xxh3_64
@@ -32,7 +31,7 @@ Replicas compare chains, so these offsets and the hash are a stored format.
 _BLOCKS = [slice(start, end) for start, end in pairwise(OFFSETS)]
 
 
-class Prompt(Struct, frozen=True):
+class Prompt(Struct, frozen=True, gc=False):
     tokens: int
     chain: bytes = b""
     """A fingerprint for each whole block, of everything up to that block's end."""
@@ -54,12 +53,11 @@ class Prompt(Struct, frozen=True):
 def fingerprints(scope: bytes, text: bytes) -> bytes:
     """The chain of `text`. Chains of different scopes share nothing."""
     state = xxh3_64(scope)
-    blocks = islice(_BLOCKS, max(0, bisect_right(OFFSETS, len(text) - _CLOSING_BYTES) - 1))
-    # Each step hashes one more block and then takes the digest. No Python code runs for a block.
-    steps = zip(
-        map(state.update, map(memoryview(text).__getitem__, blocks)), iter(state.digest, None), strict=False
-    )
-    return b"".join(map(itemgetter(1), steps))
+    view, chain = memoryview(text), []
+    for block in _BLOCKS[: bisect_right(OFFSETS, len(text) - _CLOSING_BYTES, 1) - 1]:
+        state.update(view[block])
+        chain.append(state.digest())
+    return b"".join(chain)
 
 
 @dataclass(slots=True)
@@ -98,7 +96,8 @@ class Estimator:
     def learn(self, prompt: Prompt, real_tokens: int) -> None:
         if prompt.exact or real_tokens <= 0 or not prompt.size_bytes:
             return
-        known = self._models.setdefault(prompt.model, _Calibration())
+        if (known := self._models.get(prompt.model)) is None:
+            known = self._models[prompt.model] = _Calibration()
         self._models.move_to_end(prompt.model)
         if len(self._models) > _MAX_MODELS:
             self._models.popitem(last=False)

@@ -12,7 +12,7 @@ from heapq import heappop, heappush, nsmallest
 
 from pdproxy.routing.admission import Admission
 from pdproxy.routing.choice import Choice, Chooser
-from pdproxy.routing.claims import Role
+from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.decode import Seats
 from pdproxy.routing.endpoint import Endpoint
@@ -69,7 +69,7 @@ class Releaser:
     # Events
 
     def add(self, job: Job, now: float) -> None:
-        if job in self.admission:
+        if job in self.admission.jobs:
             return
         if job.arrived_at is None:
             job.arrived_at = now
@@ -99,10 +99,10 @@ class Releaser:
         name = endpoint.name
         if name in self.queue.by_endpoint:
             self._unchecked.add(name)
-        elif self.queue.entries and not endpoint.load.work and endpoint.spec.role is Role.PREFILL:
+        elif self.queue.entries and not endpoint.load.work and endpoint.spec.role is PREFILL:
             self.queue.emptied.append(name)
             self._reassignments = max(self._reassignments, 1)
-        if self._without_decode and endpoint.spec.role is Role.DECODE:
+        if self._without_decode and endpoint.spec.role is DECODE:
             self._decode_freed = True
 
     def started(self, placement: Placement, endpoint: Endpoint, now: float) -> None:
@@ -148,7 +148,7 @@ class Releaser:
                 plan = self._release(name, now)
             elif self._admitting and (job := self.admission.first()):
                 plan = self._assign(job, now)
-                self._admitting = job not in self.admission
+                self._admitting = job not in self.admission.jobs
             elif stale := self._stale_entry(now):
                 plan = self._assign(stale.job, now)
             else:
@@ -188,7 +188,7 @@ class Releaser:
         """Put a job in the queue of its best endpoint, or plan it at once if nothing stands in its way."""
         before = self.queue.leave(job) if self.queue.entries else None
         match = self._mirror.index.find(job.prompt.chain)
-        if job.admitted_at is None and job not in self.admission:
+        if job.admitted_at is None and job not in self.admission.jobs:
             self._learning.arrived(job, match, now)
         if self._places_at_once:
             job.admitted_at = job.arrived_at

@@ -59,7 +59,7 @@ class Router:
     @property
     def idle(self) -> bool:
         """Nothing waits, and the other replicas know it, so `next_placement` has nothing to do."""
-        return not (self._releaser.waiting or self.admission or self._queue.entries or self._announced)
+        return not (self._releaser.waiting or self.admission.jobs or self._queue.entries or self._announced)
 
     def waiting(self, now: float) -> dict[str, Waiting]:
         """What waits in this replica, by the endpoint that it waits for."""
@@ -165,7 +165,7 @@ class Router:
         """Release whatever is left, however the attempt ended. The counts are decode's, given on success."""
         if placement.done:
             return
-        if placement.prefill is None and prompt_tokens:
+        if prompt_tokens and placement.prefill is None:
             self.prefilled(placement, None, None, now)
             was_timed = placement.decoded_at is not None  # Only a stream shows when the prompt was done.
             self.learning.answered(placement, prompt_tokens, cached_tokens, timed=was_timed)

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pdproxy.routing.claims import ADMISSION_QUEUE, Role
+from pdproxy.routing.claims import ADMISSION_QUEUE, DECODE, PREFILL, Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.router import Router
 
 
 def saturation(router: Router, now: float) -> dict[Role, float]:
     """The figures cover all replicas. A role with no usable endpoint is full."""
-    prefills, decodes = router.fleet.by_role[Role.PREFILL], router.fleet.by_role[Role.DECODE]
+    prefills, decodes = router.fleet.by_role[PREFILL], router.fleet.by_role[DECODE]
     settings, waiting_work = router.settings, Counter[str]()
     for queues in (router.waiting(now), router.fleet.mirror.waiting_elsewhere):
         waiting_work.update({name: waiting.work for name, waiting in queues.items()})
@@ -20,9 +20,9 @@ def saturation(router: Router, now: float) -> dict[Role, float]:
     held_back = sum(waiting_work.pop(name, 0) for name in idle)
     ratios = dict.fromkeys(Role, 1.0)
     if prefills:
-        ratios[Role.PREFILL] = _backlog_s(prefills, waiting_work, now) / settings.ttft_target
+        ratios[PREFILL] = _backlog_s(prefills, waiting_work, now) / settings.ttft_target
     if decodes:
-        ratios[Role.DECODE] = max(
+        ratios[DECODE] = max(
             _backlog_s(decodes, waiting_work, now) / settings.ttft_target,
             _kv_share(decodes, held_back) or _tpot_s(decodes) / settings.tpot_target,
         )

@@ -32,7 +32,7 @@ class QueueLimits(Struct, frozen=True):
     """It applies unless the routing settings have their own."""
 
 
-class Start(Struct):
+class Start(Struct, gc=False):
     """Confirm the placement with the ledger. Then report `confirmed` and send it, or report `rejected`."""
 
     placement: Placement
@@ -54,7 +54,7 @@ class Refuse(Struct):
 Command = Start | Refuse
 
 
-class _Wait(Struct):
+class _Wait(Struct, gc=False):
     since: float
     limit_s: float
     size_bytes: int

@@ -19,7 +19,7 @@ _HEADROOM = 25.0
 _MAX_TENANTS = 1024
 
 
-class _Tenant(Struct):
+class _Tenant(Struct, gc=False):
     share: float
     served_at: float
     served_s: float = 0.0

@@ -132,8 +132,9 @@ class Connection(asyncio.Protocol):
             return
         if (status := self._parser.get_status_code()) >= 200:
             exchange.status = status
-            is_events = exchange.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-            exchange.streaming = is_events and status == 200 and exchange.on_events is not None
+            if status == 200 and exchange.on_events is not None:
+                content_type = exchange.headers.get(b"content-type", b"")
+                exchange.streaming = content_type.lower().startswith(b"text/event-stream")
 
     def on_message_complete(self) -> None:
         if self._exchange is not None and self._exchange.status and self._parser and not self._complete:

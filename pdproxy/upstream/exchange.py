@@ -58,8 +58,9 @@ class Exchange(Struct, eq=False):
 
     @property
     def body(self) -> bytes:
-        self._chunks[:] = (body := b"".join(self._chunks),)
-        return body
+        if len(self._chunks) != 1:
+            self._chunks = [b"".join(self._chunks)]
+        return self._chunks[0]
 
     async def wait(self) -> None:
         if not self.done:
