@@ -34,7 +34,7 @@ async def start_observing(app: "App", stack: AsyncExitStack) -> None:
 
 async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
     app.observers.append(app.metrics.observe)
-    app.on_reload.append(lambda settings: app.metrics.tenants.keep_only(settings.tenants))
+    app.on_reload.append(lambda settings: app.metrics.keep_tenants(settings.tenants))
     registry = app.registry
     merged = None
     if app.worker is not None:

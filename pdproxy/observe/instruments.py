@@ -62,18 +62,21 @@ class Counter(_Instrument):
 class Histogram(_Instrument):
     def __init__(self, name: str, description: str, labels: Labels, bounds: Sequence[float]) -> None:
         self.name, self.description, self.labels = name, description, labels
-        self._bounds = bounds
+        self._bounds = [float(bound) for bound in bounds]
         # For each set of labels: a count for each bound, one for the rest, and the sum.
         self._series = defaultdict(lambda: [0] * (len(bounds) + 2))
 
-    def observe(self, labels: Labels, value: float) -> None:
-        row = self._series[labels]
-        row[bisect_left(self._bounds, value)] += 1
-        row[-1] += value
+    def observe(self, labels: Labels, values: Sequence[float]) -> None:
+        if not values:
+            return
+        row, bounds = self._series[labels], self._bounds
+        for value in values:
+            row[bisect_left(bounds, value)] += 1
+        row[-1] += sum(values)
 
     def collect(self) -> Metric:
         family = HistogramMetricFamily(self.name, self.description, labels=self.labels)
-        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        names = [*(str(bound) for bound in self._bounds), "+Inf"]
         for labels, row in self._series.items():
             family.add_metric(labels, list(zip(names, accumulate(row[:-1]), strict=True)), row[-1])
         return family

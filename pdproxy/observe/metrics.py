@@ -1,6 +1,8 @@
 """The Prometheus metrics. Every label comes from the configuration or from a fixed set."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, sub
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -11,6 +13,7 @@ from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
 from pdproxy.observe.gauges import gauges
 from pdproxy.observe.instruments import BoundedLabel, Counter, Histogram, Labels
+from pdproxy.observe.tally import PHASES
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
@@ -22,6 +25,9 @@ _EJECTION_CAUSES = ("peers", "probe", "hung", "asleep")
 MAX_TENANTS = 200
 MAX_MODELS = 200
 """Engines can load any number of adapters, and each is a model."""
+_BATCH_RECORDS = 128
+_labels_of = attrgetter("pool", "model", "route", "status", "outcome", "mode", "placement", "from_region")
+_tenant_of = attrgetter("tenant")
 
 
 class Metrics(Collector):
@@ -29,6 +35,8 @@ class Metrics(Collector):
         self._state = state
         self._ledgers = ledgers
         self._instruments: list[Counter | Histogram] = []
+        self._uncounted: defaultdict[object, list[AccessRecord]] = defaultdict(list)
+        self._uncounted_records = 0
         counter, histogram = self.counter, self._histogram
         self.requests = counter(
             "requests", "Requests that have ended.", (*_MODEL, "route", "status", "outcome")
@@ -73,72 +81,97 @@ class Metrics(Collector):
         return counter
 
     def observe(self, record: AccessRecord) -> None:
-        pool, model = record.pool, (record.pool, self._models(record.model))
-        self.requests.add((*model, record.route, str(record.status), record.outcome))
-        if record.outcome not in ("ok", "client_closed"):
-            self.refusals.add((pool, record.outcome))
-        if record.tenant and not record.from_region:  # The region that sent it counts it.
-            self._observe_tenant(record)
-        if record.mode:
-            self.placements.add((pool, record.mode, record.placement))
-            self._observe_times(record, model)
-            self._observe_tokens(record, model)
-            self._observe_detours(record, pool)
+        """Records are counted in batches, since those that have the same labels can be summed together."""
+        self._uncounted[_labels_of(record)].append(record)
+        self._uncounted_records += 1
+        if self._uncounted_records >= _BATCH_RECORDS:
+            self._count_batch()
 
-    def _observe_tenant(self, record: AccessRecord) -> None:
+    def keep_tenants(self, tenants: Iterable[str]) -> None:
+        """End the series of all other tenants."""
+        self._count_batch()
+        self.tenants.keep_only(tenants)
+
+    def _count_batch(self) -> None:
+        batch, self._uncounted, self._uncounted_records = self._uncounted, defaultdict(list), 0
+        for alike in batch.values():
+            self._count(alike)
+
+    def _count(self, records: list[AccessRecord]) -> None:
+        """The records agree in all of `_labels_of`, so the first gives the labels for all."""
+        first, count = records[0], len(records)
+        pool, model = first.pool, (first.pool, self._models(first.model))
+        self.requests.add((*model, first.route, str(first.status), first.outcome), count)
+        if first.outcome not in ("ok", "client_closed"):
+            self.refusals.add((pool, first.outcome), count)
+        if not first.from_region:  # The region that sent it counts it.
+            for record in filter(_tenant_of, records):
+                self._count_tenant(record)
+        if first.mode:
+            self.placements.add((pool, first.mode, first.placement), count)
+            self._count_times(records, pool, model)
+            self._count_tokens(records, pool, model)
+            self._count_detours(records, pool)
+
+    def _count_tenant(self, record: AccessRecord) -> None:
         tenant, charge = self.tenants(record.tenant), record.charge
         self.tenant_requests.add((tenant, record.outcome))
         self.tenant_tokens.add((tenant, "prompt"), charge.input_tokens)
         self.tenant_tokens.add((tenant, "cached"), charge.cached_tokens)
         self.tenant_tokens.add((tenant, "output"), charge.output_tokens)
         if (ttft_s := record.ttft_s) is not None:
-            self.tenant_ttft.observe((tenant,), ttft_s)
+            self.tenant_ttft.observe((tenant,), [ttft_s])
 
-    def _observe_times(self, record: AccessRecord, model: Labels) -> None:
-        self.duration.observe(model, record.ended_at - record.arrived_at)
-        if record.first_token_at is None:
-            return
-        self.ttft.observe(model, record.first_token_at - record.arrived_at)
-        if phases_s := record.phases_s:
-            self.phases.observe((record.pool, "waiting"), phases_s[0])
-            self.phases.observe((record.pool, "prefill"), phases_s[1])
-            self.phases.observe((record.pool, "handover"), phases_s[2])
-        if (tpot_s := record.tpot_s) is not None:
-            self.tpot.observe(model, tpot_s)
+    def _count_times(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
+        self.duration.observe(model, [each.ended_at - each.arrived_at for each in records])
+        self.ttft.observe(model, [ttft_s for each in records if (ttft_s := each.ttft_s) is not None])
+        self.tpot.observe(model, [tpot_s for each in records if (tpot_s := each.tpot_s) is not None])
+        phases_s = [phases for each in records if (phases := each.phases_s)]
+        for phase, seconds in zip(PHASES, zip(*phases_s, strict=True), strict=False):
+            self.phases.observe((pool, phase), seconds)
 
-    def _observe_tokens(self, record: AccessRecord, model: Labels) -> None:
-        prompt, cached, _, output = record.usage
-        if not record.from_region:
-            self.prompt_tokens.add(model, prompt or 0)
-            self.cached_tokens.add(model, cached or 0)
-            self.output_tokens.add(model, output or 0)
-        for attempt in record.attempts:
-            if attempt.tier_hits:
-                self.loaded_tokens.add((record.pool, "host"), attempt.tier_hits[0])
-                self.loaded_tokens.add((record.pool, "store"), attempt.tier_hits[1])
-        if prompt and record.prompt is not None and (cached is not None or not record.usage_is_estimate):
-            self._compare((record.pool, "prompt"), record.prompt.tokens, prompt)
-            # Some engines leave the count out when it is 0.
-            self._compare((record.pool, "cached"), record.expected_cached_tokens, cached or 0)
+    def _count_tokens(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
+        if not records[0].from_region:
+            prompt, cached, _, output = zip(*[each.usage for each in records], strict=True)
+            self.prompt_tokens.add(model, sum(filter(None, prompt)))
+            self.cached_tokens.add(model, sum(filter(None, cached)))
+            self.output_tokens.add(model, sum(filter(None, output)))
+        for host, store in [hits for each in records for one in each.attempts if (hits := one.tier_hits)]:
+            self.loaded_tokens.add((pool, "host"), host)
+            self.loaded_tokens.add((pool, "store"), store)
+        # Some engines leave the count of cached tokens out when it is 0.
+        counts = [
+            (each.prompt.tokens, usage.prompt, each.expected_cached_tokens, usage.cached or 0)
+            for each in records
+            if (usage := each.usage).prompt and each.prompt is not None
+            if usage.cached is not None or not each.usage_is_estimate
+        ]
+        if counts:
+            expected_prompt, real_prompt, expected_cached, real_cached = zip(*counts, strict=True)
+            self._compare((pool, "prompt"), expected_prompt, real_prompt)
+            self._compare((pool, "cached"), expected_cached, real_cached)
 
-    def _compare(self, labels: Labels, predicted: int, reported: int) -> None:
-        self.predicted.add(labels, predicted)
-        self.reported.add(labels, reported)
-        self.mispredicted.add(labels, abs(predicted - reported))
+    def _compare(self, labels: Labels, predicted: Sequence[int], reported: Sequence[int]) -> None:
+        self.predicted.add(labels, sum(predicted))
+        self.reported.add(labels, sum(reported))
+        self.mispredicted.add(labels, sum(map(abs, map(sub, predicted, reported))))
 
-    def _observe_detours(self, record: AccessRecord, pool: str) -> None:
-        if record.mode == "fallback":
-            self.fallbacks.add((pool, "no_handoff" if "no_handoff" in record.anomalies else "no_prefill"))
-        if record.slices:
-            self.slices.add((pool,), record.slices)
-        for cause in record.retries:
-            self.retries.add((pool, cause))
-        for method in record.resumes:
-            self.resumes.add((pool, method))
-        for kind in record.anomalies:
-            self.anomalies.add((pool, kind))
+    def _count_detours(self, records: list[AccessRecord], pool: str) -> None:
+        for record in records:
+            if record.mode == "fallback":
+                cause = "no_handoff" if "no_handoff" in record.anomalies else "no_prefill"
+                self.fallbacks.add((pool, cause))
+            if record.slices:
+                self.slices.add((pool,), record.slices)
+            for cause in record.retries:
+                self.retries.add((pool, cause))
+            for method in record.resumes:
+                self.resumes.add((pool, method))
+            for kind in record.anomalies:
+                self.anomalies.add((pool, kind))
 
     def collect(self) -> Iterator[Metric]:
+        self._count_batch()
         state, ledger = self._state(), self._ledgers.counters
         self.kv_events.keep_only({endpoint["url"] for endpoint in state["endpoints"]})
         for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft):
