@@ -32,6 +32,19 @@ class Entrant(NamedTuple):
 OURS = Entrant(PDPROXY)
 
 
+def at_goodput(result: Result) -> Figures:
+    """Each figure, interpolated as the goodput itself is."""
+    loads, goodput = sorted(result.by_load), result.goodput
+    if not loads:
+        return defaultdict(lambda: math.nan)
+    low = max((load for load in loads if load <= goodput), default=loads[0])
+    high = min((load for load in loads if load >= goodput), default=loads[-1])
+    if low == high:
+        return result.by_load[low]
+    share, above = (goodput - low) / (high - low), result.by_load[high]
+    return {name: (1 - share) * value + share * above[name] for name, value in result.by_load[low].items()}
+
+
 @dataclass
 class Comparison:
     runs: Runs

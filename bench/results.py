@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-from bench.comparison import OURS, SEEDS, Comparison, Entrant, Figures
+from bench.comparison import OURS, SEEDS, Comparison, Entrant, Figures, at_goodput
 from bench.tables import print_table
 from pdsim.model.fleets import FLEETS, fleet_for, with_engine
 from pdsim.model.report import plot
@@ -86,7 +86,7 @@ def cells(figures: Figures) -> list[str]:
 
 def goodput_row(label: str, case: Comparison) -> list[str]:
     rival, theirs = case.best_rival
-    both = case.at(OURS, case.ours.goodput), case.at(rival, theirs.goodput)
+    both = at_goodput(case.ours), at_goodput(theirs)
     return [
         label,
         f"`{rival}`",
@@ -101,7 +101,7 @@ GOODPUT_COLUMNS = ["Best rival", "Goodput", "Ratio", "Requests/s", "TTFT p99 (s)
 
 
 def goodput(bench: Bench) -> None:
-    """Each router at its own goodput."""
+    """Each router at its own goodput, between the two loads that were run next to it."""
     print_table(
         ["Fleet", *GOODPUT_COLUMNS], (goodput_row(label, bench.agents_on(label)) for label in HEADLINE)
     )
