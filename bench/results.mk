@@ -3,7 +3,7 @@
 # make results TRACES=folder ARGS='--only goodput overload'
 results: $(READY)
 	$(BIN)/python -m bench.results $(or $(TRACES),$(error set TRACES to the folder with the traces)) \
-		$(or $(RUNS),.venv/runs.jsonl) --plots docs/results $(ARGS)
+		$(or $(RUNS),.venv/runs.jsonl) $(ARGS)
 
 .PHONY: check-autoscaling
 
