@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# These tests shorten the proxy's deadlines and then mostly wait, so they run apart from those that need the CPU.
+SHORT_DEADLINES := tests/chaos tests/fleet/test_hangs.py tests/fleet/test_sick_engines.py
 
 .PHONY: setup demo test lint
 
@@ -15,7 +17,9 @@ demo: $(READY)
 	@exec $(BIN)/pdsim demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3
+	@$(BIN)/python -m compileall -q pdproxy sim  # The tests start many processes.
+	$(BIN)/pytest -q -n 3 $(addprefix --ignore=,$(SHORT_DEADLINES))
+	$(BIN)/pytest -q -n 3 $(SHORT_DEADLINES)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -142,7 +142,11 @@ async def test_nothing_is_kept_of_an_endpoint_that_has_left(site):
     await replica.reload(prefill=[staying[0].url], decode=[staying[1].url], **in_turn)
     await until(lambda: len(pool.endpoints) == 2)
     await replica.chat()
-    gc.collect()
-    assert [server() for server in servers] == [None, None]
+
+    def are_freed():  # Their health checks may take a moment to end.
+        gc.collect()
+        return [server() for server in servers] == [None, None]
+
+    await until(are_freed)
     metrics = (await replica.admin("GET", "/metrics")).raw.decode()
     assert not [each.url for each in leaving if f'"{each.url}"' in metrics]

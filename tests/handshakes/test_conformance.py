@@ -122,8 +122,15 @@ async def test_a_failure_before_the_first_token_is_retried_unseen(name, tmp_path
         for number, (engines, kind, after_tokens) in enumerate(faults):
             injected = [engine.inject(kind, after_tokens=after_tokens) for engine in engines]
             body = request(CHAT, f"fault {number}", stream=True)
-            answer = await ask(rig, CHAT, body)
-            assert any(fault.reached.is_set() for fault in injected) and (await rig.report()).retries
+            asking = asyncio.create_task(ask(rig, CHAT, body))
+            # Only the first engine fails. The same failure on both would be the request's own fault.
+            reached = [asyncio.create_task(fault.reached.wait()) for fault in injected]
+            await asyncio.wait(reached, return_when=asyncio.FIRST_COMPLETED)
+            for engine, waiting in zip(engines, reached, strict=True):
+                if waiting.cancel():
+                    engine.heal()
+            answer = await asking
+            assert (await rig.report()).retries
             assert counts(CHAT, answer)[::2] == (expected_prompt_tokens(CHAT, body), 6)
             for engine in engines:
                 engine.heal()
