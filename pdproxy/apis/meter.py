@@ -127,7 +127,7 @@ class UsageMeter(Struct, eq=False, gc=False):
         usage = self._corrected(usage)
         self.usage = self.usage.updated(usage)
         if self.entry_region_bills and (self._doubts_prompt or self._doubts_output):
-            return reported  # It would take our stand-ins for an engine's figures.
+            return reported  # The entry region would mistake our estimates for an engine's figures.
         return usage
 
     def add_samples(self, samples: Sequence["UsageMeter"]) -> None:

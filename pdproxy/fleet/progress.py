@@ -1,4 +1,4 @@
-"""Whether an endpoint is getting on with its calls, and how long it may rightly be quiet. No I/O.
+"""Whether an endpoint is making progress on its calls, and how long it may rightly be quiet. No I/O.
 
 Progress is a token on any of its streams, a complete answer, or a change in the engine's own counters.
 Headers, keep-alive comments and errors are not: an engine's HTTP server sends those without its core.

@@ -55,7 +55,7 @@ class BodyReader:
         context.buffered_bytes = 0
 
     async def _more(self, request: web.BaseRequest, context: RequestContext, size: int) -> bytes:
-        """A pause has a limit, and so has a trickle."""
+        """A sender is timed out both for a long pause and for sending too slowly."""
         behind_s = max(0.0, monotonic() - context.arrived_at - size / _SLOWEST_BYTES_PER_S)
         try:
             async with asyncio.timeout(self._settings.client_timeout_s - behind_s):

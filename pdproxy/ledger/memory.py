@@ -1,4 +1,4 @@
-"""The ledger of a replica on its own, where the mirror is the ledger."""
+"""The ledger of a replica without Redis. The mirror, which routing reads, is then the only copy."""
 
 import itertools
 import time
@@ -37,7 +37,7 @@ class Ledger:
         return bookings
 
     async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
-        """Agree what `hold` booked with the other replicas, all of it or none.
+        """Check what `hold` booked against the other replicas' bookings. All of it stands, or none.
 
         True: the bookings stand, though each may have moved to another of its claim's candidates.
         False: the mirror was behind and is now fresh; release the bookings and choose again.

@@ -18,7 +18,7 @@ from pdproxy.routing.jobs import Job
 from pdproxy.routing.learning import Learning
 from pdproxy.routing.queue import Queue
 
-# In TTFT targets:
+# These are multiples of `ttft_target`, so 0.9 is 4.5 s by default:
 COLD = 0.9  # a request with less work than this never waits, since it can still meet its target
 LONGEST_WAIT = 90.0  # after this long, over all its tries, a conversation is admitted even without room
 _PLACE_KEPT = 360.0  # a place that is older than this belongs to a conversation that gave up
@@ -38,7 +38,7 @@ class Admission:
         self, learning: Learning, queue: Queue, keep_place: Callable[[str, float | None], None]
     ) -> None:
         self.tokens = 0
-        """The prompts that wait here."""
+        """The sum of the prompts that wait here."""
         self.held_total = 0
         """The requests that have had to wait here since the start."""
         self._learning = learning

@@ -17,8 +17,8 @@ from pdproxy.routing.queue import Queue
 AT_RISK = 0.6
 """The predicted TTFT, in TTFT targets, from which a session may leave its endpoint."""
 
-HANDOVER_COST = 0.02  # of a second leg, for each token of the prompt, as a share of computing that token
-STALL_TOKENS = 40  # a prefill on a decode endpoint may stop its streams for this many tokens' target time
+HANDOVER_COST = 0.02  # what a second leg costs, as a share of the time to compute the whole prompt
+STALL_TOKENS = 40  # a prefill on a decode endpoint may stall its streams for this many times `tpot_target`
 
 
 class Choice(Struct, gc=False):

@@ -15,7 +15,7 @@ from pdproxy.routing.jobs import Job
 from pdproxy.routing.learning import SURE, Learning
 from pdproxy.routing.queue import Queue
 
-# What one second costs, if it is a second of:
+# The weights of the cost. Each is the cost of one second of:
 WAIT_PRICE = 3.0  # waiting
 WORK_PRICE = 4.0  # computing
 MOVE_PRICE = 20.0  # computing a conversation again that another endpoint still holds, on top of that
@@ -23,13 +23,13 @@ EVICTION_PRICE = 8.0  # computing again what this prompt pushes out of the cache
 BALANCE_PRICE = 2.0  # computing new tokens on an endpoint that has an average share of the live ones
 STALL_PRICE = 0.1  # computing on a decode endpoint, for each stream that has to stop meanwhile
 
-# In TTFT targets:
+# These are multiples of `ttft_target`, so 0.9 is 4.5 s by default:
 IN_TIME = 0.9  # the predicted TTFT from which a request is taken to miss, since the transfer needs the rest
-STUCK = 0.25  # how overdue an endpoint may be before it is expected to take as long again
+STUCK = 0.25  # once an endpoint is more overdue than this, that time is added to its expected wait
 RETEST = 2.0  # how long an overdue endpoint is avoided before one request tries it
 MISS_PRICE = 1.0  # the cost of missing the target
 REQUEST_PRICE = 0.01  # for each request that is booked there, since tiny prompts cost more than their tokens
-HARM = 2.0  # the extra work that it counts as, to evict so much of a prompt that its next turn misses
+HARM = 2.0  # the extra work that is charged for evicting so much of a prompt that its next turn is late
 
 # What loading a cached token takes, as a share of the time to compute it:
 HOST_LOAD = 0.01
@@ -40,7 +40,7 @@ DOUBT = 0.05
 DOUBT_AT_THE_EDGE = 0.6  # if it was evicted only just, from a cache whose size is an estimate
 
 STEPS_WAITED = 1.5  # a short prompt waits for half a step on average, and is then computed in the next
-GATHERING = 0.5  # the share of a long prompt's time that it costs others, if it slows a server that was fast
+GATHERING = 0.5  # the share of a long prompt's time that is charged for slowing a lockstep server's steps
 _USUAL_STEP_TOKENS = 4096
 
 EVICTION_GAPS = 3.5  # cached tokens lose their worth over this many mean gaps between turns

@@ -12,7 +12,7 @@ from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
 
 LONGEST_GAPS = 10.0  # a cache that keeps a prompt for this many mean gaps between turns has room to spare
-ADOPTION = 2.0  # how many times longer than prefill a decode endpoint must keep prompts, to take on another
+ADOPTION = 2.0  # a decode takes a new conversation if it keeps prompts this many times as long as prefill
 
 
 def _lifetime_s(endpoint: Endpoint, gap_s: float, now: float) -> float:
@@ -33,7 +33,8 @@ def open_decodes(
     gap_s: float,
     now: float,
 ) -> list[Endpoint]:
-    """The endpoints that cache the prompt, else those with spare cache, else shared ones."""
+    """Decode endpoints for this job: those that cache its prompt, else those with spare cache, else the
+    shared ones."""
     if prefill.cache.lifetime_s(now) >= LONGEST_GAPS * gap_s:
         return decodes  # The prefill caches need no help.
     easy, prompt = [each for each in decodes if each.tpot_s < AT_EASE * tpot_target_s], job.prompt

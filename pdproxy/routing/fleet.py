@@ -46,7 +46,7 @@ class Fleet:
         """The usable ones."""
         self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         self.known: dict[str, Endpoint] = {}
-        """Those too that are unusable for now, and may come back."""
+        """Also those that are unusable for now, and may come back."""
         self._prefills: dict[str | None, Members] = {}
         self._decodes: dict[str | None, Members] = {}
         self._wholes: dict[str | None, Members] = {}

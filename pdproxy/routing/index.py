@@ -12,7 +12,7 @@ from pdproxy.routing.prompts import OFFSETS
 
 _SPAN_BYTES = 1000  # the measured cost of a span with its nodes, without their fingerprints
 _REMEMBERED_CAPACITIES = 3  # evicted prompts are remembered up to this many times the cache's capacity
-_SWEPT_SPANS = 16  # of forgotten caches, with each change, so that forgetting never stalls the event loop
+_SWEPT_SPANS = 16  # spans of forgotten caches that each change frees, so that forgetting never stalls
 _UNUSED_S = 600.0  # after this long without a prompt, the cache of an endpoint that is not ours is dropped
 _OWN_FORKS = 2  # a conversation forks when a turn is retried or edited, but seldom more often at one place
 

@@ -1,4 +1,4 @@
-"""What arrivals and the engines' answers teach. This feeds the estimators in `beliefs/`."""
+"""Feeds the estimators in `beliefs/` with what arriving requests and the engines' answers show."""
 
 import math
 from statistics import median_high
@@ -16,7 +16,7 @@ from pdproxy.routing.jobs import Job, Placement, Scheduling, Sighting
 from pdproxy.routing.prompts import Prompt
 from pdproxy.routing.settings import RoutingSettings
 
-# In TTFT targets:
+# These are multiples of `ttft_target`, so 24 is 120 s by default:
 _LIVE = 24.0  # the time constant over which a cached conversation stops counting as live
 _LONGEST_GAP = 60.0  # a longer pause between turns counts as this long
 _RETEST = 3.0  # how long a slow endpoint goes unmeasured before it is tried again; it doubles each time
@@ -30,7 +30,7 @@ _TELLING_TOKENS = 1024  # a smaller gap between predicted and reported hits may 
 _LONG_TOKENS = 4096
 _TOKENIZING = 25  # an engine is taken to tokenize at least this many times faster than it computes
 _ALIKE = 0.75  # speeds that differ by less than this ratio are taken to be equal
-_TELLING_WEIGHT = 0.25  # of a sample of the speed
+_TELLING_WEIGHT = 0.25  # a sample of an endpoint's speed counts as a measurement from this weight on
 _MOST_RETESTS = 5
 
 
@@ -59,7 +59,7 @@ class Learning:
         self.age(now)
 
     def restarted(self, endpoint: Endpoint) -> None:
-        """It may have come back with other flags."""
+        """Forget what was learned about it, since it may have come back with other flags."""
         endpoint.capacity, endpoint.order, endpoint.keeps_slices = Capacity(), Order(), True
         self._apply(endpoint)
 
@@ -209,7 +209,7 @@ class Learning:
             self._apply_speed(endpoint.ranks)
 
     def _apply_speed(self, ranks: list[Endpoint]) -> None:
-        """A speed near the usual one is taken for it. Noise would otherwise draw traffic to one endpoint."""
+        """A speed near the pool's usual one is rounded to it, or noise would draw traffic to one endpoint."""
         usual = self.usual_tokens_per_s
         own = ranks[0].prefill_speed.tokens_per_s(usual)
         for each in ranks:
@@ -218,7 +218,7 @@ class Learning:
             )
 
     def _apply(self, endpoint: Endpoint) -> None:
-        """Settle what is believed about an endpoint: by a setting, by its report, or by the evidence."""
+        """Decide what to believe of an endpoint. A setting comes first, then its report, then evidence."""
         settings, spec, cache = self.settings, endpoint.spec, endpoint.cache
         if settings.engine_scheduling != "auto":
             endpoint.scheduling = Scheduling(settings.engine_scheduling)

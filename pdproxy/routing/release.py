@@ -23,14 +23,14 @@ from pdproxy.routing.planner import Plan, Planner
 from pdproxy.routing.queue import Entry, Queue, Turn
 from pdproxy.routing.tenants import Tenants
 
-# In TTFT targets:
+# These are multiples of `ttft_target`, so 0.1 is 0.5 s by default:
 REVIEW = 0.1  # how often waiting jobs are reconsidered, if no event asks for it sooner
 PATIENCE = 0.02  # how long an endpoint with room is left to another replica's job
 PLACE_KEPT = 0.2  # how long after a slice its job keeps its place without being submitted again
 OVERLOAD = 4.0  # a wait this long marks sustained overload
 HOPELESS = 0.8  # under overload, a job whose predicted TTFT is this long counts as late
 
-_RETRIED_QUEUES = 4  # of those that wait for a decode endpoint, each time that one may have room
+_RETRIED_QUEUES = 4  # how many queues that wait for a decode endpoint are retried when one may have room
 
 
 class Releaser:

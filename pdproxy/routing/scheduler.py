@@ -22,7 +22,7 @@ _REJECTIONS_BEFORE_FORCING = 7
 _STARTS_PER_CALL = 8
 _CHOICES_PER_START = 8
 _COMMANDS_PER_CALL = 64
-_LAST_WAIT = 0.2  # of its limit: a job that has used up its wait still gets this for each slice or retry
+_LAST_WAIT = 0.2  # a job that has used up its wait still gets this share of it for each slice or retry
 
 
 class QueueLimits(Struct, frozen=True):

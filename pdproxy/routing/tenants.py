@@ -13,8 +13,9 @@ from pdproxy.routing.jobs import Job
 
 _MEMORY_TARGETS = 24  # demand and service are averaged over this many TTFT targets
 _FLOOD_REQUESTS = 4  # a tenant floods when it has more than this many requests waiting for each endpoint
-# The other tenants get this many endpoints for each endpoint's worth of time that they use, up to their
-# share. Conversations need far more endpoints for their caches than for their computing.
+# During a flood, the other tenants get this many times the endpoints that they keep busy, up to their share.
+# If their prefills keep a fifth of an endpoint busy, they get 5. The factor is large because conversations
+# need far more endpoints for their caches than for their computing.
 _HEADROOM = 25.0
 _MAX_TENANTS = 1024
 

@@ -88,7 +88,7 @@ class Chain:
         """Whether the next turn would share the chain's session with another conversation.
 
         Many conversations may grow from one response, and they must not all be tied to one engine. Those
-        that began at the same moment could not know of each other, so they part at their second turn.
+        that began at the same moment could not know of each other, so they separate at their second turn.
         """
         return self._continued or (self._branch and self.records[-1].session == self.records[-2].session)
 

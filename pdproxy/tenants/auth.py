@@ -28,7 +28,7 @@ class TenantAuth:
         self._salting = any(tenant.cache_salt for tenant in tenants.values())
 
     def identify(self, context: RequestContext) -> None:
-        """Find the tenant whose key a request bears. Raises a Refusal, before the body is read."""
+        """Find the tenant that owns the request's key. Raises a Refusal, before the body is read."""
         context.tenant, context.key_id = self._keyring.owner(context.client_headers)
 
     def visible(self, tenant: str, models: dict[str, Any]) -> dict[str, Any]:

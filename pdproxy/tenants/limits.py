@@ -52,7 +52,7 @@ class RateLimiter:
     def _check(self, buckets: list[Bucket]) -> None:
         now = monotonic()
         if full := [bucket for bucket in buckets if self.rates.wait_s(bucket, now)]:
-            # Most answers end far below their limit, so the advice counts on getting those tokens back.
+            # Most answers end far below their limit, so Retry-After counts on getting those tokens back.
             waits = ((self.rates.wait_s(each, now, self._reserved_output[each.name]), each) for each in full)
             raise _over_rate(*max(waits))
 

@@ -26,7 +26,7 @@ class Capacity:
 
     def hit(self, depth: float) -> None:
         if _SLACK * depth > self.at_most:
-            # One such hit proves little either: another prompt may have kept the same blocks cached.
+            # One hit beyond the limit proves little: another prompt may have kept the same blocks cached.
             earlier, self._surprise = self._surprise, depth
             if earlier is None:
                 return

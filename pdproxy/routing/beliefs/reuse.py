@@ -6,7 +6,7 @@ _PRIOR_SHARE = 0.5  # until that many requests have arrived
 
 
 class Reuse:
-    """Both figures are weighted by tokens, and leave out the openings that many conversations share."""
+    """Both figures are weighted by tokens, and leave out prefixes that many conversations share."""
 
     def __init__(self) -> None:
         self.gap_s: float | None = None

@@ -13,10 +13,10 @@ _MAX_RUNS = 16
 def find_goodput(
     attainment_at: Callable[[float], float], start: float, *, whole: bool, enough: float = math.inf
 ) -> float:
-    """Step away from `start` until the line is crossed, narrow the gap, and interpolate.
+    """Step away from `start` until 90% is crossed, narrow the gap, and interpolate.
 
-    `whole` keeps loads to whole numbers. A load of `enough` or more that attains ends the search.
-    The result is 0 if no load that was tried attains.
+    `whole` keeps loads to whole numbers. A load of `enough` or more that reaches 90% ends the search.
+    The result is 0 if no load that was tried reaches it.
     """
     tried: dict[float, float] = {}
     load, step = start, _STEP
