@@ -73,9 +73,10 @@ def test_every_policy_serves_everything_and_repeats_itself(policy):
     "change", [{}, {"replicas": 3, "sessions": False}, {"reports_capacity": False, "speed": 20}], ids=str
 )
 def test_pdproxy_beats_the_strongest_rival_on_agents(change):
-    ours = simulate(BUILT_IN["agents"], 40, "pdproxy", replace(SMALL, **change), 1).summary()
-    rival = simulate(BUILT_IN["agents"], 40, "smg", SMALL, 1).summary()
-    assert ours["attainment"] > rival["attainment"]
+    """The load is the rival's goodput. Far below it, nearly every request is in target under both."""
+    ours = simulate(BUILT_IN["agents"], 64, "pdproxy", replace(SMALL, **change), 1).summary()
+    rival = simulate(BUILT_IN["agents"], 64, "smg", SMALL, 1).summary()
+    assert ours["attainment"] > rival["attainment"] + 0.05
 
 
 def test_auto_adds_the_decode_caches_to_the_prefill_caches(monkeypatch):
