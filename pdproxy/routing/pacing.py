@@ -2,7 +2,8 @@
 
 Most engines compute prompts in arrival order, so work that has been sent can no longer be passed or moved.
 Long work therefore leaves the proxy just in time, and in slices. An engine that lets short prompts pass
-needs neither for short work, which is then sent at once.
+gets short work at once. If it does so by serving the shortest first, long prompts are still sliced: it lets
+past only what fits into one step, so a turn of a few steps would wait for the whole of a long prompt.
 """
 
 from collections import deque
@@ -103,7 +104,7 @@ class Pacing:
             and spec.caches
             and endpoint.keeps_slices
         )
-        return self._settings.slicing and able and not endpoint.lets_short_work_pass
+        return self._settings.slicing and able and endpoint.scheduling is not Scheduling.INTERLEAVED
 
     def _takes_at_once(self, endpoint: Endpoint, work: int) -> bool:
         """Where the shortest goes first, long work would only wait in the engine, so it waits here."""

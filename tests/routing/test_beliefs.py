@@ -59,6 +59,13 @@ def test_short_work_is_held_only_where_it_could_not_pass(reported, setting, pass
     assert (short in [each.job for each in rig.placed()]) == passes
 
 
+@pytest.mark.parametrize("scheduling", Scheduling)
+def test_long_prompts_are_sliced_unless_the_engine_interleaves(scheduling):
+    rig = Rig(specs(1, scheduling=scheduling))
+    rig.serve(text(0, 10))
+    assert (first_slice(rig, 1).slice_tokens is None) == (scheduling is Scheduling.INTERLEAVED)
+
+
 @pytest.mark.parametrize(
     ("facts", "expected"),
     [
