@@ -28,6 +28,8 @@ class Entry(Struct, eq=False):
     """It goes before long work: because it is short, or because it has been passed for too long."""
     late: bool = False
     """Under overload it has missed its target, so it goes after those that can still meet theirs."""
+    most_work_s: float = float("inf")
+    """It is ranked as if it had no more work than this."""
     running: Placement | None = None
     """The slice that is being computed. The entry then only keeps the place of the rest of the prompt."""
     kept_until: float = float("inf")
@@ -61,7 +63,8 @@ class Queue:
     def rank(self, entry: Entry, before: Entry | None = None) -> Entry:
         """Give an entry its order: by priority, then express before long work, then the least work first."""
         job = entry.job
-        rank_s = entry.work / entry.endpoint.tokens_per_s + AGEING * (job.admitted_at or 0.0)
+        work_s = min(entry.work / entry.endpoint.tokens_per_s, entry.most_work_s)
+        rank_s = work_s + AGEING * (job.admitted_at or 0.0)
         number = before.order[-1] if before else next(self._numbers)
         entry.order = (-job.priority, entry.late, not entry.express, rank_s, number)
         return entry

@@ -16,7 +16,7 @@ from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.decode import Seats
 from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.jobs import Job, Placement
+from pdproxy.routing.jobs import Job, Placement, Scheduling
 from pdproxy.routing.learning import Learning
 from pdproxy.routing.pacing import BATCH_TOKENS, Pacing
 from pdproxy.routing.planner import Plan, Planner
@@ -29,6 +29,7 @@ PATIENCE = 0.02  # how long an endpoint with room is left to another replica's j
 PLACE_KEPT = 0.2  # how long after a slice its job keeps its place without being submitted again
 OVERLOAD = 4.0  # a wait this long marks sustained overload
 HOPELESS = 0.8  # under overload, a job whose predicted TTFT is this long counts as late
+STARVED_WORK = 2.0  # where the shortest goes first, the most work that a starved prompt is ranked by
 
 _RETRIED_QUEUES = 4  # how many queues that wait for a decode endpoint are retried when one may have room
 
@@ -234,8 +235,13 @@ class Releaser:
     def _entry(self, job: Job, choice: Choice, now: float, before: Entry | None) -> Entry:
         best = choice.estimates[0]
         endpoint = best.endpoint
-        starved = now - job.progressed_at > OVERLOAD * self._target_s and not endpoint.lets_short_work_pass
-        entry = Entry(job, endpoint, best.work, now, starved or self.pacing.is_short(endpoint, best.work))
+        entry = Entry(job, endpoint, best.work, now, self.pacing.is_short(endpoint, best.work))
+        if now - job.progressed_at > OVERLOAD * self._target_s:
+            if not endpoint.lets_short_work_pass:
+                entry.express = True
+            elif endpoint.scheduling is Scheduling.SHORTEST_FIRST and not job.warmed:
+                # Ageing alone is too slow: the longest prompts would be refused on every try.
+                entry.most_work_s = STARVED_WORK * self._target_s
         entry.late = (before is not None and before.late) or self._is_hopeless(entry, now)
         return self.queue.rank(entry, before)
 
