@@ -113,7 +113,8 @@ def test_generate_gives_the_prompts_logprobs(stack, stream):
 @both_ways
 @pytest.mark.parametrize("api", FOUR_APIS)
 def test_a_prompt_that_is_too_long_gets_the_engines_400(stack, api, stream):
-    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=r"context (length|size)"):
+    wording = "prompt is too long" if api == "messages" else "context (length|size)"
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=wording):
         Client(stack.proxy.url).ask(api, [user("word " * CONTEXT_TOKENS)], stream=stream)
 
 
