@@ -11,7 +11,8 @@ from tests.combinations.answers import Counts, Said
 from tests.combinations.deployment import KEY, PATIENCE_S, Deployment, Saboteur, eventually
 from tests.sim.legs import COMPLETIONS, body_for, post
 
-_SETTLING_S = 15
+_SETTLING_S = 25
+"""A fault can also strike a one-token probe, which the proxy gives up after 20 s."""
 
 
 @dataclass
