@@ -88,6 +88,8 @@ class PeerAttempt(Attempt):
             self._listen(-1, 0)
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
+        else:  # No first token shows, so the limit is that of the whole answer.
+            allowed_s = deadlines.request_left_s()
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
         await exchange.wait()
         try:

@@ -44,6 +44,14 @@ async def test_a_silent_connection_has_a_deadline_and_a_slow_region_has_none(sit
     assert (report.to_region, report.retries) == (second, ["region_failed"])
 
 
+async def test_an_unstreamed_answer_may_outlast_the_first_token_deadline_in_another_region(site):
+    world = await World.start(site)
+    session, (home, _, third) = await homed(world, "eu")
+    entry = await site.replica(**world.settings(third) | {"port": 0, "first_token_timeout_s": 0.2})
+    world.engines[home][1].inject("delay", seconds=0.6)
+    assert (await entry.chat(session)).to_region == home
+
+
 @pytest.mark.parametrize("slowly", [False, True])
 async def test_a_regions_refusal_keeps_its_status_and_its_advice(site, slowly):
     world = await World.start(site, lambda name: {"keep_alive_s": 0.05 if slowly else 15})
