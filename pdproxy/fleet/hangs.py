@@ -145,7 +145,11 @@ class HangDetector:
         if partners := self._prober.partners(endpoint):  # Its probe also waits for a partner.
             allowed_s = max(allowed_s, min(map(self._with_its_ranks_s, partners)))
         problem = f"it passes health checks, but made no progress for {quiet_s:.0f} s, even on a probe"
-        if quiet_s >= allowed_s:
+        progress = endpoint.health.progress
+        if quiet_s < allowed_s and (endpoint.rank is not None or endpoint.settings.lockstep_group):
+            # When another rank's long step ends, its allowance goes, but this rank still needs a step.
+            progress.excused_until = now + min(allowed_s - quiet_s, self._probe_limit_s())
+        if quiet_s >= allowed_s and now >= progress.excused_until:
             self._verdicts.apply(endpoint, Event.HANG_PROVED, now, problem, "hung")
         else:
             self._verdicts.apply(endpoint, Event.STALLED, now, f"{problem}; a long prefill may explain that")

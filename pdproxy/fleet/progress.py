@@ -115,6 +115,8 @@ class Progress:
         self.made_at = float("-inf")
         self.probed_since: float | None = None
         """Since when one-token probes have brought no token."""
+        self.excused_until = float("-inf")
+        """Until then it is not called hung, even if the prompt that explained its silence has ended."""
         self.idle_since: float | None = None
         """Since when the engine has said that it holds no request, although calls are open."""
         self.prefill_times = PrefillTimes(role)
