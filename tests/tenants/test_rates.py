@@ -3,10 +3,12 @@
 import asyncio
 import random
 from contextlib import AsyncExitStack
+from functools import partial
 from time import monotonic
 
 import pytest
 
+from pdproxy.ledger import client, store
 from pdproxy.tenants.rates import Bucket, Rates
 from tests.sim.legs import CHAT, body_for
 from tests.support.redis import RedisServer, Relay
@@ -126,7 +128,10 @@ BURSTS = {
 
 
 @pytest.mark.parametrize("burst", BURSTS)
-async def test_a_burst_overshoots_by_about_one_request_for_each_replica(burst):
+async def test_a_burst_overshoots_by_about_one_request_for_each_replica(burst, monkeypatch):
+    # The engines share this event loop. If they hold it up, that must not pass for an outage of Redis.
+    monkeypatch.setattr(store, "make_client", partial(client.make_client, timeout_s=60))
+    monkeypatch.setattr(client, "CONNECT_TIMEOUT_S", 60)
     path, body = BURSTS[burst]
     tenants = {"a": {"keys": "key", "tokens_per_minute": 20_000}}
     async with AsyncExitStack() as stack:
