@@ -68,7 +68,7 @@ class Ledger:
         """Tell the other replicas what waits here, by endpoint, in place of the last announcement."""
 
     def keep_place(self, conversation: str, since: float | None) -> None:
-        """Record since when a conversation has waited for admission, or with None that it no longer does."""
+        """Record since when a refused request has waited, or with None that it no longer does."""
         self.mirror.places.set(conversation, since)
 
     def work_elsewhere(self, endpoint: str) -> int:

@@ -11,5 +11,6 @@ Each part can be read alone. From the outside in:
   `decode_affinity` refines both under `disaggregate: auto`. `simple` has the simple policies.
 - When work leaves: `admission` holds cold conversations, `queue` orders the rest, `pacing` says when an
   endpoint has room and how large a slice is, `planner` writes the claims, and `release` drives them all.
+  `places` remembers how long a refused request has waited, and `starvation` puts the oldest jobs first.
 - For operators: `overview` and `saturation`.
 """

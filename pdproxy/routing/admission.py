@@ -8,7 +8,6 @@ ones wait their turn, and the others stay warm. Below that limit nothing waits h
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable
 
 from pdproxy.routing.choice import Choice
 from pdproxy.routing.claims import ADMISSION_QUEUE, Waiting
@@ -21,7 +20,6 @@ from pdproxy.routing.queue import Queue
 # These are multiples of `ttft_target`, so 0.9 is 4.5 s by default:
 COLD = 0.9  # a request with less work than this never waits, since it can still meet its target
 LONGEST_WAIT = 90.0  # after this long, over all its tries, a conversation is admitted even without room
-_PLACE_KEPT = 360.0  # a place that is older than this belongs to a conversation that gave up
 _FAIR = 1.0  # another replica's conversation goes first if it has waited this much longer
 
 LIVE_GAPS = 2.0
@@ -34,9 +32,7 @@ _Place = tuple[int, float, int]
 
 
 class Admission:
-    def __init__(
-        self, learning: Learning, queue: Queue, keep_place: Callable[[str, float | None], None]
-    ) -> None:
+    def __init__(self, learning: Learning, queue: Queue) -> None:
         self.tokens = 0
         """The sum of the prompts that wait here."""
         self.held_total = 0
@@ -45,7 +41,6 @@ class Admission:
         self._mirror = learning.fleet.mirror
         self._target_s = learning.settings.ttft_target
         self._queue = queue
-        self._keep_place = keep_place
         self._places: dict[Job, tuple[_Place, int]] = {}
         self._order: list[tuple[_Place, Job]] = []
         self._numbers = itertools.count()
@@ -74,27 +69,21 @@ class Admission:
     def admits(self, job: Job, choice: Choice, now: float) -> bool:
         """Decide whether a job may join the queue now. If so, `choice` is narrowed to endpoints with room."""
         if job.prompt.tokens <= COLD * self._target_s * choice.estimates[0].endpoint.tokens_per_s:
-            self._remove(job)
+            self.remove(job)
             return True
-        if (
-            self._is_cold(job, choice)
-            and now - (since := self._since(job, now)) < LONGEST_WAIT * self._target_s
-        ):
+        if self._is_cold(job, choice) and now - job.first_try_at < LONGEST_WAIT * self._target_s:
             roomy = [each for each in choice.estimates if self._has_room(job, each, now)]
-            if not roomy or self._must_give_way(job, since, now):
-                self._hold(job, since)
+            if not roomy or self._must_give_way(job, now):
+                self._hold(job)
                 return False
             choice.prefer(roomy)
-        self._remove(job)
-        if self._mirror.places.get(_name(job)) is not None:
-            self._keep_place(_name(job), None)
+        self.remove(job)
         return True
 
-    def give_up(self, job: Job) -> None:
-        """The request was refused, or its client left. The conversation keeps its place for its next try."""
-        if job in self._places:
-            self._keep_place(_name(job), self._places[job][0][1])
-            self._remove(job)
+    def remove(self, job: Job) -> None:
+        if held := self._places.pop(job, None):
+            self.tokens -= held[1]
+            del self._order[bisect_left(self._order, held[0], key=lambda each: each[0])]
 
     def live_tokens(self, endpoint: Endpoint, now: float) -> float:
         """The tokens of the conversations that are expected back on this endpoint."""
@@ -123,33 +112,18 @@ class Admission:
             return True
         return self.live_tokens(endpoint, now) + needed <= capacity
 
-    def _since(self, job: Job, now: float) -> float:
-        if job in self._places:
-            return self._places[job][0][1]
-        kept = self._mirror.places.get(_name(job))
-        return kept if kept is not None and 0 <= now - kept < _PLACE_KEPT * self._target_s else now
-
-    def _must_give_way(self, job: Job, since: float, now: float) -> bool:
+    def _must_give_way(self, job: Job, now: float) -> bool:
+        since = job.first_try_at
         if self._order and self._order[0][1] is not job and self._order[0][0][:2] <= (-job.priority, since):
             return True
         elsewhere = self._mirror.waiting_elsewhere.get(ADMISSION_QUEUE)
         rank = -1e7 * job.priority + since - now
         return elsewhere is not None and elsewhere.best_rank < rank - _FAIR * self._target_s
 
-    def _hold(self, job: Job, since: float) -> None:
+    def _hold(self, job: Job) -> None:
         if job not in self._places:
-            place = (-job.priority, since, next(self._numbers))
+            place = (-job.priority, job.first_try_at, next(self._numbers))
             self._places[job] = place, job.prompt.tokens
             self.tokens += job.prompt.tokens
             self.held_total += 1
             insort(self._order, (place, job))
-
-    def _remove(self, job: Job) -> None:
-        if held := self._places.pop(job, None):
-            self.tokens -= held[1]
-            del self._order[bisect_left(self._order, held[0], key=lambda each: each[0])]
-
-
-def _name(job: Job) -> str:
-    """What a conversation is known by when it returns: its prompt's last fingerprint."""
-    return job.prompt.chain[-8:].hex()

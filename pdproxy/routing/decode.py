@@ -19,6 +19,8 @@ class Seats:
         self._tpot_target_s = tpot_target_s
 
     def has_seat(self, job: Job, decode: Endpoint) -> bool:
+        if job.starved:  # Smaller requests could take every free seat first, so it waits in the engine.
+            return True
         if not decode.fits(job.prompt.tokens):
             return False
         return not (

@@ -113,13 +113,17 @@ class Job(Struct, eq=False, gc=False):
 
     # Routing keeps the rest.
     admitted_at: float | None = None
-    """When it passed admission. Its age in the queue counts from here."""
+    """When it passed admission."""
     progressed_at: float = 0.0
     """When it was admitted, or when its last slice or attempt ended."""
     queued_s: float = 0.0
     """Its finished waits in the queue, summed over slices and attempts."""
     reason: Reason | None = None
     """The reason for its last placement that was carried out."""
+    first_try_at: float = 0.0
+    """When it arrived or, if it was refused before, when its client first sent it."""
+    starved: bool = False
+    """It has waited so long, over all its tries, that nothing of its priority may pass it any more."""
 
     def measured(self, prompt_tokens: int) -> None:
         """Replace the estimated length of the prompt with the length that an engine has counted."""

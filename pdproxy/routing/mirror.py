@@ -31,11 +31,14 @@ class Pins:
 
 
 class Places:
-    """When each conversation that was turned away began to wait, so that it keeps its place on return."""
+    """When each request that was turned away began to wait, so that it keeps its place on return."""
 
     def __init__(self, limit: int = 20_000) -> None:
         self.limit = limit
         self._since: OrderedDict[str, float] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._since)
 
     def get(self, conversation: str) -> float | None:
         return self._since.get(conversation)

@@ -13,7 +13,7 @@ from pdproxy.routing.jobs import Job, Placement
 from pdproxy.routing.tenants import Tenants
 
 AGEING = 0.1
-"""Each second of waiting counts as this many seconds less work."""
+"""Each second of waiting, over all of a request's tries, counts as this many seconds less work."""
 
 Turn = tuple[int, float, bool, bool, float]
 """An entry's place among the entries of all tenants. Lower goes first."""
@@ -28,8 +28,6 @@ class Entry(Struct, eq=False):
     """It goes before long work: because it is short, or because it has been passed for too long."""
     late: bool = False
     """Under overload it has missed its target, so it goes after those that can still meet theirs."""
-    most_work_s: float = float("inf")
-    """It is ranked as if it had no more work than this."""
     running: Placement | None = None
     """The slice that is being computed. The entry then only keeps the place of the rest of the prompt."""
     kept_until: float = float("inf")
@@ -63,8 +61,7 @@ class Queue:
     def rank(self, entry: Entry, before: Entry | None = None) -> Entry:
         """Give an entry its order: by priority, then express before long work, then the least work first."""
         job = entry.job
-        work_s = min(entry.work / entry.endpoint.tokens_per_s, entry.most_work_s)
-        rank_s = work_s + AGEING * (job.admitted_at or 0.0)
+        rank_s = entry.work / entry.endpoint.tokens_per_s + AGEING * job.first_try_at
         number = before.order[-1] if before else next(self._numbers)
         entry.order = (-job.priority, entry.late, not entry.express, rank_s, number)
         return entry

@@ -16,11 +16,13 @@ from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.costs import Estimate
 from pdproxy.routing.decode import Seats
 from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.jobs import Job, Placement, Scheduling
+from pdproxy.routing.jobs import Job, Placement
 from pdproxy.routing.learning import Learning
 from pdproxy.routing.pacing import BATCH_TOKENS, Pacing
+from pdproxy.routing.places import PlaceKeeper
 from pdproxy.routing.planner import Plan, Planner
 from pdproxy.routing.queue import Entry, Queue, Turn
+from pdproxy.routing.starvation import Starvation
 from pdproxy.routing.tenants import Tenants
 
 # These are multiples of `ttft_target`, so 0.1 is 0.5 s by default:
@@ -29,7 +31,6 @@ PATIENCE = 0.02  # how long an endpoint with room is left to another replica's j
 PLACE_KEPT = 0.2  # how long after a slice its job keeps its place without being submitted again
 OVERLOAD = 4.0  # a wait this long marks sustained overload
 HOPELESS = 0.8  # under overload, a job whose predicted TTFT is this long counts as late
-STARVED_WORK = 2.0  # where the shortest goes first, the most work that a starved prompt is ranked by
 
 _RETRIED_QUEUES = 4  # how many queues that wait for a decode endpoint are retried when one may have room
 
@@ -43,8 +44,10 @@ class Releaser:
         self._places_at_once = settings.prefill_policy != "kv_aware"
         self.tenants = Tenants(settings.ttft_target)
         self.queue = Queue(self.tenants)
-        self.admission = Admission(learning, self.queue, keep_place)
+        self.admission = Admission(learning, self.queue)
+        self.places = PlaceKeeper(self._mirror.places, keep_place, settings.ttft_target)
         self.pacing = Pacing(learning)
+        self._starvation = Starvation(settings.ttft_target)
         self._seats = Seats(settings.tpot_target)
         self._chooser = Chooser(learning, self.queue, self._seats)
         self._planner = Planner(learning, self._chooser, self.pacing, self._seats)
@@ -73,7 +76,7 @@ class Releaser:
         if job in self.admission.jobs:
             return
         if job.arrived_at is None:
-            job.arrived_at = now
+            job.arrived_at, job.first_try_at = now, self.places.first_try_at(job, now)
             self.pacing.note_arrival(now)
         if job.reason is not None:
             job.progressed_at = now
@@ -83,7 +86,7 @@ class Releaser:
         self.tenants.count(job, 1)
 
     def withdraw(self, job: Job) -> None:
-        self.admission.give_up(job)
+        self.admission.remove(job)
         self._remove(job)
 
     def fleet_changed(self, gained: bool, now: float) -> None:
@@ -107,11 +110,13 @@ class Releaser:
             self._decode_freed = True
 
     def started(self, placement: Placement, endpoint: Endpoint, now: float) -> None:
+        self._starvation.started(placement.job, placement.bookings[0].work)
         if endpoint.name in self.queue.by_endpoint:
             self._unchecked.add(endpoint.name)
         if placement.slice_tokens is not None:
             rest = placement.job.prompt.tokens - placement.slice_tokens
-            self.queue.join(self.queue.rank(Entry(placement.job, endpoint, rest, now, running=placement)))
+            entry = Entry(placement.job, endpoint, rest, now, placement.job.starved, running=placement)
+            self.queue.join(self.queue.rank(entry))
 
     def slice_ended(self, placement: Placement, now: float) -> None:
         entry = self.queue.entries.get(placement.job)
@@ -175,6 +180,7 @@ class Releaser:
             self._review_at, self._admitting = now + REVIEW * self._target_s, True
             self._learning.age(now)
             if self.queue.entries:
+                self._unassigned.update(dict.fromkeys(self._starvation.pick(self.waiting, now)))
                 self._unchecked.update(self.queue.by_endpoint)
                 idle = sum([not each.load.work for each in self._fleet.computing])
                 self._reassignments = max(self._reassignments, 1 + idle)
@@ -222,7 +228,7 @@ class Releaser:
 
     def _admit(self, job: Job, choice: Choice | None, now: float) -> bool:
         if choice is None:
-            self.admission.give_up(job)
+            self.admission.remove(job)
         elif not self.admission.admits(job, choice, now):
             self._remove(job)
             return False
@@ -236,13 +242,12 @@ class Releaser:
         best = choice.estimates[0]
         endpoint = best.endpoint
         entry = Entry(job, endpoint, best.work, now, self.pacing.is_short(endpoint, best.work))
-        if now - job.progressed_at > OVERLOAD * self._target_s:
-            if not endpoint.lets_short_work_pass:
+        if job.starved:
+            entry.express = True
+        else:
+            if now - job.progressed_at > OVERLOAD * self._target_s and not endpoint.lets_short_work_pass:
                 entry.express = True
-            elif endpoint.scheduling is Scheduling.SHORTEST_FIRST and not job.warmed:
-                # Ageing alone is too slow: the longest prompts would be refused on every try.
-                entry.most_work_s = STARVED_WORK * self._target_s
-        entry.late = (before is not None and before.late) or self._is_hopeless(entry, now)
+            entry.late = (before is not None and before.late) or self._is_hopeless(entry, now)
         return self.queue.rank(entry, before)
 
     def _is_hopeless(self, entry: Entry, now: float) -> bool:

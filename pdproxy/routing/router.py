@@ -39,6 +39,7 @@ class Router:
         self._releaser = Releaser(self.learning, getattr(ledger, "keep_place", ledger.mirror.places.set))
         self.admission = self._releaser.admission
         self.pacing = self._releaser.pacing
+        self.places = self._releaser.places
         self._queue = self._releaser.queue
         self._announced: dict[str, Waiting] = {}
 

@@ -48,7 +48,7 @@ class Refuse(Struct):
     """`line_full` or `wait_too_long`."""
     retry_after_s: int
     for_cache_room: bool = False
-    """Admission held it. Its conversation keeps its place."""
+    """Admission held it."""
 
 
 Command = Start | Refuse
@@ -93,7 +93,9 @@ class Scheduler:
         self.router.submit(job, now)
 
     def withdraw(self, job: Job, now: float) -> None:
-        """The job's client has gone."""
+        """The job's client has gone, or it is refused. If it was waiting, it keeps its place."""
+        if job in self._waits:
+            self.router.places.keep(job, now)
         self._end_wait(job, now)
         self._unconfirmed.pop(job, None)
         self.router.withdraw(job)
