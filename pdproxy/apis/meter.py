@@ -148,9 +148,8 @@ class UsageMeter(Struct, eq=False, gc=False):
             return
         self.warmed_own_cache |= may_have_computed
         if self.expected_hit is None:
-            if (prompts := self.api.prompts(self.body)) > 1:
-                # Routing sees a batch as one text, which matches only up to its first new part.
-                expected = expected._replace(tokens=0, share=min(1.0, expected.share * prompts))
+            if self.api.prompts(self.body) > 1:  # The first prompt's share stands for them all.
+                expected = expected._replace(tokens=0)
             elif self.sliced is not None:
                 expected = ExpectedHit(self.sliced.cached or 0)
             elif self.usage.cached:

@@ -89,11 +89,6 @@ class Monitor:
             health.results.last_failure = "was abandoned without a token"
             self.blame(endpoint, now, partner)
 
-    def doubts_refusals(self, endpoint: Endpoint) -> bool:
-        """Its last two requests failed too, or its last one did and a peer has succeeded since."""
-        streak = endpoint.health.results.streak
-        return streak > 1 or (streak == 1 and self._peer_succeeded_in_streak(endpoint))
-
     async def is_sound(self, endpoint: Endpoint, partner: Endpoint | None) -> bool:
         """Whether it serves other requests than the one that has just failed on it, with `partner` if any."""
         results, now = endpoint.health.results, monotonic()

@@ -11,6 +11,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.events import Json
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.prompt import SALT_FIELDS, read_prompt
+from pdproxy.apis.rawjson import split_array
 from pdproxy.apis.splice import Splice
 from pdproxy.apis.stream import Stream
 from pdproxy.fleet.endpoint import Endpoint
@@ -172,11 +173,22 @@ class RequestContext(Struct, eq=False):
     def read_prompt(self) -> Prompt:
         """Routing's view of the prompt. It is worked out again only if an edit of the body can change it."""
         if self.prompt is None or not self._has_same_prompt(self._prompt_of):
-            text, media, token_ids, salt = read_prompt(self.api, self.body)
-            model = self.body.text("model") or ""
-            self.prompt = self.estimator.read(model, salt, text, media=media, token_ids=token_ids)
-            self._prompt_of = self.body
+            self.prompt, self._prompt_of = self._read(self.body), self.body
         return self.prompt
+
+    def read_first_prompt(self) -> Prompt:
+        """The same, but of a list of prompts it reads only the first."""
+        prompt, body = self.read_prompt(), self.body
+        if self.api.prompts(body) == 1:
+            return prompt
+        lists = {key: raw for key in self.api.prompt_fields if (raw := body.raw(key)) and raw[:1] == b"["}
+        return self._read(
+            body.edited({key: b"".join(split_array(raw)[:1]) or raw for key, raw in lists.items()})
+        )
+
+    def _read(self, body: Body) -> Prompt:
+        text, media, token_ids, salt = read_prompt(self.api, body)
+        return self.estimator.read(body.text("model") or "", salt, text, media=media, token_ids=token_ids)
 
     def _has_same_prompt(self, other: Body) -> bool:
         keys = ("model", *self.api.prompt_fields, *SALT_FIELDS)

@@ -65,7 +65,7 @@ class Legs(Struct, eq=False):
         for field in handshake.private_fields:  # A validation error can quote the whole leg.
             if field.encode() in exchange.body:
                 error = Refusal(error.status, error.reason, error.message.partition(field)[0])
-        if not self._watch.refused(endpoint, error.status):
+        if not self._watch.needs_second_opinion(endpoint, error):
             return error
         failure = Failure(Cause.REFUSED, endpoint, error.status)
         failure.refusal = error

@@ -83,10 +83,14 @@ class Pools:
         """Remember the length that an engine reported for a request's prompt."""
         meter, prompt = context.meter, context.prompt
         tokens = meter.reported().prompt
-        if prompt and tokens and not meter.saw_impossible and context.api.prompts(context.body) == 1:
-            if prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS:
-                self.estimator.learn(prompt, tokens)
-            self.history.note(prompt, tokens, context.arrived_at)
+        if not (prompt and tokens) or meter.saw_impossible:
+            return
+        if context.api.prompts(context.body) > 1:
+            self.history.note(context.read_first_prompt(), 0, context.arrived_at)
+            return
+        if prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS:
+            self.estimator.learn(prompt, tokens)
+        self.history.note(prompt, tokens, context.arrived_at)
 
     def flow_for(self, context: RequestContext, model: str) -> Flow | None:
         flows = [flow for flow in self.flows.values() if listed_name(model, flow.pool.models)]

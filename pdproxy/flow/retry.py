@@ -21,7 +21,8 @@ _BUDGET_LIMIT = 200.0
 _EARNED_PER_REQUEST = 0.2
 _MAX_FAILURES = 10
 _DEATHS_TO_GIVE_UP = 2
-_SAME_FAILURES_ALONE = 3
+_SAME_FAILURES = 3
+"""Sound engines fail a request now and then, so two equal errors may still be chance."""
 _PAUSE_S = 0.05
 _NO_RETRY = {"X-Should-Retry": "false"}
 _NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
@@ -132,6 +133,8 @@ class RetryPolicy:
         state, endpoint, monitor = context.retry, failed.endpoint, self._pool.monitor
         # The failed endpoint's partner may have the prompt cached, so it is avoided only at a second failure.
         context.avoid_endpoints(each.name for each in (failed.suspects if state.attempts > 1 else [endpoint]))
+        if failed.cause is Cause.REFUSED and context.generates:
+            context.job.sliceable = False  # The peer would compute every slice before it refused too.
         if not context.is_metered:  # A route that an engine lacks says nothing about its health.
             return
         if not attempt.flowing:
@@ -158,11 +161,14 @@ class RetryPolicy:
         if refusal is not None:
             if any(each.endpoint.health.results.standing is Standing.EJECTED for each in alike):
                 return
+            _forgive(alike)
             raise refusal
+        is_last = state.attempts >= context.deadlines.settings.max_attempts
+        if len(alike) < _SAME_FAILURES and not is_last and self._has_untried(context, failed.endpoint):
+            return
         monitor = self._pool.monitor
         if failed.cause in _MAY_BE_THE_REQUEST and await monitor.is_sound(failed.endpoint, failed.partner):
-            for endpoint in {each.endpoint for each in alike}:
-                endpoint.health.results.forgive()
+            _forgive(alike)
             cause = for_client(failure.message, context.body) or "The engine gave no reason."
             message = f"This request fails on engines that serve others, so a retry will not help. {cause}"
             raise Refusal(502, "request_failed", message, headers=_NO_RETRY)
@@ -172,7 +178,7 @@ class RetryPolicy:
         common = set.intersection(*(set(each.suspects) for each in alike))
         if len(alike) < 2 or any(self._has_untried(context, each) for each in common):
             return False
-        return len(common) < len(alike[-1].suspects) or len(alike) >= _SAME_FAILURES_ALONE
+        return len(common) < len(alike[-1].suspects) or len(alike) >= _SAME_FAILURES
 
     def _has_untried(self, context: RequestContext, endpoint: Endpoint) -> bool:
         barred = context.avoid.union(self._pool.lacking.get(context.model, ()), [endpoint.name])
@@ -182,6 +188,11 @@ class RetryPolicy:
         """Most of its peers have had no failure since their last success."""
         peers = [each for each in self._pool.usable[failed.endpoint.role] if each is not failed.endpoint]
         return 2 * sum(not each.health.results.streak for each in peers) > len(peers)
+
+
+def _forgive(failures: list[FailedAttempt]) -> None:
+    for endpoint in {each.endpoint for each in failures}:
+        endpoint.health.results.forgive()
 
 
 def _partner(attempt: EngineAttempt, failure: Failure) -> Endpoint | None:

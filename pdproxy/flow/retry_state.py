@@ -21,8 +21,9 @@ class FailedAttempt(NamedTuple):
     at: float
 
     def is_like(self, other: "FailedAttempt") -> bool:
-        """Either leg may be the first to report the failure of a transfer."""
-        same_leg = self.endpoint.role is other.endpoint.role or bool(self.partner and other.partner)
+        """Either leg may be the first to refuse a request, or to report the failure of a transfer."""
+        either_leg = self.cause is Cause.REFUSED or bool(self.partner and other.partner)
+        same_leg = either_leg or self.endpoint.role is other.endpoint.role
         return same_leg and (self.cause, self.status) == (other.cause, other.status)
 
     @property

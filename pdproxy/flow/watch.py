@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from pdproxy.apis.errors import Refusal
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 
 _LOOKS_PER_SILENCE = 4
 _SLOWEST_TPOT_IN_TARGETS = 40
-_ABOUT_THE_ENDPOINT = (401, 403, 404, 405, 408, 429)
-"""The 4xx statuses that another endpoint may well not give."""
 
 
 class AttemptWatch(Struct, eq=False):
@@ -42,16 +41,15 @@ class AttemptWatch(Struct, eq=False):
         call = self._calls[endpoint] = Call(self, monotonic(), tokens, uncached)
         endpoint.health.progress.opened(call)
 
-    def refused(self, endpoint: Endpoint, status: int) -> bool:
-        """It has answered with a 4xx. True if a peer should be asked before the client is told."""
-        context, monitor = self._attempt.context, self._pool.monitor
-        if status == 404 and not context.model:  # No endpoint lists the model.
+    def needs_second_opinion(self, endpoint: Endpoint, refusal: Refusal) -> bool:
+        """Whether a peer is asked before the client gets this 4xx.
+
+        A broken or wrongly configured engine answers 400 just as a sound one does to a bad request.
+        """
+        is_unknown_model = refusal.status == 404 and not self._attempt.context.model
+        if is_unknown_model or refusal.overflow:
             return False
-        if status in _ABOUT_THE_ENDPOINT or monitor.doubts_refusals(endpoint):
-            return True
-        if context.is_metered:
-            monitor.failed(endpoint, f"was refused with status {status}", is_error=False)
-        return False
+        return any(each is not endpoint for each in self._pool.usable[endpoint.role])
 
     def prefilled(self, endpoint: Endpoint) -> None:
         """The prefill leg has answered well. It is still needed until decode has the KV."""

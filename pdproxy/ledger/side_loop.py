@@ -1,6 +1,6 @@
 """Keeping some state in step with Redis, away from the requests' path.
 
-Rate limits, usage totals, the admin API's changes and spilled sessions each have one such loop.
+Rate limits, usage totals, the admin API's changes, spilled sessions and prompt lengths each have one.
 """
 
 import asyncio

@@ -6,7 +6,6 @@ from time import monotonic
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.meter import ExpectedHit
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import forward, generation
@@ -191,8 +190,8 @@ class PeerAttempt(Attempt):
         del self._relay  # A cycle would keep the prompt in memory.
         if error is None or not (context.generates and context.needs_usage):
             return
-        tokens, _ = self._history.longest_prefix(context.read_prompt(), now := monotonic())
-        context.meter.disturbed(ExpectedHit(tokens), may_have_computed=False)
+        expected = self._history.expected_hit(context.read_first_prompt(), now := monotonic())
+        context.meter.disturbed(expected, may_have_computed=False)
         if isinstance(error, asyncio.CancelledError) and exchange.sent and not context.retries:
             unseen = not context.stream
             context.meter.abandoned_share = unseen or now - self.record.began_at > generation.FREE_HANG_UP_S

@@ -12,7 +12,6 @@ from typing import Any
 import aiohttp
 
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.meter import ExpectedHit
 from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.common.tls import client_context
 from pdproxy.fleet.catalogue import Models
@@ -25,6 +24,7 @@ from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.attempt import REGION_BUSY, REGION_FAILED, PeerDestination, no_room
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.settings import RegionSettings
+from pdproxy.regions.shared_history import SharedHistory
 from pdproxy.regions.spilled import SpilledSessions
 from pdproxy.regions.tokens import Signer
 
@@ -44,6 +44,7 @@ class RegionRouter:
         self.signer = Signer(settings)
         self.spilled = SpilledSessions(self.signer.region, settings.region_warm_s, ledgers)
         self.here = self.signer.region
+        self._history = SharedHistory(pools.history, self.here, ledgers)
         self._weights = {name: region.weight for name, region in settings.regions.items()}
         self._interval_s = probing.probe_interval_s
         self._pools = pools
@@ -56,12 +57,14 @@ class RegionRouter:
 
     async def watch(self, session: aiohttp.ClientSession) -> None:
         self.spilled.start_sharing(self._interval_s / 4)
+        self._history.start(self._interval_s / 4)
         try:
             async with asyncio.TaskGroup() as group:
                 for name, peer in self.peers.items():
                     group.create_task(peer.watch(session, self.spilled), name=f"region {name}")
         finally:
             await self.spilled.stop_sharing()
+            await self._history.close()
             for peer in self.peers.values():
                 peer.origin.close_idle()
 
@@ -119,9 +122,10 @@ class RegionPlan:
         while True:
             self._region, must_queue = self._turns.popleft()
             if context.generates and context.needs_usage:
-                tokens, _ = pools.history.longest_prefix(context.read_prompt(), monotonic())
+                prompt = context.read_first_prompt()
                 if self._region != self._warm_region:  # A spill must not cost the client its cache discount.
-                    context.meter.disturbed(ExpectedHit(tokens), may_have_computed=False)
+                    expected = pools.history.expected_hit(prompt, monotonic())
+                    context.meter.disturbed(expected, may_have_computed=False)
             if self._region != router.here:
                 peer = router.peers[self._region]
                 context.model = listed_name(self._model, peer.status.models) or ""

@@ -97,7 +97,9 @@ def _must_succeed(case, seen, said):
         return True
     if len(seen.strikes) > 1 or not case.spares:
         return False
-    replayable = case.options.get("temperature") == 0 and case.choices * case.prompts == 1
+    if case.choices * case.prompts > 1:  # Even an event for a token without text commits such a stream.
+        return b'"choices":' not in seen.raw and not said.parts
+    replayable = case.options.get("temperature") == 0
     on_decode = seen.strikes[0].role == "decode"
     return not said.parts or (replayable and on_decode and case.path != answers.GENERATE)
 

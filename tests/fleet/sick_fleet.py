@@ -45,7 +45,7 @@ async def run(engine, role, sickness, *, requests, bare=False, clients=32, **set
                 answer = await rig.post(path, body)
                 if answer.status == 200 and answer.text == expected_text(path, body):
                     succeeded += 1
-                elif sickness != "bad_request":
+                else:
                     print(f"request {number} got {answer.status}: {answer.raw[-300:]}", file=sys.stderr)
 
         async def watch():
@@ -96,9 +96,7 @@ async def main():
         )
         figures = f"{result.succeeded} | {result.attempts_on_sick} | {result.out_after_s:.1f} s"
         print(f"| {engine} | {role} | {sickness} | {figures} | {result.others_ejected} |", flush=True)
-        # An engine's 400 is passed on until there is evidence that the requests are not at fault.
-        lost = result.succeeded < args.requests and sickness != "bad_request"
-        failed |= lost or result.out_after_s > 15 or result.others_ejected > 0
+        failed |= result.succeeded < args.requests or result.out_after_s > 15 or result.others_ejected > 0
     return failed
 
 

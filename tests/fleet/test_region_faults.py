@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from time import monotonic
 
 import pytest
 
@@ -79,6 +80,22 @@ async def test_a_spill_does_not_cost_the_client_its_discount(site):
     await world[home].stop()
     spilled = await world[third].chat(session, text=LONG)
     assert (spilled.to_region, spilled.charge.estimated) == (second, True)
+    assert spilled.charge.cached_tokens == pytest.approx(warm.charge.cached_tokens, abs=16)
+
+
+async def test_the_discount_is_kept_when_another_replica_served_the_previous_turn(redis, site):
+    prices = {"*": {"input": 1, "output": 1}}
+    world = await World.start(
+        site, lambda name: {"prices": prices, "redis_url": redis.url, "redis_prefix": name}
+    )
+    session, (home, _, third) = await homed(world, "eu")
+    other = await site.replica(**world.settings(third) | {"port": 0})
+    await world[third].chat(session, text=LONG)
+    warm = await world[third].chat(session, text=LONG)
+    prompt = world[home].reports[-1].prompt
+    await until(lambda: other.app.pools.history.expected_hit(prompt, monotonic()).tokens)
+    await world[home].stop()
+    spilled = await other.chat(session, text=LONG)
     assert spilled.charge.cached_tokens == pytest.approx(warm.charge.cached_tokens, abs=16)
 
 

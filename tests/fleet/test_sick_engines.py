@@ -38,6 +38,8 @@ def states(rig, engines):
         ("vllm", "decode", "empty"),
         ("vllm", "prefill", "not_found"),
         ("vllm", "prefill", "garbage"),
+        ("vllm", "decode", "bad_request"),
+        ("sglang", "prefill", "bad_request"),
         ("sglang", "decode", "not_found"),
         ("sglang", "decode", "errors"),
         ("sglang", "prefill", "empty"),
@@ -50,9 +52,32 @@ async def test_an_engine_that_fails_fast_costs_no_request_and_comes_back(engine,
     assert run.attempts_on_sick < 40
 
 
-async def test_an_engine_that_refuses_everything_is_found_out_by_its_peers():
-    run = await sick_fleet.run("vllm", "decode", "bad_request", requests=60, clients=1, **IN_TURN)
-    assert run.succeeded >= 55 and not run.others_ejected
+async def test_an_engine_that_refuses_only_some_sound_requests_costs_none_of_them():
+    async with Rig("vllm", 2, 2, **IN_TURN) as rig:
+        rig.prefill.inject("refuse", status=400, containing="tools", times=None)
+        for _ in range(6):
+            assert (await rig.post(CHAT, body_for(CHAT, "Use tools."))).status == 200
+            assert (await rig.post(CHAT, BODY)).status == 200
+
+
+@ENGINES
+async def test_a_bad_request_is_tried_twice_and_counts_against_nobody(engine):
+    async with Rig(engine, 3, 3) as rig:
+        for each in rig.engines:
+            each.inject("refuse", status=400, body={"error": "no such schema"}, containing="bad", times=None)
+        for _ in range(12):
+            answer = await rig.post(CHAT, body_for(CHAT, "A bad request."))
+            assert (answer.status, answer.json) == (400, {"error": "no such schema"})
+            assert len((await rig.report()).attempts) == 2
+            assert (await rig.post(CHAT, BODY)).text == RIGHT
+        assert not rig.pool.monitor.ejections
+
+
+async def test_two_chance_errors_do_not_make_a_request_look_at_fault():
+    async with Rig("vllm", 3, 1, **IN_TURN) as rig:
+        for each in rig.prefills[:2]:
+            each.inject("refuse", containing="question", times=None)
+        assert {(await rig.post(CHAT, body_for(CHAT, "question"))).status for _ in range(3)} == {200}
 
 
 @ENGINES

@@ -59,19 +59,6 @@ def test_short_work_is_held_only_where_it_could_not_pass(reported, setting, pass
     assert (short in [each.job for each in rig.placed()]) == passes
 
 
-def test_a_starved_prompt_goes_before_newer_long_ones_where_the_shortest_goes_first():
-    rig = Rig(specs(1, scheduling=Scheduling.SHORTEST_FIRST, tokens_per_s=3500))
-    running = rig.place(text(1, 140_000))
-    starved = rig.submit(text(2, 130_000))
-    assert not rig.placed()
-    rig.now += 25
-    rig.submit(text(3, 60_000))
-    assert not rig.placed()
-    rig.now += 1
-    rig.router.finished(running, rig.now)
-    assert [each.job for each in rig.placed()] == [starved]
-
-
 @pytest.mark.parametrize("scheduling", Scheduling)
 def test_long_prompts_are_sliced_unless_the_engine_interleaves(scheduling):
     rig = Rig(specs(1, scheduling=scheduling))

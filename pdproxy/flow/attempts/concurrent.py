@@ -87,5 +87,5 @@ class Concurrent(GenerationAttempt):
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECOND_OPINION_S):
                 await self._first.wait()
-        if self._first.done and isinstance(refusal := self._legs.verdict(self._first, prefill), Refusal):
+        if 400 <= self._first.status < 500 and (refusal := self._legs.verdict(self._first, prefill)):
             raise refusal

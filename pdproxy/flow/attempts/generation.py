@@ -186,6 +186,8 @@ class GenerationAttempt(EngineAttempt):
         prompt, endpoint = self.context.job.prompt, self.prefill or self.decode
         page = endpoint.facts.kv_layout.get("page_size", "") if endpoint else ""
         share = min(1.0, self._expected_cached / prompt.tokens)
-        tokens, known_share = self._history.longest_prefix(prompt, monotonic())
-        is_there = share > 0 and abs(known_share - share) < 0.02
-        return ExpectedHit(tokens if is_there else 0, share, int(page) if page.isdecimal() else 1)
+        earlier = self._history.expected_hit(prompt, monotonic())
+        is_there = share > 0 and abs(earlier.share - share) < 0.02
+        # Routing sees a list of prompts as one text, which matches only up to its first new part.
+        share = min(1.0, share * self.context.api.prompts(self.context.body))
+        return ExpectedHit(earlier.tokens if is_there else 0, share, int(page) if page.isdecimal() else 1)
