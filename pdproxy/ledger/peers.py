@@ -1,6 +1,6 @@
 """The other replicas' part of a mirror: their loads and their queues."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pdproxy.ledger.wire import Delta, Line, Snapshot
 from pdproxy.routing.claims import Load, Waiting
@@ -8,8 +8,9 @@ from pdproxy.routing.mirror import Mirror
 
 
 class Peers:
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: Mirror, clock: Callable[[], float]) -> None:
         self._mirror = mirror
+        self._clock = clock
         self._loads: dict[str, Load] = {}
         self._lines: dict[str, dict[str, Waiting]] = {}
         self._hidden: set[str] | None = None
@@ -17,7 +18,7 @@ class Peers:
 
     def add_loads(self, deltas: Iterable[Delta]) -> bool:
         """Return whether any load fell."""
-        fell = False
+        fell, now = False, self._clock()
         for endpoint, requests, tokens, work in deltas:
             load = self._loads.get(endpoint) or self._loads.setdefault(endpoint, Load())
             _add(load, requests, tokens, work)
@@ -25,7 +26,7 @@ class Peers:
                 del self._loads[endpoint]
             if not self._hidden or endpoint not in self._hidden:
                 _add(self._mirror.loads[endpoint], requests, tokens, work)
-                self._mirror.changed.add(endpoint)
+                self._mirror.changed_elsewhere(endpoint, now)
             fell = fell or requests < 0 or tokens < 0 or work < 0
         return fell
 

@@ -48,7 +48,7 @@ class SharedLedger(Ledger):
         self.replicas = 1
         self.slow = False
         """Redis answers later than `wait_s`, so requests do not wait for it."""
-        self.peers = Peers(mirror)
+        self.peers = Peers(mirror, lambda: self.clock())
         self._wait_s = wait_s
         self._counters = counters
         self._outbox = Outbox()

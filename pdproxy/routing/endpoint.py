@@ -59,7 +59,7 @@ class Endpoint:
         """Take any change of its booked work, by whichever replica, as happening now."""
         if self.load.work != self._backlog.work:
             is_prefill = self.spec.role is PREFILL
-            self._backlog.observe(self.load.work, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
+            self._backlog.observe(self.load, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
 
     def backlog_s(self, now: float) -> float:
         """How long its booked work will still take."""

@@ -1,7 +1,7 @@
 """A replica's view of one pool's ledger. The ledger writes it; routing only reads it."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from pdproxy.routing.claims import Load, Role, Waiting
 from pdproxy.routing.index import PrefixIndex
@@ -59,9 +59,15 @@ class Mirror:
         """By endpoint, over the other replicas: the sums, and the best rank."""
         self.changed: set[str] = set()
         """The endpoints whose load or queue another replica has changed. Routing empties this set."""
+        self.on_load_changed: Callable[[str, float], None] = lambda endpoint, now: None
         self.pins = Pins(max_pins)
         self.places = Places()
         self.index = PrefixIndex()
+
+    def changed_elsewhere(self, endpoint: str, now: float) -> None:
+        """Another replica has changed an endpoint's load. Routing times its backlog from such changes."""
+        self.changed.add(endpoint)
+        self.on_load_changed(endpoint, now)
 
     def prune(self, keep: Container[str], now: float) -> None:
         """Drop what is left of endpoints that are not in `keep`, and that no replica uses any more."""

@@ -14,22 +14,22 @@ from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Scheduling, Slicing
 from pdproxy.routing.learning import Learning
 
-# In TTFT targets:
+# These are multiples of `ttft_target`, so 0.25 is 1.25 s by default:
 SHORT = 0.25  # work up to this long is short, on an engine that serves in arrival order
-SHORT_PASSING = 1.0  # the same on an engine that lets short work pass
+SHORT_PASSING = 1.0  # work up to this long is short, on an engine that lets short work pass
 WINDOW = 0.6  # short work is sent while the endpoint would finish it within this time
 LEAD = 0.03  # how early long work leaves, so that it is tokenized before the endpoint is free
 LOCKSTEP_LEAD = 0.25  # how much earlier it leaves for ranks that step together
-SLICE_LEAD = 0.1  # the same for a slice, which may queue behind the short work that has passed it
+SLICE_LEAD = 0.1  # how early a slice leaves, since it may queue behind the short work that has passed it
 SLICE = 0.15  # the work in one slice
-LOCKSTEP_SLICE = 0.6  # the same on ranks that step together, where each slice first waits for a step to end
+LOCKSTEP_SLICE = 0.6  # the work in one slice in lockstep, where each slice first waits for a step to end
 LONGEST_STEP = 0.6  # a slice is less than one step if a full step would take longer than this
 SLICE_FROM = 0.5  # less work than this could meet the target, which the gaps between slices would spoil
 
 BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
 BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
 _TIED_SHARE = 0.15  # with less reuse than this, few requests need any one endpoint
-_PASSING_REQUESTS = 16  # with more than this in flight, an engine that lets short work pass is overloaded
+_PASSING_REQUESTS = 32  # with more than this in flight, an engine that lets short work pass is overloaded
 _SHORTEST_SLICE = 1024  # unless the engine's step is known to be shorter
 _BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger than this
 
@@ -54,7 +54,8 @@ class Pacing:
         load = endpoint.load
         if not load.work or load.work + work <= BATCH_TOKENS:
             return 0.0
-        if self._takes_at_once(endpoint, work):
+        # Waiting for room would hold up the short work behind a starved job, which this engine lets pass.
+        if self._takes_at_once(endpoint, work) or (job.starved and endpoint.lets_short_work_pass):
             return 0.0
         if not self.is_short(endpoint, work):
             room_s = (SLICE_LEAD if job.warmed else LEAD) * self._target_s
@@ -80,6 +81,8 @@ class Pacing:
         if not (job.sliceable and left > _BLOCK_TOKENS and self.can_slice(endpoint)):
             return None
         size = self.slice_tokens(endpoint)
+        if job.starved and endpoint.lets_short_work_pass:  # Or it would starve again, inside the engine.
+            size = min(size, self._step_tokens(endpoint) or size)
         if left < 1.5 * size or not (
             job.warmed or left > SLICE_FROM * self._target_s * endpoint.tokens_per_s
         ):
@@ -89,7 +92,7 @@ class Pacing:
     def slice_tokens(self, endpoint: Endpoint) -> int:
         """The size of a slice: a whole number of the engine's steps, if their size is known."""
         size = SLICE * self._target_s * endpoint.tokens_per_s
-        step = self._settings.step_tokens or endpoint.spec.step_tokens
+        step = self._step_tokens(endpoint)
         if len(endpoint.ranks) > 1:
             size *= LOCKSTEP_SLICE / SLICE
         if not step or step > max(LONGEST_STEP * self._target_s * endpoint.tokens_per_s, _SHORTEST_SLICE):
@@ -105,6 +108,9 @@ class Pacing:
             and endpoint.keeps_slices
         )
         return self._settings.slicing and able and endpoint.scheduling is not Scheduling.INTERLEAVED
+
+    def _step_tokens(self, endpoint: Endpoint) -> int | None:
+        return self._settings.step_tokens or endpoint.spec.step_tokens
 
     def _takes_at_once(self, endpoint: Endpoint, work: int) -> bool:
         """Where the shortest goes first, long work would only wait in the engine, so it waits here."""

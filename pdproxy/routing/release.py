@@ -115,7 +115,8 @@ class Releaser:
             self._unchecked.add(endpoint.name)
         if placement.slice_tokens is not None:
             rest = placement.job.prompt.tokens - placement.slice_tokens
-            entry = Entry(placement.job, endpoint, rest, now, placement.job.starved, running=placement)
+            express = placement.job.starved and not endpoint.lets_short_work_pass
+            entry = Entry(placement.job, endpoint, rest, now, express, running=placement)
             self.queue.join(self.queue.rank(entry))
 
     def slice_ended(self, placement: Placement, now: float) -> None:

@@ -1,10 +1,13 @@
 """How long the work that is booked on an endpoint will still take.
 
 The ledger gives only the sum of the booked work, over all replicas. Each rise of that sum is taken for a
-new request, and each fall for the end of one.
+new request, and each fall for the end of one. If the sum changes and the number of requests does not, the
+oldest request has ended and a new one has taken its place.
 """
 
 from collections import deque
+
+from pdproxy.routing.claims import Load
 
 
 class Backlog:
@@ -18,9 +21,16 @@ class Backlog:
         self.done_tokens = 0
         """All the work that has ended so far."""
         self._requests: deque[int] = deque()
+        self._booked_requests = 0
 
-    def observe(self, work: int, tokens_per_s: float, now: float, *, prompt_ends_seen: bool) -> None:
+    def observe(self, load: Load, tokens_per_s: float, now: float, *, prompt_ends_seen: bool) -> None:
         """Without `prompt_ends_seen`, a booking may outlast its prompt, as an unstreamed request's does."""
+        if prompt_ends_seen and load.requests == self._booked_requests and self._requests:
+            self._change_to(self.work - self._requests[0], tokens_per_s, now, prompt_ends_seen)
+        self._booked_requests = load.requests
+        self._change_to(load.work, tokens_per_s, now, prompt_ends_seen)
+
+    def _change_to(self, work: int, tokens_per_s: float, now: float, prompt_ends_seen: bool) -> None:
         change, self.work = work - self.work, work
         if change > 0:
             added_s = change / tokens_per_s

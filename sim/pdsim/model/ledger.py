@@ -106,7 +106,7 @@ class LaggingLedger(Ledger):
 
         def hear(other: LaggingLedger) -> None:
             apply(other.mirror.loads[endpoint])
-            other.mirror.changed.add(endpoint)
+            other.mirror.changed_elsewhere(endpoint, other.clock())
             if requests < 0 or work < 0:
                 other.on_room()
 
