@@ -114,12 +114,10 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def parts(self) -> list[bytes]:
         """Its JSON in pieces, among which the large values are not copied."""
-        parts = []
-        for key, value in self.fields.items():
-            parts.append(_ENCODED_KEYS[key])
-            parts.append(value)
-        if not parts:
+        if not (fields := self.fields):
             return [b"{}"]
+        parts = [b"}"] * (2 * len(fields) + 1)  # Keys and values take every place but the last.
+        parts[:-1:2] = map(_ENCODED_KEYS.__getitem__, fields)
+        parts[1::2] = fields.values()
         parts[0] = b"{" + parts[0][1:]  # In place of the first comma.
-        parts.append(b"}")
         return parts

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from itertools import count
 
 _YOUNG_EVERY_S = 0.1
+_YOUNG_OBJECTS = 10_000
+"""New objects are scanned once this many have piled up. Most are freed with their request before that."""
 _YOUNG_PER_LOOK = 100
 _KEPT_HEAP_BYTES = 16 * 1024**2
 _BLOCKS_PER_REQUEST = 1000  # an open stream holds about a third of this
@@ -26,7 +28,8 @@ async def collect_garbage(open_requests: Callable[[], int]) -> None:
     settled = sys.getallocatedblocks()
     for turn in count(1):
         await asyncio.sleep(_YOUNG_EVERY_S)
-        gc.collect(1)
+        if gc.get_count()[0] > _YOUNG_OBJECTS or turn % _YOUNG_PER_LOOK == 0:
+            gc.collect(1)
         if turn % _YOUNG_PER_LOOK == 0 and (
             sys.getallocatedblocks() > 2 * settled + _BLOCKS_PER_REQUEST * open_requests()
         ):

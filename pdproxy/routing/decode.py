@@ -9,6 +9,9 @@ from pdproxy.routing.jobs import Job
 AT_EASE = 0.7
 """The share of its KV, and of the target time per token, up to which an endpoint keeps its sessions."""
 
+REQUEST_TOKENS = 14_000
+"""A request lengthens a decode step as much as this many tokens of context do, as measured on MiniMax-M2."""
+
 
 class Seats:
     """Whether a decode endpoint can take one more request."""
@@ -44,17 +47,15 @@ def rank_decodes(
 
     if pinned := [each for each in endpoints if each.name == pin and is_at_ease(each)]:
         return pinned
-    mean_tokens = sum([each.load.tokens for each in endpoints]) / count + prompt.tokens
     sizes = [each.spec.capacity_tokens for each in endpoints if each.spec.capacity_tokens]
     mean_size = sum(sizes) / len(sizes) if sizes else 1.0
 
     def burden(endpoint: Endpoint) -> tuple[float, int]:
         load, size = endpoint.load, endpoint.spec.capacity_tokens or mean_size
-        kv_share = (load.tokens + prompt.tokens) / mean_tokens * mean_size / size
-        slowness = max(AT_EASE, endpoint.tpot_s / tpot_target_s)
-        return (
-            kv_share + (load.requests + 1) / mean_requests
-        ) * slowness / endpoint.weight, endpoint.cache.tokens
+        tokens = (load.tokens + prompt.tokens) * mean_size / size + (load.requests + 1) * REQUEST_TOKENS
+        # Ranks in lockstep have one pace, so any difference between their own figures is noise.
+        slowness = max(AT_EASE, endpoint.ranks[0].tpot_s / tpot_target_s)
+        return tokens * slowness / endpoint.weight, endpoint.cache.tokens
 
     ranked = sorted(endpoints, key=burden)
     if 4 * prompt.tokens_in(match.known_blocks) <= prompt.tokens:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from pdproxy.routing.beliefs.backlog import Backlog
+from pdproxy.routing.beliefs.backlog import Backlog, Booked
 from pdproxy.routing.beliefs.capacity import Capacity
 from pdproxy.routing.beliefs.order import Order, Run
 from pdproxy.routing.beliefs.speed import DecodeSpeed, PrefillSpeed
@@ -55,11 +55,12 @@ class Endpoint:
     def done_tokens(self) -> int:
         return self._backlog.done_tokens
 
-    def observe(self, now: float) -> None:
-        """Take any change of its booked work, by whichever replica, as happening now."""
-        if self.load.work != self._backlog.work:
-            is_prefill = self.spec.role is PREFILL
-            self._backlog.observe(self.load, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
+    def observe(self, now: float) -> Booked | None:
+        """Take any change of its booked work as happening now. Returns a request that has ended."""
+        if self.load.work == self._backlog.work:
+            return None
+        is_prefill = self.spec.role is PREFILL
+        return self._backlog.observe(self.load, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
 
     def backlog_s(self, now: float) -> float:
         """How long its booked work will still take."""

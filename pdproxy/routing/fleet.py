@@ -53,7 +53,6 @@ class Fleet:
         self._avoid_pairs: set[tuple[str, str]] = set()
         self._bad_partners: dict[str, set[str]] = {}
         self._draws = {role: count() for role in Role}
-        mirror.on_load_changed = self._observe
 
     @property
     def computing(self) -> list[Endpoint]:
@@ -93,10 +92,6 @@ class Fleet:
             endpoint.ranks = servers[endpoint.spec.server] if endpoint.spec.server else []
             endpoint.ranks.append(endpoint)
             endpoint.prefill_speed = endpoint.ranks[0].prefill_speed
-
-    def _observe(self, name: str, now: float) -> None:
-        if endpoint := self.endpoints.get(name):
-            endpoint.observe(now)
 
     def left(self, name: str) -> None:
         """The endpoint has left the pool for good."""

@@ -3,6 +3,7 @@
 import math
 from statistics import median_high
 
+from pdproxy.routing.beliefs.backlog import Booked
 from pdproxy.routing.beliefs.capacity import Capacity
 from pdproxy.routing.beliefs.order import Order, Run, passed
 from pdproxy.routing.beliefs.reuse import Reuse
@@ -46,6 +47,7 @@ class Learning:
         self._store = SharedStore()
         self._store_is_reported = False
         self._aged_at = -math.inf
+        fleet.mirror.on_load_changed = self._load_changed_elsewhere
 
     @property
     def has_store(self) -> bool:
@@ -135,7 +137,8 @@ class Learning:
             endpoint.keeps_slices = True
         if timed and work > 0 and seconds > 0:
             if endpoint.spec.scheduling is Scheduling.UNKNOWN:
-                self._learn_order(endpoint, placement, work, placement.prefilled_at)
+                booked = Booked(work, job.prompt.tokens, placement.placed_at, int(placement.ahead_tokens))
+                self._learn_order(endpoint, booked, placement.prefilled_at)
             self._learn_speed(endpoint, placement, work, placement.prefilled_at)
 
     def sighting(self, endpoint: Endpoint, prompt: Prompt, match: Match) -> Sighting | None:
@@ -172,9 +175,16 @@ class Learning:
         for each in self.fleet.computing if self._capacity.at_most != usual else [endpoint]:
             self._apply(each)
 
-    def _learn_order(self, endpoint: Endpoint, placement: Placement, work: int, done_at: float) -> None:
-        sent_at, speed = placement.placed_at, endpoint.tokens_per_s
-        run = Run(sent_at, sent_at + placement.job.prompt.tokens / _TOKENIZING / speed, done_at, work)
+    def _load_changed_elsewhere(self, name: str, now: float) -> None:
+        """A replica that holds back its own requests learns the engine's order from the others' requests."""
+        if (endpoint := self.fleet.endpoints.get(name)) and (ended := endpoint.observe(now)):
+            spec = endpoint.spec
+            if spec.role is PREFILL and spec.scheduling is Scheduling.UNKNOWN:
+                self._learn_order(endpoint, ended, now)
+
+    def _learn_order(self, endpoint: Endpoint, booked: Booked, done_at: float) -> None:
+        sent_at, work, speed = booked.at, booked.work, endpoint.tokens_per_s
+        run = Run(sent_at, sent_at + booked.tokens / _TOKENIZING / speed, done_at, work, booked.ahead_tokens)
         if work < _LONG_TOKENS:
             endpoint.short_runs.append(run)
             long = endpoint.long_run

@@ -78,6 +78,7 @@ class Releaser:
         if job.arrived_at is None:
             job.arrived_at, job.first_try_at = now, self.places.first_try_at(job, now)
             self.pacing.note_arrival(now)
+        job.first_try_at = job.first_try_at or job.arrived_at  # A helper call has its request's arrival.
         if job.reason is not None:
             job.progressed_at = now
         if job.reason is not None or job in self.waiting:

@@ -17,6 +17,8 @@ class Run(NamedTuple):
     """By this time the engine had surely tokenized it and put it in its queue."""
     done_at: float
     work: int
+    ahead_tokens: float
+    """The work that it found there."""
 
 
 def passed(short: Run, long: Run, margin_s: float) -> bool | None:
@@ -26,8 +28,9 @@ def passed(short: Run, long: Run, margin_s: float) -> bool | None:
         return None
     if short.done_at < long.done_at - margin_s / 3:
         return True
-    # A short prompt that was itself slow to start would have been late on any engine.
-    return False if short.queued_at < long.done_at - margin_s else None
+    # A short prompt that was itself slow to start, or that found a crowd, would be late on any engine.
+    had_its_chance = short.queued_at < long.done_at - margin_s and short.ahead_tokens < 2 * long.work
+    return False if had_its_chance else None
 
 
 class Order:
