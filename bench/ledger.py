@@ -66,7 +66,7 @@ async def place(ledger, fleet):
     for attempt in range(1, ATTEMPTS + 1):
         claims = choose(ledger, fleet, session)
         bookings, began = ledger.hold(claims), time.perf_counter()
-        accepted = await ledger.confirm(claims, bookings, insist=attempt == ATTEMPTS)
+        accepted = await ledger.confirm(claims, bookings, force=attempt == ATTEMPTS)
         waited_s += time.perf_counter() - began
         if accepted:
             break

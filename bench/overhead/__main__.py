@@ -1,8 +1,11 @@
 """What pdproxy costs, beside its rivals and by itself: `make bench`. Linux only."""
 
 import argparse
+import asyncio
 import gc
 import resource
+import subprocess
+import sys
 
 import uvloop
 
@@ -16,6 +19,9 @@ PARTS = {
     "growth": lambda args: scale.growth(3 * args.seconds),
     "overload": lambda args: overload.overload(),
     "scheduling": lambda args: scheduling.stalls(),
+    "fleet": lambda args: asyncio.to_thread(
+        subprocess.run, [sys.executable, "-m", "bench.fleet"], check=True
+    ),
     "routing-memory": lambda args: scheduling.memory(),
     "start-up": lambda args: scale.start_up(),
 }

@@ -96,7 +96,7 @@ class Dispatcher(PoolListener):
                     assert start is not None
                     raise start
                 placement = start.placement
-                booked = await self.ledger.confirm(placement.claims, placement.bookings, insist=start.force)
+                booked = await self.ledger.confirm(placement.claims, placement.bookings, force=start.force)
                 # The ledger may have moved a booking to an endpoint that has left meanwhile.
                 bookings, present = placement.bookings, self.pool.endpoints
                 if booked and bookings[0].endpoint in present and bookings[-1].endpoint in present:

@@ -85,7 +85,7 @@ class Slots:
         (booking,) = ledger.hold(claims)
         confirmed = False
         try:
-            confirmed = await ledger.confirm(claims, [booking], insist=False)
+            confirmed = await ledger.confirm(claims, [booking], force=False)
         finally:
             if not confirmed:
                 ledger.release(booking)

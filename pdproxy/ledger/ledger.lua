@@ -150,13 +150,13 @@ end
 -- Orders --------------------------------------------------------------------------------------------
 
 -- The position of the candidate to book, or nil if the replica should choose again.
-local function pick(claim, pin, insist)
+local function pick(claim, pin, force)
   local gauge, candidates, pin_seen = GAUGES[claim[2]], claim[3], claim[5]
   if pin ~= '' and pin ~= pin_seen then
     for position, candidate in ipairs(candidates) do
       if candidate[1] == pin then return position end
     end
-    if not insist then return nil end
+    if not force then return nil end
   end
   local closest, least_excess = 1, math.huge
   for position, candidate in ipairs(candidates) do
@@ -164,15 +164,15 @@ local function pick(claim, pin, insist)
     if excess <= 0 then return position end
     if excess < least_excess then closest, least_excess = position, excess end
   end
-  return insist and closest or nil
+  return force and closest or nil
 end
 
 -- Books all of a request's claims or none, adding to `deltas` and `moved_pins`.
-local function book_order(claims, insist, moved_pins)
+local function book_order(claims, force, moved_pins)
   local picks, pins, refused = {}, {}, false
   for i, claim in ipairs(claims) do
     pins[i] = read_pin(claim[1], claim[4])
-    picks[i] = pick(claim, pins[i], insist)
+    picks[i] = pick(claim, pins[i], force)
     refused = refused or not picks[i]
   end
   if refused then return {{}, pins} end

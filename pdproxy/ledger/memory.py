@@ -36,12 +36,12 @@ class Ledger:
             bookings.append(booking)
         return bookings
 
-    async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
+    async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, force: bool) -> bool:
         """Check what `hold` booked against the other replicas' bookings. All of it stands, or none.
 
         True: the bookings stand, though each may have moved to another of its claim's candidates.
         False: the mirror was behind and is now fresh; release the bookings and choose again.
-        With `insist` the answer is always True. A cancelled caller still releases the bookings.
+        With `force` the answer is always True. A cancelled caller still releases the bookings.
         """
         return True
 

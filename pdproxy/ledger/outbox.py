@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pdproxy.ledger.wire import Call, Kind, Line, Pin, Prompt, WireClaim
+from pdproxy.ledger.wire import Call, Kind, Pin, Prompt, Queues, WireClaim
 from pdproxy.routing.claims import Booking, Claim, Waiting
 
 MAX_PROMPTS = 1024
@@ -19,7 +19,7 @@ class Order(Struct):
 
     claims: Sequence[Claim]
     bookings: Sequence[Booking]
-    insist: bool
+    force: bool
     accepted: asyncio.Future[bool]
     """Done before the verdict if the request went ahead without it, or was cancelled."""
 
@@ -74,8 +74,8 @@ class Outbox:
         call = Call(
             kind,
             [(endpoint, *delta) for endpoint, delta in self._deltas.items()],
-            [([_wire_claim(claim) for claim in order.claims], order.insist) for order in orders],
-            self._take_line(),
+            [([_wire_claim(claim) for claim in order.claims], order.force) for order in orders],
+            self._take_queues(),
             list(self._forgotten),
             list(self._prompts),
             places=list(self._places),
@@ -86,7 +86,7 @@ class Outbox:
         self._places.clear()
         return call, orders
 
-    def _take_line(self) -> Line | Literal[False]:
+    def _take_queues(self) -> Queues | Literal[False]:
         if self.waiting == self._waiting_sent:
             return False
         self._waiting_sent = self.waiting

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from pdproxy.ledger.wire import Delta, Line, Snapshot
+from pdproxy.ledger.wire import Delta, Queues, Snapshot
 from pdproxy.routing.claims import Load, Waiting
 from pdproxy.routing.mirror import Mirror
 
@@ -12,7 +12,7 @@ class Peers:
         self._mirror = mirror
         self._clock = clock
         self._loads: dict[str, Load] = {}
-        self._lines: dict[str, dict[str, Waiting]] = {}
+        self._queues: dict[str, dict[str, Waiting]] = {}
         self._hidden: set[str] | None = None
         """While Redis is slow or down, the endpoints whose entry in `_loads` is left out of the mirror."""
 
@@ -33,25 +33,25 @@ class Peers:
     def work(self, endpoint: str) -> int:
         return load.work if (load := self._loads.get(endpoint)) else 0
 
-    def set_line(self, replica: str, line: Line) -> None:
-        before = self._lines.pop(replica, {})
-        after = {endpoint: Waiting(requests, work, rank) for endpoint, requests, work, rank in line}
+    def set_queues(self, replica: str, queues: Queues) -> None:
+        before = self._queues.pop(replica, {})
+        after = {endpoint: Waiting(requests, work, rank) for endpoint, requests, work, rank in queues}
         if after:
-            self._lines[replica] = after
-        self._merge_lines({endpoint for endpoint, _ in before.items() ^ after.items()})
+            self._queues[replica] = after
+        self._merge_queues({endpoint for endpoint, _ in before.items() ^ after.items()})
 
     def replace(self, snapshot: Snapshot) -> None:
         self.clear()
         self.add_loads(snapshot.loads)
-        for replica, line in snapshot.lines:
-            self.set_line(replica, line)
+        for replica, queues in snapshot.queues:
+            self.set_queues(replica, queues)
 
     def clear(self) -> None:
         self.trust()
         self._show(self._loads, -1)
         self._loads.clear()
-        self._lines.clear()
-        self._merge_lines()
+        self._queues.clear()
+        self._merge_queues()
 
     def doubt(self) -> None:
         """Hide the other replicas' prefills and queues while Redis is slow or down.
@@ -62,13 +62,13 @@ class Peers:
         if self._hidden is None:
             self._hidden = {endpoint for endpoint, load in self._loads.items() if load.work}
             self._show(self._hidden, -1)
-            self._merge_lines()
+            self._merge_queues()
 
     def trust(self) -> None:
         if self._hidden is not None:
             self._show(self._hidden, 1)
             self._hidden = None
-            self._merge_lines()
+            self._merge_queues()
 
     def _show(self, endpoints: Iterable[str], sign: int) -> None:
         for endpoint in endpoints:
@@ -76,14 +76,14 @@ class Peers:
                 _add(self._mirror.loads[endpoint], sign * load.requests, sign * load.tokens, sign * load.work)
                 self._mirror.changed.add(endpoint)
 
-    def _merge_lines(self, endpoints: set[str] | None = None) -> None:
+    def _merge_queues(self, endpoints: set[str] | None = None) -> None:
         """Sum the other replicas' queues for these endpoints, or for all."""
         merged = self._mirror.waiting_elsewhere
         if endpoints is None:
-            endpoints = set(merged).union(*self._lines.values())
-        lines = self._lines.values() if self._hidden is None else ()
+            endpoints = set(merged).union(*self._queues.values())
+        replicas = self._queues.values() if self._hidden is None else ()
         for endpoint in endpoints:
-            if queues := [line[endpoint] for line in lines if endpoint in line]:
+            if queues := [each[endpoint] for each in replicas if endpoint in each]:
                 requests, work, ranks = zip(*queues, strict=True)
                 merged[endpoint] = Waiting(sum(requests), sum(work), min(ranks))
             else:

@@ -3,7 +3,7 @@
 A booking changes the *mirror*, this replica's copy of the ledger, at once. It is then only *held*, until
 Redis accepts or refuses it. That answer is the *verdict*. Every later change waits in the outbox and is sent
 as a difference. So Redis's figures plus the outbox always equal this replica's *share*, the load that it has
-booked. `keeper.py` supplies the connection. Without one, this behaves like the ledger in memory.
+booked. `session.py` supplies the connection. Without one, this behaves like the ledger in memory.
 """
 
 import asyncio
@@ -68,7 +68,7 @@ class SharedLedger(Ledger):
                 self._recent_sessions.append((claim.role, claim.session))
         return bookings
 
-    async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
+    async def confirm(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, force: bool) -> bool:
         if not all(booking.id in self._held for booking in bookings):
             claims = [
                 claim for claim, booking in zip(claims, bookings, strict=True) if booking.id in self._held
@@ -77,14 +77,14 @@ class SharedLedger(Ledger):
         if not bookings:
             return True
         self._counters.confirms += 1
-        order = Order(claims, bookings, insist, asyncio.get_running_loop().create_future())
+        order = Order(claims, bookings, force, asyncio.get_running_loop().create_future())
         if self._send is None:
             self._go_ahead(order)
             self._share(bookings)
             return True
         if self.slow:  # The request does not wait, but Redis must still get its session pins.
             order.claims = [claim._replace(candidates=claim.candidates[:1]) for claim in claims]
-            order.insist = True
+            order.force = True
             self._go_ahead(order)
         self._outbox.orders.append(order)
         self._once("flush", self._send_news)
@@ -188,9 +188,9 @@ class SharedLedger(Ledger):
         self.replicas = event.replicas
         fell = self.peers.add_loads(event.deltas)
         for replica in event.gone:
-            self.peers.set_line(replica, [])
-        if isinstance(event.line, list):
-            self.peers.set_line(event.sender, event.line)
+            self.peers.set_queues(replica, [])
+        if isinstance(event.queues, list):
+            self.peers.set_queues(event.sender, event.queues)
         for role, session, endpoint in event.pins:
             if session.startswith(PLACE):
                 since = self.clock() - float(endpoint) if endpoint else None
@@ -201,7 +201,7 @@ class SharedLedger(Ledger):
             super().forget(endpoint)
         for prompt in event.prompts:
             super().remember(prompt.cached())
-        if fell or event.gone or event.line is not False:
+        if fell or event.gone or event.queues is not False:
             self.make_room()
 
     def make_room(self) -> None:

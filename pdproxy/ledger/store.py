@@ -5,10 +5,10 @@ import contextlib
 from typing import Any
 
 from pdproxy.ledger.client import Client, close_client, make_client
-from pdproxy.ledger.keeper import Keeper
 from pdproxy.ledger.keys import key_name
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.servers import Servers
+from pdproxy.ledger.session import RedisSession
 from pdproxy.ledger.settings import RedisSettings
 from pdproxy.ledger.shared import Counters, SharedLedger
 from pdproxy.ledger.url import parse_url
@@ -24,7 +24,7 @@ class Ledgers:
         self._limits = limits or Limits()
         self._servers = Servers(parse_url(settings.url.get_secret_value())) if settings.url else None
         self._ledgers: dict[str, Ledger] = {}
-        self._keepers: dict[str, Keeper] = {}
+        self._sessions: dict[str, RedisSession] = {}
         self._started = False
         self.counters = Counters()
         self.client: Client | None = make_client(self._servers.url) if self._servers else None
@@ -46,19 +46,19 @@ class Ledgers:
     async def close_pool(self, pool: str) -> None:
         """Release this replica's share. Bookings that are still open can be released as usual."""
         self._ledgers.pop(pool, None)
-        if keeper := self._keepers.pop(pool, None):
-            await keeper.close()
+        if session := self._sessions.pop(pool, None):
+            await session.close()
 
     async def start(self) -> None:
         """Join Redis, and wait a moment for it. A slower join goes on in the background."""
         self._started = True
-        keepers = list(self._keepers.values())
-        for keeper in keepers:
-            keeper.start()
+        sessions = list(self._sessions.values())
+        for session in sessions:
+            session.start()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(START_TIMEOUT_S):
-                for keeper in keepers:
-                    await keeper.synced.wait()
+                for session in sessions:
+                    await session.synced.wait()
 
     async def close(self) -> None:
         self._started = False
@@ -69,21 +69,21 @@ class Ledgers:
     @property
     def synced(self) -> bool:
         """Every pool's first load from Redis is over, whether or not it worked."""
-        return all(keeper.synced.is_set() for keeper in self._keepers.values())
+        return all(session.synced.is_set() for session in self._sessions.values())
 
     @property
     def degraded(self) -> bool:
         """Whether some pool is routing without Redis."""
-        return any(keeper.state == "degraded" for keeper in self._keepers.values())
+        return any(session.state == "degraded" for session in self._sessions.values())
 
     @property
     def replicas(self) -> int:
         """The number of replicas, this one included, as Redis last reported it."""
-        return max((keeper.ledger.replicas for keeper in self._keepers.values()), default=1)
+        return max((session.ledger.replicas for session in self._sessions.values()), default=1)
 
     def status(self) -> dict[str, Any]:
-        states = {keeper.state for keeper in self._keepers.values()}
-        problems = (keeper.problem for keeper in self._keepers.values() if keeper.state == "degraded")
+        states = {session.state for session in self._sessions.values()}
+        problems = (session.problem for session in self._sessions.values() if session.state == "degraded")
         return {
             "backend": "redis" if self._servers else "memory",
             "state": next((state for state in ("degraded", "connecting") if state in states), "connected"),
@@ -94,8 +94,8 @@ class Ledgers:
 
     def _share(self, pool: str, mirror: Mirror, servers: Servers) -> Ledger:
         ledger = SharedLedger(mirror, self._settings.wait_s, self.counters)
-        keeper = Keeper(pool, self.key(f"pool/{pool}"), ledger, servers, self._limits, self.counters)
-        self._keepers[pool] = keeper
+        session = RedisSession(pool, self.key(f"pool/{pool}"), ledger, servers, self._limits, self.counters)
+        self._sessions[pool] = session
         if self._started:
-            keeper.start()
+            session.start()
         return ledger

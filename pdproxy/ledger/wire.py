@@ -18,7 +18,7 @@ Kind = Literal["join", "change", "beat", "leave"]
 Delta = tuple[str, int, int, int]
 """An endpoint, and the requests, tokens and work to add to its load."""
 
-Line = list[tuple[str, int, int, float]]
+Queues = list[tuple[str, int, int, float]]
 """A replica's queues: for each endpoint, its name and the fields of its `Waiting`."""
 
 Pin = tuple[str, str, str]
@@ -88,7 +88,7 @@ class Call(Struct, array_like=True):
     deltas: list[Delta]
     orders: list[tuple[list[WireClaim], bool]]
     """The claims of each request, and whether to book them even if no candidate is within its ceiling."""
-    line: Line | Literal[False]
+    queues: Queues | Literal[False]
     forgotten: list[str]
     prompts: list[Prompt]
     pins: list[Pin] = []
@@ -115,7 +115,7 @@ class Snapshot(Struct, array_like=True):
     version: int
     replicas: int
     loads: list[Delta]
-    lines: list[tuple[str, Line]]
+    queues: list[tuple[str, Queues]]
 
 
 class Event(Struct, array_like=True):
@@ -127,7 +127,7 @@ class Event(Struct, array_like=True):
     gone: list[str]
     deltas: list[Delta]
     pins: list[Pin]
-    line: Line | bool
+    queues: Queues | bool
     forgotten: list[str]
     prompts: list[Prompt]
 

@@ -70,12 +70,12 @@ class Chooser:
     def _choose_among(self, job: Job, match: Match, members: Members, now: float) -> Choice:
         role = members.all[0].spec.role
         pin = None if job.session is None else self._fleet.mirror.pins.get(role, job.session)
-        home = members.by_name.get(job.warmed[0] if job.warmed else pin or "")
+        pinned = members.by_name.get(job.warmed[0] if job.warmed else pin or "")
         if len(members.all) == 1:
-            home = members.all[0]
-        elif home and not job.split and not self._seats.has_seat(job, home):
-            home = None
-        stay = self.costs.estimate(self.costs.demand(job, match), home, now) if home else None
+            pinned = members.all[0]
+        elif pinned and not job.split and not self._seats.has_seat(job, pinned):
+            pinned = None
+        stay = self.costs.estimate(self.costs.demand(job, match), pinned, now) if pinned else None
         if stay and (job.warmed or len(members.all) == 1 or self._should_stay(job, match, stay, now)):
             estimates = [stay]
         else:
@@ -89,13 +89,13 @@ class Chooser:
             job, estimates, _reason(job, estimates[0], estimates, pin, can_stay), match, pin, can_stay
         )
 
-    def _should_stay(self, job: Job, match: Match, home: Estimate, now: float) -> bool:
+    def _should_stay(self, job: Job, match: Match, stay: Estimate, now: float) -> bool:
         """Whether a session keeps its endpoint without a look at the others."""
-        if self._learning.has_store and home.endpoint.load.work:
+        if self._learning.has_store and stay.endpoint.load.work:
             return False  # Any endpoint can load its prefix.
         # Sub-agents share a session but not a prompt, so another endpoint may hold more of this one.
-        elsewhere = job.prompt.tokens_in(match.known_blocks) - home.cached
-        return elsewhere < max(1024, home.work / 2) and self.is_safe(job, home, now)
+        elsewhere = job.prompt.tokens_in(match.known_blocks) - stay.cached
+        return elsewhere < max(1024, stay.work / 2) and self.is_safe(job, stay, now)
 
     def _compare(
         self, job: Job, match: Match, members: Members, pin: str | None, now: float

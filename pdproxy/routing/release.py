@@ -132,8 +132,15 @@ class Releaser:
 
     def take_changed_queues(self) -> set[str]:
         """The endpoints whose queue has changed since the last call."""
-        changed, self._unannounced = self._unannounced | self.queue.changed, set()
+        self._note_changed_queues()
+        changed, self._unannounced = self._unannounced, set()
         return changed
+
+    def _note_changed_queues(self) -> None:
+        if changed := self.queue.changed:
+            self._unannounced |= changed
+            self._unchecked |= changed
+            changed.clear()
 
     def _remove(self, job: Job) -> None:
         if self.queue.entries:
@@ -264,10 +271,7 @@ class Releaser:
     def _first_due(self, now: float) -> str | None:
         """Of the endpoints that have room for the head of their queue, the one with the best head."""
         queue = self.queue
-        if queue.changed:
-            self._unannounced |= queue.changed
-            self._unchecked |= queue.changed
-            queue.changed.clear()
+        self._note_changed_queues()
         while self._unchecked:
             name = self._unchecked.pop()
             self._due.pop(name, None)

@@ -184,7 +184,9 @@ async def main(args):
             problems, summary = chaos.problems(), _summary(chaos)
     heading = f"{args.engine}, seed {args.seed}: {chaos.asked} requests in {time.monotonic() - began:.0f} s"
     print(*problems, heading, *summary, sep="\n")
-    return bool(problems)
+    if chaos.verdicts["out_of_cpu"]:
+        print("The machine was too busy for this run to count. Use a quiet one, or lower --speed.")
+    return bool(problems or chaos.verdicts["out_of_cpu"])
 
 
 if __name__ == "__main__":

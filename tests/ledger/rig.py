@@ -88,23 +88,23 @@ def least_loaded(ledger, endpoints, session=None, role=Role.DECODE, tokens=100, 
 
 async def book(ledger, claim):
     (booking,) = ledger.hold([claim])
-    assert await ledger.confirm([claim], [booking], insist=False)
+    assert await ledger.confirm([claim], [booking], force=False)
     return booking
 
 
 async def place(ledger, choose, attempts=3):
-    """As a request does: choose, hold and confirm, and insist at the last attempt."""
+    """As a request does: choose, hold and confirm, and force it at the last attempt."""
     for attempt in range(1, attempts + 1):
         claims = choose()
         bookings, confirmed = ledger.hold(claims), False
         try:
-            confirmed = await ledger.confirm(claims, bookings, insist=attempt == attempts)
+            confirmed = await ledger.confirm(claims, bookings, force=attempt == attempts)
         finally:
             for booking in () if confirmed else bookings:
                 ledger.release(booking)
         if confirmed:
             return bookings
-    raise AssertionError("a confirm that insisted was refused")
+    raise AssertionError("a forced confirm was refused")
 
 
 def prompt(endpoint, blocks):

@@ -57,7 +57,7 @@ async def test_a_second_release_or_a_late_update_leaves_other_load_alone(views):
 
 async def test_both_legs_are_booked_together_even_on_one_endpoint(views):
     claims = [on(A, work=50, ceiling=0), on(A, role=Role.DECODE, ceiling=0)]
-    assert await views.ledger.confirm(claims, views.ledger.hold(claims), insist=False)
+    assert await views.ledger.confirm(claims, views.ledger.hold(claims), force=False)
     await views.show(loads, {A: (2, 200, 50)})
 
 
@@ -65,7 +65,7 @@ async def test_both_legs_are_booked_together_even_on_one_endpoint(views):
 async def test_a_booking_released_before_or_during_confirm_leaves_nothing(views, turns):
     claims = [on(A, work=50), on(B, role=Role.DECODE)]
     prefill, decode = views.ledger.hold(claims)
-    confirm = asyncio.create_task(views.ledger.confirm(claims, [prefill, decode], insist=False))
+    confirm = asyncio.create_task(views.ledger.confirm(claims, [prefill, decode], force=False))
     for _ in range(turns):
         await asyncio.sleep(0)
     views.ledger.release(prefill)

@@ -132,7 +132,7 @@ async def test_only_the_first_requests_wait_for_a_frozen_redis(replicas, relay, 
     for _ in range(50):
         claims = [on(B, session="s")]
         with pytest.raises(StopIteration) as returned:
-            ledger.confirm(claims, ledger.hold(claims), insist=False).send(None)
+            ledger.confirm(claims, ledger.hold(claims), force=False).send(None)
         assert returned.value.value is True
     relay.thaw()
     await agree(replicas, redis_server.client, [ledger])

@@ -23,10 +23,10 @@ async def race(replicas, relay):
     """`await race(winner's claim, loser's claims)`: the loser chose before it heard of the winner."""
     winner, loser = await replicas.start(), await replicas.start(relay.url)
 
-    async def run(won, claims, insist=False):
+    async def run(won, claims, force=False):
         relay.freeze()
         bookings = loser.hold(claims)
-        confirm = asyncio.create_task(loser.confirm(claims, bookings, insist=insist))
+        confirm = asyncio.create_task(loser.confirm(claims, bookings, force=force))
         for claim in won:
             await book(winner, claim)
         relay.thaw()
@@ -62,8 +62,8 @@ async def test_a_refusal_books_neither_leg_and_leaves_the_mirror_fresh(race, rep
     assert replicas.stores[loser].counters.refusals == 1
 
 
-async def test_insisting_takes_the_candidate_least_over_its_ceiling(race):
-    accepted, (booking,), _ = await race([on(A), on(A), on(B)], [on(A, B, ceiling=0)], insist=True)
+async def test_forcing_takes_the_candidate_least_over_its_ceiling(race):
+    accepted, (booking,), _ = await race([on(A), on(A), on(B)], [on(A, B, ceiling=0)], force=True)
     assert accepted
     assert booking.endpoint == B
 

@@ -19,7 +19,7 @@ async def request(router, after_s):
     router.submit(Job(Prompt(100)), 0.0)
     while True:
         placement = router.next_placement(0.0)
-        if await router.ledger.confirm(placement.claims, placement.bookings, insist=False):
+        if await router.ledger.confirm(placement.claims, placement.bookings, force=False):
             return placement.decode
         router.retract(placement, 0.0)
 

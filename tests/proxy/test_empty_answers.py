@@ -67,3 +67,11 @@ async def test_an_answer_that_was_cut_by_preemption_is_not_a_success(stream):
             )
         answer = await rig.post(CHAT, body)
     assert b"recomputed" not in answer.raw and answer.text == expected_text(CHAT, body)
+
+
+async def test_a_message_that_was_cut_by_preemption_is_not_a_success():
+    body, cut = body_for(MESSAGES), {"stop_reason": "stop_sequence", "stop_sequence": "recomputed"}
+    async with Rig(disaggregate="always") as rig:
+        message = {"type": "message", "content": [{"type": "text", "text": "Cut"}], **cut}
+        rig.decode.inject("refuse", status=200, body=message)
+        assert (await rig.post(MESSAGES, body)).text == expected_text(MESSAGES, body)

@@ -5,21 +5,13 @@ import json
 import pytest
 
 from pdsim.engine import expected_prompt_tokens, expected_text
+from tests.combinations.cases import FORCED_CALL
 from tests.proxy.test_apis import SDK
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
 
 ENGINES = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 TEXT = "The harbour museum opens at nine. " * 10
-TOOL = {"name": "look", "description": "Look it up.", "parameters": {"type": "object"}}
-FORCED_CALL = {
-    CHAT: {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
-    RESPONSES: {"tools": [{"type": "function", **TOOL}], "tool_choice": "required"},
-    MESSAGES: {
-        "tools": [{"name": "look", "input_schema": {"type": "object"}}],
-        "tool_choice": {"type": "any"},
-    },
-}
 
 
 @pytest.mark.parametrize("kind", ["reset", "abort", "stall"])

@@ -42,6 +42,57 @@ def test_scheduling_is_learned_from_the_order_of_answers_and_can_change():
         assert (first_slice(rig, rig.now).slice_tokens is None) == short_first
 
 
+def book_elsewhere(rig, at, tokens):
+    """Another replica books this many tokens on p1, or releases them if the number is negative."""
+    rig.now, load = at, rig.mirror.loads["p1"]
+    load.requests += 1 if tokens > 0 else -1
+    load.tokens += tokens
+    load.work += tokens
+    rig.mirror.changed_elsewhere("p1", rig.now)
+
+
+def test_scheduling_is_learned_from_other_replicas_requests_alone():
+    rig = Rig(specs(1))
+    for began in (10, 20, 30):
+        for after_s, tokens in ((0, 20_000), (0.5, 200), (0.7, -200), (2, -20_000)):
+            book_elsewhere(rig, began + after_s, tokens)
+    assert beliefs(rig.router, rig.now)["scheduling"] == "interleaved"
+
+
+def test_short_work_that_waits_in_a_crowd_is_no_sign_of_arrival_order():
+    rig = Rig(specs(1))
+    for at in range(3):
+        race(rig, at, short_first=True)
+    longs = [20_000 + at for at in range(5)]
+    for began in range(100, 400, 20):
+        for tokens in longs:
+            book_elsewhere(rig, began, tokens)
+        book_elsewhere(rig, began + 0.5, 200)
+        for tokens in [*longs, 200]:
+            book_elsewhere(rig, began + 10, -tokens)
+    assert beliefs(rig.router, rig.now)["scheduling"] == "interleaved"
+
+
+def test_an_idle_replica_knows_how_long_the_others_work_will_take():
+    rig = Rig(specs(1))
+    endpoint = rig.router.fleet.endpoints["p1"]
+    book_elsewhere(rig, 0, 50_000)
+    assert endpoint.backlog_s(0) == 5
+    book_elsewhere(rig, 5, -50_000)
+    book_elsewhere(rig, 5, 50_000)
+    assert endpoint.backlog_s(6) == 4
+    endpoint.load.work -= 10_000  # One message from Redis can carry both an end and a new booking.
+    rig.mirror.changed_elsewhere("p1", 10)
+    assert endpoint.backlog_s(10) == 4
+
+
+def test_decode_is_balanced_by_requests_where_contexts_are_short():
+    rig = Rig(specs(1))
+    for name, requests, tokens in (("d1", 100, 300_000), ("d2", 110, 200_000)):
+        rig.mirror.loads[name].requests, rig.mirror.loads[name].tokens = requests, tokens
+    assert rig.place(text(1, 500)).decode == "d1"
+
+
 @pytest.mark.parametrize(
     ("reported", "setting", "passes"),
     [

@@ -34,9 +34,9 @@ class LaggingLedger(Ledger):
         self._waiting: dict[LaggingLedger, Mapping[str, Waiting]] = {}
         truth.replicas.append(self)
 
-    def settle(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, insist: bool) -> bool:
+    def settle(self, claims: Sequence[Claim], bookings: Sequence[Booking], *, force: bool) -> bool:
         """What `confirm` does in Redis: take each claim's first candidate within its ceiling."""
-        chosen = [self._first_fit(claim, insist) for claim in claims]
+        chosen = [self._first_fit(claim, force) for claim in claims]
         if None in chosen:
             return False
         for claim, booking, candidate in zip(claims, bookings, chosen, strict=True):
@@ -50,12 +50,12 @@ class LaggingLedger(Ledger):
                 self._pin(claim, claim.session, booking.endpoint)
         return True
 
-    def _first_fit(self, claim: Claim, insist: bool) -> Candidate | None:
+    def _first_fit(self, claim: Claim, force: bool) -> Candidate | None:
         def excess(candidate: Candidate) -> float:
             return float(getattr(self._truth.loads[candidate.endpoint], claim.gauge) - candidate.ceiling)
 
         fit = next((candidate for candidate in claim.candidates if excess(candidate) <= 0), None)
-        return fit or (min(claim.candidates, key=excess) if insist else None)
+        return fit or (min(claim.candidates, key=excess) if force else None)
 
     def _pin(self, claim: Claim, session: str, endpoint: str) -> None:
         self.mirror.pins.set(claim.role, session, endpoint)

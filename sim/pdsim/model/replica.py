@@ -111,7 +111,7 @@ class Replica:
 
     def _confirm(self, start: Start) -> None:
         placement = start.placement
-        if self._ledger.settle(placement.claims, placement.bookings, insist=start.force):
+        if self._ledger.settle(placement.claims, placement.bookings, force=start.force):
             self._clock.after(self._scenario.lag_s / 2, self._send, placement)
         else:
             self._clock.after(self._scenario.lag_s, self._reject, placement)

@@ -25,7 +25,7 @@ RELOCATE_S = 1.0
 log = structlog.get_logger()
 
 
-class Keeper:
+class RedisSession:
     def __init__(
         self, pool: str, base: str, ledger: SharedLedger, servers: Servers, limits: Limits, counters: Counters
     ) -> None:
