@@ -11,7 +11,7 @@ from msgspec import Struct
 from pdproxy.routing.claims import DECODE
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.index import Match
-from pdproxy.routing.jobs import Job
+from pdproxy.routing.jobs import Job, Scheduling
 from pdproxy.routing.learning import SURE, Learning
 from pdproxy.routing.queue import Queue
 
@@ -19,7 +19,7 @@ from pdproxy.routing.queue import Queue
 WAIT_PRICE = 3.0  # waiting
 WORK_PRICE = 4.0  # computing
 MOVE_PRICE = 20.0  # computing a conversation again that another endpoint still holds, on top of that
-EVICTION_PRICE = 8.0  # computing again what this prompt pushes out of the cache
+EVICTION_PRICE = 9.0  # computing again what this prompt pushes out of the cache
 BALANCE_PRICE = 2.0  # computing new tokens on an endpoint that has an average share of the live ones
 STALL_PRICE = 0.1  # computing on a decode endpoint, for each stream that has to stop meanwhile
 
@@ -120,6 +120,10 @@ class CostModel:
             charged -= _doubt(demand.match, endpoint, now) * (had - cached)
 
         wait_s, coming = self._wait_s(endpoint, prompt.tokens, work, now)
+        queue = self._queue.by_endpoint.get(endpoint.name)
+        if queue and queue.late_requests and job.waited_s(now) + wait_s + work / speed > IN_TIME * target_s:
+            # A late job goes after all those that are in time, and takes its turn among the late ones.
+            wait_s += min(queue.late_work, queue.late_requests * work) / speed
         if has_store:  # The prompts that are in flight there are loaded first, and take up the GPU.
             loading += STORE_LOAD * endpoint.load.tokens
             if len(endpoint.ranks) > 1:
@@ -134,7 +138,9 @@ class CostModel:
             new_live = new * max(_LEAST_REUSE, self._learning.reuse.share)
             cost += BALANCE_PRICE * new_live * cache.live_tokens(now) / demand.mean_live_tokens
         if cache.tokens + coming + charged > cache.capacity_tokens and not has_store:
-            cost += EVICTION_PRICE * self._evicted(endpoint, coming, charged, now)
+            # The oldest tokens go first. Where few conversations return, they are the least likely to.
+            returning = self._learning.reuse.share**2
+            cost += EVICTION_PRICE * returning * self._evicted(endpoint, coming, charged, now)
         if endpoint.spec.role is DECODE:
             cost += STALL_PRICE * work * sum([each.load.requests for each in endpoint.ranks])
         cost_s = WAIT_PRICE * wait_s + cost / speed
@@ -152,7 +158,7 @@ class CostModel:
             if not endpoint.fits(tokens):  # It cannot start until another prompt has left the GPU.
                 wait_s += endpoint.prefill_speed.latency_s
             elif endpoint.lets_short_work_pass:
-                wait_s = min(wait_s, load.requests * work / speed)
+                wait_s = min(wait_s, _competing_requests(endpoint, work) * work / speed)
             if (overdue_s := endpoint.overdue_s(now, RETEST * self._target_s)) > STUCK * self._target_s:
                 wait_s += overdue_s
         name = endpoint.name
@@ -194,6 +200,14 @@ def _doubt(match: Match, endpoint: Endpoint, now: float) -> float:
     if last and is_estimate and SURE * (now - last[0].used_at) < cache.lifetime_s(now):
         return DOUBT_AT_THE_EDGE
     return DOUBT
+
+
+def _competing_requests(endpoint: Endpoint, work: int) -> float:
+    """How many of the requests there share the engine with this work, if the engine lets short work pass."""
+    if endpoint.scheduling is not Scheduling.SHORTEST_FIRST:
+        return endpoint.load.requests
+    # Only shorter ones delay it, and there are few of those if it is much less than a step.
+    return endpoint.load.requests * min(1.0, work / (endpoint.spec.step_tokens or _USUAL_STEP_TOKENS))
 
 
 def _lockstep_tokens(endpoint: Endpoint, work: int) -> float:

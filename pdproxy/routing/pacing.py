@@ -30,6 +30,7 @@ BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fi
 BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
 _TIED_SHARE = 0.15  # with less reuse than this, few requests need any one endpoint
 _PASSING_REQUESTS = 32  # with more than this in flight, an engine that lets short work pass is overloaded
+_ONE_STEP_REQUESTS = 256  # the limit for work that fits one step, where the shortest goes first
 _SHORTEST_SLICE = 1024  # unless the engine's step is known to be shorter
 _BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger than this
 
@@ -48,6 +49,11 @@ class Pacing:
     def is_short(self, endpoint: Endpoint, work: int) -> bool:
         limit = SHORT_PASSING if endpoint.lets_short_work_pass else SHORT
         return work <= limit * self._target_s * endpoint.tokens_per_s
+
+    def fits_one_step(self, endpoint: Endpoint, work: int) -> bool:
+        """Whether it is sure to pass all longer work, on an engine that serves the shortest first."""
+        is_shortest_first = endpoint.scheduling is Scheduling.SHORTEST_FIRST
+        return is_shortest_first and work <= (self._step_tokens(endpoint) or _SHORTEST_SLICE)
 
     def delay_s(self, job: Job, endpoint: Endpoint, work: int, now: float) -> float:
         """How long it will be until the endpoint has room for this work. 0 or less means now."""
@@ -114,9 +120,14 @@ class Pacing:
 
     def _takes_at_once(self, endpoint: Endpoint, work: int) -> bool:
         """Where the shortest goes first, long work would only wait in the engine, so it waits here."""
-        if not endpoint.lets_short_work_pass or endpoint.load.requests >= _PASSING_REQUESTS:
+        if not endpoint.lets_short_work_pass:
             return False
-        return endpoint.scheduling is Scheduling.INTERLEAVED or self.is_short(endpoint, work)
+        requests = endpoint.load.requests
+        if endpoint.scheduling is Scheduling.INTERLEAVED:
+            return requests < _PASSING_REQUESTS
+        if self.fits_one_step(endpoint, work):
+            return requests < _ONE_STEP_REQUESTS
+        return requests < _PASSING_REQUESTS and self.is_short(endpoint, work)
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""

@@ -21,7 +21,7 @@ from pdproxy.routing.learning import Learning
 from pdproxy.routing.pacing import BATCH_TOKENS, Pacing
 from pdproxy.routing.places import PlaceKeeper
 from pdproxy.routing.planner import Plan, Planner
-from pdproxy.routing.queue import Entry, Queue, Turn
+from pdproxy.routing.queue import LONG, ONE_STEP, SHORT, Entry, Queue, Turn
 from pdproxy.routing.starvation import Starvation
 from pdproxy.routing.tenants import Tenants
 
@@ -116,8 +116,10 @@ class Releaser:
             self._unchecked.add(endpoint.name)
         if placement.slice_tokens is not None:
             rest = placement.job.prompt.tokens - placement.slice_tokens
-            express = placement.job.starved and not endpoint.lets_short_work_pass
-            entry = Entry(placement.job, endpoint, rest, now, express, running=placement)
+            goes_first = placement.job.starved and not endpoint.lets_short_work_pass
+            entry = Entry(
+                placement.job, endpoint, rest, now, ONE_STEP if goes_first else LONG, running=placement
+            )
             self.queue.join(self.queue.rank(entry))
 
     def slice_ended(self, placement: Placement, now: float) -> None:
@@ -250,14 +252,19 @@ class Releaser:
     def _entry(self, job: Job, choice: Choice, now: float, before: Entry | None) -> Entry:
         best = choice.estimates[0]
         endpoint = best.endpoint
-        entry = Entry(job, endpoint, best.work, now, self.pacing.is_short(endpoint, best.work))
-        if job.starved:
-            entry.express = True
-        else:
-            if now - job.progressed_at > OVERLOAD * self._target_s and not endpoint.lets_short_work_pass:
-                entry.express = True
-            entry.late = (before is not None and before.late) or self._is_hopeless(entry, now)
+        entry = Entry(job, endpoint, best.work, now, self._size_class(job, endpoint, best.work, now))
+        entry.late = not job.starved and (
+            (before is not None and before.late) or self._is_hopeless(entry, now)
+        )
         return self.queue.rank(entry, before)
+
+    def _size_class(self, job: Job, endpoint: Endpoint, work: int, now: float) -> int:
+        if job.starved or self.pacing.fits_one_step(endpoint, work):
+            return ONE_STEP
+        is_passed_over = (
+            now - job.progressed_at > OVERLOAD * self._target_s and not endpoint.lets_short_work_pass
+        )
+        return SHORT if is_passed_over or self.pacing.is_short(endpoint, work) else LONG
 
     def _is_hopeless(self, entry: Entry, now: float) -> bool:
         endpoint = entry.endpoint
