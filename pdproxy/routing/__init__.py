@@ -9,8 +9,9 @@ Each part can be read alone. From the outside in:
 - Which endpoints may serve: `fleet`, and `tenants` when one tenant floods the queue.
 - What each costs: `costs`. `choice` picks where a prompt is computed and `decode` where it is decoded;
   `decode_affinity` refines both under `disaggregate: auto`. `simple` has the simple policies.
-- When work leaves: `admission` holds cold conversations, `queue` orders the rest, `pacing` says when an
-  endpoint has room and how large a slice is, `planner` writes the claims, and `release` drives them all.
-  `places` remembers how long a refused request has waited, and `starvation` puts the oldest jobs first.
+- When work leaves: `admission` holds cold conversations, `ranking` and `queue` order the rest, `pacing` says
+  when an endpoint has room and how large a slice is, `planner` writes the claims, and `release` drives them.
+- Under overload: `shedding` picks whom a full queue refuses, `places` remembers how long a refused request
+  has waited, and `starvation` puts the oldest jobs first.
 - For operators: `overview` and `saturation`.
 """

@@ -153,18 +153,20 @@ class CostModel:
     def _wait_s(self, endpoint: Endpoint, tokens: int, work: int, now: float) -> tuple[float, int]:
         """The delay that this work suffers or causes there, and the tokens that will be computed first."""
         speed, load = endpoint.tokens_per_s, endpoint.load
-        wait_s, coming = endpoint.backlog_s(now), load.work
+        wait_s, coming, each_tokens = endpoint.backlog_s(now), load.work, _delay_per_request(endpoint, work)
         if coming:
-            if not endpoint.fits(tokens):  # It cannot start until another prompt has left the GPU.
+            # Prompts that a shortest-first engine has passed over take no room on its GPU.
+            if not (endpoint.fits(tokens) or endpoint.scheduling is Scheduling.SHORTEST_FIRST):
+                # It cannot start until another prompt has left the GPU.
                 wait_s += endpoint.prefill_speed.latency_s
             elif endpoint.lets_short_work_pass:
-                wait_s = min(wait_s, _competing_requests(endpoint, work) * work / speed)
+                wait_s = min(wait_s, load.requests * each_tokens / speed)
             if (overdue_s := endpoint.overdue_s(now, RETEST * self._target_s)) > STUCK * self._target_s:
                 wait_s += overdue_s
         name = endpoint.name
         for waiting in (self._queue.by_endpoint.get(name), self._mirror.waiting_elsewhere.get(name)):
             if waiting:  # Of two jobs, the shorter goes first and delays the other.
-                wait_s += min(waiting.work, waiting.requests * work) / speed
+                wait_s += min(waiting.work, waiting.requests * each_tokens) / speed
                 coming += waiting.work
         return wait_s, coming
 
@@ -202,12 +204,12 @@ def _doubt(match: Match, endpoint: Endpoint, now: float) -> float:
     return DOUBT
 
 
-def _competing_requests(endpoint: Endpoint, work: int) -> float:
-    """How many of the requests there share the engine with this work, if the engine lets short work pass."""
+def _delay_per_request(endpoint: Endpoint, work: int) -> float:
+    """The most tokens by which this work and each other request there delay one another."""
     if endpoint.scheduling is not Scheduling.SHORTEST_FIRST:
-        return endpoint.load.requests
-    # Only shorter ones delay it, and there are few of those if it is much less than a step.
-    return endpoint.load.requests * min(1.0, work / (endpoint.spec.step_tokens or _USUAL_STEP_TOKENS))
+        return work
+    # Work that is much less than a step passes nearly all others, and takes little of their step.
+    return work * min(1.0, work / (endpoint.spec.step_tokens or _USUAL_STEP_TOKENS))
 
 
 def _lockstep_tokens(endpoint: Endpoint, work: int) -> float:

@@ -29,10 +29,12 @@ SLICE_FROM = 0.5  # less work than this could meet the target, which the gaps be
 BATCH_TOKENS = 8192  # this much may always be in flight, so that engines can fill a batch
 BUSY = 0.05  # a prompt is sliced if at least this many other requests are expected while it is computed
 _TIED_SHARE = 0.15  # with less reuse than this, few requests need any one endpoint
-_PASSING_REQUESTS = 32  # with more than this in flight, an engine that lets short work pass is overloaded
-_ONE_STEP_REQUESTS = 256  # the limit for work that fits one step, where the shortest goes first
 _SHORTEST_SLICE = 1024  # unless the engine's step is known to be shorter
 _BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger than this
+
+# An engine that lets short work pass gets work at once until it has this many requests. With more, even
+# short work would wait there, out of reach of priorities. The first figure is for tiny work.
+_MOST_IN_FLIGHT = {Scheduling.INTERLEAVED: (16, 5), Scheduling.SHORTEST_FIRST: (256, 32)}
 
 
 class Pacing:
@@ -50,10 +52,11 @@ class Pacing:
         limit = SHORT_PASSING if endpoint.lets_short_work_pass else SHORT
         return work <= limit * self._target_s * endpoint.tokens_per_s
 
-    def fits_one_step(self, endpoint: Endpoint, work: int) -> bool:
-        """Whether it is sure to pass all longer work, on an engine that serves the shortest first."""
-        is_shortest_first = endpoint.scheduling is Scheduling.SHORTEST_FIRST
-        return is_shortest_first and work <= (self._step_tokens(endpoint) or _SHORTEST_SLICE)
+    def is_tiny(self, endpoint: Endpoint, work: int) -> bool:
+        """Whether the engine lets short work pass, and this is short enough to pass nearly all other work."""
+        if endpoint.scheduling is Scheduling.SHORTEST_FIRST:
+            return work <= (self._step_tokens(endpoint) or _SHORTEST_SLICE)
+        return endpoint.lets_short_work_pass and work <= SHORT * self._target_s * endpoint.tokens_per_s
 
     def delay_s(self, job: Job, endpoint: Endpoint, work: int, now: float) -> float:
         """How long it will be until the endpoint has room for this work. 0 or less means now."""
@@ -122,12 +125,10 @@ class Pacing:
         """Where the shortest goes first, long work would only wait in the engine, so it waits here."""
         if not endpoint.lets_short_work_pass:
             return False
-        requests = endpoint.load.requests
-        if endpoint.scheduling is Scheduling.INTERLEAVED:
-            return requests < _PASSING_REQUESTS
-        if self.fits_one_step(endpoint, work):
-            return requests < _ONE_STEP_REQUESTS
-        return requests < _PASSING_REQUESTS and self.is_short(endpoint, work)
+        if endpoint.scheduling is Scheduling.SHORTEST_FIRST and not self.is_short(endpoint, work):
+            return False
+        for_tiny, for_others = _MOST_IN_FLIGHT[endpoint.scheduling]
+        return endpoint.load.requests < (for_tiny if self.is_tiny(endpoint, work) else for_others)
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""

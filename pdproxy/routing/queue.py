@@ -15,8 +15,8 @@ from pdproxy.routing.tenants import Tenants
 AGEING = 0.1
 """Each second of waiting, over all of a request's tries, counts as this many seconds less work."""
 
-ONE_STEP, SHORT, LONG = -2, -1, 0
-"""The classes of work, in the order in which they leave. `ONE_STEP` is used where the shortest goes first."""
+TINY, SHORT, LONG = -2, -1, 0
+"""The classes of work, in the order in which they leave. See `pacing` for their sizes."""
 
 Turn = tuple[int, float, bool, int, float]
 """An entry's place among the entries of all tenants. Lower goes first."""

@@ -21,7 +21,8 @@ from pdproxy.routing.learning import Learning
 from pdproxy.routing.pacing import BATCH_TOKENS, Pacing
 from pdproxy.routing.places import PlaceKeeper
 from pdproxy.routing.planner import Plan, Planner
-from pdproxy.routing.queue import LONG, ONE_STEP, SHORT, Entry, Queue, Turn
+from pdproxy.routing.queue import Entry, Queue, Turn
+from pdproxy.routing.ranking import OVERLOAD, Ranking
 from pdproxy.routing.starvation import Starvation
 from pdproxy.routing.tenants import Tenants
 
@@ -29,8 +30,6 @@ from pdproxy.routing.tenants import Tenants
 REVIEW = 0.1  # how often waiting jobs are reconsidered, if no event asks for it sooner
 PATIENCE = 0.02  # how long an endpoint with room is left to another replica's job
 PLACE_KEPT = 0.2  # how long after a slice its job keeps its place without being submitted again
-OVERLOAD = 4.0  # a wait this long marks sustained overload
-HOPELESS = 0.8  # under overload, a job whose predicted TTFT is this long counts as late
 
 _RETRIED_QUEUES = 4  # how many queues that wait for a decode endpoint are retried when one may have room
 
@@ -49,6 +48,7 @@ class Releaser:
         self.pacing = Pacing(learning)
         self._starvation = Starvation(settings.ttft_target)
         self._seats = Seats(settings.tpot_target)
+        self._ranking = Ranking(self.queue, self.pacing, self._seats, settings.ttft_target)
         self._chooser = Chooser(learning, self.queue, self._seats)
         self._planner = Planner(learning, self._chooser, self.pacing, self._seats)
 
@@ -115,12 +115,7 @@ class Releaser:
         if endpoint.name in self.queue.by_endpoint:
             self._unchecked.add(endpoint.name)
         if placement.slice_tokens is not None:
-            rest = placement.job.prompt.tokens - placement.slice_tokens
-            goes_first = placement.job.starved and not endpoint.lets_short_work_pass
-            entry = Entry(
-                placement.job, endpoint, rest, now, ONE_STEP if goes_first else LONG, running=placement
-            )
-            self.queue.join(self.queue.rank(entry))
+            self.queue.join(self._ranking.rest_of(placement, endpoint, now))
 
     def slice_ended(self, placement: Placement, now: float) -> None:
         entry = self.queue.entries.get(placement.job)
@@ -223,7 +218,7 @@ class Releaser:
             plan := self._planner.plan(job, choice, now)
         ):
             return plan
-        self.queue.join(self._entry(job, choice, now, before))
+        self.queue.join(self._ranking.entry(job, choice.estimates[0], now, before))
         return None
 
     def _can_skip_queue(self, job: Job, best: Estimate, now: float) -> bool:
@@ -249,32 +244,6 @@ class Releaser:
             self.tenants.count(job, 1)
         return True
 
-    def _entry(self, job: Job, choice: Choice, now: float, before: Entry | None) -> Entry:
-        best = choice.estimates[0]
-        endpoint = best.endpoint
-        entry = Entry(job, endpoint, best.work, now, self._size_class(job, endpoint, best.work, now))
-        entry.late = not job.starved and (
-            (before is not None and before.late) or self._is_hopeless(entry, now)
-        )
-        return self.queue.rank(entry, before)
-
-    def _size_class(self, job: Job, endpoint: Endpoint, work: int, now: float) -> int:
-        if job.starved or self.pacing.fits_one_step(endpoint, work):
-            return ONE_STEP
-        is_passed_over = (
-            now - job.progressed_at > OVERLOAD * self._target_s and not endpoint.lets_short_work_pass
-        )
-        return SHORT if is_passed_over or self.pacing.is_short(endpoint, work) else LONG
-
-    def _is_hopeless(self, entry: Entry, now: float) -> bool:
-        endpoint = entry.endpoint
-        if not self._seats.overloaded or entry.job.warmed:
-            return False
-        needs_s = entry.work / endpoint.tokens_per_s
-        if not endpoint.lets_short_work_pass:
-            needs_s += endpoint.backlog_s(now)
-        return entry.job.waited_s(now) + needs_s > HOPELESS * self._target_s
-
     def _first_due(self, now: float) -> str | None:
         """Of the endpoints that have room for the head of their queue, the one with the best head."""
         queue = self.queue
@@ -299,7 +268,7 @@ class Releaser:
             return None
         if entry.estimated_at == now:  # It has just moved here. Moving on could go round in circles.
             choice.prefer([each for each in choice.estimates if each.endpoint is entry.endpoint])
-        fresh = self._entry(job, choice, now, entry)
+        fresh = self._ranking.entry(job, choice.estimates[0], now, entry)
         self.queue.join(fresh)
         target = fresh.endpoint.name
         if (

@@ -26,11 +26,12 @@ def passed(short: Run, long: Run, margin_s: float) -> bool | None:
     margin_s = min(margin_s, (long.done_at - long.sent_at) / 2)
     if 4 * short.work > long.work or not long.queued_at < short.sent_at < long.done_at - margin_s:
         return None
+    if short.ahead_tokens >= 2 * long.work:  # In a crowd, prompts pass or wait for many other reasons.
+        return None
     if short.done_at < long.done_at - margin_s / 3:
         return True
-    # A short prompt that was itself slow to start, or that found a crowd, would be late on any engine.
-    had_its_chance = short.queued_at < long.done_at - margin_s and short.ahead_tokens < 2 * long.work
-    return False if had_its_chance else None
+    # A short prompt that was itself slow to start would have been late on any engine.
+    return False if short.queued_at < long.done_at - margin_s else None
 
 
 class Order:
