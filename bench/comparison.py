@@ -65,7 +65,7 @@ class Comparison:
 
     def run(self, entrant: Entrant, load: float, seed: int, **changes):
         scenario = replace(self.scenario, **changes)
-        if entrant != OURS:  # None of this concerns a rival, so its runs can be used again.
+        if entrant.policy != PDPROXY:  # None of this concerns a rival, so its runs can be used again.
             reports = {
                 name: getattr(self.scenario, name)
                 for name in ("reports_capacity", "reports_settings", "reports_cached")

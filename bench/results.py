@@ -224,22 +224,36 @@ def setbacks(bench: Bench) -> None:
     print_table(["Fleet", *changes], rows)
 
 
+def auto(bench: Bench) -> None:
+    """Requests in target with `disaggregate: auto` and with `always`, where decode keeps a prefix cache."""
+
+    def row(label: str) -> list:
+        case = bench.agents_on(label)
+        modes = (OURS, Entrant(PDPROXY, always=True))
+        loads = (multiple * case.rival_goodput for multiple in (0.5, 1))
+        pairs = (tuple(case.at(mode, load)["attainment"] for mode in modes) for load in loads)
+        return [label, *map(percentages, pairs)]
+
+    labels = () if bench.args.rivals_only else ("`store`", "`small-cache`, `auto`")
+    print_table(["Fleet", "Half the load", "The rival's goodput"], map(row, labels))
+
+
 def flags(bench: Bench) -> None:
-    """What an engine flag does for each router's goodput."""
+    """What an engine flag does for the best rival."""
 
     def row(flag: str, without: str, with_it: str) -> list:
         cases = bench.agents_on(without), bench.agents_on(with_it)
-        theirs = " to ".join(f"{case.rival_goodput:.0f}" for case in cases)
-        return [flag, without, theirs, " to ".join(f"{case.ours.goodput:.0f}" for case in cases)]
+        goodputs = (f"{case.rival_goodput:.0f}" for case in cases)
+        p99s = (seconds(at_goodput(case.best_rival[1])["ttft_p99_s"]) for case in cases)
+        return [flag, without, " to ".join(goodputs), " to ".join(p99s)]
 
     cases = (
         ("A cache in host memory", "`wide-ep-gpu-only`", "`wide-ep`"),
         ("SGLang's `--schedule-policy shortest-prefill-first`", "`wide-ep`", "`wide-ep-shortest`"),
         ("vLLM's `--long-prefill-token-threshold 2048`", "`tiered`", "`tiered`, capped"),
     )
-    print_table(
-        ["Engine setting", "Added to", "The best rival's goodput", "pdproxy's"], itertools.starmap(row, cases)
-    )
+    columns = ["Engine setting", "Added to", "The best rival's goodput", "Its p99 TTFT at that goodput (s)"]
+    print_table(columns, itertools.starmap(row, cases))
 
 
 def rivals(bench: Bench) -> None:
@@ -328,6 +342,7 @@ SECTIONS = {
         flags,
         conditions,
         setbacks,
+        auto,
         rivals,
         mooncake,
         built_in,
