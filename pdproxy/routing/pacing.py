@@ -10,6 +10,7 @@ from collections import deque
 
 from pdproxy.routing.claims import PREFILL
 from pdproxy.routing.costs import Estimate
+from pdproxy.routing.decode import Seats
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Scheduling, Slicing
 from pdproxy.routing.learning import Learning
@@ -35,10 +36,14 @@ _BLOCK_TOKENS = 256  # engines cache only whole blocks, which are seldom larger 
 # An engine that lets short work pass gets work at once until it has this many requests. With more, even
 # short work would wait there, out of reach of priorities. The first figure is for tiny work.
 _MOST_IN_FLIGHT = {Scheduling.INTERLEAVED: (16, 5), Scheduling.SHORTEST_FIRST: (256, 32)}
+# Under overload, an interleaving engine's prompts in flight are also limited to a share of its GPU cache,
+# because a prompt that does not fit waits there in arrival order. Long work leaves room for the rest.
+_KV_SHARE_TINY, _KV_SHARE_SHORT, _KV_SHARE_LONG = 1.3, 1.0, 0.6
 
 
 class Pacing:
-    def __init__(self, learning: Learning) -> None:
+    def __init__(self, learning: Learning, seats: Seats) -> None:
+        self._seats = seats
         self._settings = settings = learning.settings
         self._reuse = learning.reuse
         self._target_s = settings.ttft_target
@@ -63,8 +68,10 @@ class Pacing:
         load = endpoint.load
         if not load.work or load.work + work <= BATCH_TOKENS:
             return 0.0
+        if self._takes_at_once(endpoint, work) and not self._is_short_of_kv(job, endpoint, work):
+            return 0.0
         # Waiting for room would hold up the short work behind a starved job, which this engine lets pass.
-        if self._takes_at_once(endpoint, work) or (job.starved and endpoint.lets_short_work_pass):
+        if job.starved and endpoint.lets_short_work_pass:
             return 0.0
         if not self.is_short(endpoint, work):
             room_s = (SLICE_LEAD if job.warmed else LEAD) * self._target_s
@@ -129,6 +136,16 @@ class Pacing:
             return False
         for_tiny, for_others = _MOST_IN_FLIGHT[endpoint.scheduling]
         return endpoint.load.requests < (for_tiny if self.is_tiny(endpoint, work) else for_others)
+
+    def _is_short_of_kv(self, job: Job, endpoint: Endpoint, work: int) -> bool:
+        capacity = endpoint.spec.capacity_tokens
+        if not (self._seats.overloaded and capacity and endpoint.scheduling is Scheduling.INTERLEAVED):
+            return False
+        if self.is_tiny(endpoint, work):
+            share = _KV_SHARE_TINY
+        else:
+            share = _KV_SHARE_SHORT if self.is_short(endpoint, work) else _KV_SHARE_LONG
+        return endpoint.load.tokens + job.prompt.tokens > share * capacity
 
     def _is_busy(self, estimate: Estimate, now: float) -> bool:
         """Whether, at the recent rate, other work is likely to want the endpoint before this is done."""

@@ -110,6 +110,19 @@ def test_short_work_is_held_only_where_it_could_not_pass(reported, setting, pass
     assert (short in [each.job for each in rig.placed()]) == passes
 
 
+@pytest.mark.parametrize("overloaded", [False, True])
+def test_under_overload_long_work_leaves_an_interleaving_engine_room_for_short_work(overloaded):
+    fleet = specs(1, 0, scheduling=Scheduling.INTERLEAVED, capacity_tokens=1_000_000) + specs(0, 1)
+    rig = Rig(fleet, admission=False)
+    running = [rig.place(text(seed, 150_000)) for seed in range(5)]
+    long = rig.submit(text(5, 150_000))
+    assert not rig.placed()
+    rig.now += 21 if overloaded else 1
+    rig.router.finished(running[0], rig.now)
+    assert [each.job for each in rig.placed()] == ([] if overloaded else [long])
+    rig.place(text(6, 9000))
+
+
 @pytest.mark.parametrize("scheduling", Scheduling)
 def test_long_prompts_are_sliced_unless_the_engine_interleaves(scheduling):
     rig = Rig(specs(1, scheduling=scheduling))
