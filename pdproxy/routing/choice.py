@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from pdproxy.routing.costs import WORK_PRICE, CostModel, Demand, Estimate
 from pdproxy.routing.decode import AT_EASE, Seats
-from pdproxy.routing.decode_affinity import stays_on_prefill
+from pdproxy.routing.decode_affinity import has_spare_cache, stays_on_prefill
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import SHORTLIST, Members
 from pdproxy.routing.index import Match
@@ -18,6 +18,7 @@ AT_RISK = 0.6
 """The predicted TTFT, in TTFT targets, from which a session may leave its endpoint."""
 
 HANDOVER_COST = 0.02  # what a second leg costs, as a share of the time to compute the whole prompt
+MOST_BEHIND = 0.05  # the work, in TTFT targets, that a prefill endpoint with spare cache may fall behind by
 STALL_TOKENS = 40  # a prefill on a decode endpoint may stall its streams for this many times `tpot_target`
 
 
@@ -130,10 +131,25 @@ class Chooser:
 
     def _beats_split(self, job: Job, local: Estimate, split: Estimate, now: float) -> bool:
         gap_s = self._learning.reuse.gap_s or 0.0
-        if self.is_safe(job, split, now) and stays_on_prefill(split.endpoint, local.endpoint, gap_s, now):
+        if self.is_safe(job, split, now) and (
+            stays_on_prefill(split.endpoint, local.endpoint, gap_s, now)
+            or self._should_catch_up(job, split, gap_s, now)
+        ):
             return False
         handover_s = HANDOVER_COST * job.prompt.tokens / split.endpoint.tokens_per_s
         return local.cost_s < split.cost_s + WORK_PRICE * handover_s
+
+    def _should_catch_up(self, job: Job, split: Estimate, gap_s: float, now: float) -> bool:
+        """Whether the prefill side, which has room for the conversation, is falling too far behind it.
+
+        It must compute again whatever decode has computed, at the first turn that is too long for decode.
+        """
+        prefill = split.endpoint
+        return (
+            split.work > MOST_BEHIND * self._settings.ttft_target * prefill.tokens_per_s
+            and 2 * split.cached > job.prompt.tokens
+            and (self._learning.has_store or has_spare_cache(prefill, gap_s, now))
+        )
 
 
 def _reason(job: Job, best: Estimate, estimates: list[Estimate], pin: str | None, can_stay: bool) -> Reason:

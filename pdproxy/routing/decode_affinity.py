@@ -19,6 +19,10 @@ def _lifetime_s(endpoint: Endpoint, gap_s: float, now: float) -> float:
     return min(endpoint.cache.lifetime_s(now), LONGEST_GAPS * gap_s)
 
 
+def has_spare_cache(endpoint: Endpoint, gap_s: float, now: float) -> bool:
+    return endpoint.cache.lifetime_s(now) >= LONGEST_GAPS * gap_s
+
+
 def stays_on_prefill(prefill: Endpoint, decode: Endpoint, gap_s: float, now: float) -> bool:
     """Whether a conversation that both endpoints have cached should go on using the prefill endpoint."""
     return decode.is_shared_decode and _lifetime_s(decode, gap_s, now) < _lifetime_s(prefill, gap_s, now)
@@ -35,7 +39,7 @@ def open_decodes(
 ) -> list[Endpoint]:
     """Decode endpoints for this job: those that cache its prompt, else those with spare cache, else the
     shared ones."""
-    if prefill.cache.lifetime_s(now) >= LONGEST_GAPS * gap_s:
+    if has_spare_cache(prefill, gap_s, now):
         return decodes  # The prefill caches need no help.
     easy, prompt = [each for each in decodes if each.tpot_s < AT_EASE * tpot_target_s], job.prompt
     own = [each for each in easy if not each.is_shared_decode]

@@ -251,11 +251,22 @@ def test_what_was_learned_outlasts_a_short_absence():
     assert rig.serve(text(1, 50_000)).prefill == first.prefill
 
 
+def test_auto_lets_a_prefill_endpoint_with_spare_cache_catch_up_with_a_conversation():
+    rig, prompt, local = Rig(specs(1, 1), disaggregate="auto"), text(1, 60_000), []
+    rig.serve(prompt)
+    for turn in range(6):
+        prompt += text(10 + turn, 1000)
+        local.append(rig.serve(prompt).prefill is None)
+    assert local == [True, True, False] * 2
+
+
 def test_auto_allows_a_shorter_stall_where_ranks_step_together():
     def is_local(server, appended):
         rig = Rig(specs(1, 8, server=server), disaggregate="auto")
         rig.serve(text(1, 60_000))
-        return rig.place(text(1, 60_000) + text(2, appended)).prefill is None
+        rig.place(text(3, 100_000))  # The prefill endpoint is busy, so a split request would wait.
+        rig.submit(text(1, 60_000) + text(2, appended))
+        return any(each.prefill is None for each in rig.placed())
 
     assert (is_local("", 8000), is_local("one", 8000)) == (True, False)
 
