@@ -143,7 +143,7 @@ class UsageMeter(Struct, eq=False, gc=False):
     # What goes wrong
 
     def disturbed(self, expected: ExpectedHit, *, may_have_computed: bool) -> None:
-        """An attempt ended early, or the request was sent away from its cache."""
+        """An attempt ended early or without its counts, or the request was sent away from its cache."""
         if self.prefill is not None:
             return
         self.warmed_own_cache |= may_have_computed
@@ -215,7 +215,7 @@ class UsageMeter(Struct, eq=False, gc=False):
         if not prompt or self._doubts_prompt:
             estimated = True
             prompt = self._estimated_prompt()
-        if cached is None and not completed and self.expected_hit is not None:
+        if cached is None and self.expected_hit is not None and not (completed and usage.prompt):
             # Nobody should lose the discount because the engine's count never came.
             discount = self.expected_hit.of(prompt)
         else:

@@ -157,6 +157,11 @@ class RequestContext(Struct, eq=False):
             self._retry = RetryState()
         return self._retry
 
+    @property
+    def lost_its_usage(self) -> bool:
+        """The answer is complete and needs a bill, but no engine's counts came with it."""
+        return self.needs_usage and self.writer.answered and not self.meter.reported().prompt
+
     def waited(self, seconds: float) -> None:
         """It has waited in a queue."""
         self.deadlines.queued_s += seconds

@@ -188,7 +188,7 @@ class PeerAttempt(Attempt):
         exchange.abort()
         exchange.error = None
         del self._relay  # A cycle would keep the prompt in memory.
-        if error is None or not (context.generates and context.needs_usage):
+        if not (context.generates and context.needs_usage) or (error is None and not context.lost_its_usage):
             return
         expected = self._history.expected_hit(context.read_first_prompt(), now := monotonic())
         context.meter.disturbed(expected, may_have_computed=False)

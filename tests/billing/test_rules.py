@@ -85,6 +85,15 @@ async def test_a_cold_prompt_that_is_retried_gets_no_discount_for_our_own_work(s
         assert rig.decode.counters["cached_tokens"] > 1000
 
 
+async def test_a_stream_that_is_cut_just_before_its_usage_keeps_its_discount():
+    async with unsplit(1) as rig:
+        earlier = await charge(rig, CHAT, turn(0, stream=True))
+        rig.decode.inject("eof", after_tokens=20)
+        got = await charge(rig, CHAT, turn(1, stream=True))
+        assert (rig.reports[-1].outcome, rig.reports[-1].retries, got.estimated) == ("ok", [], True)
+    assert got.cached_tokens == pytest.approx(earlier.input_tokens, abs=16)
+
+
 async def test_a_hit_that_routing_did_not_expect_is_kept_when_the_first_attempt_computed_nothing():
     async with unsplit(1) as rig:
         await post(rig.decode, CHAT, turn(0))  # Behind the proxy's back.

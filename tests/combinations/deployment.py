@@ -57,7 +57,9 @@ class Deployment(AsyncExitStack):
         ports = {name: self.enter_context(_reserved_port()).getsockname()[1] for name in names}
         regions = {name: {"url": f"127.0.0.1:{ports[name]}", "weight": int(name == home)} for name in names}
         for name in names:
-            engines = [await self.engine(role) for role in self._roles(spares=case.spares and name == home)]
+            engines = [
+                await self.engine(role, name) for role in self._roles(spares=case.spares and name == home)
+            ]
             self.engines += engines
             settings = self._settings(engines) | {"port": ports[name], "usage_file": self.folder / name}
             if case.region != "none":
@@ -73,8 +75,13 @@ class Deployment(AsyncExitStack):
         for app, settings in zip(self.apps, self._given, strict=True):
             await app.reload(Settings(**settings | _SHORT_DEADLINES))
 
-    async def engine(self, role, shares_kv=True):
-        settings = {"shared_dir": str(self.folder) * shares_kv, "answer_tokens": 24} | MODELS[self.case.model]
+    async def engine(self, role, region=None):
+        """The engines of one region share a folder for their KV."""
+        if region:
+            (folder := self.folder / f"kv-{region}").mkdir(exist_ok=True)
+        settings = {"shared_dir": str(folder) if region else "", "answer_tokens": 24} | MODELS[
+            self.case.model
+        ]
         return await self.enter_async_context(SimEngine(self.case.engine, role, **settings))
 
     def _roles(self, spares):

@@ -71,7 +71,7 @@ def _computed(site):
 
 
 async def _ask_directly(site):
-    case, engine = site.case, await site.engine("whole", shares_kv=False)
+    case, engine = site.case, await site.engine("whole")
     body = case.body()
     right = answers.read(case.path, (await post(engine, case.path, body)).raw, stream=case.stream)
     body = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}

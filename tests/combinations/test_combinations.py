@@ -18,6 +18,14 @@ async def test_every_case_gives_the_right_text_or_a_clean_error_and_the_right_bi
     )
 
 
+@pytest.mark.parametrize(
+    "seed", [1811, 1826], ids=["a slice's count is impossible", "another region's stream loses its usage"]
+)
+async def test_rare_cases_get_the_right_bill(seed):
+    failures, _ = await rules.check_all([draw(seed)])
+    assert not failures
+
+
 async def test_the_rules_notice_each_kind_of_fault():
     case = Case()
     seen = await play(case)

@@ -142,6 +142,8 @@ class GenerationAttempt(EngineAttempt):
         try:
             if error is not None:
                 self._meter_unfinished(error)
+            elif self.context.lost_its_usage:
+                self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
             elif self.prefill is None:
                 usage = self._own_usage()
             else:

@@ -85,6 +85,8 @@ class Slice(GenerationAttempt):
 
     def _done(self, usage: Usage, covered_tokens: int) -> None:
         self.record.prefilled_at, self.record.cached_tokens = monotonic(), usage.cached
+        if not usage.prompt:  # Its work cannot be subtracted from the hit that the real request will find.
+            self.context.meter.disturbed(self._expected_hit(), may_have_computed=True)
         self.context.meter.add_slice(usage)
         self.placement.slice_tokens = covered_tokens
         self.dispatcher.prefilled(self.placement, usage)
