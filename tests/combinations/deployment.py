@@ -40,6 +40,16 @@ async def eventually(read, timeout_s=PATIENCE_S):
         return found
 
 
+def _has_open_request(engine):
+    """The one-token probe does not count. It goes on for as long as an engine stalls."""
+    probes = [
+        each
+        for each in engine.requests
+        if each.status is None and not each.hung_up and b'"prompt":"Hello"' in each.raw
+    ]
+    return engine.open_requests > len(probes)
+
+
 class Deployment(AsyncExitStack):
     """`entry` is the proxy that the client calls. `serving` are the engines of the session's home."""
 
@@ -131,7 +141,7 @@ class Deployment(AsyncExitStack):
 
     async def held(self):
         """The names of whatever is still booked, queued or open."""
-        held = {"requests on engines"} if any(engine.open_requests for engine in self.engines) else set()
+        held = {"requests on engines"} if any(map(_has_open_request, self.engines)) else set()
         for state in await self.states():
             held |= {name for name in ("open_requests", "queued_requests", "buffered_bytes") if state[name]}
             for endpoint in state["endpoints"]:
