@@ -127,8 +127,12 @@ class Comparison:
         return self.search(OURS, 1.15 * self.rival_goodput)
 
     def best_rival_at(self, load: float, seeds=None, **changes) -> tuple[Entrant, Figures]:
-        """Of the leading rivals, the one with the most requests in target at this load and with one seed."""
+        """Of the leading rivals, the one with the most requests in target at this load.
+
+        They are ranked with one seed. The first is then compared, over all seeds, with the best by goodput.
+        """
         sessions = changes.get("sessions", True) and self.workload.closed
         able = [each for each in self.ranking if sessions or each.policy not in _NEED_SESSIONS]
         best = self.ranked(list(dict.fromkeys([self.best_rival[0], *able[:3]])), load, **changes)[0]
-        return best, self.at(best, load, seeds, **changes)
+        found = {each: self.at(each, load, seeds, **changes) for each in (best, self.best_rival[0])}
+        return max(found.items(), key=lambda pair: pair[1]["attainment"])

@@ -12,7 +12,8 @@ from pdproxy.billing.trace import Entry
 from pdsim import cli
 from pdsim.model.fleets import FLEETS
 from pdsim.plan.profiles import PlanError, Profile, read_profile
-from pdsim.plan.search import Layout, Roles, choices_of_roles
+from pdsim.plan.search import Layout, Roles, Search, choices_of_roles
+from pdsim.workloads import BUILT_IN
 
 PROFILES = Path(__file__).parents[2] / "config/profiles"
 SMALL = "gpus: 1\nprefill_tokens_per_s: 2000\nkv_tokens: 20000\nstep_s: 0.02\nstep_per_request_s: 0.01\n"
@@ -198,3 +199,10 @@ def test_a_host_cache_raises_the_planned_capacity(plan, tmp_path):
         return json.loads(out)["layouts"][0]["capacity"]
 
     assert capacity("host_tokens: 2,000,000") > 1.3 * capacity("")
+
+
+def test_conversations_that_admission_holds_back_do_not_count_as_carried():
+    prefill, decode = (read_profile(PROFILES / f"glm-5.2-{name}.yaml") for name in ("fp8", "int4"))
+    search = Search(BUILT_IN["agents"], replace(FLEETS["tiered"], duration_s=900, disaggregate="always"), 16)
+    result = search.measure(Layout(Roles(prefill, decode), 1, 1), 20)
+    assert result.capacity > 0 and result.summary["refused"] <= 0.01
