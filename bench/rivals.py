@@ -18,7 +18,6 @@ import aiohttp
 import uvloop
 
 from bench.tables import print_table
-from pdproxy.routing.settings import RoutingSettings
 from pdsim.engine import SimEngine
 from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, free_ports, running
 from pdsim.model.simulation import quantile
@@ -70,8 +69,7 @@ CASES = {
 def pdproxy(disaggregate: str):
     def command(case: Case, speed: float, admin_port: int) -> list[str]:
         # Its times keep their default length in the fleet's time.
-        usual = {name: RoutingSettings.model_fields[name].default for name in RoutingSettings.model_fields}
-        times = {name: usual[name] for name in usual if name.endswith(("_target", "_s"))} | {"max_wait_s": 60}
+        times = {"ttft_target": 5, "tpot_target": 0.05, "max_wait_s": 60, "admission_wait_s": 240}
         flags = f"serve --engine {case.engine} --disaggregate {disaggregate} --admin-port {admin_port}"
         flags += "".join(f" --{name.replace('_', '-')} {seconds / speed}" for name, seconds in times.items())
         return [*PDPROXY, *flags.split()]
@@ -279,7 +277,7 @@ def main() -> None:
     add("--routers", nargs="+", choices=ROUTERS, help="by default, those that suit each case")
     add("--load", type=float, help="by default, each case's own")
     add("--duration", type=float, default=1080, help="seconds of fleet time; the first third is not counted")
-    add("--speed", type=float, default=20)
+    add("--speed", type=float, default=10, help="how many times faster than real time the engines run")
     add("--seeds", nargs="+", type=int, default=[1])
     add("--no-capacity", dest="capacity", action="store_false", help="engines hide their KV size")
     add("--no-sessions", dest="sessions", action="store_false", help="send no session header")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -35,6 +36,14 @@ class Received:
     # None while the request is open, and for good if the peer hung up.
     status: int | None = None
     hung_up: bool = False
+
+
+def _parse(raw: bytes) -> Any:
+    """Real engines accept what Python's `json` does. It is too slow for the token ids of a whole fleet."""
+    try:
+        return orjson.loads(raw)
+    except ValueError:
+        return json.loads(raw)
 
 
 class SimEngine:
@@ -223,7 +232,7 @@ class SimEngine:
     async def _record(self, request: web.Request) -> Received:
         raw = await request.read()
         try:
-            request[BODY] = json.loads(raw)
+            request[BODY] = _parse(raw)
         except (ValueError, RecursionError):
             request[BODY] = None
         peer = request.get_extra_info("peername") or ("", 0)
