@@ -92,6 +92,13 @@ async def test_a_broken_answer_is_a_miss(trace):
     assert list(report["failures"]) == ["status 503", "an error event", "a stream without a finish"]
 
 
+async def test_an_error_event_before_the_first_token_is_a_refusal(trace):
+    async with SimEngine() as engine:
+        engine.inject("error", after_tokens=0)
+        status, report = await replay(trace, engine.url, "--retries", "1")
+    assert (status, report["failures"]) == (0, {})
+
+
 async def test_problems_are_named_before_any_traffic(trace, capsys):
     async with SimEngine(api_key="k") as engine:
         assert await replay(trace, engine.url) == (2, None)

@@ -155,6 +155,8 @@ class Player:
                 continue
             event = orjson.loads(line[5:])
             if "error" in event:
+                if flight.ttft_s == math.inf:  # This is how a refusal comes once keep-alives have been sent.
+                    raise Refused("an error event", 1)
                 raise Failed("an error event")
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
