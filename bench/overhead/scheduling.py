@@ -9,9 +9,9 @@ import asyncio
 import gc
 import random
 import time
-import tracemalloc
 from bisect import bisect_right
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -136,10 +136,10 @@ async def stalls():
             gc.collect()
 
 
-async def memory(requests=600_000):
+async def memory(requests=1_500_000):
     """Each request has a new session, model name and prompt, and the endpoints are replaced all the time."""
     now, estimator = 0.0, Estimator()
-    tracemalloc.start()
+    before_mb = resident_mb()
     router = Router(RoutingSettings(), Ledger(Mirror(), lambda: now))
     for at in range(1, requests + 1):
         now += 0.002
@@ -152,6 +152,9 @@ async def memory(requests=600_000):
         router.finished(placement, now)
         estimator.learn(job.prompt, 500)
         if at % (requests // 10) == 0:
-            size_mb = tracemalloc.get_traced_memory()[0] / 1e6
+            size_mb = resident_mb() - before_mb
             print(f"Routing's memory after {at:,} new sessions: {size_mb:.0f} MB", flush=True)
-    tracemalloc.stop()
+
+
+def resident_mb():
+    return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
