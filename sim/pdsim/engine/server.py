@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import orjson
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -41,8 +41,8 @@ class Received:
 def _parse(raw: bytes) -> Any:
     """Real engines accept what Python's `json` does. It is too slow for the token ids of a whole fleet."""
     try:
-        return orjson.loads(raw)
-    except ValueError:
+        return msgspec.json.decode(raw)
+    except msgspec.DecodeError:
         return json.loads(raw)
 
 
