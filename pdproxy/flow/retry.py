@@ -20,7 +20,7 @@ from pdproxy.routing.claims import Role
 _BUDGET_LIMIT = 200.0
 _EARNED_PER_REQUEST = 0.2
 _MAX_FAILURES = 10
-_DEATHS_TO_GIVE_UP = 2
+_HANGS_TO_GIVE_UP = 2
 _SAME_FAILURES = 3
 """Sound engines fail a request now and then, so two equal errors may still be chance."""
 _PAUSE_S = 0.05
@@ -82,6 +82,9 @@ class RetryPolicy:
         )
         state.failures += 1
         state.attempts += cause not in _NEVER_ARRIVED
+        died_with_another = False
+        if dead and cause is not Cause.UNREACHABLE:
+            died_with_another = state.deaths.add(dead[0].server.url, attempt.record.began_at, failed.at)
         if dead or cause is Cause.SILENT:
             self._note_outage(context, failed, dead)
         elif cause is Cause.STALE:
@@ -98,6 +101,8 @@ class RetryPolicy:
             raise _refusal(failure)
         if not free:
             await asyncio.sleep(random.uniform(0, _PAUSE_S * state.attempts))
+        if died_with_another:  # The request may have killed both, so only the first one's choices go on now.
+            await state.deaths.a_choice_has_finished.wait()
 
     def request_failed(self, context: RequestContext) -> None:
         """Only a success excuses an endpoint for closing a connection as it was reused."""
@@ -114,13 +119,11 @@ class RetryPolicy:
         """A request that seems to kill or hang the engines that it reaches must not reach them all."""
         state, endpoint = context.retry, failed.endpoint
         context.avoid_endpoints(each.name for each in dead or [endpoint])
-        if dead and failed.cause is not Cause.UNREACHABLE:
-            state.deaths.add(dead[0].server.url)
-        elif not dead and endpoint.health.state not in (Standing.SUSPECT, Standing.ASLEEP):
+        if not dead and endpoint.health.state not in (Standing.SUSPECT, Standing.ASLEEP):
             state.hangs.append(failed)
         hung = {each.endpoint.server for each in state.hangs if each.endpoint.role is endpoint.role}
-        hangs_engines = len(hung) >= _DEATHS_TO_GIVE_UP and self._most_others_work(endpoint.role, hung)
-        if len(state.deaths) >= _DEATHS_TO_GIVE_UP or hangs_engines:
+        hangs_engines = len(hung) >= _HANGS_TO_GIVE_UP and self._most_others_work(endpoint.role, hung)
+        if state.deaths.request_is_the_cause or hangs_engines:
             message = "Two engines died while serving this request, so it was not sent to a third."
             raise Refusal(502, "engines_died", message, headers=_NO_RETRY)
 

@@ -1,5 +1,7 @@
 """What the retry policy remembers about one request, and whom its failures count against in the end."""
 
+import asyncio
+import math
 from typing import NamedTuple
 
 from pdproxy.fleet.endpoint import Endpoint
@@ -31,6 +33,30 @@ class FailedAttempt(NamedTuple):
         return (self.endpoint, self.partner) if self.partner else (self.endpoint,)
 
 
+class Deaths:
+    """The servers that died while they had a request. The choices of a fan-out share one record.
+
+    Choices run side by side, so one outage can take several of their servers. The request is taken for the
+    cause only when another server dies under an attempt that began after the first death.
+    """
+
+    def __init__(self) -> None:
+        self.request_is_the_cause = False
+        self.a_choice_has_finished = asyncio.Event()
+        self._servers: list[str] = []
+        self._first_at = math.inf
+
+    def add(self, url: str, attempt_began_at: float, failed_at: float) -> bool:
+        """Returns whether this is another server than the first, lost in the same outage."""
+        if not self._servers:
+            self._first_at = failed_at
+        began_later = attempt_began_at > self._first_at
+        if url not in self._servers:
+            self._servers.append(url)
+            self.request_is_the_cause |= began_later
+        return not began_later and url != self._servers[0]
+
+
 class RetryState:
     """Made at a request's first failure or first helper call, so an ordinary request has none."""
 
@@ -38,8 +64,7 @@ class RetryState:
         self.failures = 0
         self.attempts = 0
         """The failures that reached an engine."""
-        self.deaths: set[str] = set()
-        """The servers that died while they had this request."""
+        self.deaths = Deaths()
         self.hangs: list[FailedAttempt] = []
         self.unexplained: list[FailedAttempt] = []
         """Failures that may be the endpoints' fault or the request's."""
