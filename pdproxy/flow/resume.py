@@ -15,10 +15,9 @@ from pdproxy.apis.splice import Splice, Transcript, is_repeatable
 from pdproxy.apis.usage import Usage
 from pdproxy.engines.base import one_token
 from pdproxy.flow.attempt import RunAttempts
-from pdproxy.flow.attempts.forward import least_busy
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import broken_stream
-from pdproxy.flow.tokenizer import tokenize
+from pdproxy.flow.pool_tokenizer import tokenize_in_pool
 from pdproxy.flow.writer import BufferWriter
 
 if TYPE_CHECKING:
@@ -92,11 +91,11 @@ class _Continuation:
             raise NotProven(Reason.UNSUPPORTED)
         text = continuation.plain_text(context.body, self._transcript)
         body = self._continued(text)
-        text_ids = await self._token_ids(text)
+        # The probe comes first, because it waits out an outage and finds an endpoint that works.
         original, usage = await self._probe(context.body)
-        context.meter.add_prefill(
-            usage
-        )  # If the broken attempt was not split, nothing has counted the prompt.
+        # If the broken attempt was not split, nothing has counted the prompt.
+        context.meter.add_prefill(usage)
+        text_ids = await self._token_ids(text)
         continuation.check_nothing_hidden(original, text_ids, context.events.token_events)
         try:
             await self._go_on_from(text, text_ids, body, original)
@@ -125,21 +124,16 @@ class _Continuation:
         return body
 
     async def _token_ids(self, text: str) -> list[int]:
-        context, flow = self._context, self._flow
+        context = self._context
         body = Body({}).edited(
             {"model": context.body.raw("model"), "prompt": text, "add_special_tokens": False}
         )
         timeout_s = min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))
-        avoid = context.avoid
-        for _ in range(min(2, context.deadlines.settings.max_attempts)):
-            endpoint = least_busy(flow.dispatcher, avoid, context.model)
-            tokens = await tokenize(
-                flow.pool.handshake, endpoint, APIS["/v1/completions"], body, timeout_s=timeout_s
-            )
-            if tokens and tokens.ids:
-                return tokens.ids
-            avoid |= {endpoint.name}
-        raise NotProven(Reason.NO_TOKEN_IDS)
+        api = APIS["/v1/completions"]
+        tokens = await tokenize_in_pool(context, self._flow.dispatcher, api, body, timeout_s=timeout_s)
+        if not (tokens and tokens.ids):
+            raise NotProven(Reason.NO_TOKEN_IDS)
+        return tokens.ids
 
     async def _probe(self, body: Body) -> tuple[Probe, Usage]:
         """Ask the pool for one token. That also warms the cache for the attempt that follows."""

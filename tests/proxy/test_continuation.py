@@ -1,12 +1,14 @@
 """A stream is continued only if the engine's token ids prove that right. If not, the log says why."""
 
+import asyncio
+
 import pytest
 from structlog.testing import capture_logs
 
 from pdsim.engine import expected_text
 from tests.combinations import answers
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
-from tests.support.rig import Rig
+from tests.support.rig import Rig, until
 from tests.support.wire import chunk
 
 THINKS = {"reasoning_tokens": 3}
@@ -100,6 +102,29 @@ async def test_an_engine_that_gives_no_token_ids_is_not_believed():
             engine.inject("refuse", status=404, path="/tokenize", times=None)
         _, report = await cut(rig, CHAT, body_for(CHAT, tokens=16, stream=True))
         assert report.not_resumed == "no_token_ids"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("outage", ["most engines", "every engine, briefly"])
+async def test_a_stream_is_continued_after_an_outage_that_takes_idle_engines_too(engine, outage):
+    body = body_for(CHAT, tokens=16, stream=True)
+    is_total = outage != "most engines"
+    async with Rig(engine, 3, 3, disaggregate="always", probe_interval_s=0.1 if is_total else 60) as rig:
+        holds = [each.inject("hold", after_tokens=8) for each in rig.decodes]
+        async with rig.http.post(rig.url + CHAT, json=body) as response:
+            raw = await response.content.readany()
+            await until(lambda: any(hold.reached.is_set() for hold in holds))
+            spared = [rig.prefills[-1], [each for each in rig.decodes if not each.open_requests][-1]]
+            spared[1].heal()
+            victims = [each for each in rig.engines if is_total or each not in spared]
+            await asyncio.gather(*(each.kill() for each in victims))
+            if is_total:
+                await until(lambda: not any(rig.state_of(each)["healthy"] for each in rig.engines))
+                await asyncio.gather(*(each.restart() for each in spared))
+            raw += await response.read()
+        said = answers.read(CHAT, raw, stream=True)
+        assert (said.error, said.parts) == (None, {(0, "text"): expected_text(CHAT, body)})
+        assert (await rig.report()).resumes == ["continue"]
 
 
 async def test_a_replay_that_says_something_else_ends_the_stream():
