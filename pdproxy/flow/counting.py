@@ -4,16 +4,17 @@ import asyncio
 from contextlib import suppress
 
 from pdproxy.apis import APIS, last_resort
+from pdproxy.apis.as_chat import responses_as_chat
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import OPENING
 from pdproxy.apis.usage import Usage
-from pdproxy.flow.attempts.forward import least_busy
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.pool_flow import Flow
-from pdproxy.flow.tokenizer import tokenize
+from pdproxy.flow.pool_tokenizer import tokenize_in_pool
 
-TIMEOUT_S = 5.0
+TIMEOUT_S = 10.0
+"""For all of a request's counts. Each endpoint that is asked gets half of it."""
 MAX_AT_ONCE = 256
 """Beyond this many requests that wait for a count, the last-resort estimate is used at once."""
 
@@ -25,7 +26,7 @@ async def count_tokens(context: RequestContext, flow: Flow | None, *, completed:
         with suppress(TimeoutError, Refusal):
             async with asyncio.timeout(TIMEOUT_S):
                 if meter.lacks_prompt() and not context.api.token_ids(context.body):
-                    prompt = await _count(context, flow, context.route, context.body)
+                    prompt = await _count_prompt(context, flow)
                 if meter.lacks_output(completed=completed) and (text := _output_text(context)):
                     fields = {"model": context.body.raw("model"), "prompt": text, "add_special_tokens": False}
                     output = await _count(context, flow, "/v1/completions", Body({}).edited(fields))
@@ -35,10 +36,17 @@ async def count_tokens(context: RequestContext, flow: Flow | None, *, completed:
     meter.counted = Usage(prompt=prompt, output=output)
 
 
+async def _count_prompt(context: RequestContext, flow: Flow) -> int | None:
+    """SGLang and llama.cpp cannot tokenize a Responses request, but can tokenize the same one as chat."""
+    tokens = await _count(context, flow, context.route, context.body)
+    if tokens is None and context.api.name == "responses":
+        as_chat = await asyncio.to_thread(responses_as_chat, context.body)
+        return await _count(context, flow, "/v1/chat/completions", as_chat) if as_chat else None
+    return tokens
+
+
 async def _count(context: RequestContext, flow: Flow, route: str, body: Body) -> int | None:
-    failed = frozenset(each.failed_endpoint for each in context.attempts if each.failed_endpoint)
-    endpoint = least_busy(flow.dispatcher, context.avoid | failed, context.model)
-    tokens = await tokenize(flow.pool.handshake, endpoint, APIS[route], body, timeout_s=TIMEOUT_S)
+    tokens = await tokenize_in_pool(context, flow.dispatcher, APIS[route], body, timeout_s=TIMEOUT_S / 2)
     return tokens and tokens.count
 
 

@@ -10,7 +10,7 @@ from pdproxy.apis.body import Body
 from pdproxy.flow import counting
 from pdproxy.flow.attempts import generation
 from pdsim.engine import expected_prompt_tokens, expected_text
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, body_for, post
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for, post
 from tests.support import wire
 from tests.support.rig import Rig, until
 
@@ -179,6 +179,33 @@ async def test_a_missing_count_comes_from_a_tokenizer_or_else_from_the_body_alon
         assert rig.reports[-1].prompt.tokens > 3 * got.input_tokens
     wanted = expected_prompt_tokens(CHAT, body) if tokenizer == "answers" else len("user" + HISTORY) // 4
     assert (got.input_tokens, got.estimated) == (wanted, True)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+@pytest.mark.parametrize("others", ["work", "have died", "have frozen"])
+async def test_a_prompt_is_counted_exactly_if_the_client_leaves_before_prefills_answer(
+    path, others, monkeypatch
+):
+    monkeypatch.setattr(counting, "TIMEOUT_S", 3 if others == "have frozen" else 15)
+    body = body_for(path, "A short question.", tokens=20, stream=True)
+    async with billed("sglang", prefills=2, decodes=3, probe_interval_s=60) as rig:
+        for each in rig.prefills:
+            each.inject("stall", after_tokens=1)
+        for each in rig.decodes:
+            each.inject("stall", after_tokens=5)
+        response = await rig.http.post(rig.url + path, json=body)
+        await response.content.readany()
+        idle = [each for each in rig.engines if each.role == "prefill" or not each.open_requests]
+        for each in idle:
+            if others == "have frozen":
+                each.freeze()
+            elif others == "have died" and not each.open_requests:
+                await each.kill()
+        response.close()
+        got = (await rig.report()).charge
+        for each in idle:
+            each.thaw()
+    assert (got.input_tokens, got.estimated) == (expected_prompt_tokens(path, body), True)
 
 
 async def test_an_answer_without_usage_is_counted():
