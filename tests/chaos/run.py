@@ -143,6 +143,18 @@ class Chaos:
         broken = resumed + Counter(each.kind for each in self.results if each.verdict == "unresumable")
         return {kind: (resumed[kind], count) for kind, count in sorted(broken.items())}
 
+    def reasons_not_resumed(self):
+        """For each kind of answer and each reason in the replicas' logs: how many streams it ended."""
+        kinds = {each.id: each.kind for each in self.results if each.verdict == "unresumable"}
+        reasons = {}
+        for line in self.site.logged("request"):
+            if line["request_id"] in kinds and line.get("not_resumed"):
+                if (
+                    line.get("from_region") or line["request_id"] not in reasons
+                ):  # The serving region knows best.
+                    reasons[line["request_id"]] = line["not_resumed"]
+        return Counter((kind, reasons.get(request, "no reason logged")) for request, kind in kinds.items())
+
 
 async def _engines_have_cpu():
     """The engines run on the clients' event loop. If that fell behind, all of them would seem to freeze."""
@@ -170,6 +182,8 @@ def _summary(chaos):
         "Requests by path: " + ", ".join(f"{name} {count}" for name, count in paths.items()),
         "Resumed, of the streams that broke: "
         + "; ".join(f"{kind} {a}/{b}" for kind, (a, b) in chaos.resumes().items()),
+        "Why the others were not: "
+        + "; ".join(f"{kind}, {why} {n}" for (kind, why), n in sorted(chaos.reasons_not_resumed().items())),
         "The oldest replica's MB, by request: " + ", ".join(f"{asked}: {mb:.0f}" for _, asked, mb in samples),
     ]
 
