@@ -1,4 +1,4 @@
-"""Tokenizing on behalf of a request that has met trouble, when some endpoints may be dead and not yet known."""
+"""Tokenizing for a request that has met trouble, when some endpoints may have died unnoticed."""
 
 from pdproxy.apis import Api
 from pdproxy.apis.body import Body

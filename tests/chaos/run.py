@@ -146,13 +146,9 @@ class Chaos:
     def reasons_not_resumed(self):
         """For each kind of answer and each reason in the replicas' logs: how many streams it ended."""
         kinds = {each.id: each.kind for each in self.results if each.verdict == "unresumable"}
-        reasons = {}
-        for line in self.site.logged("request"):
-            if line["request_id"] in kinds and line.get("not_resumed"):
-                if (
-                    line.get("from_region") or line["request_id"] not in reasons
-                ):  # The serving region knows best.
-                    reasons[line["request_id"]] = line["not_resumed"]
+        # Of a spilled request's two lines, the one from the region that served it comes last and counts.
+        lines = sorted(self.site.logged("request"), key=lambda line: bool(line.get("from_region")))
+        reasons = {line["request_id"]: line["not_resumed"] for line in lines if line.get("not_resumed")}
         return Counter((kind, reasons.get(request, "no reason logged")) for request, kind in kinds.items())
 
 
