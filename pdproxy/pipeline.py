@@ -238,7 +238,8 @@ class Pipeline:
     async def _count_and_record(self, context: RequestContext, ending: Ending) -> None:
         try:
             flow = self._pools.flows.get(context.pool) or self._pools.flow_for(context, context.model)
-            await counting.count_tokens(context, flow, completed=ending.outcome == OK)
+            in_region = self._regions.counter_for(context) if self._regions is not None else None
+            await counting.count_tokens(context, flow, in_region, completed=ending.outcome == OK)
         finally:
             self._record(context, ending)
 

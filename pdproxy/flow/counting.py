@@ -1,6 +1,7 @@
 """Counting the tokens that no engine reported, so that a bill rests on a tokenizer and not on a guess."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from pdproxy.apis import APIS, last_resort
@@ -19,34 +20,46 @@ MAX_AT_ONCE = 256
 """Beyond this many requests that wait for a count, the last-resort estimate is used at once."""
 
 
-async def count_tokens(context: RequestContext, flow: Flow | None, *, completed: bool) -> None:
-    """Fill in the meter's `counted`, with what can be had within TIMEOUT_S."""
+Count = Callable[[str, Body], Awaitable[int | None]]
+"""Gives the length of the prompt in a body for a route, if it can."""
+
+
+async def count_tokens(
+    context: RequestContext, flow: Flow | None, in_region: Count | None, *, completed: bool
+) -> None:
+    """Fill in the meter's `counted`, with what can be had within TIMEOUT_S.
+
+    `in_region` asks the other region that served the request. It comes second, since it sends the text there.
+    """
+
+    async def count(route: str, body: Body) -> int | None:
+        tokens = await _count_in_pool(context, flow, route, body) if flow is not None else None
+        return await in_region(route, body) if tokens is None and in_region is not None else tokens
+
     meter, prompt, output = context.meter, None, None
-    if flow is not None and context.generates:
-        with suppress(TimeoutError, Refusal):
+    if context.generates:
+        with suppress(TimeoutError):
             async with asyncio.timeout(TIMEOUT_S):
                 if meter.lacks_prompt() and not context.api.token_ids(context.body):
-                    prompt = await _count_prompt(context, flow)
+                    prompt = await count(context.route, context.body)
                 if meter.lacks_output(completed=completed) and (text := _output_text(context)):
                     fields = {"model": context.body.raw("model"), "prompt": text, "add_special_tokens": False}
-                    output = await _count(context, flow, "/v1/completions", Body({}).edited(fields))
+                    output = await count("/v1/completions", Body({}).edited(fields))
     prompt, _, _, output = meter.checked(Usage(prompt, None, None, output))
     if prompt is None and meter.lacks_prompt():
         prompt = await asyncio.to_thread(last_resort.prompt_tokens, context.api, context.body)
     meter.counted = Usage(prompt=prompt, output=output)
 
 
-async def _count_prompt(context: RequestContext, flow: Flow) -> int | None:
-    """SGLang and llama.cpp cannot tokenize a Responses request, but can tokenize the same one as chat."""
-    tokens = await _count(context, flow, context.route, context.body)
-    if tokens is None and context.api.name == "responses":
-        as_chat = await asyncio.to_thread(responses_as_chat, context.body)
-        return await _count(context, flow, "/v1/chat/completions", as_chat) if as_chat else None
-    return tokens
-
-
-async def _count(context: RequestContext, flow: Flow, route: str, body: Body) -> int | None:
-    tokens = await tokenize_in_pool(context, flow.dispatcher, APIS[route], body, timeout_s=TIMEOUT_S / 2)
+async def _count_in_pool(context: RequestContext, flow: Flow, route: str, body: Body) -> int | None:
+    api = APIS[route]
+    try:
+        tokens = await tokenize_in_pool(context, flow.dispatcher, api, body, timeout_s=TIMEOUT_S / 2)
+    except Refusal:
+        return None
+    if tokens is None and api.name == "responses":  # Most engines can tokenize it only as a chat request.
+        as_chat = await asyncio.to_thread(responses_as_chat, body)
+        return await _count_in_pool(context, flow, "/v1/chat/completions", as_chat) if as_chat else None
     return tokens and tokens.count
 
 

@@ -6,6 +6,7 @@ client calls tries them in turn, and a region that is tried never passes the req
 
 import asyncio
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -19,9 +20,11 @@ from pdproxy.fleet.health import State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
+from pdproxy.flow.counting import Count
 from pdproxy.flow.pools import Pools, listed_name
 from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.attempt import REGION_BUSY, REGION_FAILED, PeerDestination, no_room
+from pdproxy.regions.counting import count_in_region
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.shared_history import SharedHistory
@@ -84,6 +87,11 @@ class RegionRouter:
 
     def plan(self, context: RequestContext, model: str) -> "RegionPlan":
         return RegionPlan(self, self._pools, context, model)
+
+    def counter_for(self, context: RequestContext) -> Count | None:
+        """What counts tokens in the other region that had the request last, if one did."""
+        peer = self.peers.get(context.attempts[-1].region)
+        return None if peer is None else partial(count_in_region, peer, context)
 
     def home(self, session: str | None) -> str:
         return rank_by_hash(self._weights, session)[0]

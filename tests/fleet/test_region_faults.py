@@ -9,10 +9,10 @@ import pytest
 from pdproxy.apis.errors import Refusal
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.tokens import PeerToken, Signer, body_digest
-from pdsim.engine import expected_text
+from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.fleet.test_regions import LONG, homed
 from tests.fleet.world import KEY, World
-from tests.sim.legs import CHAT, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.redis import Relay
 from tests.support.rig import until
 
@@ -97,6 +97,27 @@ async def test_the_discount_is_kept_when_another_replica_served_the_previous_tur
     await world[home].stop()
     spilled = await other.chat(session, text=LONG)
     assert spilled.charge.cached_tokens == pytest.approx(warm.charge.cached_tokens, abs=16)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("engines_here", ["have died", "serve another model"])
+async def test_the_serving_region_counts_a_prompt_that_no_engine_here_can(site, engine, engines_here):
+    own = {"engine": engine, "prices": {"*": {"input": 1, "output": 1}}, "disaggregate": "always"}
+    world = await World.start(site, lambda name: own, dialect=engine)
+    entry = world["us"]
+    for each in world.engines["ap"] + (world.engines["us"] if engines_here == "have died" else []):
+        each.settings.model = "rare"
+    await until(lambda: "rare" in entry.app.pools.regions.peers["ap"].status.serving)
+    if engines_here == "have died":
+        await asyncio.gather(*(each.kill() for each in world.engines["us"]))
+        await until(lambda: not any(each["healthy"] for each in entry.app.state()["endpoints"]))
+    for done, path in enumerate([CHAT, COMPLETIONS, MESSAGES, RESPONSES]):
+        body = body_for(path, "A short question.", stream=True, model="rare")
+        world.engines["ap"][1].inject("stall", after_tokens=2)
+        async with site.http.post(entry.url + path, json=body) as answer:
+            await answer.content.readany()
+        await until(lambda done=done: len(entry.reports) > done)
+        assert entry.reports[-1].charge.input_tokens == expected_prompt_tokens(path, body)
 
 
 async def test_a_token_is_good_once_and_only_for_its_own_route_and_body(site):
