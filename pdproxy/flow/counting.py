@@ -13,6 +13,7 @@ from pdproxy.apis.usage import Usage
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.flow.pool_tokenizer import tokenize_in_pool
+from pdproxy.flow.pools import listed_name
 
 TIMEOUT_S = 10.0
 """For all of a request's counts. Each endpoint that is asked gets half of it."""
@@ -31,6 +32,8 @@ async def count_tokens(
 
     `in_region` asks the other region that served the request. It comes second, since it sends the text there.
     """
+    if in_region is not None and flow is not None and not listed_name(context.model, flow.pool.models):
+        flow = None  # Its engines might answer, but with another model's tokenizer.
 
     async def count(route: str, body: Body) -> int | None:
         tokens = await _count_in_pool(context, flow, route, body) if flow is not None else None

@@ -118,6 +118,7 @@ async def test_the_serving_region_counts_a_prompt_that_no_engine_here_can(site, 
             await answer.content.readany()
         await until(lambda done=done: len(entry.reports) > done)
         assert entry.reports[-1].charge.input_tokens == expected_prompt_tokens(path, body)
+    assert not any(each.requests for each in world.engines["us"])  # SGLang would tokenize for any model name.
 
 
 async def test_a_token_is_good_once_and_only_for_its_own_route_and_body(site):
