@@ -25,6 +25,8 @@ async def count_in_region(peer: Peer, context: RequestContext, route: str, body:
     path = _COUNTING_ROUTES.get(APIS[route].name)
     if path is None or not peer.is_up:
         return None
+    if APIS[route].name == "completions" and not (body.raw("prompt") or b"").startswith(b'"'):
+        return None  # /tokenize gives no single count for a list of prompts.
     parts = (only(body, *_TOKENIZE_FIELDS) if path == "/tokenize" else unstreamed(body)).parts()
     token = PeerToken(
         peer.signer.region, peer.name, context.tenant, insist=True, path=path, body_sha256=body_digest(parts)

@@ -290,8 +290,12 @@ class Sglang(Dialect):
         return json_response({"object": "list", "data": self.with_adapters(card)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        ids = self.token_ids(request[BODY])
-        return json_response({"tokens": ids, "count": len(ids), "max_model_len": self.settings.max_model_len})
+        body, longest = request[BODY], self.settings.max_model_len
+        if isinstance(prompts := body.get("prompt"), list):
+            each = [self.token_ids(body | {"prompt": prompt}) for prompt in prompts]
+            return json_response({"tokens": each, "count": [*map(len, each)], "max_model_len": longest})
+        ids = self.token_ids(body)
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": longest})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         own = {"engine_type": self.engine.role, "model_name": self.settings.model, "tp_rank": 0}
