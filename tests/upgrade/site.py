@@ -13,15 +13,15 @@ from tests.replicas.processes import Client, Fleet, eventually, logged, running
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Answer, body_for
 from tests.support.redis import RedisServer
 
-RELEASED_COMMIT = "273b85e"
+RELEASED_COMMIT = "5f5e9b4"
 CHECKOUT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).with_name("0.1.0")
 PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 
-def unpack_release(folder):
+def unpack_release(folder, commit=RELEASED_COMMIT):
     """The released source in `folder`, or None if this checkout lacks its commit."""
-    command = ["git", "archive", RELEASED_COMMIT, "pdproxy", "sim", "config"]
+    command = ["git", "archive", commit, "pdproxy", "sim", "config"]
     try:
         archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):

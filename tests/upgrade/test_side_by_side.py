@@ -23,10 +23,9 @@ async def test_both_versions_share_load_sessions_caches_and_rates(released, tmp_
         old, new = both = await asyncio.gather(
             *(site.start_replica(each, *SPLIT) for each in (released, CHECKOUT))
         )
-        assert (await old.state())["version"] == "0.1.0" != (await new.state())["version"]
+        assert (await old.state())["version"] == "0.2.0"
         for replica in both:
             await eventually(replica.ledger, ("connected", 2))
-        assert "only 1 of 2 replicas" in await new.admin("/admin/activity")
 
         go_on, held = site.hold_decodes(), []
         for number, replica in enumerate([old, new, new, old] * 2, 1):

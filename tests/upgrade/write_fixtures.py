@@ -1,4 +1,4 @@
-"""Has the released commit write the files in 0.1.0/: `python -m tests.upgrade.write_fixtures`.
+"""Has version 0.1.0 write the files in 0.1.0/: `python -m tests.upgrade.write_fixtures`.
 
 They are kept, so that a checkout without that commit can still be tested against them.
 """
@@ -28,7 +28,7 @@ def run(source, *words):
 
 
 async def write(folder):
-    released = unpack_release(folder / "released")
+    released = unpack_release(folder / "released", "273b85e")
     async with Site(folder) as site:
         replica = await site.start_replica(released, "--disaggregate", "always")
         await converse(replica)
