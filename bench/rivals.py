@@ -172,7 +172,7 @@ async def measure(case: Case, router: str, seed: int, args: argparse.Namespace) 
         command = [*ROUTERS[router](case, args.speed, admin_port), "--host", LOOPBACK, "--port", str(port)]
         if router.startswith("smg"):
             await stack.enter_async_context(running(command, f"{url}/liveness"))
-            await _register_with_smg(url, engines, case.engine)
+            await register_with_smg(url, engines, case.engine)
         else:
             command += [word for engine in engines for word in (f"--{engine.role}", engine.url)]
             ready = "/ready" if router.startswith("pdproxy") else "/readiness"
@@ -206,7 +206,7 @@ async def _timer_lag_p99_s(until: asyncio.Task) -> float:
     return quantile(sorted(lags_s), 0.99)
 
 
-async def _register_with_smg(url: str, engines: list[SimEngine], kind: str) -> None:
+async def register_with_smg(url: str, engines: list[SimEngine], kind: str) -> None:
     """SMG's flags cannot name the KV connector, and without it SMG has decode compute every prompt again."""
     async with aiohttp.ClientSession(url, raise_for_status=True) as client, asyncio.timeout(60):
         for engine in engines:
