@@ -24,6 +24,7 @@ from aiohttp import web
 
 from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.sizes import check_sizes
 from pdproxy.apis.usage import Usage
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.private import without_private_fields
@@ -38,7 +39,8 @@ from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.writer import DONE
 from pdproxy.front import headers
 from pdproxy.front.body_reader import BodyReader
-from pdproxy.front.drain import Drain, shutting_down
+from pdproxy.front.drain import Drain
+from pdproxy.front.memory import Memory
 from pdproxy.front.refusals import send_refusal
 from pdproxy.front.routes import Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
@@ -55,13 +57,16 @@ log = structlog.get_logger()
 
 
 class Auth(Protocol):
-    """Keys and rate limits. Both methods raise a Refusal for a request that may not go on."""
+    """Keys and limits. The first two methods raise a Refusal for a request that may not go on."""
 
-    def identify(self, context: RequestContext) -> None:
-        """Find the tenant from the headers, before the body is read."""
+    async def let_in(self, context: RequestContext) -> None:
+        """Find the tenant from the headers and check its limits, before the request has cost anything."""
 
     async def admit(self, context: RequestContext) -> None:
-        """Check the tenant's limits, and put its terms on the request."""
+        """Put the tenant's terms on the request, and reserve its tokens."""
+
+    def leave(self, context: RequestContext) -> None:
+        """Nothing is held for the request any more."""
 
 
 async def run_attempts(context: RequestContext, destination: Destination) -> None:
@@ -102,7 +107,8 @@ class Pipeline:
         observers: list[Observer],
     ) -> None:
         self.drain = Drain()
-        self.body_reader = BodyReader(settings)
+        self.memory = Memory(settings.max_buffered_bytes)
+        self.body_reader = BodyReader(settings, self.memory)
         self._settings = settings
         self._limits = limits
         self._routes = routes
@@ -135,20 +141,39 @@ class Pipeline:
         writer = self._open_writer(request)
         try:
             if not self._answer_probe(request, writer):
-                await self._live(request, writer)
+                route = self._routes.find(request)
+                context = self._open_context(request, route, writer)
+                try:
+                    await self._live(request, route, context, writer)
+                    if writer.congested:
+                        await self._hold_unread(context, writer)
+                finally:
+                    self._auth.leave(context)
+            await writer.wait_for_client()  # The connection's next request must not add to what is unread.
         finally:
             response = writer.close()
         return response
 
-    async def _live(self, request: web.BaseRequest, writer: SocketWriter) -> None:
+    async def _hold_unread(self, context: RequestContext, writer: SocketWriter) -> None:
+        """An answer counts against the memory and the tenant's open requests until the client has read it."""
+        try:
+            self.memory.hold(context, writer.unread_bytes)
+            await writer.wait_for_client()
+        except (Refusal, asyncio.CancelledError):
+            writer.abort()
+        finally:
+            self.memory.release(context)
+
+    async def _live(
+        self, request: web.BaseRequest, route: Route, context: RequestContext, writer: SocketWriter
+    ) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
-        route = self._routes.find(request)
-        context = self._open_context(request, route, writer)
         task = cast("asyncio.Task[Any]", asyncio.current_task())
         ending = None
         try:
             self.drain.admit(task, context)
-            self._auth.identify(context)
+            await self._auth.let_in(context)
+            context.estimator = self._pools.estimators[context.tenant]
             check_method(route, request)
             if route.handler is not None:
                 writer.reply(200, await route.handler(context, request))
@@ -161,11 +186,11 @@ class Pipeline:
         except Refusal as refusal:
             ending = _refuse(context, writer, refusal)
         except (asyncio.CancelledError, ConnectionError):
-            if not self.drain.cut:
+            if context.cut_short is None:
                 if writer.state is not DONE:
                     ending = Ending(monotonic(), 499, CLIENT_CLOSED)
                 raise
-            ending = _refuse(context, writer, shutting_down())
+            ending = _refuse(context, writer, context.cut_short)
         except Exception:
             log.exception("internal_error", request_id=context.id)
             failed = Refusal(500, "internal_error", "The proxy failed. Its log has the cause.")
@@ -192,6 +217,7 @@ class Pipeline:
     async def _admit(self, context: RequestContext, writer: SocketWriter) -> None:
         for prepare in self._preparers:
             await prepare(context)
+        check_sizes(context.api, context.body, generates=context.generates)
         if context.generates:
             context.api.check(context.body)
         context.body = without_private_fields(context.body)
@@ -244,7 +270,7 @@ class Pipeline:
             self._record(context, ending)
 
     def _record(self, context: RequestContext, ending: Ending) -> None:
-        self.body_reader.release(context)
+        self.memory.release(context)
         record = build_record(context, ending)
         self._pools.learn(context)
         for observe in (*context.on_end, *self._observers):
@@ -273,7 +299,7 @@ class Pipeline:
             now,
             writer,
             deadlines,
-            self._pools.estimator,
+            self._pools.estimators[""],
             request.method,
             request.path,
             request.remote or "",

@@ -6,6 +6,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from pdproxy.billing.settings import BillingSettings
+from pdproxy.engines.settings import make_handshake
 from pdproxy.fleet.kv_events.settings import KvEventsSettings
 from pdproxy.fleet.settings import ROLES, PoolSettings
 from pdproxy.flow.settings import FlowSettings
@@ -81,7 +82,25 @@ class Settings(
             raise ValueError(f"aliases.{chained[0]}: it names an alias; name the model itself")
         for name, pool in self.pool_settings().items():
             pool.check(f"pools.{name}." if self.pools else "")
+            if not make_handshake(pool).honours_cache_salt:
+                self._check_one_cache(pool)
         return self
+
+    def _check_one_cache(self, pool: PoolSettings) -> None:
+        """Tenants whose caches must stay apart cannot share a pool whose engine has only one."""
+        names = [*pool.models, *(alias for alias, model in self.aliases.items() if model in pool.models)]
+        users = {
+            cache: name or "api_keys"
+            for name, cache in self.caches().items()
+            if not (name and names) or any(map(self.tenants[name].may_use, names))
+        }
+        if len(users) > 1:
+            one, other, *_ = users.values()
+            raise ValueError(
+                f"tenants: {pool.engine} cannot keep the cached prompts of {one} and {other} apart. Give "
+                "each a pool of its own, with `models` set on the pools and the tenants, or let them share "
+                "a cache with `cache_salt: false`"
+            )
 
     @property
     def redis(self) -> RedisSettings:

@@ -63,6 +63,11 @@ def strip_billing_line(api: Api, body: Body) -> Body:
     )
 
 
+def truncates(body: Body) -> bool:
+    """Whether the engine may cut the prompt short, so that its count says nothing about the text sent."""
+    return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"
+
+
 def _count_links(api: Api, text: bytes) -> int:
     """The media that `text` names by URL, or holds inline in too few bytes for `_without_media` to notice.
 

@@ -6,7 +6,9 @@ msgspec takes none of them, so every function here has a second path with the sa
 
 import json
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -74,6 +76,56 @@ def split_array(raw: bytes) -> list[bytes]:
         return [bytes(item) for item in _decode_array(raw)]
     except msgspec.DecodeError:
         return [_unmask(bytes(item)) for item in _decode_array(_mask(raw))]
+
+
+def has_more_items(raw: bytes | None, limit: int) -> bool:
+    """Whether it is an array of over `limit` items. Counting stops there, so a huge array costs no more."""
+    if raw is None or len(raw) <= 2 * limit or not raw.startswith(b"["):
+        return False
+    try:
+        _decode_leniently(_decoder_of_at_most(limit), raw)
+    except msgspec.ValidationError:
+        return True
+    return False
+
+
+def has_more_objects(raw: bytes | None, limit: int) -> bool:
+    """The same for an array of objects, and for a limit that is too large to be spelled out as a type."""
+    if raw is None or len(raw) <= 2 * limit or not raw.startswith(b"[") or raw.count(b"{") <= limit:
+        return False
+    count = 0
+
+    class Counted(msgspec.Struct, gc=False):
+        def __post_init__(self) -> None:
+            nonlocal count
+            count += 1
+            if count > limit:
+                raise ValueError
+
+    def decode(text: bytes) -> None:
+        nonlocal count
+        count = 0
+        msgspec.json.decode(text, type=list[Counted])
+
+    with suppress(msgspec.ValidationError):
+        _decode_leniently(decode, raw)
+    return count > limit
+
+
+def _decode_leniently(decode: Callable[[bytes], object], raw: bytes) -> None:
+    try:
+        decode(raw)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeError):
+        decode(_mask(raw))
+
+
+@cache
+def _decoder_of_at_most(limit: int) -> Callable[[bytes], object]:
+    places = [(f"item_{number}", msgspec.Raw, msgspec.Raw()) for number in range(limit)]
+    array = msgspec.defstruct("Array", places, array_like=True, forbid_unknown_fields=True)
+    return msgspec.json.Decoder(array).decode
 
 
 def loads_except(raw: bytes, key: str) -> Any:

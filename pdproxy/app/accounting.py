@@ -48,7 +48,9 @@ class _Accounting(Collector):
         self._journals: dict[str, Journal] = {}
         self._biller: Biller | None = None
         self._totals: RunningTotals | None = None
-        self.auth = TenantAuth(settings, needs_usage=self._billing or settings.record is not None)
+        self.auth = TenantAuth(
+            settings, app.pools, app.ledgers, needs_usage=self._billing or settings.record is not None
+        )
 
     def start(self, settings: Settings) -> None:
         app = self._app
@@ -80,7 +82,7 @@ class _Accounting(Collector):
         async with asyncio.TaskGroup() as closing:
             for journal in self._journals.values():
                 closing.create_task(asyncio.to_thread(journal.close))
-            for part in (self._totals, self.auth.limiter.shared):
+            for part in (self._totals, self.auth.limiter.shared, self.auth.concurrency):
                 if part is not None:
                     closing.create_task(part.close())
 
@@ -115,7 +117,8 @@ class _Accounting(Collector):
         admitted = access.pool or access.to_region
         metered = access.route in APIS or access.charge.input_tokens
         if self._biller is not None and admitted and metered and not access.from_region:
-            self._biller.bill(access, self._model(access))
+            model = self._model(access)
+            self._biller.bill(access, model, self._app.pools.models().get(model, {}).get("parent"))
 
     def _record(self, recorder: Recorder, access: AccessRecord) -> None:
         if flow := self._app.pools.flows.get(access.pool):

@@ -9,6 +9,7 @@ from pdproxy.pipeline import Auth
 from pdproxy.regions.peer import STATUS_PATH
 from pdproxy.regions.peer_auth import PeerAuth
 from pdproxy.regions.router import RegionRouter
+from pdproxy.regions.tokens import UsedTokens
 
 if TYPE_CHECKING:
     from pdproxy.app.replica import App
@@ -27,6 +28,6 @@ def start_regions(app: "App", clients: Auth, stack: AsyncExitStack) -> tuple[Reg
     tasks = Tasks()
     tasks.keep_running(lambda: router.watch(app.pool_manager.session), "regions")
     stack.push_async_callback(tasks.close)
-    auth = PeerAuth(clients, router, app.pools, app.settings.keep_alive_s)
+    auth = PeerAuth(clients, router, app.pools, UsedTokens(app.ledgers), app.settings.keep_alive_s)
     app.routes[STATUS_PATH] = auth.tell_status
     return router, auth

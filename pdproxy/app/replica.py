@@ -79,7 +79,7 @@ class App:
             **fleet_state(self.pools, self.ledgers),
             "ready": self.clients.ready,
             "open_requests": len(self.clients.drain.open),
-            "buffered_bytes": self.clients.body_reader.buffered_bytes,
+            "buffered_bytes": self.clients.memory.held_bytes,
             "region": self.settings.region,
             "regions": self.pools.regions.describe() if self.pools.regions else [],
             "config": self.config_state,
@@ -128,7 +128,8 @@ class App:
             self.settings, limits, routes, auth, pools, regions, self.preparers, self.observers
         )
         stack.push_async_callback(self.clients.close)
-        start_storing(self, regions, stack)
+        self.preparers.append(gate.check_model)
+        start_storing(self, regions, gate.check_tokens, stack)
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:
         settings = self.settings

@@ -1,10 +1,12 @@
 """Wires up stored Responses."""
 
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
+from pdproxy.flow.context import RequestContext
 from pdproxy.regions.router import RegionRouter
 from pdproxy.settings import Settings
 from pdproxy.stored import in_region, routes
@@ -19,7 +21,12 @@ if TYPE_CHECKING:
 _SWEEP_INTERVAL_S = 60.0
 
 
-def start_storing(app: "App", regions: RegionRouter | None, stack: AsyncExitStack) -> None:
+def start_storing(
+    app: "App",
+    regions: RegionRouter | None,
+    check_limits: Callable[[RequestContext], None],
+    stack: AsyncExitStack,
+) -> None:
     if not app.settings.store_responses:
         app.preparers.append(prepare_without_storing)
         app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(None)
@@ -29,7 +36,7 @@ def start_storing(app: "App", regions: RegionRouter | None, stack: AsyncExitStac
     if regions is not None:
         others = {name: in_region.RegionStore(peer) for name, peer in regions.peers.items()}
         app.client_routes.exact[in_region.PATH] = in_region.regions_route(store, body_reader)
-    stored = StoredResponses(store, others, regions, body_reader.hold)
+    stored = StoredResponses(store, others, regions, app.clients.memory.hold, check_limits)
     app.preparers.append(stored.prepare)
     app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(stored)
 

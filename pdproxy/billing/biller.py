@@ -29,9 +29,10 @@ class Biller:
     def set_prices(self, prices: Mapping[str, Price]) -> None:
         self._tariffs = {model: Tariff.of(price) for model, price in prices.items()}
 
-    def bill(self, access: AccessRecord, model: str) -> None:
+    def bill(self, access: AccessRecord, model: str, parent: str | None = None) -> None:
+        """An adapter that has no price of its own has its `parent`'s."""
         charge = access.charge
-        tariff = self._tariffs.get(model) or self._tariffs.get(ANY_MODEL)
+        tariff = self._tariffs.get(model) or self._tariffs.get(parent or "") or self._tariffs.get(ANY_MODEL)
         record = Record(
             id=f"{self._writer}-{next(self._numbers)}",
             time=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),

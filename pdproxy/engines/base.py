@@ -135,6 +135,8 @@ class Handshake(ABC):
     """How long prefill keeps the KV for decode after it has answered. None if it holds nothing back."""
     pins_ranks = False
     """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
+    honours_cache_salt = True
+    """Whether requests that differ in `cache_salt` share no cached prefix. Tenants' isolation needs that."""
     private_fields: frozenset[str] = frozenset()
     """Removed from clients' requests and from answers, like those in `private.py`."""
     undecoded_field = ""

@@ -15,6 +15,7 @@ from pdproxy.engines.tokens import count_messages, given_ids, read_ids
 class Llamacpp(SlotHandshake):
     facts_path = "/props"
     vitals_paths = ("/slots",)
+    honours_cache_salt = False
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         return Leg(request.api.path, body.edited({"id_slot": peer.slot}))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import Editor
 from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.prompt import SALT_FIELDS, read_prompt
@@ -63,6 +64,8 @@ class RequestContext(Struct, eq=False):
     """The client's request, with the proxy's own edits and without any handshake's."""
     buffered_bytes: int = 0
     """This request's share of `max_buffered_bytes`."""
+    cut_short: Refusal | None = None
+    """What the client is told, if the proxy itself has cancelled the request's task."""
     stream: bool = False
     session: str | None = None
     """A digest, never the client's own text."""

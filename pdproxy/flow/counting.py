@@ -10,10 +10,10 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import OPENING
 from pdproxy.apis.usage import Usage
+from pdproxy.flow.adapters import listed_name
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.flow.pool_tokenizer import tokenize_in_pool
-from pdproxy.flow.pools import listed_name
 
 TIMEOUT_S = 10.0
 """For all of a request's counts. Each endpoint that is asked gets half of it."""

@@ -4,7 +4,7 @@ When an attempt fails before its engine has said how much of the prompt was cach
 that hit. A conversation's hit is its previous turn, whose exact length is kept here.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 
 from pdproxy.apis.meter import ExpectedHit
@@ -16,23 +16,29 @@ WARM_S = 600.0
 
 class PromptHistory:
     def __init__(self) -> None:
-        self.share: Callable[[bytes, int], None] | None = None
-        """Tells the other replicas of a prompt's last fingerprint and its tokens."""
-        self._prompts: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
-        """By a prompt's last fingerprint: its tokens, and when it was served."""
+        self.share: Callable[[bytes, int, str], None] | None = None
+        """Tells the other replicas of a prompt's last fingerprint, its tokens and its tenant."""
+        self._prompts: dict[bytes, tuple[int, float, str]] = {}
+        """By a prompt's last fingerprint: its tokens, when it was served, and the tenant that sent it."""
+        self._order: defaultdict[str, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
+        """Each tenant's fingerprints, oldest first."""
 
-    def note(self, prompt: Prompt, tokens: int, now: float) -> None:
+    def note(self, prompt: Prompt, tokens: int, now: float, tenant: str) -> None:
         """`tokens` is 0 if no engine reported the length of this prompt alone."""
         if fingerprint := prompt.chain[-FINGERPRINT_BYTES:]:
-            self.learn(fingerprint, tokens, now)
+            self.learn(fingerprint, tokens, now, tenant)
             if self.share is not None:
-                self.share(fingerprint, tokens)
+                self.share(fingerprint, tokens, tenant)
 
-    def learn(self, fingerprint: bytes, tokens: int, served_at: float) -> None:
-        self._prompts[fingerprint] = tokens, served_at
-        self._prompts.move_to_end(fingerprint)
+    def learn(self, fingerprint: bytes, tokens: int, served_at: float, tenant: str) -> None:
+        """When it is full, the tenant with the most prompts loses one, so no flood pushes out another's."""
+        if (known := self._prompts.get(fingerprint)) is not None:
+            del self._order[known[2]][fingerprint]
+        self._prompts[fingerprint] = tokens, served_at, tenant
+        self._order[tenant][fingerprint] = None
         if len(self._prompts) > MAX_PROMPTS:
-            self._prompts.popitem(last=False)
+            oldest, _ = max(self._order.values(), key=len).popitem(last=False)
+            del self._prompts[oldest]
 
     def expected_hit(self, prompt: Prompt, now: float) -> ExpectedHit:
         """The longest recent prompt that this one starts with."""

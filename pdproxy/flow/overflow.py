@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
-from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal, too_long
+from pdproxy.apis.prompt import truncates
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Request
 from pdproxy.fleet.endpoint import Endpoint
@@ -78,11 +78,7 @@ async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> Non
     if endpoint.role is PREFILL and handshake.length_check_leg(request, endpoint.peer) is not None:
         if usage := await check_length(handshake, endpoint, api, body):
             context.meter.add_slice(usage)
-    elif (limit := endpoint.facts.context_tokens) and not _truncates(body):
+    elif (limit := endpoint.facts.context_tokens) and not truncates(body):
         tokens = await tokenize(handshake, endpoint, api, body)
         if tokens is not None and tokens.exact and tokens.count > limit:
             raise too_long(tokens.count, limit)
-
-
-def _truncates(body: Body) -> bool:
-    return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"

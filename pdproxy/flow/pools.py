@@ -1,11 +1,14 @@
 """All the pools, and which of them serves a request."""
 
 import math
+from collections import defaultdict
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.prompt import truncates
 from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.fleet.catalogue import Models
+from pdproxy.flow.adapters import listed_name, naming_adapter, with_lora_path
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.pool_flow import Flow
@@ -36,8 +39,8 @@ class Pools:
         """By the pool's name."""
         self.aliases: dict[str, str] = {}
         self.regions: OtherRegions | None = None
-        self.estimator = Estimator()
-        """The replica's one estimate of each model's bytes per token."""
+        self.estimators: defaultdict[str, Estimator] = defaultdict(Estimator)
+        """By tenant, so that no tenant's text changes what another's is taken for."""
         self.history = PromptHistory()
         self._ledgers = ledgers
         self._started = False
@@ -71,12 +74,14 @@ class Pools:
         if model in self.aliases and not context.from_region:
             model = self.aliases[model]
             context.body = context.body.edited({"model": model})
-        return model
+        return with_lora_path(model, context, self.models()) if context.body.raw("lora_path") else model
 
     def choose(self, context: RequestContext, model: str) -> Flow:
         if (flow := self.flow_for(context, model)) is None:
             raise self.unknown_model()
         context.model = listed_name(model, flow.pool.models) or ""
+        if context.model and context.is_metered:
+            context.body = naming_adapter(context, flow.pool.models[context.model])
         return flow
 
     def learn(self, context: RequestContext) -> None:
@@ -86,11 +91,11 @@ class Pools:
         if not (prompt and tokens) or meter.saw_impossible:
             return
         if context.api.prompts(context.body) > 1:
-            self.history.note(context.read_first_prompt(), 0, context.arrived_at)
+            self.history.note(context.read_first_prompt(), 0, context.arrived_at, context.tenant)
             return
-        if prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS:
-            self.estimator.learn(prompt, tokens)
-        self.history.note(prompt, tokens, context.arrived_at)
+        if not truncates(context.body) and (prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS):
+            context.estimator.learn(prompt, tokens)
+        self.history.note(prompt, tokens, context.arrived_at, context.tenant)
 
     def flow_for(self, context: RequestContext, model: str) -> Flow | None:
         flows = [flow for flow in self.flows.values() if listed_name(model, flow.pool.models)]
@@ -106,14 +111,6 @@ class Pools:
         if not all(flow.pool.models for flow in self.flows.values()):
             return busy(503, "no_endpoint", "Some engines have not yet said which models they serve.", 2)
         return Refusal(404, "model_not_found", "No such model is served here. GET /v1/models lists them.")
-
-
-def listed_name(model: str, models: Models) -> str | None:
-    """SGLang names an adapter as `MODEL:ADAPTER`."""
-    if model in models:
-        return model
-    base, _, adapter = model.rpartition(":")
-    return adapter if base in models and adapter in models else None
 
 
 def _best_fit(flows: list[Flow], context: RequestContext) -> Flow:

@@ -7,21 +7,22 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from pdproxy.apis.body import HUGE_BYTES
-from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
 from pdproxy.front import compression
+from pdproxy.front.memory import Memory
 from pdproxy.front.settings import FrontSettings
 
 _SLOWEST_BYTES_PER_S = 16 * 1024
 
 
 class BodyReader:
-    def __init__(self, settings: FrontSettings) -> None:
-        self.buffered_bytes = 0
+    def __init__(self, settings: FrontSettings, memory: Memory) -> None:
+        self._memory = memory
         self._settings = settings
 
     async def read(self, request: web.BaseRequest, context: RequestContext) -> bytes:
-        """The body as it was sent. The caller must `release` the request, whether or not this raises."""
+        """The body as it was sent. The caller must release its memory, whether or not this raises."""
         if (request.content_length or 0) > self._settings.max_body_bytes:
             raise self._too_large()
         compression.check(encoding := request.headers.get("content-encoding"))
@@ -35,24 +36,13 @@ class BodyReader:
                 size += len(chunk)
                 if size > self._settings.max_body_bytes:
                     raise self._too_large()
-                self.hold(context, len(chunk))
+                self._memory.hold(context, len(chunk))
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "invalid_http", "The body's chunking is broken.") from None
         raw = await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
         if encoding:
             raw = await self._decompress(raw, encoding, context)
         return raw
-
-    def hold(self, context: RequestContext, size_bytes: int) -> None:
-        """Count more bytes against `max_buffered_bytes`, until the request is released."""
-        context.buffered_bytes += size_bytes
-        self.buffered_bytes += size_bytes
-        if self.buffered_bytes > self._settings.max_buffered_bytes:
-            raise busy(503, "memory_full", "The proxy holds too many requests. Try again shortly.")
-
-    def release(self, context: RequestContext) -> None:
-        self.buffered_bytes -= context.buffered_bytes
-        context.buffered_bytes = 0
 
     async def _more(self, request: web.BaseRequest, context: RequestContext, size: int) -> bytes:
         """A sender is timed out both for a long pause and for sending too slowly."""
@@ -65,13 +55,13 @@ class BodyReader:
 
     async def _decompress(self, raw: bytes, encoding: str, context: RequestContext) -> bytes:
         """A piece at a time, so that a body which expands hugely is stopped early, and stalls nobody."""
-        self.release(context)
+        self._memory.release(context)
         pieces = []
         for piece in compression.decompress(raw, encoding):
             pieces.append(piece)
             if context.buffered_bytes + len(piece) > self._settings.max_body_bytes:
                 raise self._too_large()
-            self.hold(context, len(piece))
+            self._memory.hold(context, len(piece))
             await asyncio.sleep(0)
         huge = context.buffered_bytes > HUGE_BYTES
         return await asyncio.to_thread(b"".join, pieces) if huge else b"".join(pieces)

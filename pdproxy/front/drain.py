@@ -35,7 +35,8 @@ class Drain:
                 break
             await asyncio.sleep(_LOOK_S)
         self.cut = True
-        for task in self.open:
+        for task, context in self.open.items():
+            context.cut_short = shutting_down()
             task.cancel()
         if self.open:
             await asyncio.wait(list(self.open), timeout=2)

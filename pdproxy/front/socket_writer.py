@@ -90,6 +90,20 @@ class SocketWriter(ResponseWriter):
             self._send(head + b"1\r\n%b\r\n" % deferred.HEARTBEAT)
         self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_reply_alive, quiet_s, True)
 
+    @property
+    def unread_bytes(self) -> int:
+        return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()
+
+    async def wait_for_client(self) -> None:
+        """Return when the client has caught up. One that stops reading is cut off by the listener."""
+        if self.congested and self.unread_bytes:
+            caught_up = asyncio.Event()
+            self.on_congestion = caught_up.set
+            await caught_up.wait()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
     def close(self) -> web.StreamResponse:
         if self._timer is not None:
             self._timer.cancel()

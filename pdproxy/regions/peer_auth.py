@@ -14,44 +14,53 @@ from pdproxy.flow.pools import Pools
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.regions.peer import STATUS_PATH, Status
 from pdproxy.regions.router import RegionRouter
-from pdproxy.regions.tokens import HEADER, SIGNATURE
+from pdproxy.regions.tokens import HEADER, SIGNATURE, UsedTokens
 
 
 class ClientAuth(Protocol):
-    def identify(self, context: RequestContext) -> None: ...
+    async def let_in(self, context: RequestContext) -> None: ...
 
     async def admit(self, context: RequestContext) -> None: ...
+
+    def leave(self, context: RequestContext) -> None: ...
 
 
 class PeerAuth:
     """Lets a request with a peer token in without a key or a rate limit: its own region has seen to those."""
 
-    def __init__(self, clients: ClientAuth, regions: RegionRouter, pools: Pools, keep_alive_s: float) -> None:
+    def __init__(
+        self, clients: ClientAuth, regions: RegionRouter, pools: Pools, used: UsedTokens, keep_alive_s: float
+    ) -> None:
+        self._used = used
         self._clients = clients
         self._regions = regions
         self._signer = regions.signer
         self._pools = pools
         self._keep_alive_s = keep_alive_s
 
-    def identify(self, context: RequestContext) -> None:
+    async def let_in(self, context: RequestContext) -> None:
         if HEADER not in context.client_headers:
-            self._clients.identify(context)
+            await self._clients.let_in(context)
             return
         token = self._signer.accept(context.client_headers, context.path)
+        await self._used.add(token)
         context.from_region, context.tenant, context.session = token.origin, token.tenant, token.session
         context.priority, context.share, context.group = token.priority, token.share, token.group
         context.must_queue, context.check_body = token.insist, token.check_body
         context.wants_heartbeat = token.heartbeat
-        context.meter.entry_region_bills = token.path is not None  # The first release checked no figures.
+        context.meter.entry_region_bills = True
 
     async def admit(self, context: RequestContext) -> None:
         if not context.from_region:
             await self._clients.admit(context)
 
+    def leave(self, context: RequestContext) -> None:
+        self._clients.leave(context)
+
     async def tell_status(self, request: web.BaseRequest) -> web.StreamResponse:
         writer = SocketWriter(request, {})
         try:
-            self._signer.accept(request.headers, STATUS_PATH)
+            await self._used.add(self._signer.accept(request.headers, STATUS_PATH))
             body = msgspec.json.encode(self._status(_seconds(request.query.get("within_s", ""))))
             writer.reply(
                 200, body, {SIGNATURE: self._signer.sign("status", request.headers[SIGNATURE], body)}

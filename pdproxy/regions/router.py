@@ -18,10 +18,11 @@ from pdproxy.common.tls import client_context
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.settings import PoolSettings
+from pdproxy.flow.adapters import listed_name
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.counting import Count
-from pdproxy.flow.pools import Pools, listed_name
+from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.attempt import REGION_BUSY, REGION_FAILED, PeerDestination, no_room
 from pdproxy.regions.counting import count_in_region

@@ -26,7 +26,7 @@ class SharedHistory:
         self._history = history
         self._redis: Any = ledgers.client
         self._key = ledgers.key("regions", "prompts", region)
-        self._unshared: deque[tuple[bytes, int]] = deque(maxlen=_MAX_PROMPTS_IN_ENTRY)
+        self._unshared: deque[tuple[bytes, int, str]] = deque(maxlen=_MAX_PROMPTS_IN_ENTRY)
         self._last_read = b"0"
         self._loop = SideLoop("prompt history", self._exchange, timeout_s=_REDIS_TIMEOUT_S)
 
@@ -42,15 +42,22 @@ class SharedHistory:
     async def _exchange(self) -> None:
         """What Redis misses is not sent again, since a conversation's next turn takes its place."""
         if self._unshared:
-            entry = msgspec.msgpack.encode((time.time(), list(self._unshared)))
+            prompts = msgspec.msgpack.encode((time.time(), [each[:2] for each in self._unshared]))
+            entry = {
+                "prompts": prompts,
+                "tenants": msgspec.msgpack.encode([each[2] for each in self._unshared]),
+            }
             self._unshared.clear()
-            await self._redis.xadd(self._key, {"prompts": entry}, maxlen=_MAX_ENTRIES)
+            await self._redis.xadd(self._key, entry, maxlen=_MAX_ENTRIES)
             await self._redis.expire(self._key, int(WARM_S))
         unread = await self._redis.xrange(self._key, b"(" + self._last_read, count=_ENTRIES_PER_READ)
         for entry_id, fields in unread:
             self._last_read = entry_id
-            written_at, prompts = _decode(fields[b"prompts"])
+            written_at, lengths = _decode(fields[b"prompts"])
             served_at = time.monotonic() - max(0.0, time.time() - written_at)
-            for fingerprint, tokens in prompts:
-                self._history.learn(fingerprint, tokens, served_at)
+            tenants = (
+                msgspec.msgpack.decode(fields[b"tenants"]) if b"tenants" in fields else [""] * len(lengths)
+            )
+            for (fingerprint, tokens), tenant in zip(lengths, tenants, strict=True):
+                self._history.learn(fingerprint, tokens, served_at, tenant)
             await asyncio.sleep(0)

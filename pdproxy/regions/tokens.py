@@ -1,8 +1,10 @@
 """How regions prove themselves to each other: a signed token on every call. The shared key never travels."""
 
+import asyncio
 import hashlib
 import hmac
 import json
+import math
 import secrets
 import time
 from collections import OrderedDict
@@ -10,12 +12,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.settings import RegionSettings
 
 HEADER = "X-Pdproxy-Passport"
 SIGNATURE = "X-Pdproxy-Signature"
 VALID_S = 300
 MAX_NONCES = 200_000
+_MAX_CONNECTIONS = 32
+_REDIS_TIMEOUT_S = 1.0
+_REDIS_REST_S = 2.0
+"""After a failure, Redis is not asked for this long, so that an outage delays few requests."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -35,15 +43,16 @@ class PeerToken:
     insist: bool = False
     """No region has room, so wait in the queue and do not refuse."""
     path: str | None = None
-    """The only route that it is good for. The first release set neither this nor `body_sha256`."""
+    """The only route that it is good for."""
     body_sha256: str | None = None
+    """The only body that it is good for."""
     heartbeat: bool = False
     """The sender can read a deferred reply."""
     issued_at: float = field(default_factory=time.time)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def check_body(self, raw: bytes) -> None:
-        if self.body_sha256 not in (None, body_digest([raw])):
+        if self.body_sha256 != body_digest([raw]):
             raise _refused("It was issued for another body.")
 
 
@@ -51,15 +60,13 @@ class Signer:
     def __init__(self, settings: RegionSettings) -> None:
         self.region = settings.region or ""
         self._keys = [key.get_secret_value().encode() for key in settings.region_keys]
-        self._used: OrderedDict[str, float] = OrderedDict()
-        """When each nonce that this process has accepted was issued."""
 
     def headers(self, token: PeerToken) -> dict[str, str]:
         text = json.dumps(asdict(token), separators=(",", ":"))
         return {HEADER: text, SIGNATURE: self.sign("passport", text)}
 
     def accept(self, headers: Mapping[str, str], path: str) -> PeerToken:
-        """Raises a Refusal unless it is recent, unused, and issued by a peer for this region and path."""
+        """Raises a Refusal unless it is recent, and issued by a peer for this region and path."""
         text, now = headers.get(HEADER, ""), time.time()
         if not self.is_signed(headers.get(SIGNATURE, ""), "passport", text):
             raise _refused("It is not signed with one of this region's region_keys.")
@@ -69,14 +76,8 @@ class Signer:
             raise _refused(f"This is region {self.region}; check the URLs in `regions`.")
         if abs(now - token.issued_at) > VALID_S:
             raise _refused(f"It has expired, or the regions' clocks differ by over {VALID_S} s.")
-        if token.path not in (None, path):
+        if token.path != path:
             raise _refused("It was issued for another route.")
-        used = self._used
-        if token.nonce in used:
-            raise _refused("It has been used already.")
-        used[token.nonce] = token.issued_at
-        while len(used) > MAX_NONCES or next(iter(used.values())) < now - VALID_S:
-            used.popitem(last=False)
         return token
 
     def sign(self, *parts: str | bytes) -> str:
@@ -85,6 +86,36 @@ class Signer:
     def is_signed(self, signature: str, *parts: str | bytes) -> bool:
         given = _bytes(signature)
         return any(hmac.compare_digest(given, _signature(key, parts).encode()) for key in self._keys)
+
+
+class UsedTokens:
+    """A token is good once in a region. While Redis cannot be reached, that holds for each replica alone."""
+
+    def __init__(self, ledgers: Ledgers) -> None:
+        self._ledgers = ledgers
+        self._issued_at: OrderedDict[str, float] = OrderedDict()
+        """By nonce, of the tokens that this process has seen."""
+        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._redis_rests_until = 0.0
+
+    async def add(self, token: PeerToken) -> None:
+        """Raises a Refusal if it has been used."""
+        seen, is_new = self._issued_at, token.nonce not in self._issued_at
+        seen[token.nonce] = token.issued_at
+        while len(seen) > MAX_NONCES or next(iter(seen.values()), math.inf) < time.time() - VALID_S:
+            seen.popitem(last=False)
+        if not (is_new and await self._is_new_in_redis(token.nonce)):
+            raise _refused("It has been used already.")
+
+    async def _is_new_in_redis(self, nonce: str) -> bool:
+        if (redis := self._ledgers.client) is None or time.monotonic() < self._redis_rests_until:
+            return True
+        try:
+            async with asyncio.timeout(_REDIS_TIMEOUT_S), self._connections:
+                return bool(await redis.set(self._ledgers.key(f"token/{nonce}"), 1, ex=2 * VALID_S, nx=True))
+        except REDIS_ERRORS:
+            self._redis_rests_until = time.monotonic() + _REDIS_REST_S
+            return True
 
 
 def body_digest(parts: Iterable[bytes]) -> str:

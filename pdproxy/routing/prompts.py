@@ -14,6 +14,9 @@ _BYTES_PER_TOKEN = 4.0
 _TOKENS_PER_MEDIA = 1000.0
 _MEMORY_TOKENS = 1_000_000  # calibration follows about this much recent text
 _MAX_MODELS = 1024
+_MOST_BYTES_PER_TOKEN = 32
+"""Escaped Cyrillic takes about 18. Beyond this, the engine cannot have read most of the bytes as text."""
+_DENSE_BYTES_PER_TOKEN = 3
 
 
 def _block_offsets() -> list[int]:
@@ -39,6 +42,11 @@ class Prompt(Struct, frozen=True, gc=False):
     model: str = ""
     media: int = 0
     exact: bool = False
+
+    @property
+    def cautious_tokens(self) -> int:
+        """For deadlines and health: an estimate that no earlier prompt can have talked down."""
+        return self.tokens if self.exact else max(self.tokens, self.size_bytes // _DENSE_BYTES_PER_TOKEN)
 
     def tokens_in(self, blocks: int) -> int:
         """The estimated length of the first `blocks` blocks."""
@@ -76,7 +84,7 @@ _UNCALIBRATED = _Calibration()
 
 
 class Estimator:
-    """Reads prompts, and learns each model's bytes per token from what the engines report."""
+    """Reads one tenant's prompts, and learns each model's bytes per token from what the engines report."""
 
     def __init__(self) -> None:
         self._models: OrderedDict[str, _Calibration] = OrderedDict()
@@ -94,7 +102,7 @@ class Estimator:
         return max(1, round(self._models.get(model, _UNCALIBRATED).text_tokens(size_bytes)))
 
     def learn(self, prompt: Prompt, real_tokens: int) -> None:
-        if prompt.exact or real_tokens <= 0 or not prompt.size_bytes:
+        if prompt.exact or not 0 < prompt.size_bytes <= real_tokens * _MOST_BYTES_PER_TOKEN:
             return
         if (known := self._models.get(prompt.model)) is None:
             known = self._models[prompt.model] = _Calibration()

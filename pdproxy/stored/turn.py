@@ -1,6 +1,8 @@
 """One Responses request on its way through: its input is rebuilt before it is served, and stored after."""
 
+import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
 
 import structlog
@@ -13,8 +15,11 @@ from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.flow.context import RequestContext
 from pdproxy.regions.router import RegionRouter
 from pdproxy.stored.chain import MAX_LENGTH, Chain, input_items, new_id, region_tag, tag_of
-from pdproxy.stored.store import Saved, Store
+from pdproxy.stored.store import Saved, Store, unavailable
 
+LOADS_AT_ONCE = 8
+"""For each tenant. The rest of a burst waits, and loads nothing if those ahead use up the tenant's tokens."""
+_TURN_WITHIN_S = 3.0
 _PREVIOUS = "previous_response_id"
 _MAX_ID_SHOWN = 100
 _SESSION_DRAWS = 256
@@ -29,6 +34,7 @@ class StoredResponses:
         other_stores: dict[str, Store],
         regions: RegionRouter | None,
         hold: Callable[[RequestContext, int], None],
+        check_limits: Callable[[RequestContext], None],
     ) -> None:
         """`other_stores` are the other regions', by name. `hold` counts a request's bytes in memory."""
         self._own_store = own_store
@@ -36,6 +42,10 @@ class StoredResponses:
         self._regions = regions
         self._tag = region_tag(regions.here if regions else "")
         self._hold = hold
+        self._check_limits = check_limits
+        self._loading: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(LOADS_AT_ONCE)
+        )
 
     def store_of(self, response_id: str) -> Store:
         return self._other_stores.get(tag_of(response_id) or "", self._own_store)
@@ -44,7 +54,13 @@ class StoredResponses:
         """None for an id that is unknown, expired, deleted or another tenant's."""
         if tag_of(response_id) is None:
             return None
-        found = await self.store_of(response_id).load(context.tenant, response_id)
+        try:
+            async with asyncio.timeout(_TURN_WITHIN_S) as wait, self._loading[context.tenant]:
+                wait.reschedule(None)
+                self._check_limits(context)
+                found = await self.store_of(response_id).load(context.tenant, response_id)
+        except TimeoutError:
+            raise unavailable() from None
         if found is None:
             return None
         self._hold(context, sum(map(len, found.records)))

@@ -1,20 +1,32 @@
-"""Authentication, and a tenant's terms: its models, rate limits, priority and cache salt."""
+"""Authentication, and a tenant's terms: its models, limits, priority and cache."""
 
 import hashlib
-from fnmatch import fnmatchcase
 from typing import Any
 
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.errors import Refusal
+from pdproxy.flow.adapters import ADAPTER_FIELDS, listed_name
 from pdproxy.flow.context import RequestContext
+from pdproxy.flow.pools import Pools
 from pdproxy.front.keys import Keyring
+from pdproxy.ledger.store import Ledgers
+from pdproxy.tenants.concurrency import ConcurrencyLimiter
 from pdproxy.tenants.limits import RateLimiter
-from pdproxy.tenants.settings import Tenant, TenantSettings
+from pdproxy.tenants.settings import TenantSettings
+
+_UNLIMITED_ROUTES = ("/v1/models", "other")
+"""These are answered from memory, and hold nothing."""
 
 
 class TenantAuth:
-    def __init__(self, settings: TenantSettings, *, needs_usage: bool = False) -> None:
+    """The methods from `let_in` on are in the order in which a request meets them."""
+
+    def __init__(
+        self, settings: TenantSettings, pools: Pools, ledgers: Ledgers, *, needs_usage: bool = False
+    ) -> None:
         self.limiter = RateLimiter()
+        self.concurrency = ConcurrencyLimiter(ledgers)
+        self._pools = pools
         self._needs_usage = needs_usage
         self._guarded = False
         self.configure(settings)
@@ -25,54 +37,65 @@ class TenantAuth:
         owned += ((key, "") for key in settings.api_keys)
         self._guarded |= bool(owned)  # A reload that revokes the last key must not let everybody in.
         self._keyring = Keyring(owned, open_if_empty=not self._guarded)
-        self._salting = any(tenant.cache_salt for tenant in tenants.values())
-
-    def identify(self, context: RequestContext) -> None:
-        """Find the tenant that owns the request's key. Raises a Refusal, before the body is read."""
-        context.tenant, context.key_id = self._keyring.owner(context.client_headers)
+        self._caches = settings.caches()
+        self._salting = any(salt for salt, _ in self._caches.values())
 
     def visible(self, tenant: str, models: dict[str, Any]) -> dict[str, Any]:
         """Those of the models, by name, that a tenant may use."""
         terms = self._tenants.get(tenant)
-        return {name: entry for name, entry in models.items() if terms is None or _allows(terms, name)}
+        if terms is None:
+            return models
+        return {name: entry for name, entry in models.items() if terms.may_use(name, entry.get("parent"))}
+
+    async def let_in(self, context: RequestContext) -> None:
+        """Find the tenant that owns the request's key, and check its limits, before the body is read."""
+        context.tenant, context.key_id = self._keyring.owner(context.client_headers)
+        if (tenant := self._tenants.get(context.tenant)) is None:
+            return
+        context.priority, context.share = tenant.priority, tenant.share
+        if context.route in _UNLIMITED_ROUTES:
+            return
+        if tenant.max_concurrent_requests:
+            await self.concurrency.enter(context, tenant.max_concurrent_requests)
+        await self.limiter.count_request(context, tenant)
+
+    async def check_model(self, context: RequestContext) -> None:
+        """Another tenant's model looks like one that does not exist. Only listed names pass, since some
+        engines answer to any name."""
+        tenant = self._tenants.get(context.tenant)
+        if tenant is None or tenant.models is None or context.from_region:
+            return
+        name = context.body.text("model") or ""
+        models = self._pools.models()
+        listed = listed_name(name, models)
+        if listed is None or not tenant.may_use(listed, models[listed].get("parent")):
+            raise self._pools.unknown_model()
+        if field := next(filter(context.body.raw, ADAPTER_FIELDS), None):
+            message = f"This key may choose an adapter only by `model`, not `{field}`."
+            raise Refusal(400, "unsupported", message, param=field)
+
+    def check_tokens(self, context: RequestContext) -> None:
+        """Raises a Refusal if the tenant has run out of tokens since the request was let in."""
+        if not context.from_region and (tenant := self._tenants.get(context.tenant)):
+            self.limiter.check_tokens(context, tenant)
 
     async def admit(self, context: RequestContext) -> None:
-        """Raise a Refusal, or put the tenant's terms on the request."""
+        """Put the tenant's terms on the request, and reserve its tokens."""
         context.needs_usage |= self._needs_usage
         name = context.tenant
         if not (name or self._tenants):
             return
-        tenant = self._tenants.get(name)
-        if tenant is not None:
-            _check_model(tenant, context)
-            context.priority, context.share = tenant.priority, tenant.share
-        elif name:
+        if name not in self._caches:
             raise Refusal(401, "invalid_api_key", "The key was revoked a moment ago.")
         # The engines have queues too, where a client's own priority would pass other tenants.
         edits: dict[str, Any] = {"priority": REMOVE}
-        if self._salting and context.generates:
-            edits["cache_salt"] = _salt(tenant, context)
+        if self._salting and context.is_metered:
+            # Every request gets a salt, so that no client can choose another tenant's. Its own is mixed in.
+            parts = (*self._caches[name], context.body.raw("cache_salt"))
+            edits["cache_salt"] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
         context.body = context.body.edited(edits)
-        if tenant is not None:  # After the edits, so that the prompt is read only once.
-            await self.limiter.reserve(context, tenant)
+        if tenant := self._tenants.get(name):  # After the edits, so that the prompt is read only once.
+            await self.limiter.reserve_tokens(context, tenant)
 
-
-def _allows(tenant: Tenant, model: str) -> bool:
-    return tenant.models is None or any(
-        model == pattern or fnmatchcase(model, pattern) for pattern in tenant.models
-    )
-
-
-def _check_model(tenant: Tenant, context: RequestContext) -> None:
-    """Another tenant's model looks like one that does not exist."""
-    if not _allows(tenant, context.body.text("model") or ""):
-        raise Refusal(404, "model_not_found", "No such model is served here. GET /v1/models lists them.")
-    if tenant.models is not None and context.body.raw("lora_path"):
-        raise Refusal(400, "unsupported", "This key may choose an adapter only by `model`, not `lora_path`.")
-
-
-def _salt(tenant: Tenant | None, context: RequestContext) -> str:
-    """Every request gets one, so that no client can choose another tenant's. Its own is mixed in."""
-    salt = tenant.cache_salt if tenant else False
-    parts = (salt, context.tenant if salt is True else None, context.body.raw("cache_salt"))
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    def leave(self, context: RequestContext) -> None:
+        self.concurrency.leave(context)

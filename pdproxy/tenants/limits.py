@@ -31,30 +31,39 @@ class RateLimiter:
         """By bucket, for this replica's open requests."""
         self._longest_output: dict[str, float] = {}
 
-    async def reserve(self, context: RequestContext, tenant: Tenant) -> None:
-        """Raises a Refusal if the tenant is over one of its rates."""
+    async def count_request(self, context: RequestContext, tenant: Tenant) -> None:
+        """Raises a Refusal if the tenant is over one of its rates. This needs no body."""
         requests = Bucket.of(context.tenant, "request", tenant.requests_per_minute)
-        tokens = Bucket.of(context.tenant, "token", tenant.tokens_per_minute)
-        buckets = [bucket for bucket in (requests, tokens) if bucket]
-        self._check(buckets)
-        if self.shared is not None:
-            await self.shared.catch_up(buckets)
-            self._check(buckets)
+        self.check_tokens(context, tenant)
         if requests:
+            await self._confirm_room(requests)
             self.rates.spend(requests, 1, monotonic())
+
+    def check_tokens(self, context: RequestContext, tenant: Tenant) -> None:
+        if tokens := Bucket.of(context.tenant, "token", tenant.tokens_per_minute):
+            self._check(tokens)
+
+    async def reserve_tokens(self, context: RequestContext, tenant: Tenant) -> None:
+        """Raises a Refusal if the tenant has none left."""
+        tokens = Bucket.of(context.tenant, "token", tenant.tokens_per_minute)
         if tokens and context.is_metered:
+            await self._confirm_room(tokens)
             prompt, output = self._most_tokens(context, tokens)
             self.rates.spend(tokens, prompt + output, monotonic())
             self._reserved_output[tokens.name] += output
             context.on_end.append(partial(self._correct, tokens, prompt, output))
             context.needs_usage = True
 
-    def _check(self, buckets: list[Bucket]) -> None:
-        now = monotonic()
-        if full := [bucket for bucket in buckets if self.rates.wait_s(bucket, now)]:
+    async def _confirm_room(self, bucket: Bucket) -> None:
+        self._check(bucket)
+        if self.shared is not None:
+            await self.shared.catch_up(bucket)
+            self._check(bucket)
+
+    def _check(self, bucket: Bucket) -> None:
+        if self.rates.wait_s(bucket, now := monotonic()):
             # Most answers end far below their limit, so Retry-After counts on getting those tokens back.
-            waits = ((self.rates.wait_s(each, now, self._reserved_output[each.name]), each) for each in full)
-            raise _over_rate(*max(waits))
+            raise _over_rate(self.rates.wait_s(bucket, now, self._reserved_output[bucket.name]), bucket)
 
     def _most_tokens(self, context: RequestContext, bucket: Bucket) -> tuple[int, int]:
         """The prompt's estimated tokens, and the output to reserve, which is at most one bucket."""

@@ -1,5 +1,6 @@
 """Settings of clients' keys, and of the tenants that they name."""
 
+from fnmatch import fnmatchcase
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -35,15 +36,29 @@ class Tenant(BaseModel):
     tokens_per_minute: int | None = Field(
         None, gt=0, description="The tenant's rate limit in prompt and output tokens, over all replicas."
     )
-    cache_salt: bool | str = Field(
-        False,
-        description="With `true`, the tenant shares no cached prefixes with others. Tenants that are given "
-        "the same text share them only with each other.",
+    max_concurrent_requests: int | None = Field(
+        None, gt=0, description="The most requests that the tenant may have open at once, over all replicas."
     )
+    cache_salt: bool | str | None = Field(
+        None,
+        description="Each of several tenants has a prefix cache of its own, unless this says otherwise. "
+        "Tenants that are given the same text share one, and so do all that are given `false`.",
+    )
+
+    def may_use(self, model: str, parent: str | None = None) -> bool:
+        """An adapter has a `parent`. A pattern that has a colon is also tried on `PARENT:ADAPTER`."""
+        if self.models is None:
+            return True
+        return any(
+            _matches(model, pattern) or (parent and ":" in pattern and _matches(f"{parent}:{model}", pattern))
+            for pattern in self.models
+        )
 
     @field_validator("cache_salt", mode="before")
     @classmethod
-    def _yes_is_no_salt_to_share(cls, value: object) -> bool | str:
+    def _yes_is_no_salt_to_share(cls, value: object) -> bool | str | None:
+        if value is None:
+            return None
         text = str(value).strip()
         if not text:
             raise ValueError("it is empty; write true, false, or a text")
@@ -59,6 +74,14 @@ class TenantSettings(BaseModel):
         description="Define tenants by name. A tenant is a client with its own keys, priority and rate "
         "limits.",
     )
+
+    def caches(self) -> dict[str, tuple[bool | str, str | None]]:
+        """Each tenant's cache, as its salt and its sole owner. Tenants with equal values share a cache."""
+        salts = {name: tenant.cache_salt for name, tenant in self.tenants.items()}
+        if self.api_keys:
+            salts[""] = False
+        chosen = {name: len(salts) > 1 if salt is None else salt for name, salt in salts.items()}
+        return {name: (salt, name if salt is True else None) for name, salt in chosen.items()}
 
     @field_validator("tenants")
     @classmethod
@@ -82,3 +105,7 @@ class TenantSettings(BaseModel):
                 if other != place:
                     raise ValueError(f"{other} and {place} hold the same key; a key names one tenant")
         return self
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

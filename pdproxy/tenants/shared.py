@@ -8,7 +8,6 @@ stale its view is, a replica admits at most one request and 1% of a bucket too m
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -27,10 +26,18 @@ _POLL_S = 0.25
 
 # KEYS[1] is a sorted set of buckets, scored by the time on Redis's clock when each debt is paid.
 # KEYS[2] holds a random id, which changes when Redis has lost its data.
+# KEYS[3] holds the time of the last exchange. If the clock has been set back since, so are the scores.
 # ARGV[1] gives each bucket the least that it owes, and the seconds to add to that.
 _EXCHANGE = """
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
+local last = redis.call('SET', KEYS[3], string.format('%.6f', now), 'EX', 86400, 'GET')
+local set_back = (tonumber(last) or now) - now
+if set_back > 0 then
+  for _, bucket in ipairs(redis.call('ZRANGE', KEYS[1], 0, -1)) do
+    redis.call('ZINCRBY', KEYS[1], -set_back, bucket)
+  end
+end
 local debts = {}
 local function tell(bucket, paid_at)
   debts[#debts + 1] = bucket
@@ -84,21 +91,18 @@ class SharedRates:
         await self._loop.close()
         self._exchanged.set()
 
-    async def catch_up(self, buckets: Sequence[Bucket]) -> None:
-        """Return when one tenant's buckets may be spent from. If Redis fails, that is within its timeout."""
-        if not self._is_ahead(buckets):
+    async def catch_up(self, bucket: Bucket) -> None:
+        """Return when a bucket may be spent from. If Redis fails, that is within its timeout."""
+        if not self._is_ahead(bucket.name):
             return
-        async with self._turns[buckets[0].name]:  # So that an exchange wakes one request, and not the burst.
-            while self._is_ahead(buckets):
+        async with self._turns[bucket.name]:  # So that an exchange wakes one request, and not the burst.
+            while self._is_ahead(bucket.name):
                 self._awaited.set()
                 await self._exchanged.wait()
 
-    def _is_ahead(self, buckets: Sequence[Bucket]) -> bool:
-        return not (self.failing or self._closing) and any(
-            max(0.0, self._unsent_s.get(each.name, 0.0)) + max(0.0, self._sent_s.get(each.name, 0.0))
-            > _UNCONFIRMED_S
-            for each in buckets
-        )
+    def _is_ahead(self, bucket: str) -> bool:
+        unconfirmed_s = max(0.0, self._unsent_s.get(bucket, 0.0)) + max(0.0, self._sent_s.get(bucket, 0.0))
+        return unconfirmed_s > _UNCONFIRMED_S and not (self.failing or self._closing)
 
     def _note(self, bucket: str, seconds: float) -> None:
         self._unsent_s[bucket] += seconds
@@ -134,7 +138,7 @@ class SharedRates:
         self._sent_s, self._unsent_s = self._sent_s | self._unsent_s, defaultdict(float)
         self._due.clear()
         assert self._ledgers.client is not None
-        keys = self._ledgers.key("rates"), self._ledgers.key("rates", "epoch")
+        keys = [self._ledgers.key("rates", *part) for part in ((), ("epoch",), ("clock",))]
         arguments = orjson.dumps(changes), "all" if everything else "changed", secrets.token_hex(8)
         epoch, debts = await self._ledgers.client.eval(_EXCHANGE, len(keys), *keys, *arguments)
         if not restoring and self._epoch not in (None, epoch):

@@ -9,7 +9,7 @@ import pytest
 
 from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.regions.settings import RegionSettings
-from pdproxy.regions.tokens import HEADER, PeerToken, Signer
+from pdproxy.regions.tokens import HEADER, PeerToken, Signer, body_digest
 from pdsim.engine import expected_text
 from tests.fleet.world import KEY, NAMES, World
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
@@ -219,15 +219,19 @@ async def test_keys_can_be_rotated_one_region_at_a_time(site):
 async def test_only_a_good_passport_passes(site):
     world = await World.start(site, lambda name: {"api_keys": ["client-key"]})
     signer = Signer(RegionSettings(region_keys=[KEY]))
-    good = signer.headers(PeerToken("us", "eu"))
-    assert (await world["eu"].post(good)).status == 200
+    body = body_for(CHAT)
+    scope = {"path": CHAT, "body_sha256": body_digest([json.dumps(body).encode()])}
+    good = signer.headers(PeerToken("us", "eu", **scope))
+    assert (await world["eu"].call("POST", CHAT, body, good)).status == 200
     for bad in (
         good | {HEADER: json.dumps(json.loads(good[HEADER]) | {"tenant": "other"})},
         {HEADER: good[HEADER], "Authorization": "Bearer client-key"},
-        signer.headers(PeerToken("us", "ap")),
-        signer.headers(PeerToken("us", "eu", issued_at=time.time() - 3600)),
+        signer.headers(PeerToken("us", "ap", **scope)),
+        signer.headers(PeerToken("us", "eu", path=CHAT)),
+        signer.headers(PeerToken("us", "eu", body_sha256=scope["body_sha256"])),
+        signer.headers(PeerToken("us", "eu", issued_at=time.time() - 3600, **scope)),
     ):
-        assert (await world["eu"].post(bad)).status == 401
+        assert (await world["eu"].call("POST", CHAT, body, bad)).status == 401
         assert (await world["eu"].call("GET", "/pdproxy/v1/region", headers=bad)).status == 401
 
 

@@ -33,3 +33,16 @@ def test_images_and_token_ids_do_not_skew_the_text():
     assert estimator.read("m", b"", prompt).tokens == 100
     assert estimator.read("m", b"", prompt, media=1).tokens == pytest.approx(400, rel=0.02)
     assert estimator.read("m", b"", prompt, token_ids=7).tokens == 7
+
+
+def test_bytes_that_the_engine_did_not_read_as_text_teach_nothing():
+    estimator, prompt = Estimator(), text(1, 100_000)
+    estimator.learn(estimator.read("m", b"", prompt), 1000)
+    assert estimator.read("m", b"", prompt).tokens == 100_000
+
+
+def test_sparse_text_lowers_the_estimate_but_not_the_cautious_one():
+    estimator, prompt = Estimator(), text(1, 100_000)
+    estimator.learn(estimator.read("m", b"", prompt), 20_000)
+    read = estimator.read("m", b"", prompt)
+    assert read.tokens < 21_000 and read.cautious_tokens >= 100_000

@@ -12,6 +12,7 @@ from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig
 
 LONG = "A prompt of several blocks. " * 40
+SHARING = {"cache_salt": False}
 ENDPOINTS = {"prefill": ["http://127.0.0.1:1"], "decode": ["http://127.0.0.1:2"]}
 
 
@@ -65,7 +66,7 @@ async def test_routing_gets_the_tenants_terms_and_the_engine_not_the_clients_pri
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
 async def test_a_salt_keeps_a_cache_to_its_tenant(path):
-    async with Rig(tenants=tenants(a={"cache_salt": "pepper"}, b={}, c={})) as rig:
+    async with Rig(tenants=tenants(a={"cache_salt": "pepper"}, b=SHARING, c=SHARING)) as rig:
 
         async def hits(tenant, **more):
             await rig.post(path, body_for(path, LONG, **more), bearing(tenant))
