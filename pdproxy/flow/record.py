@@ -16,6 +16,7 @@ from pdproxy.routing.prompts import Prompt
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
 _MAX_PATH_LENGTH = 200
 _MAX_ATTEMPTS = 64
+_QUOTING_AN_ENGINE = ("engine_refused", "request_failed")
 
 
 class AttemptRecord(Struct, gc=False):
@@ -151,8 +152,13 @@ class Ending(Struct, gc=False):
 
     @classmethod
     def refused(cls, refusal: Refusal) -> "Ending":
-        ours = refusal.engine_body is None and refusal.reason != "engine_refused"
-        return cls(monotonic(), refusal.status, refusal.reason, refusal.message if ours else "")
+        ours = refusal.engine_body is None and refusal.reason not in _QUOTING_AN_ENGINE
+        return cls(monotonic(), refusal.status, refusal.reason, _printable(refusal.message) if ours else "")
+
+
+def _printable(text: str) -> str:
+    """A client's text may hold lone surrogates, which no encoder takes, and a terminal's control codes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def session_tag(name: str) -> str:
@@ -168,7 +174,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.route,
         context.arrived_at,
         context.method,
-        context.path[:_MAX_PATH_LENGTH],
+        _printable(context.path[:_MAX_PATH_LENGTH]),
         context.client_address,
         context.key_id,
         context.tenant,

@@ -7,6 +7,7 @@ the forms with the real programs.
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
 from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
+from pdproxy.flow.redact import refusal_for_client
 from pdproxy.flow.writer import IDLE
 from pdproxy.front.socket_writer import SocketWriter
 
@@ -17,6 +18,8 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     """A response with the refusal's status, or an error event if the stream's headers have gone out."""
     api = context.api
     writer.release()
+    if refusal.reason == "engine_refused":
+        refusal = refusal_for_client(refusal, context.body)
     if writer.state is not IDLE:
         if context.client_headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
             refusal = _for_opencode(refusal)

@@ -1,6 +1,5 @@
 """Authentication, and a tenant's terms: its models, limits, priority and cache."""
 
-import hashlib
 from typing import Any
 
 from pdproxy.apis.body import REMOVE
@@ -11,6 +10,7 @@ from pdproxy.flow.pools import Pools
 from pdproxy.front.keys import Keyring
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.concurrency import ConcurrencyLimiter
+from pdproxy.tenants.isolation import isolating_edits
 from pdproxy.tenants.limits import RateLimiter
 from pdproxy.tenants.settings import TenantSettings
 
@@ -90,9 +90,7 @@ class TenantAuth:
         # The engines have queues too, where a client's own priority would pass other tenants.
         edits: dict[str, Any] = {"priority": REMOVE}
         if self._salting and context.is_metered:
-            # Every request gets a salt, so that no client can choose another tenant's. Its own is mixed in.
-            parts = (*self._caches[name], context.body.raw("cache_salt"))
-            edits["cache_salt"] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+            edits |= isolating_edits(self._caches[name], context.api, context.body)
         context.body = context.body.edited(edits)
         if tenant := self._tenants.get(name):  # After the edits, so that the prompt is read only once.
             await self.limiter.reserve_tokens(context, tenant)

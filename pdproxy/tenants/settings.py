@@ -11,6 +11,9 @@ from pdproxy.front.keys import stored_digest
 _MAX_NAME_LENGTH = 128
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
+Cache = tuple[bool | str, str | None]
+"""A prefix cache, as its salt and its sole owner. Tenants with equal values share it."""
+
 
 class Tenant(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
@@ -75,8 +78,8 @@ class TenantSettings(BaseModel):
         "limits.",
     )
 
-    def caches(self) -> dict[str, tuple[bool | str, str | None]]:
-        """Each tenant's cache, as its salt and its sole owner. Tenants with equal values share a cache."""
+    def caches(self) -> dict[str, Cache]:
+        """By tenant. The keys under `api_keys` have the empty name."""
         salts = {name: tenant.cache_salt for name, tenant in self.tenants.items()}
         if self.api_keys:
             salts[""] = False

@@ -13,7 +13,7 @@ from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.fleet.test_regions import LONG, homed
 from tests.fleet.world import KEY, World
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
-from tests.support.redis import Relay
+from tests.support.redis import RedisServer, Relay
 from tests.support.rig import until
 
 
@@ -136,3 +136,14 @@ async def test_a_token_is_good_once_and_only_for_its_own_route_and_body(site):
         assert (await world["eu"].call("POST", CHAT, body, bad)).status == 401
     await until(lambda: len(world["eu"].reports) == 4)
     assert len(world.engines["eu"][1].requests) == 1
+
+
+async def test_a_token_that_one_replica_has_taken_is_refused_by_the_others(site):
+    body = body_for(CHAT)
+    token = PeerToken("us", "eu", path=CHAT, body_sha256=body_digest([json.dumps(body).encode()]))
+    headers = Signer(RegionSettings(region_keys=[KEY])).headers(token)
+    redis = site.enter_context(RedisServer())
+    world = await World.start(site, lambda name: {"redis_url": redis.url, "redis_prefix": name})
+    other = await site.replica(**world.settings("eu") | {"port": 0})
+    assert (await world["eu"].call("POST", CHAT, body, headers)).status == 200
+    assert (await other.call("POST", CHAT, body, headers)).status == 401

@@ -3,10 +3,15 @@
 import asyncio
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
-from tests.sim.legs import CHAT, MESSAGES, body_for
+from pdproxy.apis import APIS
+from pdproxy.apis.body import Body
+from pdproxy.apis.errors import Refusal
+from pdproxy.apis.sizes import check_sizes
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
@@ -56,6 +61,44 @@ async def test_too_many_fields_are_refused():
     async with Rig() as rig:
         answer = await rig.post(CHAT, body_for(CHAT) | {f"k{n}": 0 for n in range(2000)})
         assert (answer.status, "1024 fields" in answer.json["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "item", "limit"),
+    [
+        (COMPLETIONS, "prompt", b'"a"', 2048),
+        (COMPLETIONS, "prompt", b'"\\ud83d,"', 2048),
+        (COMPLETIONS, "prompt", b"[1,2]", 2048),
+        ("/generate", "input_ids", b"[1]", 2048),
+        (CHAT, "input", b'"a"', 2048),
+        (CHAT, "messages", b'{"content":[{}]}', 100_000),
+        (RESPONSES, "input", b"{}", 100_000),
+    ],
+)
+def test_a_list_is_refused_past_its_limit_without_being_taken_apart(path, field, item, limit):
+    def body(count):
+        return Body({field: b"[%b]" % b",".join([item] * count)})
+
+    check_sizes(APIS[path], body(limit), generates=True)
+    for too_long in (body(limit + 1), body(limit + 300_000)):
+        tracemalloc.start()
+        with pytest.raises(Refusal, match=f"at most {limit:,}"):
+            check_sizes(APIS[path], too_long, generates=True)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak_bytes < 3_000_000 + 8 * too_long.size_bytes
+
+
+async def test_too_many_prompts_or_answers_reach_no_engine():
+    async with Rig() as rig:
+        for path, body in (
+            (COMPLETIONS, body_for(COMPLETIONS, ["a"] * 3000)),
+            (COMPLETIONS, body_for(COMPLETIONS, ["a"] * 200, n=100)),
+            ("/v1/embeddings", {"model": "sim", "input": ["a"] * 3000}),
+        ):
+            assert (await rig.post(path, body)).json["error"]["code"] == "too_many_items"
+        assert not any(engine.requests for engine in rig.engines)
+        assert (await rig.post(COMPLETIONS, body_for(COMPLETIONS, [97] * 3000))).status == 200
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.stored.in_memory import MemoryStore
 from pdproxy.stored.in_redis import RedisStore
 from pdproxy.stored.store import RECORD_OVERHEAD_BYTES, Limits, Saved
-from tests.support.redis import Cluster, RedisServer
+from tests.support.redis import Cluster, RedisServer, Relay
 
 KB = b"x" * (1000 - RECORD_OVERHEAD_BYTES)
 
@@ -135,4 +135,17 @@ async def test_on_a_redis_cluster():
             await save_chain(store, "ab", tenant)
             assert await store.delete(tenant, "a")
             assert await present(store, "abkl", tenant) == "bk"
+        await store.close()
+
+
+@pytest.mark.parametrize("fault", ["silence", "cut"])
+async def test_nothing_is_lost_when_the_idle_connections_stop_working(redis_server, fault):
+    async with Relay(redis_server.port) as relay:
+        store = RedisStore(relay.url, secrets.token_hex(4), Limits(600, 10**6, 10**6))
+        await asyncio.gather(*(store.save("t", [f"old{n}"], KB) for n in range(30)))
+        getattr(relay, fault)()
+        assert set(await asyncio.gather(*(store.save("t", [f"new{n}"], KB) for n in range(30)))) == {
+            Saved.YES
+        }
+        assert await store.load("t", "new7")
         await store.close()

@@ -223,6 +223,12 @@ class Relay:
         self._requests_flow.set()
         self._replies_flow.set()
 
+    def silence(self):
+        """The connections that are open now carry nothing any more, as when a firewall has forgotten them."""
+        self.freeze()
+        self._requests_flow, self._replies_flow = asyncio.Event(), asyncio.Event()
+        self.thaw()
+
     def cut(self):
         for writer in self._writers:
             writer.transport.abort()

@@ -118,6 +118,20 @@ async def test_a_flushed_redis_forgives_nothing():
             assert (served, await replicas.served(0, 3), await replicas.served(1, 3)) == (6, 0, 0)
 
 
+async def test_when_the_clock_of_redis_is_set_back_nobody_owes_more():
+    set_ahead = """
+    redis.call('INCRBYFLOAT', KEYS[2], 600)
+    redis.call('ZINCRBY', KEYS[1], 600, redis.call('ZRANGE', KEYS[1], 0, 0)[1])
+    """  # To a script, this is the same as a clock that is ten minutes behind what it wrote.
+    with RedisServer() as redis:
+        async with Replicas(redis.url) as replicas:
+            assert await replicas.served(0, 2) == 2
+            await replicas.all_know_of(2)
+            key = replicas.rigs[0].app.ledgers.key
+            redis.client.eval(set_ahead, 2, key("rates"), key("rates", "clock"))
+            assert await replicas.served(1, 6) == 4
+
+
 EMBEDDINGS = "/v1/embeddings"
 BURSTS = {
     "embeddings": (EMBEDDINGS, {"model": "sim", "input": "word " * 1600}),

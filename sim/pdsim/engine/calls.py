@@ -68,6 +68,7 @@ class Call:
     ignore_eos: bool
     id: str = ""
     rank: int = 0
+    adapter: str = ""
     # What the handshake adds to the top level of an unstreamed answer.
     handoff: Json = field(default_factory=dict)
     collected: bool = False

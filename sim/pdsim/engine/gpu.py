@@ -117,4 +117,5 @@ class Gpu:
         return self._steps
 
     def chain(self, call: Call, choice: Choice) -> list[int]:
-        return self.caches[call.rank].gpu.chain(choice.prompt, str(call.body.get("cache_salt") or ""))
+        namespace = f"{call.adapter}{call.body.get('cache_salt') or ''}"
+        return self.caches[call.rank].gpu.chain(choice.prompt, namespace)

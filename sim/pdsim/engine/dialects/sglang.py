@@ -61,6 +61,7 @@ class Sglang(Dialect):
         return str(call.body.get("rid") or secrets.token_hex(16))
 
     def check(self, call: Call) -> None:
+        call.adapter = self._adapter(call)
         longest = self.settings.max_model_len
         context = f"This model's maximum context length is {longest} tokens on this server."
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
@@ -90,6 +91,15 @@ class Sglang(Dialect):
                 raise EngineError(
                     400, "Invalid request: Disaggregated request received without bootstrap room id."
                 )
+
+    def _adapter(self, call: Call) -> str:
+        """Any name is the base model, even an adapter's own. Only what follows a colon chooses an adapter."""
+        in_model = str(call.body.get("model")).partition(":")[2].strip() if call.api != "generate" else ""
+        given = in_model or call.body.get("lora_path") or ""
+        adapter = str(given[0] if isinstance(given, list) else given)
+        if adapter and adapter not in self.engine.adapters:
+            raise EngineError(400, f"Got LoRA adapter that has never been loaded: {adapter}")
+        return adapter
 
     def _is_alone(self, call: Call) -> bool:
         names_no_decode = call.body.get("bootstrap_host") is None
