@@ -18,6 +18,10 @@ _ANSWER_FIELDS = {"messages": "content", "responses": "output", "generate": "met
 """Where each API keeps what was generated, if that is not in `choices`."""
 
 
+class PromptMismatch(EngineError):
+    """The answer's prompt has another length than the one whose KV it was generated from."""
+
+
 def malformed(error: Exception) -> EngineError:
     return EngineError(f"the answer is malformed ({type(error).__name__})")
 
@@ -48,6 +52,11 @@ def _has_output(api: Api, payload: Json) -> bool:
     return bool(choices := payload.get("choices")) and isinstance(choices, list)
 
 
+def _counts_one_prompt(usage: Json) -> bool:
+    """An engine that runs tools itself reports the sum of the prompts of all its turns."""
+    return len((usage.get("input_tokens_details") or {}).get("input_tokens_per_turn") or ()) <= 1
+
+
 class Editor(Struct, eq=False):
     """Removes the handshake's fields from an engine's answer, and writes the meter's counts into it."""
 
@@ -57,6 +66,8 @@ class Editor(Struct, eq=False):
     rewrite: Callable[[Json], bool] | None = None
     """Makes any further changes to an event or an answer, and says whether it made one."""
     prefill_answer: Any = None
+    kv_tokens: int | None = None
+    """The length of the prompt whose KV this attempt's decode was given. Its own count must be the same."""
 
     def edit(self, payload: Json, usage: Json | None) -> bool:
         """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
@@ -72,11 +83,22 @@ class Editor(Struct, eq=False):
         if usage is None:
             return changed
         reported = self.api.read_usage(usage)
-        corrected = self.meter.add_answer(reported, payload.get("index"))
+        part = payload.get("index")
+        if (
+            self.kv_tokens
+            and _counts_one_prompt(usage)
+            and (part is None or self.api.prompts(self.meter.body) == 1)
+        ):
+            self._check_prompt(reported)
+        corrected = self.meter.add_answer(reported, part)
         if corrected == reported:
             return changed
         self.api.write_usage(usage, corrected)
         return True
+
+    def _check_prompt(self, reported: Usage) -> None:
+        if self.kv_tokens and (self.meter.checked(reported).prompt or self.kv_tokens) != self.kv_tokens:
+            raise PromptMismatch("prefill and decode counted different prompt lengths")
 
     def _strip(self, holder: Json) -> bool:
         for field in self.private.intersection(holder):
@@ -84,7 +106,9 @@ class Editor(Struct, eq=False):
         return True
 
     def edit_whole(self, raw: bytes) -> bytes:
-        answer, _ = read_answer(self.api, raw, for_client=True)
+        answer, usage = read_answer(self.api, raw, for_client=True)
+        if isinstance(answer, list):
+            self._check_prompt(usage)
         self.meter.answer = answer
         try:
             if not isinstance(answer, list):

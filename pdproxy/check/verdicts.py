@@ -26,7 +26,15 @@ _CACHE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-ca
 
 
 def on_failure(trial: Trial, pool: Pool) -> Finding | None:
-    return _on_error(trial, pool) or _on_detour(trial, pool)
+    return _on_mismatch(trial) or _on_error(trial, pool) or _on_detour(trial, pool)
+
+
+def _on_mismatch(trial: Trial) -> Finding | None:
+    if "prompt_mismatch" not in trial.report.anomalies or trial.prefill is None:
+        return None
+    counts = " and ".join(str(trial.own_usage(each).prompt) for each in (trial.prefill, trial.decode))
+    text = f"they count {counts} tokens in the same prompt, so they cannot be paired."
+    return fail(_subject(trial), text, "Start both with the same model, tokenizer and chat template.")
 
 
 def _on_error(trial: Trial, pool: Pool) -> Finding | None:
@@ -52,10 +60,6 @@ def _on_error(trial: Trial, pool: Pool) -> Finding | None:
 def _on_detour(trial: Trial, pool: Pool) -> Finding | None:
     """The problem with a request that was answered, but not by a KV transfer between the chosen pair."""
     subject, report = _subject(trial), trial.report
-    if "prompt_mismatch" in report.anomalies and trial.prefill is not None:
-        counts = " and ".join(str(trial.own_usage(each).prompt) for each in (trial.prefill, trial.decode))
-        fix = "Start both with the same model, tokenizer and chat template."
-        return fail(subject, f"they count {counts} tokens in the same prompt, so answers will be wrong.", fix)
     if "no_handoff" in report.anomalies:
         fix = _transfer_fix(trial, pool) if pool.handshake.uses_slots else _CONNECTOR_FIX
         return fail(subject, "KV did not move: prefill handed nothing over, so decode did it all.", fix)

@@ -133,6 +133,10 @@ class Handshake(ABC):
     """Whether an endpoint answers a request that has no handshake."""
     lease_s: float | None = 30.0
     """How long prefill keeps the KV for decode after it has answered. None if it holds nothing back."""
+    refuses_expired_kv = False
+    """Whether a decode that comes too late fails. Otherwise it answers from whatever lies there by then."""
+    trusts_kv = True
+    """Whether decode takes the KV without checking that it belongs to its own prompt."""
     pins_ranks = False
     """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
     honours_cache_salt = True
@@ -265,6 +269,7 @@ class SlotHandshake(Handshake):
 
     uses_slots = True
     lease_s = None
+    trusts_kv = False
 
     @abstractmethod
     def save_leg(self, prefill: Peer, decode: Peer) -> Leg: ...
@@ -291,6 +296,11 @@ def unstreamed(body: Body) -> Body:
 
 def only(body: Body, *fields: str) -> Body:
     return Body({field: raw for field in fields if (raw := body.raw(field))})
+
+
+def truncates(body: Body) -> bool:
+    """Whether the request lets the engine cut its prompt short."""
+    return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"
 
 
 def one_token(api: Api, body: Body) -> Body:

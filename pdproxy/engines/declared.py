@@ -104,6 +104,7 @@ class Declaration(Options):
 
 class Declared(Handshake):
     options_type = Declaration
+    vitals_paths = ("/metrics",)
 
     def __init__(self, options: Declaration) -> None:
         self._declared = options

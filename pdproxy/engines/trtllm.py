@@ -38,6 +38,8 @@ class Trtllm(Handshake):
 
     options_type = TrtllmOptions
     lease_s = 60.0
+    refuses_expired_kv = True
+    trusts_kv = False  # Decode is given prefill's token ids with it.
     paths = frozenset({"/v1/chat/completions", "/v1/completions"})
     facts_path = "/server_info"
 

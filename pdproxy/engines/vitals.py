@@ -1,5 +1,6 @@
 """What an engine publishes about its own progress. It tells a quiet engine from a hung one."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,13 +9,25 @@ from typing import NamedTuple
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 
-_WORK = (b"generation_tokens_total", b"prompt_tokens_total", b"realtime_tokens_total")
+_GENERATED = b"generation_tokens_total"
+# vLLM counts a prompt's cache queries in the step that begins it, even if the request is then aborted.
+_WORK = (_GENERATED, b"prompt_tokens_total", b"realtime_tokens_total", b"prefix_cache_queries_total")
 _KV_USED = (b"kv_cache_usage_perc", b"token_usage")
-_REQUESTS = (b"num_requests_running", b"num_requests_waiting", b"num_running_reqs", b"num_queue_reqs")
+_WAITING = (b"num_requests_waiting", b"num_queue_reqs")
+_REQUESTS = (b"num_requests_running", b"num_running_reqs", *_WAITING)
+_EXPIRIES = (b"nixl_num_kv_expired_reqs_total", b"nixl_num_notifications_after_expiry_total")
 _SLEEP = b"engine_sleep_state"
-_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, _SLEEP))
-_SAMPLE = re.compile(rb"\n(?:vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
+_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _SLEEP))
+_SAMPLE = re.compile(rb"\n(vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
 _RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
+
+
+class Expiries(NamedTuple):
+    """A prefill's counts of KV that it gave up before any decode had read it."""
+
+    leases: float = 0.0
+    late_reads: float = 0.0
+    """NaN, which equals nothing, if the engine does not count them."""
 
 
 class Vitals(NamedTuple):
@@ -27,6 +40,11 @@ class Vitals(NamedTuple):
     asleep: bool = False
     kv_used: float = 0.0
     """In any unit. vLLM counts a prompt's tokens only at its end, but this grows with every chunk of it."""
+    waiting: float = 0.0
+    """The requests that it has not begun."""
+    generated: float | None = None
+    """A count of output tokens that grows with every step, if the engine has one."""
+    expiries: Expiries | None = None
 
     def shows_work_since(self, earlier: "Vitals") -> bool:
         return self.work != earlier.work or self.kv_used > earlier.kv_used
@@ -45,23 +63,40 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used = zip(*readings, strict=True)
-    return Vitals(work, sum(requests), all(asleep), sum(kv_used))
+    work, requests, asleep, kv_used, waiting, generated, _ = zip(*readings, strict=True)
+    all_generated = None if None in generated else sum(generated)
+    return Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), all_generated)
+
+
+def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
+    """Those of a whole server, if it counts them."""
+    counts = [each.expiries for each in readings if each.expiries is not None]
+    return Expiries(*map(sum, zip(*counts, strict=True))) if counts else None
 
 
 def _from_metrics(raw: bytes) -> list[Vitals]:
     ranks: dict[int, list[tuple[bytes, bytes, float]]] = defaultdict(list)
-    for name, labels, value in _SAMPLE.findall(b"\n" + raw):
+    engine = b""
+    for engine, name, labels, value in _SAMPLE.findall(b"\n" + raw):  # noqa: B007
         ranks[int(rank[1]) if (rank := _RANK.search(labels)) else 0].append((name, labels, float(value)))
-    return [
-        Vitals(
-            tuple(repr(value) for name, _, value in samples if name in _WORK),  # NaN must equal itself.
-            sum(value for name, _, value in samples if name in _REQUESTS),
-            any(name == _SLEEP and b'"awake"' in labels and not value for name, labels, value in samples),
-            sum(value for name, _, value in samples if name in _KV_USED),
-        )
-        for _, samples in sorted(ranks.items())
-    ]
+    return [_from_samples(samples, is_vllm=engine == b"vllm") for _, samples in sorted(ranks.items())]
+
+
+def _from_samples(samples: list[tuple[bytes, bytes, float]], *, is_vllm: bool) -> Vitals:
+    def total(*names: bytes) -> float | None:
+        values = [value for name, _, value in samples if name in names]
+        return sum(values) if values else None
+
+    leases, late_reads = map(total, _EXPIRIES)
+    return Vitals(
+        tuple(repr(value) for name, _, value in samples if name in _WORK),  # NaN must equal itself.
+        total(*_REQUESTS) or 0.0,
+        any(name == _SLEEP and b'"awake"' in labels and not value for name, labels, value in samples),
+        total(*_KV_USED) or 0.0,
+        total(*_WAITING) or 0.0,
+        total(_GENERATED) if is_vllm else None,  # SGLang counts an answer's tokens only at its end.
+        None if leases is None else Expiries(leases, math.nan if late_reads is None else late_reads),
+    )
 
 
 def _from_loads(raw: bytes) -> list[Vitals]:
@@ -71,6 +106,7 @@ def _from_loads(raw: bytes) -> list[Vitals]:
             (load.get("timestamp"),),
             (count(load, "num_running_reqs") or 0) + (count(load, "num_waiting_reqs") or 0),
             kv_used=count(load, "num_used_tokens") or 0,
+            waiting=count(load, "num_waiting_reqs") or 0,
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
     ]

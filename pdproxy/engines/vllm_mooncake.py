@@ -20,6 +20,7 @@ _NO_EARLY_END = {"ignore_eos": True, "stop_token_ids": REMOVE, "stop": REMOVE, "
 
 class VllmMooncake(Vllm):
     lease_s = 480.0
+    refuses_expired_kv = True  # Prefill sends only what it still holds.
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id}

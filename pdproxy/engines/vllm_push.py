@@ -10,6 +10,8 @@ from pdproxy.engines.vllm import Vllm
 
 
 class VllmPush(Vllm):
+    refuses_expired_kv = True  # Prefill writes only what it still holds.
+
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         if request.api.name == "responses":  # This route ignores X-Request-Id.
             body = body.edited({"request_id": f"resp_{request.id}"})

@@ -8,6 +8,7 @@ from pdproxy.engines.vllm import Vllm, unsplit_prefill
 
 class VllmStore(Vllm):
     lease_s = None
+    trusts_kv = False
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         return self.leg(request, prefill, unsplit_prefill(request))

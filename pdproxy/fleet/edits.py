@@ -1,4 +1,4 @@
-"""What an operator can change through the admin API: adding, removing and draining endpoints."""
+"""The changes to the fleet that replicas share: the admin API's, and the salts of spoiled caches."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -47,6 +47,16 @@ class Edits(PoolListener):
                     specs.append(EndpointSpec(value["role"], EndpointSettings(**known), "admin"))
         pool.set_drained(self._drained)
         pool.set_source("admin", specs)
+        for subject, shared in list(self._changes.items("salts")):
+            with suppress(*SHAPE_ERRORS):
+                if subject == [pool.name]:
+                    pool.salts.merge(shared)
+                    if pool.salts.spoiled_at_ms != shared:  # Two replicas wrote at once, and ours lost.
+                        self.cache_spoiled(pool)
+
+    def cache_spoiled(self, pool: Pool) -> None:
+        with suppress(Refusal):
+            self._changes.set("salts", [pool.name], pool.salts.spoiled_at_ms)
 
     async def add(self, request: dict[str, Any]) -> dict[str, Any]:
         """`request` has an endpoint's settings, its `role` and, among several pools, its `pool`."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from pdproxy.engines.base import Facts, Peer
+from pdproxy.engines.vitals import Expiries
 from pdproxy.fleet.health import Health, State
 from pdproxy.fleet.outliers import Results, Standing
 from pdproxy.fleet.progress import Progress, RoleSpeed
@@ -31,6 +32,8 @@ class Server:
         """What its health checks show. Each endpoint adds what its own requests show."""
         self.role_speed = role_speed
         self.facts = Facts()
+        self.expiries = Expiries()
+        """As last read."""
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
         self.endpoints: dict[int | None, Endpoint] = {}
@@ -129,6 +132,14 @@ class Endpoint:
             peer = self._peer = server.peer(self.rank, server.facts)
             self._peer_spec = server.spec
         return peer
+
+    def has_other_weights_than(self, other: "Endpoint") -> bool:
+        """As far as `/v1/models` tells, where `root` is what a model was loaded from."""
+        ours, theirs = (
+            {str(model.get("root") or name) for name, model in each.models.items() if not model.get("parent")}
+            for each in (self, other)
+        )
+        return bool(ours and theirs) and ours.isdisjoint(theirs)
 
     @property
     def open_calls(self) -> int:

@@ -103,6 +103,11 @@ class Monitor:
             return now - results.succeeded_at < self._timeout_s
         return outcome in (Outcome.PASSED, Outcome.REFUSED)
 
+    async def passes_probe(self, endpoint: Endpoint) -> bool:
+        task = self._prober.probe(endpoint)
+        await asyncio.wait([task])
+        return not task.cancelled() and task.result().outcome is Outcome.PASSED
+
     # What health checks tell it
 
     def restarted(self, server: Server) -> None:

@@ -14,12 +14,14 @@ from pdproxy.fleet import catalogue
 from pdproxy.fleet.discovery import Discovery
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
 from pdproxy.fleet.health import LONGEST_EJECTION_S, Breaker, Health, State
+from pdproxy.fleet.leases import AbandonedLeases
 from pdproxy.fleet.monitor import Monitor
 from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pairing import Pairing, pair
 from pdproxy.fleet.probe import Access, Checked, Prober
 from pdproxy.fleet.progress import RoleSpeed
 from pdproxy.fleet.registry import Registry
+from pdproxy.fleet.salts import Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
@@ -44,6 +46,9 @@ class PoolListener:
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
         """It is gone, and everything kept about it can be dropped."""
+
+    def cache_spoiled(self, pool: "Pool") -> None:
+        """Its `salts` have changed."""
 
     def booked_endpoints(self) -> Collection[str]:
         """The endpoints that this replica has booked. They cannot leave yet."""
@@ -74,6 +79,10 @@ class Pool:
         self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
         """The circuit breakers of the prefill and decode pairs whose last transfer failed."""
+        self._unlike: set[tuple[Server, Server]] = set()
+        """The prefill and decode servers that turn one request into different prompts."""
+        self.salts = Salts()
+        self.abandoned_leases = AbandonedLeases(self, self._tasks)
         self._speeds = {role: RoleSpeed() for role in Role}
         self._all_failing: set[Role] = set()
         self._next_refresh: asyncio.TimerHandle | None = None
@@ -176,7 +185,32 @@ class Pool:
     # Pairs that cannot transfer KV
 
     def avoided_pairs(self, now: float) -> set[tuple[str, str]]:
-        return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)}
+        return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)} | {
+            (one.name, other.name)
+            for prefill, decode in self._unlike
+            for one in prefill.endpoints.values()
+            for other in decode.endpoints.values()
+        }
+
+    def are_unlike(self, prefill: str, decode: str) -> bool:
+        """Whether these two endpoints must not be paired, even if no other pair is left."""
+        if not self._unlike:
+            return False
+        return (self.endpoints[prefill].server, self.endpoints[decode].server) in self._unlike
+
+    def found_unlike(self, prefill: Endpoint, decode: Endpoint) -> None:
+        """Keep their servers apart until one of them restarts."""
+        if (pair := (prefill.server, decode.server)) not in self._unlike:
+            self._unlike.add(pair)
+            fix = "start both with the same model, tokenizer and chat template"
+            log.error("pair_unlike", pool=self.name, prefill=pair[0].url, decode=pair[1].url, fix=fix)
+            self.refresh()
+
+    def spoil(self, cache: str) -> None:
+        """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""
+        self.salts.spoil(cache)
+        for listener in self._listeners:
+            listener.cache_spoiled(self)
 
     def transfer_succeeded(self, prefill: Endpoint, decode: Endpoint) -> None:
         if self._pairs:
@@ -220,6 +254,7 @@ class Pool:
             for pair, breaker in self._pairs.items()
             if now - breaker.failed_at < _PAIR_KEPT_S and self.endpoints.keys() >= set(pair)
         }
+        self._unlike = {pair for pair in self._unlike if all(s.url in self.registry.probers for s in pair)}
         for listener in self._listeners:
             listener.endpoints_changed()
         for endpoint in left:
@@ -288,6 +323,7 @@ class Pool:
         changed = state is not checked.state_before
         if checked.restarted:
             log.info("endpoint_restarted", pool=self.name, endpoint=server.url)
+            self._unlike = {pair for pair in self._unlike if server not in pair}
             for endpoint in server.endpoints.values():
                 for listener in self._listeners:
                     listener.endpoint_restarted(endpoint.name)

@@ -18,7 +18,7 @@ from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Facts, Handshake
-from pdproxy.engines.vitals import Vitals, read_vitals
+from pdproxy.engines.vitals import Vitals, read_vitals, total_expiries
 from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
@@ -114,9 +114,14 @@ class Prober:
                 status, raw = await self.get(path, self._settings.probe_timeout_s)
                 if status in _NO_SUCH_ROUTE:
                     self._vitals_paths.remove(path)
-                elif status == 200 and (readings := read_vitals(path, raw)):
+                elif status == 200 and (readings := self._read_vitals(path, raw)):
                     return readings
         return []
+
+    def _read_vitals(self, path: str, raw: bytes) -> list[Vitals]:
+        readings = read_vitals(path, raw)
+        self.server.expiries = total_expiries(readings) or self.server.expiries
+        return readings
 
     async def get_json(self, path: str) -> Any:
         """None if the engine has no such route, or does not answer."""
@@ -236,7 +241,7 @@ class Prober:
         if status != 200:
             return self.server.facts
         if path in handshake.vitals_paths:
-            self._vitals_in_facts = read_vitals(path, raw)
+            self._vitals_in_facts = self._read_vitals(path, raw)
         facts = handshake.read_facts(raw, prefill=self.server.role is Role.PREFILL)
         self._facts_settled = True
         if handshake.extra_facts_path is not None and time.monotonic() >= self._extra_facts_due_at:

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 
+from pdproxy.apis.answer import PromptMismatch
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps, loads
@@ -28,7 +29,9 @@ class Cause(StrEnum):
     REFUSED = "refused"
     """A 4xx that another endpoint may not give."""
     LEASE = "lease"
-    """Decode could not be called while prefill still kept the KV."""
+    """Decode did not read the KV while prefill still kept it, or may not have."""
+    MISMATCH = "mismatch"
+    """Prefill and decode counted different prompt lengths, so the KV is not that of decode's prompt."""
 
 
 class AttemptFailed(Exception):
@@ -66,6 +69,8 @@ def verdict(exchange: Exchange, endpoint: Endpoint) -> Exception | None:
 def classified(error: Exception, endpoint: Endpoint) -> Exception:
     if isinstance(error, UpstreamError):
         return Failure(Cause(error.fault), endpoint)
+    if isinstance(error, PromptMismatch):
+        return Failure(Cause.MISMATCH, endpoint)
     if isinstance(error, EngineError):
         return _by_status(
             error.status, dumps(error.payload or {"error": {"message": str(error)}}), endpoint, {}

@@ -23,5 +23,6 @@ def make_job(context: RequestContext, pool: Pool, split: bool) -> Job:
     )
     if (parent := context.parent_job) is not None:
         job.avoid, job.arrived_at, job.sliceable = parent.avoid, parent.arrived_at, False
+        job.excluded |= parent.excluded
         job.admitted_at, job.reason = parent.admitted_at, parent.reason
     return job

@@ -9,6 +9,8 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.prompt import strip_billing_line
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.private import ANSWER_FIELDS
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pairing import choose
 from pdproxy.flow import overflow, resume
 from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts
 from pdproxy.flow.attempts import count_input
@@ -72,6 +74,9 @@ class Flow:
         if pool.settings.strip_billing_line:
             context.body = strip_billing_line(api, context.body)
         context.splittable = handshake.can_split(api, context.body)
+        # Only its usage can show that a stream's decode read another prompt than prefill did.
+        if context.stream and handshake.trusts_kv and (with_usage := api.with_usage(context.body)):
+            context.body, context.hides_usage = with_usage, True
         if context.buffered_bytes > HUGE_BYTES:
             await asyncio.to_thread(context.read_prompt)
         context.job = make_job(context, pool, context.splittable)
@@ -81,6 +86,7 @@ class Flow:
             kind = count_input.CountInput if context.route == count_input.PATH else Forward
             return kind(context, self.dispatcher)
         if not (context.splittable or self.pool.handshake.serves_whole):
+            self._choose_one_group(context)
             return FanOut(context, lambda sample: run(sample, self))
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         queued_at, wait_s = monotonic(), self.limits.max_wait_s
@@ -93,6 +99,16 @@ class Flow:
         finally:
             began_at = monotonic()
             context.waited(began_at - queued_at)
+        if (
+            placement.prefill
+            and placement.decode
+            and self.pool.are_unlike(placement.prefill, placement.decode)
+        ):
+            self.dispatcher.finish(placement)  # Routing takes a pair that it should avoid if it has no other.
+            if not self.pool.can_fall_back:
+                raise Refusal(502, "engine_failed", "This model's prefill and decode engines do not match.")
+            context.splittable = False
+            return await self.schedule(context, run)
         record = _describe(context, placement, queued_at, began_at)
         if placement.slice_tokens is not None:
             if context.slicer is None:
@@ -100,6 +116,12 @@ class Flow:
                 context.slicer = Slicer(self.pool.handshake, context.job.prompt.tokens, trusts_ids=trusts_ids)
             return Slice(context, record, self.dispatcher, placement, self._history)
         return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
+
+    def _choose_one_group(self, context: RequestContext) -> None:
+        """The choices of a request are one answer."""
+        pairings = [each for each in self.pool.pairings if each.serves(True, context.job.excluded)]
+        if pairings and context.group is None:
+            context.group = choose(pairings, self.pool.settings.groups, context.session).group
 
     def _kind_of(self, record: AttemptRecord) -> type[GenerationAttempt]:
         handshake = self.pool.handshake
@@ -111,7 +133,15 @@ class Flow:
 
     async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
         assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
+        if not context.writer.can_restart and context.splice is None and attempt.decode is not None:
+            self._stay_with(context, attempt.decode)
         await self._retry_policy.check(context, attempt, failure)
+
+    def _stay_with(self, context: RequestContext, author: Endpoint) -> None:
+        """The rest of an answer must come from the group, and the weights, that wrote its start."""
+        context.group = context.job.group = context.group or author.group
+        others = (each for each in self.pool.endpoints.values() if each.has_other_weights_than(author))
+        context.job.excluded |= {each.name for each in others}
 
     async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:
         context.job.sliceable = False

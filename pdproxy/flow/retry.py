@@ -89,12 +89,12 @@ class RetryPolicy:
             self._note_outage(context, failed, dead)
         elif cause is Cause.STALE:
             state.stale[failure.endpoint] = self._pool
-        elif cause is not Cause.LEASE:
+        elif cause not in (Cause.LEASE, Cause.MISMATCH):
             self._note_failure(context, attempt, failed)
             await self._stop_if_at_fault(context, failed, failure)
 
         # Moving the requests of one bad endpoint to its peers adds no load, however many there are.
-        free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT)
+        free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT, Cause.MISMATCH)
         free = free or (state.attempts == 1 and self._is_alone_in_failing(failed))
         spent = state.attempts >= context.deadlines.settings.max_attempts or state.failures >= _MAX_FAILURES
         if spent or not (free or self._budget.spend()):

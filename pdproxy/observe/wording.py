@@ -23,7 +23,8 @@ CAUSES = {
     "timeout": "sent no first token in time",
     "silent": "froze, hung or fell asleep",
     "refused": "refused the request",
-    "lease": "could not be called before the prefill's KV expired",
+    "lease": "may not have read the prefill's KV before it expired",
+    "mismatch": "counted another prompt length than the prefill",
 }
 KINDS = {
     "generate": "answer",

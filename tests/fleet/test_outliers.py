@@ -136,5 +136,5 @@ vllm:engine_sleep_state{engine="8",model_name="m",sleep_state="discard_all"} 0.0
 vllm:engine_sleep_state{engine="9",model_name="m",sleep_state="awake"} 0.0
 """
     readings = read_vitals("/metrics", raw)
-    assert readings == [Vitals(("5.0",), 3, False), Vitals(("7.0",), 0, True)]
+    assert [each[:3] for each in readings] == [(("5.0",), 3, False), (("7.0",), 0, True)]
     assert (of_rank(readings, None).asleep, of_rank(readings, 2)) == (False, None)

@@ -114,3 +114,51 @@ async def test_what_cannot_be_continued_exactly_ends_in_an_error(more):
         answer = await rig.post(CHAT, body_for(CHAT, stream=True, **more))
         assert answer.events[-1]["error"]["code"] == "stream_broken"
         assert len(rig.decode.requests) == 1
+
+
+def in_groups(rig, **engines):
+    def listed(role):
+        members = ((group, each) for group, own in engines.items() for each in own if each.role == role)
+        return [{"url": e.url, "group": g, "bootstrap_port": e.bootstrap_port or None} for g, e in members]
+
+    rig.engines = []
+    rig.settings |= {"prefill": listed("prefill"), "decode": listed("decode")}
+    return rig
+
+
+async def break_stream_by_killing(rig, doomed):
+    doomed.inject("hold", after_tokens=5)
+    async with rig.http.post(
+        rig.url + CHAT, json=body_for(CHAT, tokens=12, stream=True, temperature=0)
+    ) as reply:
+        await reply.content.readany()
+        rig.pool.set_drained(frozenset())
+        await doomed.kill()
+        return await reply.read()
+
+
+async def test_another_group_never_writes_the_rest_of_an_answer():
+    rig = Rig(prefills=2, decodes=2, groups={"stable": 100, "canary": 0}, outage_wait_s=0.1)
+    (p1, p2), (d1, d2) = rig.prefills, rig.decodes
+    async with p1, p2, d1, d2, in_groups(rig, stable=[p1, d1], canary=[p2, d2]):
+        await until(lambda: len(rig.pool.pairings) == 2)
+        assert b'"error"' in await break_stream_by_killing(rig, d1)
+        assert not p2.requests and not d2.requests
+
+
+async def test_other_weights_never_write_the_rest_of_an_answer():
+    async with Rig(decodes=2, outage_wait_s=0.1, probe_interval_s=60) as rig:
+        old, new = rig.decodes
+        rig.pool.endpoints[new.url].models["sim"]["root"] = "/models/next"
+        rig.pool.set_drained(frozenset([new.url]))
+        assert b'"error"' in await break_stream_by_killing(rig, old)
+        assert not new.requests
+
+
+async def test_the_choices_of_one_request_come_from_one_group():
+    rig = Rig("sglang", prefills=2, decodes=2, groups={"a": 1, "b": 1})
+    (p1, p2), (d1, d2) = rig.prefills, rig.decodes
+    async with p1, p2, d1, d2, in_groups(rig, a=[p1, d1], b=[p2, d2]):
+        await until(lambda: sum(each.serves(True) for each in rig.pool.pairings) == 2)
+        await rig.post(CHAT, body_for(CHAT, n=16))
+        assert sorted(len(each.requests) for each in rig.decodes) == [0, 16]

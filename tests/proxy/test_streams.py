@@ -15,7 +15,8 @@ STREAM = body_for(CHAT, stream=True, stream_options={"include_usage": True})
 
 async def test_a_stream_cut_into_single_bytes_gives_the_same_events():
     wire = chunk("你好") + chunk("🙂") + chunk(finish="stop") + usage_chunk() + DONE
-    async with Rig() as rig:
+    async with Rig(disaggregate="always") as rig:
+        rig.prefill.inject("misreport", prompt_tokens=1000, times=None)
         rig.decode.inject("raw", status=200, chunks=[wire])
         whole = await rig.post(CHAT, STREAM)
         rig.decode.inject("raw", status=200, chunks=[wire[at : at + 1] for at in range(len(wire))])
@@ -31,7 +32,9 @@ async def test_a_line_of_four_megabytes_is_delivered(engine):
     text = "x" * 4 * 1024 * 1024
     wire = chunk(text) + chunk(finish="stop") + usage_chunk() + DONE
     async with Rig(engine) as rig:
-        if engine == "sglang":
+        if engine == "vllm":
+            rig.prefill.inject("misreport", prompt_tokens=1000)
+        else:
             answer = {"choices": [{"message": {"content": text}}], "usage": {"prompt_tokens": 1000}}
             rig.prefill.inject(
                 "raw", status=200, content_type="application/json", chunks=[json.dumps(answer)]

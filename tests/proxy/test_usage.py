@@ -63,6 +63,7 @@ async def test_a_decode_that_reports_no_details_gets_the_prefills(engine):
 )
 async def test_usage_is_found_wherever_it_stands(chunks):
     async with Rig() as rig:
+        rig.prefill.inject("misreport", prompt_tokens=1000)
         rig.decode.inject("raw", status=200, chunks=[*chunks, DONE])
         answer = await rig.post(CHAT, body_for(CHAT, **WITH_USAGE))
         usages = [event["usage"] for event in answer.events if event.get("usage")]
@@ -104,12 +105,3 @@ async def test_a_retry_does_not_count_the_cache_that_the_first_attempt_warmed():
         answer = await rig.post(CHAT, body_for(CHAT, "long " * 200))
         assert rig.prefill.counters["cached_tokens"] > 200
         assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-
-
-async def test_legs_that_disagree_on_the_prompt_are_counted():
-    async with Rig("sglang") as rig:
-        rig.prefill.inject("misreport", prompt_tokens=1)
-        rig.decode.inject("misreport", prompt_tokens=5000)
-        assert (await usage_of(rig, False))["prompt_tokens"] == 5000
-        await rig.report()
-        assert await rig.metric("pdproxy_anomalies_total", kind="prompt_mismatch") == 1

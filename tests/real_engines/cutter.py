@@ -1,4 +1,4 @@
-"""A relay in front of a real engine that breaks a stream at a chosen point, and leaves the engine running."""
+"""A relay in front of a real engine that holds up a request, or breaks a stream at a chosen point."""
 
 import contextlib
 import http.client
@@ -16,6 +16,9 @@ class Cutter(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.is_far_enough: Callable[[bytes], bool] | None = None
         """Given the events so far. When it is true, the stream is cut and this goes back to None."""
+        self.passes_posts = threading.Event()
+        """While it is clear, POSTs are held up on their way to the engine."""
+        self.passes_posts.set()
 
 
 class _Relay(BaseHTTPRequestHandler):
@@ -25,6 +28,8 @@ class _Relay(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if self.command == "POST":
+            self.server.passes_posts.wait()
         engine = http.client.HTTPConnection("127.0.0.1", self.server.engine_port, timeout=120)
         with contextlib.closing(engine), contextlib.suppress(ConnectionError):
             engine.request(self.command, self.path, body, dict(self.headers))

@@ -10,8 +10,9 @@ from pdproxy.apis.events import EngineError
 from pdproxy.apis.meter import ExpectedHit
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.common.ids import random_id
-from pdproxy.engines.base import Leg, Request
+from pdproxy.engines.base import Leg, Request, truncates
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.salts import cache_of
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
@@ -43,7 +44,7 @@ class GenerationAttempt(EngineAttempt):
         self.placement = placement
         self._history = history
         self._relay: Relay | None = None
-        self._prefill_usage: Usage | None = None
+        context.editor.kv_tokens = None
         if decode is not None:
             context.meter.context_tokens = decode.facts.context_tokens
         self._expected_cached = placement.expected_cached
@@ -69,7 +70,8 @@ class GenerationAttempt(EngineAttempt):
     def _take_prefill(self, exchange: Exchange, prefill: Endpoint) -> Any:
         answer, usage = self._read(exchange, prefill)
         context, record, meter = self.context, self.record, self.context.meter
-        self._prefill_usage = usage
+        if self._handshake.trusts_kv:
+            context.editor.kv_tokens = usage.prompt
         record.prefilled_at, record.cached_tokens = monotonic(), usage.cached
         if prefill.facts.offloads:
             record.tier_hits = self.pool.handshake.tier_hits(answer)
@@ -86,7 +88,7 @@ class GenerationAttempt(EngineAttempt):
         return answer
 
     def _note_no_handoff(self) -> None:
-        self.record.mode = "fallback"
+        self.record.mode, self.context.editor.kv_tokens = "fallback", None
         self.context.anomalies.append("no_handoff")
 
     # Decode's answer
@@ -101,6 +103,8 @@ class GenerationAttempt(EngineAttempt):
     ) -> Exchange:
         """With `on_stopped`, prefill has yet to answer. It is called when the stream has to wait for that."""
         context = self.context
+        if self.pool.salts.spoiled_at_ms and decode.facts.caches:
+            leg = leg._replace(body=self.pool.salts.salted(decode.server.url, leg.body))
         if not context.stream:
             return self._legs.send(decode, leg)
         context.events.begin(context.splice, prefill_pending=on_stopped is not None)
@@ -142,12 +146,12 @@ class GenerationAttempt(EngineAttempt):
         try:
             if error is not None:
                 self._meter_unfinished(error)
+                if isinstance(error, Failure) and error.cause is Cause.MISMATCH:
+                    self._note_mismatch()
             elif self.context.lost_its_usage:
                 self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
             elif self.prefill is None:
                 usage = self._own_usage()
-            else:
-                self._compare_prompts()
             if self._relay is not None:
                 self._relay.detach()
                 self._relay = None
@@ -164,13 +168,16 @@ class GenerationAttempt(EngineAttempt):
         self.record.cached_tokens = usage.cached
         return usage
 
-    def _compare_prompts(self) -> None:
-        on_prefill, on_decode = (
-            self._prefill_usage and self._prefill_usage.prompt,
-            self.context.meter.usage.prompt,
-        )
-        if on_prefill and on_decode and self.context.splice is None and on_prefill != on_decode:
-            self.context.anomalies.append("prompt_mismatch")
+    def _note_mismatch(self) -> None:
+        context, (prefill, decode) = self.context, self._pair()
+        context.anomalies.append("prompt_mismatch")
+        context.events.transcript = None  # The text so far rests on the wrong KV.
+        self.pool.spoil(cache_of(decode.server.url, self._request.body))
+        # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
+        if not (context.job.prompt.media or truncates(context.body)):
+            self.pool.found_unlike(prefill, decode)
+        elif self.pool.can_fall_back:
+            context.splittable = False
 
     def _meter_unfinished(self, error: BaseException) -> None:
         """Tell the meter what this attempt did, since no engine will."""

@@ -14,6 +14,9 @@ from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.as_events import as_events
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.leases import Lease
+from pdproxy.fleet.salts import cache_of
+from pdproxy.flow.attempts.gate import Gate
 from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure, classified, verdict
 from pdproxy.routing.claims import Role
@@ -22,10 +25,13 @@ from pdproxy.upstream.exchange import Exchange
 
 _OTHER_DECODE_WAIT_S = 1.0
 _RELEASE_TIMEOUT_S = 5.0
+_MAY_READ_LATE = (Cause.LEASE, Cause.SILENT, Cause.TIMEOUT)
 
 
 class Sequential(GenerationAttempt):
     _second: Exchange | None = None
+    _lease: Lease | None = None
+    """Set only if decode would read the KV after its lease, without an error."""
     _leased = False
 
     @property
@@ -33,10 +39,10 @@ class Sequential(GenerationAttempt):
         return self._leased and not self.flowing
 
     async def _carry_out(self) -> None:
-        prefill, decode = self._pair()
-        first = self._legs.send(
-            prefill, self._handshake.prefill_leg(self._request, prefill.peer, decode.peer)
-        )
+        handshake, (prefill, decode) = self._handshake, self._pair()
+        if handshake.lease_s is not None and not handshake.refuses_expired_kv:
+            self._lease = Lease(self.pool, prefill, handshake.lease_s)
+        first = self._legs.send(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
         try:
             if not await self._prefilled(first, prefill):
                 self.dispatcher.prefilled(self.placement, UNKNOWN)
@@ -65,13 +71,18 @@ class Sequential(GenerationAttempt):
 
     async def _hand_over(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> None:
         lease_s = self._handshake.lease_s
-        # Expired params get another request's text, so only the first half of the lease is used.
+        # Decode needs time to take the request, so only the first half of the lease is used.
         usable_until = math.inf if lease_s is None else monotonic() + lease_s / 2
         while monotonic() < usable_until:
             leg = self._decode_leg(prefill, decode, answer)
+            lease = self._lease if leg is not None else None
+            if lease is not None and not await lease.is_running():
+                break
             self._leased = leg is not None and lease_s is not None
             self._second = self._send_decode(decode, leg or self._without_kv(prefill, decode))
             try:
+                if lease is not None:
+                    await self._vet(self._second, decode, lease)
                 await self._legs.outcome(self._second, decode)
             except Failure as failure:
                 if failure.cause is not Cause.UNREACHABLE:
@@ -79,7 +90,34 @@ class Sequential(GenerationAttempt):
                 decode = await self._other_decode(decode, failure)
             else:
                 return self._deliver(self._second, decode)
-        raise Failure(Cause.LEASE, decode)
+        raise self._too_late(decode)
+
+    async def _vet(self, second: Exchange, decode: Endpoint, lease: Lease) -> None:
+        """Wait for the decode leg. Raises a Failure, before the client has any of it, if it read too late."""
+        try:
+            in_time = await Gate(lease, second, lambda: self.flowing).wait()
+        except Exception as error:
+            raise classified(error, decode) from None
+        finally:
+            second.on_done = None
+        if not in_time:
+            raise self._too_late(decode)
+
+    def _too_late(self, decode: Endpoint) -> Failure:
+        if self._lease is not None and not self._lease.has_counters and self.pool.can_fall_back:
+            self.context.splittable = False  # Another handoff would take as long, and be as much in doubt.
+        return Failure(Cause.LEASE, decode)
+
+    def _end(self, error: BaseException | None) -> None:
+        second, lease, decode = self._second, self._lease, self.decode
+        if error is not None and lease and decode and second and second.sent and self.holds_kv_lease:
+            cache = cache_of(decode.server.url, self._request.body)
+            failure = error if isinstance(error, Failure) and error.endpoint is decode else None
+            if failure and failure.cause in _MAY_READ_LATE:
+                self.pool.spoil(cache)
+            elif not 400 <= second.status < 500:
+                self.pool.abandoned_leases.watch(lease, cache)
+        super()._end(error)
 
     def _final_answer(self, prefill: Endpoint, answer: Any) -> Json | None:
         try:
@@ -156,5 +194,7 @@ class Sequential(GenerationAttempt):
             release = self._handshake.release_leg(leg) if partners else None
             self.context.anomalies.append("kv_released" if release else "kv_stranded")
             if release:
-                exchange = decode.origin.post(release.path, release.headers, release.body.parts())
+                # If it reads the KV, and too late, no other request may find that in decode's cache.
+                body = release.body.edited({"cache_salt": self._request.id} if self._lease else {})
+                exchange = decode.origin.post(release.path, release.headers, body.parts())
                 asyncio.get_running_loop().call_later(_RELEASE_TIMEOUT_S, exchange.abort)

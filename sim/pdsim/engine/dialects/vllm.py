@@ -39,6 +39,7 @@ class Vllm(Dialect):
         self.engine_id = str(uuid.uuid4())
         self._pins = Leases[_Pin](self.settings, self.counters)
         self._next_block = 1
+        self._late_reads_seen = self.counters["stale_reads"]
 
     @property
     def pinned(self) -> int:
@@ -117,6 +118,7 @@ class Vllm(Dialect):
                         await self.gpu.prefill(call, choice, use_cache=uses_cache)
                 if heartbeat:
                     heartbeat.cancel()
+                self._late_reads_seen = self.counters["stale_reads"]  # An idle core reads no notices.
                 prompt_kvs = [choice.kv for choice in call.choices]
                 yield
         finally:
@@ -312,7 +314,7 @@ class Vllm(Dialect):
             ("vllm:nixl_xfer_time_seconds_count", own, counters["transfers"]),
             ("vllm:nixl_num_failed_transfers_total", own, counters["failed_transfers"]),
             ("vllm:nixl_num_kv_expired_reqs_total", own, counters["expired"]),
-            ("vllm:nixl_num_notifications_after_expiry_total", own, counters["stale_reads"]),
+            ("vllm:nixl_num_notifications_after_expiry_total", own, self._late_reads_seen),
         ]
         if self.engine.asleep:
             samples.append(("vllm:engine_sleep_state", own | {"sleep_state": "awake"}, 0))

@@ -1,0 +1,110 @@
+"""Whether prefill still kept a request's KV when decode read it.
+
+Once a lease has ended, vLLM's decode reads whatever lies in those blocks, and answers with status 200. The
+proxy sees neither the lease's start nor the read. So a lease is timed from the moment the prefill leg is
+sent until decode gives output. If that takes longer than the lease, the prefill's own counters must show
+that the KV was kept.
+"""
+
+import asyncio
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from pdproxy.common.tasks import Tasks
+from pdproxy.engines.vitals import Expiries, total_expiries
+from pdproxy.fleet.endpoint import Endpoint, Server
+from pdproxy.fleet.health import State
+
+if TYPE_CHECKING:
+    from pdproxy.fleet.pool import Pool
+
+_LOOKS_PER_LEASE = 30
+
+
+class Lease:
+    """Make it just before the prefill leg is sent."""
+
+    __slots__ = ("_before", "_began_at", "_pool", "has_counters", "length_s", "prefill")
+
+    def __init__(self, pool: "Pool", prefill: Endpoint, length_s: float) -> None:
+        self.prefill = prefill
+        self.length_s = length_s
+        self.has_counters = True
+        """False once the prefill has been asked for its counters in vain."""
+        self._pool = pool
+        self._began_at = monotonic()
+        self._before = prefill.server.expiries
+
+    @property
+    def may_have_ended(self) -> bool:
+        return monotonic() - self._began_at >= self.length_s
+
+    async def is_running(self) -> bool:
+        """Whether it is known not to have ended by now."""
+        return not self.may_have_ended or self.outlived(await self._read())
+
+    async def was_read_in_time(self) -> bool:
+        """Ask once decode has given output."""
+        if await self.is_running():
+            return True
+        # The lease that ended may be another request's. Prefill also counts the reads that came too late,
+        # but notices them only in its next step, which a probe brings about.
+        if not (self.has_counters and await self._pool.monitor.passes_probe(self.prefill)):
+            return False
+        now = await self._read()
+        return now is not None and self._is_current() and now.late_reads == self._before.late_reads
+
+    def outlived(self, reading: Expiries | None) -> bool:
+        """Whether no lease at all had ended on its prefill by the time of this reading."""
+        return reading is not None and self._is_current() and reading.leases == self._before.leases
+
+    def _is_current(self) -> bool:
+        """The counters of a server that has restarted are new, and those of one that froze may lag."""
+        health = self.prefill.server.health
+        return health.state is State.UP and (health.changed_at or 0.0) <= self._began_at
+
+    async def _read(self) -> Expiries | None:
+        reading = await _read_expiries(self._pool, self.prefill.server)
+        self.has_counters = reading is not None
+        return reading
+
+
+class AbandonedLeases:
+    """Closing a connection does not stop a decode leg that is held up on its way, so it may yet read late."""
+
+    def __init__(self, pool: "Pool", tasks: Tasks) -> None:
+        self._pool = pool
+        self._tasks = tasks
+        self._watched: dict[Server, dict[str, tuple[Lease, float]]] = {}
+        """By prefill and by decode's cache: the oldest lease, and the time by which the newest has ended."""
+
+    def watch(self, lease: Lease, cache: str) -> None:
+        """Give up the cache that the leg would write to, unless it turns out that the lease never expires."""
+        server = lease.prefill.server
+        if server not in self._watched:
+            self._watched[server] = {}
+            self._tasks.spawn(self._watch(server, lease.length_s / _LOOKS_PER_LEASE), f"leases {server.url}")
+        oldest, _ = self._watched[server].get(cache, (lease, 0.0))
+        self._watched[server][cache] = oldest, monotonic() + 1.1 * lease.length_s
+
+    async def _watch(self, server: Server, pause_s: float) -> None:
+        watched = self._watched[server]
+        try:
+            while watched:
+                await asyncio.sleep(pause_s)
+                if not (due := [cache for cache, (lease, _) in watched.items() if lease.may_have_ended]):
+                    continue
+                asked_at, reading = monotonic(), await _read_expiries(self._pool, server)
+                for cache in due:
+                    lease, ended_by = watched[cache]
+                    if not (is_sound := lease.outlived(reading)):
+                        self._pool.spoil(cache)
+                    if not is_sound or asked_at > ended_by:
+                        del watched[cache]
+        finally:
+            del self._watched[server]
+
+
+async def _read_expiries(pool: "Pool", server: Server) -> Expiries | None:
+    prober = pool.registry.probers.get(server.url)
+    return total_expiries(await prober.vitals()) if prober and prober.server is server else None

@@ -1,0 +1,171 @@
+"""A decode never answers from KV that has expired, or that belongs to another prompt."""
+
+import asyncio
+import time
+
+import pytest
+
+from pdproxy.apis.body import Body
+from pdproxy.fleet.salts import Salts, cache_of
+from tests.handshakes.rigs import request, rig_for, right_text
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, post, prefill_params
+from tests.support.redis import RedisServer
+from tests.support.rig import Rig, until
+
+LEASE_S = 0.4
+STREAMS = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+class ShortLease(Rig):
+    def __init__(self, **options):
+        super().__init__(sim={"lease_s": LEASE_S}, disaggregate="always", **options)
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.pool.handshake.lease_s = LEASE_S
+        return self
+
+    async def is_right(self, path, body):
+        return (await self.post(path, body)).text == right_text(self, path, body)
+
+
+@pytest.mark.parametrize(
+    ("path", "stream"), [(CHAT, False), (CHAT, True), (RESPONSES, True), (MESSAGES, True)]
+)
+async def test_a_decode_that_reads_after_the_lease_is_not_believed_then_or_later(path, stream):
+    async with ShortLease() as rig:
+        hold, body = rig.decode.inject("hold"), request(path, stream=stream)
+        answer = rig.start(path, body)
+        await until(lambda: rig.prefill.counters["expired"])
+        hold.release.set()
+        assert (await answer).text == right_text(rig, path, body)
+        assert rig.prefill.counters["stale_reads"] == 1
+        assert (await rig.report()).retries[0] == "lease"
+        assert await rig.is_right(path, body)
+
+
+async def test_kv_that_expired_while_prefills_answer_was_held_up_is_not_offered_to_decode():
+    async with ShortLease() as rig:
+        pin = rig.prefill.dialect._pin
+
+        def pin_and_stand_still(*arguments):  # As if the proxy had been stopped.
+            rig.prefill.dialect._pin, params = pin, pin(*arguments)
+            time.sleep(1.2 * LEASE_S)
+            return params
+
+        rig.prefill.dialect._pin = pin_and_stand_still
+        assert await rig.is_right(CHAT, request(CHAT))
+        assert rig.prefill.counters["expired"] and not rig.prefill.counters["stale_reads"]
+
+
+@STREAMS
+@pytest.mark.parametrize("slow", ["prefill", "queue", "answer"])
+async def test_a_request_that_only_takes_longer_than_a_lease_is_served_once(slow, stream):
+    async with ShortLease() as rig:
+        rig.prefill.settings.lease_s = 30  # A busy machine must not end it.
+        engine, after_tokens = {"prefill": (rig.prefill, None), "queue": (rig.decode, 0)}.get(
+            slow, (rig.decode, 2)
+        )
+        engine.inject("delay", seconds=1.2 * LEASE_S, after_tokens=after_tokens)
+        assert await rig.is_right(CHAT, request(CHAT, stream=stream))
+        assert not (await rig.report()).retries and not rig.pool.salts.spoiled_at_ms
+
+
+async def test_another_requests_expired_lease_does_not_cost_a_long_answer():
+    async with ShortLease() as rig:
+        hold, body = rig.decode.inject("hold", after_tokens=2), request(CHAT)
+        answer = rig.start(CHAT, body)
+        await hold.reached.wait()
+        await prefill_params(rig.prefill, CHAT, request(CHAT, "stranded"))
+        await until(lambda: rig.prefill.counters["expired"])
+        hold.release.set()
+        assert (await answer).text == right_text(rig, CHAT, body)
+        assert not (await rig.report()).retries
+
+
+async def test_without_counters_a_late_answer_is_computed_again_by_decode_alone():
+    async with ShortLease() as rig:
+        rig.prefill.bare = True
+        rig.decode.inject("delay", seconds=1.5 * LEASE_S)
+        assert await rig.is_right(CHAT, request(CHAT))
+        report = await rig.report()
+        assert (report.retries, report.prefill) == (["lease"], None)
+
+
+async def test_a_leg_that_arrives_after_its_client_left_spoils_no_answer_on_any_replica(redis_server):
+    async with ShortLease(redis_url=redis_server.url) as rig:
+        other = Rig(prefills=0, decodes=0, redis_url=redis_server.url, disaggregate="always")
+        other.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
+        async with other:
+            rig.decode.dialect.leave = lambda call: None  # The leg is still in the network.
+            stall, body = rig.decode.inject("stall"), request(CHAT)
+            client = rig.start(CHAT, body)
+            await stall.reached.wait()
+            client.cancel()
+            await until(lambda: other.pool.salts.spoiled_at_ms)
+            late = await post(rig.decode, CHAT, rig.decode.requests[0].body)
+            assert late.text != right_text(rig, CHAT, body)
+            for replica in (rig, other):
+                assert (await replica.post(CHAT, body)).text == right_text(rig, CHAT, body)
+
+
+async def test_a_hang_up_that_frees_the_kv_keeps_decodes_cache():
+    async with ShortLease() as rig:
+        rig.prefill.settings.lease_s = 30
+        stall, client = rig.decode.inject("stall"), rig.start(CHAT, request(CHAT))
+        await stall.reached.wait()
+        client.cancel()
+        await asyncio.sleep(1.5 * LEASE_S)
+        assert not rig.pool.salts.spoiled_at_ms
+
+
+def test_only_the_spoiled_cache_gets_a_new_salt_until_there_are_too_many():
+    salts, ours, theirs = Salts(), Body({"cache_salt": b'"a"'}), Body({"cache_salt": b'"b"'})
+    seen = {"a"}
+    for _ in range(2):
+        salts.spoil(cache_of("d1", ours))
+        seen.add(salts.salted("d1", ours).text("cache_salt"))
+    assert salts.salted("d1", theirs) is theirs and salts.salted("d2", ours) is ours
+    salts.merge({str(number): 1 for number in range(2000)})
+    assert len(salts.spoiled_at_ms) == 1
+    assert len(seen | {salts.salted("d1", each).text("cache_salt") for each in (ours, theirs)}) == 5
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-mooncake", "sglang", "declared"])
+async def test_engines_that_count_other_prompt_lengths_are_not_paired_again(name, tmp_path):
+    async with rig_for(name, tmp_path, decodes=2, decode_policy="round_robin") as rig:
+        rig.decode.inject("misreport", prompt_tokens=7, times=None)
+        for number in range(6):
+            answer = await rig.post(COMPLETIONS, body := request(COMPLETIONS, str(number)))
+            assert answer.text == right_text(rig, COMPLETIONS, body)
+            assert answer.json["usage"]["prompt_tokens"] > 7
+        assert len(rig.decode.requests) == 1
+        assert await rig.metric("pdproxy_anomalies_total", kind="prompt_mismatch") == 1
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+async def test_a_stream_from_another_prompts_kv_ends_in_an_error_until_an_engine_restarts(path):
+    async with Rig("sglang") as rig:
+        rig.prefill.inject("misreport", prompt_tokens=7)
+        body = request(path, temperature=0) | {"stream": True}
+        assert b'"error"' in (await rig.post(path, body)).raw
+        assert (await rig.post(path, body)).status == 502
+        assert len(rig.decode.requests) == 1
+        await rig.decode.restart()
+        await until(lambda: not rig.pool.avoided_pairs(0))
+        assert (await rig.post(path, body)).text == right_text(rig, path, body)
+
+
+async def test_a_mismatch_that_a_request_can_cause_does_not_part_the_engines():
+    async with Rig(disaggregate="always") as rig:
+        rig.decode.inject("misreport", prompt_tokens=7)
+        await rig.post(CHAT, request(CHAT, truncate_prompt_tokens=-1))
+        assert ((await rig.report()).retries, rig.reports[-1].prefill) == (["mismatch"], None)
+        await rig.post(CHAT, request(CHAT))
+        assert (await rig.report()).mode == "split"
