@@ -43,7 +43,9 @@ async def check(settings: Settings) -> int:
         await _first_probes(app)
         for flow in app.pools.flows.values():
             await _check_pool(flow, printout)
-        served = {name for flow in app.pools.flows.values() for name in flow.pool.models}
+        served = {
+            name: entry for flow in app.pools.flows.values() for name, entry in flow.pool.models.items()
+        }
         if findings := list(names.examine(settings, served)):
             printout.heading("The model names")
             for finding in findings:

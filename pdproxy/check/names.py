@@ -1,16 +1,17 @@
 """The model names in the settings against those that the engines serve. A misspelt one fails silently."""
 
-from collections.abc import Collection, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 
 from pdproxy.billing.biller import ANY_MODEL
 from pdproxy.check.findings import Finding, some, warn
+from pdproxy.fleet.catalogue import Models
 from pdproxy.settings import Settings
 
 
-def examine(settings: Settings, served: Collection[str]) -> Iterator[Finding]:
+def examine(settings: Settings, served: Models) -> Iterator[Finding]:
     if not served:
         return  # No engine has listed its models, which has been reported already.
+    parents = {name: entry.get("parent") for name, entry in served.items()}
     choices = f"The engines serve {some(sorted(served))}."
     for name in sorted(settings.prices.keys() - {*served, ANY_MODEL}):
         if name in settings.aliases:
@@ -21,7 +22,7 @@ def examine(settings: Settings, served: Collection[str]) -> Iterator[Finding]:
                 "prices", f"nobody serves {name}, so its price is never used.", f"Correct it. {choices}"
             )
     if settings.prices and ANY_MODEL not in settings.prices:
-        for name in sorted(set(served) - settings.prices.keys()):
+        for name in sorted(each for each in served if not settings.prices.keys() & {each, parents[each]}):
             text = f"{name} has no price, so its requests cost nothing."
             yield warn("prices", text, f"Give it a price, or give one for `{ANY_MODEL}`.")
     for alias, name in settings.aliases.items():
@@ -31,6 +32,7 @@ def examine(settings: Settings, served: Collection[str]) -> Iterator[Finding]:
             )
     for tenant_name, tenant in settings.tenants.items():
         for pattern in tenant.models or ():
-            if not any(fnmatchcase(name, pattern) for name in (*served, *settings.aliases)):
+            alone = tenant.model_copy(update={"models": [pattern]})
+            if not any(alone.may_use(name, parents.get(name)) for name in (*served, *settings.aliases)):
                 text = f"it may use {pattern}, which matches no model."
                 yield warn(f"tenant {tenant_name}", text, f"Correct it. {choices}")

@@ -9,8 +9,10 @@ from pathlib import Path
 from pdproxy.apis.errors import Refusal
 from pdproxy.check.findings import Finding, fail, ok, warn
 from pdproxy.front.settings import is_loopback
+from pdproxy.ledger.client import REDIS_ERRORS, close_client, make_client
 from pdproxy.ledger.settings import RedisSettings
 from pdproxy.ledger.store import Ledgers
+from pdproxy.ledger.url import parse_url
 from pdproxy.settings import Settings
 from pdproxy.stored.chain import new_id, region_tag
 from pdproxy.stored.in_redis import RedisStore
@@ -81,7 +83,27 @@ async def try_response_store(settings: Settings) -> list[Finding]:
         return [fail("store_responses", "a response cannot be stored.", fix)]
     finally:
         await store.close()
-    return [ok("store_responses", "a response can be stored in Redis.")]
+    return await _ways_to_lose(url.get_secret_value()) or [
+        ok("store_responses", "a response can be stored in Redis.")
+    ]
+
+
+async def _ways_to_lose(url: str) -> list[Finding]:
+    """A Redis whose user may not ask about its settings gets the benefit of the doubt."""
+    client, found = make_client(parse_url(url)), []
+    try:
+        info = await client.info()
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            text = f"with maxmemory-policy {policy}, a full Redis evicts stored responses."
+            found.append(warn("store_responses", text, "Set maxmemory-policy noeviction."))
+        if not info.get("aof_enabled") and (await client.config_get("save")).get("save") == "":
+            text = "this Redis keeps nothing on disk, so a restart loses the stored responses."
+            found.append(warn("store_responses", text, "Set appendonly yes."))
+    except REDIS_ERRORS:
+        pass
+    finally:
+        await close_client(client)
+    return found
 
 
 def _importable(module: str) -> bool:

@@ -72,6 +72,9 @@ class TenantSettings(BaseModel):
     api_keys: Listed[Key] = Field(
         [], description="Clients must send one of these keys. Without these or `tenants`, anyone may call."
     )
+    require_keys: bool = Field(
+        False, description="Refuse to start without `api_keys` or `tenants`, as when a secret is missing."
+    )
     tenants: dict[str, Tenant] = Field(
         {},
         description="Define tenants by name. A tenant is a client with its own keys, priority and rate "

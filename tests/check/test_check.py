@@ -141,7 +141,8 @@ async def test_a_model_that_would_be_free(pair, run):
     engines = await pair()
     for engine in engines:
         engine.adapters = ["tuned"]
-    only(await run(*engines, prices={"sim": PRICE}), 0, "tuned has no price")
+    assert await run(*engines, prices={"sim": PRICE}) == (0, [])
+    only(await run(*engines, prices={"tuned": PRICE}), 0, "sim has no price")
 
 
 @pytest.mark.parametrize(
@@ -262,7 +263,12 @@ async def test_the_store_of_responses(pair, run):
     engines = await pair()
     only(await run(*engines, store_responses=True), 0, "warn store_responses", "in memory")
     with RedisServer() as redis:
-        assert await run(*engines, store_responses=True, responses_redis_url=redis.url) == (0, [])
+        settings = {"store_responses": True, "responses_redis_url": redis.url}
+        only(await run(*engines, **settings), 0, "a restart loses", "appendonly yes")
+        redis.client.config_set("save", "60 1")
+        assert await run(*engines, **settings) == (0, [])
+        redis.client.config_set("maxmemory-policy", "volatile-lru")
+        only(await run(*engines, **settings), 0, "volatile-lru", "noeviction")
         assert not redis.client.keys("*resp_*")
     only(await run(*engines, store_responses=True, responses_redis_url=redis.url), 1, "responses_redis_url")
 

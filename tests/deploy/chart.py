@@ -14,13 +14,13 @@ OPERATORS = {
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
     "alerts": {"enabled": True},
     "route": {"enabled": True, "parentRefs": [{"name": "public"}], "hostnames": ["llm.example.com"]},
+    "existingSecret": "keys",
     "autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},
 }
 """The options that make custom resources."""
 EVERYTHING = OPERATORS | {
     "dashboard": {"enabled": True},
     "usage": {"enabled": True, "storageClass": "fast"},
-    "existingSecret": "keys",
     "nodeSelector": {"pool": "cpu"},
     "tolerations": [{"key": "proxies", "operator": "Exists"}],
     "podLabels": {"team": "llm"},

@@ -1,7 +1,7 @@
 .PHONY: test-chart test-kubernetes
 
 # Both use the programs on the PATH, and get those that are missing from conda-forge with micromamba.
-test-chart: $(READY) promtool
+test-chart: $(READY) promtool redis
 	$(BIN)/pytest -q --timeout 600 tests/deploy/real_helm.py
 
 # It also needs npm, for the schemas of the custom resources.

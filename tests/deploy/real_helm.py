@@ -14,6 +14,9 @@ import pdproxy
 from pdproxy import config
 from tests.config import recipes
 from tests.deploy.chart import CHART, EVERYTHING, IMAGE, Rendered, helm
+from tests.support.redis import RedisServer
+
+ROUTE = {"route": {"enabled": True, "parentRefs": [{"name": "public"}]}}
 
 
 @pytest.fixture
@@ -101,6 +104,42 @@ def test_the_usage_file_is_on_a_lasting_volume(load, claim, kind):
     assert file.name == "usage-pdproxy-1.jsonl"
 
 
+@pytest.mark.parametrize(
+    ("values", "requires"),
+    [
+        ({}, False),
+        (ROUTE | {"allowAnonymous": True}, False),
+        (ROUTE | {"existingSecret": "keys"}, True),
+        ({"service": {"type": "NodePort"}, "config": {"API-Keys": ["sha256:" + "0" * 64]}}, True),
+    ],
+)
+def test_published_proxies_require_keys_unless_asked_not_to(values, requires):
+    assert (
+        {"name": "PDPROXY_REQUIRE_KEYS", "value": "true"} in Rendered(**values).container["env"]
+    ) == requires
+
+
+def test_the_bundled_redis_keeps_its_data_through_a_restart():
+    rendered = Rendered()
+    pod = rendered.one("Deployment", suffix="-redis")["spec"]["template"]["spec"]
+    claim = rendered.one("PersistentVolumeClaim", suffix="-redis")["metadata"]
+    (container,), (volume,) = pod["containers"], pod["volumes"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["name"]
+    assert container["volumeMounts"] == [
+        {"name": volume["name"], "mountPath": "/data"}
+    ]  # The image's folder.
+    assert claim["annotations"] == {"helm.sh/resource-policy": "keep"}
+    flags = container["args"]
+    with RedisServer(
+        *(f'{flag[2:]} "{value}"' for flag, value in zip(flags[::2], flags[1::2], strict=True))
+    ) as redis:
+        redis.client.set("response", "kept")
+        redis.kill()
+        redis.start()
+        assert redis.client.get("response") == b"kept"
+    assert not Rendered(redis={"persistence": {"enabled": False}}).all("PersistentVolumeClaim")
+
+
 def test_secrets_are_only_referred_to(load):
     rendered = Rendered(existingSecret="keys", redis={"bundled": False, "urlSecret": {"name": "redis"}})
     assert rendered.container["envFrom"] == [{"secretRef": {"name": "keys"}}]
@@ -162,7 +201,10 @@ def test_the_alerts_and_the_dashboard_arrive_whole():
         ({"redis": {"url": "redis://elsewhere"}}, "exactly one Redis"),
         ({"redis": {"bundled": False, "url": "redis://:secret@elsewhere"}}, "Put the URL in a Secret"),
         ({"config": {"usage-file": "/tmp/usage"}}, "sets config.usage_file itself"),
-        ({"route": {"enabled": True}}, "Set route.parentRefs"),
+        ({"route": {"enabled": True}, "existingSecret": "keys"}, "Set route.parentRefs"),
+        (ROUTE, "without keys"),
+        (ROUTE | {"config": {"api_keys": []}}, "without keys"),
+        ({"service": {"type": "LoadBalancer"}}, "without keys"),
         ({"autoscaling": {"enabled": True}}, "Set autoscaling.prometheusUrl"),
     ],
 )

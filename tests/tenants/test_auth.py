@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from pdproxy import config
+from pdproxy.app import App
 from pdproxy.tenants.settings import Tenant
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig
@@ -171,3 +172,11 @@ async def test_the_record_tells_a_tenants_keys_apart():
         ("acme", "cba06b57"),
         ("acme", "11507a0e"),
     ]
+
+
+async def test_a_proxy_that_requires_keys_does_not_start_without_any():
+    settings = ENDPOINTS | {"require_keys": True, "start_empty": True, "prefill": [], "decode": []}
+    with pytest.raises(config.ConfigError, match="there are no keys"):
+        await App(config.load(settings, None)).__aenter__()
+    async with Rig(require_keys=True, api_keys=["key"]) as rig:
+        assert (await rig.post(CHAT, body_for(CHAT), bearing("key"))).status == 200

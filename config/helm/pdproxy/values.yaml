@@ -22,12 +22,21 @@ config:
 # PDPROXY_API_KEYS, PDPROXY_ADMIN_TOKEN or PDPROXY_ENGINE_API_KEY. `config` can refer to any as ${NAME}.
 existingSecret: ""
 
+# A route, or a Service of a type other than ClusterIP, is published only with client keys.
+# Set this if anyone may use the models, or if a gateway in front checks keys.
+allowAnonymous: false
+
 redis:
-  # Run one Redis for this release. It keeps nothing on disk.
+  # Run one Redis for this release.
   bundled: true
   image: redis:7.4
   resources:
     requests: {cpu: 250m, memory: 256Mi}
+  # Keep stored responses, usage totals and the admin API's changes on a volume, which outlives the release.
+  persistence:
+    enabled: true
+    size: 8Gi
+    storageClass: ""
   # Let only this release's proxies connect to it. It has no password.
   networkPolicy: true
   # With `bundled: false`, give either the URL, or a Secret that holds a URL with a password in it.

@@ -2,6 +2,10 @@
 {{- $usage := .Values.usage }}
 {{- $ownVolumes := and $usage.enabled (not $usage.existingClaim) }}
 {{- $scheme := ternary "HTTPS" "HTTP" (hasKey $config "tls_cert_file") }}
+{{- $needsKeys := and (or .Values.route.enabled (ne .Values.service.type "ClusterIP")) (not .Values.allowAnonymous) }}
+{{- if and $needsKeys (not (or .Values.existingSecret .Values.extraEnv $config.api_keys $config.tenants)) }}
+  {{- fail "This would publish the models without keys. Put PDPROXY_API_KEYS in a Secret and set existingSecret, or set allowAnonymous=true." }}
+{{- end }}
 apiVersion: apps/v1
 kind: {{ ternary "StatefulSet" "Deployment" $ownVolumes }}
 metadata:
@@ -51,6 +55,10 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- if $needsKeys }}
+            # The chart cannot see whether the Secret holds any keys.
+            - {name: PDPROXY_REQUIRE_KEYS, value: "true"}
+            {{- end }}
             {{- if .Values.redis.urlSecret.name }}
             - name: PDPROXY_REDIS_URL
               valueFrom:

@@ -1,5 +1,22 @@
 {{- if .Values.redis.bundled }}
 {{- $metadata := include "pdproxy.metadata" (list . "-redis" (include "pdproxy.redisSelector" . | fromYaml)) }}
+{{- /* `helm upgrade --reuse-values` brings no defaults for values that are new. */}}
+{{- $disk := .Values.redis.persistence | default (dict "enabled" true "size" "8Gi") }}
+{{- if $disk.enabled }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- $metadata | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $disk.storageClass }}
+  storageClassName: {{ . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ $disk.size }}}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -17,11 +34,12 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
+        fsGroup: 999
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: redis
           image: {{ .Values.redis.image }}
-          args: [--save, ""]
+          args: [--save, "", --appendonly, {{ ternary "yes" "no" $disk.enabled | quote }}]
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -29,6 +47,13 @@ spec:
             periodSeconds: 2
           resources: {{- toYaml .Values.redis.resources | nindent 12 }}
           securityContext: {{- include "pdproxy.containerSecurity" . | nindent 12 }}
+      {{- if $disk.enabled }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ include "pdproxy.name" . }}-redis}
+      {{- end }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
