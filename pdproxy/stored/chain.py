@@ -11,6 +11,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.stored.items import replayed
 from pdproxy.stored.store import Found
 
 RECORD_VERSION = 1
@@ -135,7 +136,7 @@ class Chain:
         return items
 
     def _joined(self, new_items: bytes) -> bytes:
-        earlier = (part for record in self.records for part in (record.input, record.output))
+        earlier = (part for record in self.records for part in (record.input, replayed(record.output)))
         return b",".join(filter(None, (*earlier, new_items)))
 
     def _latest(self, key: str) -> bytes | None:

@@ -15,6 +15,7 @@ from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.flow.context import RequestContext
 from pdproxy.regions.router import RegionRouter
 from pdproxy.stored.chain import MAX_LENGTH, Chain, input_items, new_id, region_tag, tag_of
+from pdproxy.stored.items import ItemNamer, by_id, references, with_items
 from pdproxy.stored.store import Saved, Store, unavailable
 
 LOADS_AT_ONCE = 8
@@ -73,9 +74,12 @@ class StoredResponses:
         body = context.body
         stores = context.generates and (body.raw("store") is None or body.flag("store"))
         chain = await self._previous(context)
-        if not (chain.ids or (stores and body.raw("input"))):  # The engine refuses a request without input.
+        refers = b'"item_reference"' in (body.raw("input") or b"")
+        if not (
+            chain.ids or refers or (stores and body.raw("input"))
+        ):  # The engine refuses an empty request.
             return
-        items = input_items(body)
+        items = await self._without_references(context, input_items(body))
         full_input = chain.full_input(items)
         self._hold(context, len(full_input))
         context.body = body.edited({"input": full_input, _PREVIOUS: REMOVE, "store": False})
@@ -99,6 +103,20 @@ class StoredResponses:
             message = f"Previous response with id '{previous_id[:_MAX_ID_SHOWN]}' not found."
             raise Refusal(400, "previous_response_not_found", message, param=_PREVIOUS)
         return chain
+
+    async def _without_references(self, context: RequestContext, items: bytes) -> bytes:
+        if not (found := references(items)):
+            return items
+        stored: dict[str, bytes] = {}
+        for reference in reversed(found):  # The newest response's chain may hold all the others.
+            if reference.item_id not in stored and (chain := await self.load(context, reference.response_id)):
+                for record in chain.records:
+                    stored |= by_id(record.output)
+            if reference.item_id not in stored:
+                message = f"Item with id '{reference.item_id[:_MAX_ID_SHOWN]}' not found."
+                raise Refusal(400, "item_not_found", message, param="input")
+        self._hold(context, sum(len(stored[each.item_id]) for each in found))
+        return with_items(items, found, stored)
 
     def _session(self, chain: Chain, model: bytes) -> str:
         """The session of a request that names none: its chain's, or a new one."""
@@ -132,16 +150,18 @@ class _Turn:
         self._model = model
         self._items = items
         self._store = store
+        self._namer = ItemNamer(response_id)
 
     def rewrite(self, payload: Json) -> bool:
         if (response := _response_in(payload)) is None:
-            return False
+            return self._store is not None and self._namer.name_event(payload)
         response["id"] = self._id
         response[_PREVIOUS] = self._chain.ids[-1] if self._chain.ids else None
         if self._store is None:
             response["store"] = False
         else:
             response.pop("store", None)  # Whether it is stored is known only at the end.
+            self._namer.name_output(response)
         return True
 
     async def finalize(self, ending: bytes) -> bytes:
@@ -179,8 +199,15 @@ class _Turn:
 
 async def prepare_without_storing(context: RequestContext) -> None:
     """For a proxy that stores nothing: SGLang answers `store: true` by default, which would be untrue."""
-    if context.api.name == "responses":
-        context.rewrite = _deny_storing
+    if context.api.name != "responses":
+        return
+    context.rewrite = _deny_storing
+    if references(context.body.raw("input") or b""):
+        message = (
+            "`item_reference` works only if pdproxy runs with --store-responses. Without it, send the "
+            "items themselves. The AI SDK does so with the provider option `store: false`."
+        )
+        raise Refusal(400, "unsupported", message, param="input")
 
 
 def _deny_storing(payload: Json) -> bool:

@@ -330,3 +330,60 @@ async def test_the_example_in_the_docs(site, monkeypatch):
     await start(site, sim={"model": "coder"})
     await asyncio.to_thread(exec, example.replace("http://proxy:8000", site.replicas[0].url), {})
     assert len(site.decode.requests[-1].body["input"]) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reference_stands_for_the_stored_item(site, stream):
+    prefill, decode = await site.pair()
+    known = {"a": {"keys": "none"}, "b": {"keys": "other"}}
+    replica = await site.replica(
+        prefill=[prefill.url], decode=[decode.url], store_responses=True, tenants=known
+    )
+    client, items, texts = client_of(site, replica), [], []
+    for number in range(3):
+        items.append({"role": "user", "content": f"Question {number}."})
+        texts.append(items[-1]["content"])
+        answer = await replica.call(
+            "POST", RESPONSES, body_for(RESPONSES, items, stream=stream), {"x-api-key": "none"}
+        )
+        assert answer.text == answer_to(*texts, max_output_tokens=6)
+        (item,) = (answer.events[-1]["response"] if stream else answer.json)["output"]
+        streamed = {each.get("item_id") or each.get("item", item)["id"] for each in answer.events}
+        assert streamed <= {item["id"]}
+        items.append(dict([("type", "item_reference"), ("id", item["id"])][:: 1 if number else -1]))
+        texts.append(answer.text)
+    await respond(client, [*items, items[0]], store=False)
+    unknown = [{"type": "item_reference", "id": "msg_0"}]
+    for asking, given in ((client_of(site, replica, "other"), items), (client, unknown)):
+        with pytest.raises(openai.BadRequestError, match="Item with id"):
+            await respond(asking, given)
+
+
+async def test_without_storing_a_reference_is_refused_with_the_remedy(site):
+    engine = await site.engine("whole")
+    client = client_of(site, await site.replica(unsplit=[engine.url]))
+    with pytest.raises(openai.BadRequestError, match=r"--store-responses.*store: false"):
+        await respond(client, [{"type": "item_reference", "id": "msg_0"}])
+    await respond(client, 'What is {"type": "item_reference", "id": "x"}?')
+
+
+async def test_calls_that_the_engine_made_itself_are_kept_but_not_replayed(site):
+    engine = await site.engine("whole")
+    client = client_of(site, await site.replica(unsplit=[engine.url], store_responses=True))
+    said = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": "No mcp_call."}],
+    }
+    output = [{"type": "mcp_call", "name": "f", "arguments": "{}"}, {"type": "web_search_call"}, said]
+    usage = {"input_tokens": 5, "output_tokens": 5}
+    engine.inject("refuse", status=200, body={"status": "completed", "output": output, "usage": usage})
+    first = await respond(client, "Look it up.")
+    assert len((await client.responses.retrieve(first.id)).output) == 3
+    wanted = answer_to("Look it up.", "No mcp_call.", "Why?", max_output_tokens=6)
+    assert (await respond(client, "Why?", first, max_output_tokens=6)).output_text == wanted
+    items = [{"role": "user", "content": "Look it up."}]
+    items += [{"type": "item_reference", "id": item.id} for item in first.output]
+    assert (
+        await respond(client, [*items, {"role": "user", "content": "Why?"}], max_output_tokens=6)
+    ).output_text == wanted

@@ -45,6 +45,9 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
     if api == "responses":
         items = body["input"]
         messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        for kind in (item.get("type") for item in messages):
+            if kind in ("item_reference", "mcp_call", "web_search_call", "code_interpreter_call"):
+                raise ValueError(f"Unknown input type: {kind}")
         continues = template.continues_responses and messages[-1].get("status") in (
             "incomplete",
             "in_progress",
