@@ -58,9 +58,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def read_command(words: list[str]) -> tuple[str, Source]:
     arguments, unknown = _parser().parse_known_args(compat.translate(words))
-    if unknown:
-        raise ConfigError(_explain(unknown[0]))
-    return arguments.command, flags.read_flags(arguments)
+    source = flags.read_flags(arguments)
+    # A word after a refused flag is taken for its value.
+    refused = [word for at, word in enumerate(unknown) if not at or word.startswith("--")]
+    problems = [*dict.fromkeys(map(_explain, refused)), *compat.problems(words), *source.bad_flags()]
+    if len(problems) > 1:
+        raise ConfigError("\n  ".join([f"the command line has {len(problems)} problems:", *problems]))
+    if problems:
+        raise ConfigError(problems[0])
+    return arguments.command, source
 
 
 def _parser() -> argparse.ArgumentParser:

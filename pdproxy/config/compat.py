@@ -9,7 +9,6 @@ from typing import Any
 from aiohttp import web
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.config.sources import ConfigError
 from pdproxy.fleet.edits import Edits
 from pdproxy.front.admin import json_response, read_object
 
@@ -104,6 +103,20 @@ def advice(flag: str) -> str | None:
     return None
 
 
+def problems(words: list[str]) -> list[str]:
+    """What `translate` has to leave out, although it knows the flag."""
+    given, found = dict(_grouped(words)[1]), []
+    if "--service-discovery" in given and not any(flag.endswith("selector") for flag in given):
+        found.append("--service-discovery: add --prefill-selector and --decode-selector, or --selector")
+    if _connector(given) not in _CONNECTORS:
+        found.append(f"--kv-connector: choose {' or '.join(_CONNECTORS)}, or use --engine declared")
+    return found
+
+
+def _connector(given: Flags) -> str:
+    return "".join(given.get("--kv-connector", ["nixl"])).lower()
+
+
 def translate(words: list[str]) -> list[str]:
     """A command line with their flags replaced by ours. A flag of ours that is given explicitly wins."""
     command, given = _grouped(words)
@@ -129,16 +142,9 @@ def _implied(given: Flags) -> Flags:
     if "--policy" in given:
         implied["--prefill-policy"] = implied["--decode-policy"] = given["--policy"]
     if "--service-discovery" in given:
-        if not any(flag.endswith("selector") for flag in given):
-            raise ConfigError(
-                "--service-discovery: add --prefill-selector and --decode-selector, or --selector"
-            )
         implied |= {"--kubernetes-port": ["80"], "--kubernetes-namespace": ["*"]}
     if "--vllm-pd-disaggregation" in given or "--kv-connector" in given:
-        connector = "".join(given.get("--kv-connector", ["nixl"])).lower()
-        if connector not in _CONNECTORS:
-            raise ConfigError(f"--kv-connector: choose {' or '.join(_CONNECTORS)}, or use --engine declared")
-        implied["--engine"] = [_CONNECTORS[connector]]
+        implied["--engine"] = [_CONNECTORS.get(_connector(given), "vllm")]
     elif "--pd-disaggregation" in given:
         implied["--engine"] = ["sglang"]
     if any(flag in given for flag in ("--pd-disaggregation", "--vllm-pd-disaggregation")):

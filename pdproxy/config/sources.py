@@ -44,6 +44,17 @@ class Source:
     def load(self) -> Settings:
         return load(self.flags, self.file)
 
+    def bad_flags(self) -> list[str]:
+        """What is wrong with each flag's own value, whatever the other settings are."""
+        found: dict[str, str] = {}
+        try:
+            Settings(**_as_written(Settings, dict(self.flags), Path()))
+        except ValidationError as error:
+            for problem in error.errors(include_url=False, include_input=False):
+                if problem["loc"]:
+                    found.setdefault(str(problem["loc"][0]).replace("_", "-"), _explain(problem))
+        return [f"--{flag}: {problem}" for flag, problem in found.items()]
+
 
 def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
     return _load(Settings, flags, file)

@@ -58,6 +58,15 @@ def test_another_flag_of_theirs_is_explained(load, flags, words):
     assert words in str(raised.value)
 
 
+def test_all_that_is_refused_is_reported_at_once(load):
+    refused = ["--api-key", "--cache-threshold", "--log-json", "--queue-size", "--kv-connector", "--port"]
+    given = "--api-key s3cret --cache-threshold=0.5 --log-json --queue-size 9 --kv-connector moriio --port x"
+    with pytest.raises(ConfigError, match="6 problems") as raised:
+        load(PAIR + given)
+    assert [line.split()[0].rstrip(":") for line in str(raised.value).splitlines()[1:]] == refused
+    assert "s3cret" not in str(raised.value)
+
+
 def their_flags():
     lines = Path(__file__).with_name("their_flags.txt").read_text().splitlines()
     return [flag for line in lines if not line.startswith("#") for flag in line.split()]
