@@ -1,8 +1,8 @@
 """`pdproxy usage`: adds up usage files, in the form that `/admin/usage` has."""
 
 import argparse
-import codecs
 import gzip
+import io
 import json
 import sys
 import zlib
@@ -15,6 +15,7 @@ import msgspec
 
 from pdproxy.billing.records import Record
 from pdproxy.billing.totals import Heading, Sums, heading_of, table, to_csv
+from pdproxy.common.text import NOT_TEXT
 
 _DECODER = msgspec.json.Decoder(Record)
 _OPENING = b'{"pdproxy_usage":'
@@ -70,9 +71,9 @@ def _add_up(files: list[Path]) -> dict[Heading, Sums]:
                     totals[heading_of(record)].count(record)
             except ValueError as error:
                 if isinstance(error, msgspec.ValidationError) or not _is_torn(line):
-                    raise _Unreadable(
-                        f"{file}, line {number}: not a version 1 usage record: {error}"
-                    ) from None
+                    is_text = line.decode(errors="ignore").encode() == line
+                    problem = f"not a version 1 usage record: {error}" if is_text else NOT_TEXT
+                    raise _Unreadable(f"{file}, line {number}: {problem}") from None
                 print(f"pdproxy: {file}, line {number}: skipped, as it was cut short", file=sys.stderr)
     return totals
 
@@ -83,9 +84,13 @@ def _is_torn(line: bytes) -> bool:
 
 def _lines(file: Path) -> Iterator[tuple[int, bytes]]:
     try:
-        with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as lines:
-            for number, raw in enumerate(lines, 1):
-                if line := raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0"):
-                    yield number, line
+        with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as raw:
+            # A crash can leave zeros anywhere, or cut a line inside a character, so bad bytes are passed on.
+            encoding = json.detect_encoding(raw.peek(4)[:4].lstrip(b"\0"))
+            for number, text in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
+                if line := text.strip(" \t\n\0\ufeff"):
+                    yield number, line.encode(errors="surrogateescape")
+    except UnicodeError:
+        raise _Unreadable(f"{file}: {NOT_TEXT}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise _Unreadable(f"{file}: cannot read it: {getattr(error, 'strerror', None) or error}") from None

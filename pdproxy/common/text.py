@@ -1,14 +1,14 @@
-"""The text of a file that a user saved: a config file, a profile or a trace."""
+"""The text of a file that a user saved, such as a config file, a profile or a trace."""
 
 import json
 
+NOT_TEXT = "this is not UTF-8 or UTF-16 text. Correct any stray character, or save the file as UTF-8"
 
-def file_text(raw: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM, or else Windows-1252. Released files use them all.
 
-    charset-normalizer will not do: it takes a short UTF-8 file such as `models: ÉÈ` for UTF-16.
-    """
+def file_text(raw: bytes, errors: str = "strict") -> str:
+    """Raises a ValueError that names the line. No other encoding is guessed, since that garbles names."""
     try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        return raw.decode(json.detect_encoding(raw), errors)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(f"line {line}: {NOT_TEXT}") from None

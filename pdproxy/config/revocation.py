@@ -40,7 +40,8 @@ def without_deleted_keys(settings: Settings, accepted: bytes, rejected: bytes) -
 
 
 def _text(contents: bytes) -> str:
-    return os.path.expandvars(_COMMENT.sub("", file_text(contents)))
+    """Keys are ASCII, so they can be found in a file that was rejected for its encoding."""
+    return os.path.expandvars(_COMMENT.sub("", file_text(contents, errors="replace")))
 
 
 def _holds(text: str, key: SecretStr) -> bool:

@@ -14,6 +14,7 @@ from yarl import URL
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
 from pdproxy.common.tasks import Tasks
+from pdproxy.common.text import file_text
 from pdproxy.common.tls import client_context
 from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.pods import Pod, read_pod
@@ -57,7 +58,7 @@ class Cluster:
 
     @asynccontextmanager
     async def get(self, query: dict[str, str], timeout_s: float) -> AsyncIterator[aiohttp.ClientResponse]:
-        token = self._token_file.read_text("utf-8-sig").strip() if self._token_file else ""
+        token = file_text(self._token_file.read_bytes()).strip() if self._token_file else ""
         async with self._session.get(
             self._pods.with_query(query),
             headers={"Authorization": f"Bearer {token}"} if token else {},

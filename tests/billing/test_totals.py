@@ -6,6 +6,7 @@ import io
 import json
 from datetime import timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -94,6 +95,21 @@ def test_a_name_is_never_a_formula(name):
     sheet = to_csv(rows, by_model=True).decode("utf-8-sig")
     assert list(csv.reader(io.StringIO(sheet)))[1][1:3] == ["'" + name, "x;=1"]
     assert '"x;=1"' in sheet
+
+
+def test_a_name_in_a_usage_file_is_read_right_or_not_at_all(tmp_path, capsys):
+    stored = (Path(__file__).parents[1] / "upgrade/0.1.0/usage.jsonl").read_text().splitlines()
+    lines = [json.dumps(json.loads(line) | {"tenant": "Müller"}, ensure_ascii=False) for line in stored[:2]]
+    torn = lines[0].encode().partition(b"\xbc")[0]
+    words = ["usage", str(file := tmp_path / "usage.jsonl"), "--format", "json"]
+    for saved in ("\r\n".join(lines).encode("utf-16"), b"\0" * 9 + "\n".join([*lines, ""]).encode() + torn):
+        file.write_bytes(saved)
+        assert cli.main(words) == 0
+        (totals,) = json.loads(capsys.readouterr().out)["totals"]
+        assert (totals["tenant"], totals["requests"]) == ("Müller", 2)
+    file.write_bytes("\n".join(lines).encode("cp1252"))
+    assert cli.main(words) == 2
+    assert "line 1: this is not UTF-8" in capsys.readouterr().err
 
 
 async def test_a_wrong_query_is_refused():

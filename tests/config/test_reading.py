@@ -38,7 +38,7 @@ def test_variables_alone_will_do_and_kubernetes_own_are_passed_over(load):
 @pytest.mark.parametrize(
     "saved",
     [
-        *(FILE.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(FILE.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be")),
         FILE.replace("\n", "\r\n"),
         FILE.upper(),
         FILE.replace("log_level", "log-level").replace("//d:1", "//d:1/v1/").replace("http://p", "p"),
@@ -50,6 +50,21 @@ def test_variables_alone_will_do_and_kubernetes_own_are_passed_over(load):
 )
 def test_a_file_reads_the_same_however_it_was_saved(load, saved):
     assert dict(load(file=saved)) == dict(load(file=FILE))
+
+
+@pytest.mark.parametrize(
+    ("saved", "line"),
+    [
+        (FILE.encode() + b"# \xa7\n" + "tenants: {Müller: {keys: k}}".encode(), 7),
+        (b"\xef\xbb\xbf\n\n# \xa7", 3),
+        ("engine: vllm\r\ntenants: {Фёдя: {keys: k}}".encode("cp1251"), 2),
+        (FILE.encode("cp1252"), 1),
+        (FILE.encode("utf-16") + b"x", 7),
+    ],
+)
+def test_no_encoding_is_guessed(load, saved, line):
+    with pytest.raises(ConfigError, match=rf"c\.yaml: line {line}: .* save the file as UTF-8"):
+        load(file=saved)
 
 
 def test_paths_in_a_file_start_at_the_file_and_those_in_flags_here(load, tmp_path, monkeypatch):

@@ -104,3 +104,11 @@ def test_only_a_key_that_has_left_the_text_is_revoked(file, monkeypatch, rejecte
     settings, count = without_deleted_keys(settings, ACCEPTED.encode(), rejected.encode("utf-16"))
     keys = [*settings.tenants["a"].keys, *settings.tenants["b"].keys, *settings.api_keys]
     assert ([key.get_secret_value() for key in keys], count) == (left.split(), 4 - len(left.split()))
+
+
+def test_a_key_is_revoked_by_a_file_that_is_not_valid_text(file, monkeypatch):
+    monkeypatch.setenv("B_KEY", "kb")
+    file.write_text(ACCEPTED)
+    settings = Source({"start_empty": True}, file).load()
+    rejected = ACCEPTED.replace("k1, ", "").encode() + b"# \xa7"
+    assert without_deleted_keys(settings, ACCEPTED.encode(), rejected)[1] == 1

@@ -65,7 +65,7 @@ def test_only_profiles_of_one_model_and_kv_format_pair():
         choices_of_roles(glm + kimi, 16)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_profile_as_people_write_it(tmp_path, encoding):
     text = "# Café\r\nversion: '1'\r\nGPUs:\xa08\r\nprefill-tokens-per-s: 10,160\r\n"
     text += "kv_tokens:\t1.37e6\r\nstep_s: 2e-2\r\n"
@@ -74,6 +74,9 @@ def test_a_profile_as_people_write_it(tmp_path, encoding):
     profile = read_profile(file)
     assert (profile.name, profile.prefill_tokens_per_s, profile.kv_tokens) == ("mine", 10160, 1370000)
     assert (profile.step_s, profile.for_decode().tokens_per_step) == (0.02, 1.75)
+    file.write_bytes(text.encode("cp1252"))
+    with pytest.raises(PlanError, match=r"line 1: .* save the file as UTF-8"):
+        read_profile(file)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,8 @@ def _read_fields(path: Path) -> dict[str, Any]:
         text = file_text(path.expanduser().read_bytes())
     except OSError as error:
         raise PlanError(f"{path}: cannot read it: {error.strerror}") from None
+    except ValueError as error:
+        raise PlanError(f"{path}: {error}") from None
     try:
         text = text.replace("\t", "  ").replace("\xa0", " ")
         node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)

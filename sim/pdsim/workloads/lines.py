@@ -23,12 +23,12 @@ _Line = TypeVar("_Line")
 def read_lines(path: Path) -> Lines:
     try:
         raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
+        text = file_text(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
     except (OSError, EOFError, zlib.error) as error:
         raise WorkloadError(f"cannot read {path}: {error}") from error
-    lines = [
-        (at, line) for at, line in enumerate(io.StringIO(file_text(raw), newline=None), 1) if line.strip()
-    ]
+    except ValueError as error:
+        raise WorkloadError(f"{path}, {error}") from None
+    lines = [(at, line) for at, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
     if not lines:
         raise WorkloadError(f"{path} holds no requests")
     return lines
