@@ -16,6 +16,7 @@ closes its connections to the engines, which makes them stop.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -24,6 +25,7 @@ from aiohttp import web
 
 from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.keep_alive import KeepAlive, keep_alive_for
 from pdproxy.apis.sizes import check_sizes
 from pdproxy.apis.usage import Usage
 from pdproxy.common.tasks import Tasks
@@ -224,7 +226,7 @@ class Pipeline:
         await self._auth.admit(context)
         writer.holds_ending = context.finalize is not None
         if context.stream:
-            writer.keep_stream_alive(self._settings.keep_alive_s)
+            writer.keep_stream_alive(self._settings.keep_alive_s, partial(_keep_alive_for, context))
             if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
                 context.body, context.hides_usage = with_usage, True
         elif context.wants_heartbeat:
@@ -315,6 +317,13 @@ class Pipeline:
         elif request.method == "OPTIONS" and self._settings.cors_origins:
             writer.reply(204, b"")
         return writer.state is DONE
+
+
+def _keep_alive_for(context: RequestContext) -> KeepAlive:
+    if context.from_region:  # The region that has the client gives it the signs of life.
+        return KeepAlive()
+    sent = 0 if context.writer.can_restart else context.events.position
+    return keep_alive_for(context.api, context.body.text("model") or "", sent, context.rewrite)
 
 
 async def _finalize(context: RequestContext, finalize: Callable[[bytes], Awaitable[bytes]]) -> None:

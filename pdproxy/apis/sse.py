@@ -8,7 +8,6 @@ from pdproxy.apis.events import EngineError
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 DONE = b"data: [DONE]\n\n"
-KEEP_ALIVE = b": keep-alive\n\n"
 
 _CR, _LF = b"\r\n"
 _FRAME_BYTES = len(b"data: \n\n")

@@ -61,8 +61,8 @@ class FrontSettings(BaseModel):
     keep_alive_s: float = Field(
         15.0,
         gt=0,
-        description="When a stream has been quiet for this many seconds, send its headers or a keep-alive "
-        "comment, so that clients and load balancers do not give up.",
+        description="When a stream has been quiet for this many seconds, send its headers and a sign of "
+        "life, so that clients and load balancers do not give up.",
     )
     drain_timeout_s: float = Field(
         600.0, ge=0, description="After SIGTERM, let open requests go on for this many seconds."

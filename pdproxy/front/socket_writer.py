@@ -1,13 +1,13 @@
 """An answer written straight to the client's socket, so that a token needs no task and no await."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any, cast
 
 from aiohttp import web
 
-from pdproxy.apis import sse
+from pdproxy.apis.keep_alive import KeepAlive
 from pdproxy.flow.writer import DONE, IDLE, STREAMING, ResponseWriter
 from pdproxy.front import deferred
 from pdproxy.front.listener import ClientConnection
@@ -53,6 +53,8 @@ class SocketWriter(ResponseWriter):
         self.headers = headers
         self._timer: asyncio.TimerHandle | None = None
         self._wrote, self._deferred = True, False
+        self._signs: KeepAlive | None = None
+        """Set from a stream's first sign of life on."""
         self._chunked = request.version.minor > 0
         self.keep_alive = request.keep_alive and self._chunked
         """Whether the connection takes another request after this one."""
@@ -65,20 +67,23 @@ class SocketWriter(ResponseWriter):
 
     def write(self, events: bytes, last: bool = False) -> None:
         """This runs for every token. A write in mid-stream changes no state, so it goes out at once."""
-        if last or self.state is not STREAMING:
+        if last or self.state is not STREAMING or self._signs is not None:
             super().write(events, last)
         elif not self._transport.is_closing():
             self._wrote = True
             self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
 
-    def keep_stream_alive(self, quiet_s: float) -> None:
-        """Send a comment whenever nothing was written for `quiet_s`. The first one sends the headers."""
+    def keep_stream_alive(self, quiet_s: float, make_signs: Callable[[], KeepAlive]) -> None:
+        """Send a sign of life whenever nothing was written for `quiet_s`. The first one sends the headers."""
         if self.answered:
             return
         if not (self._wrote or self.congested):
-            self._send_events(sse.KEEP_ALIVE, self._step("keep_alive") is IDLE, False)
+            self._signs = self._signs or make_signs()
+            self._send_events(self._signs.event(), self._step("keep_alive") is IDLE, False)
         self._wrote = False
-        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_stream_alive, quiet_s)
+        self._timer = asyncio.get_running_loop().call_later(
+            quiet_s, self.keep_stream_alive, quiet_s, make_signs
+        )
 
     def keep_reply_alive(self, quiet_s: float, due: bool = False) -> None:
         """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
@@ -124,6 +129,8 @@ class SocketWriter(ResponseWriter):
             self._transport.write(data)
 
     def _send_events(self, events: bytes, first: bool, last: bool) -> None:
+        if self._signs is not None:
+            events = self._signs.fit(events)
         if self._chunked:
             events = b"%x\r\n%b\r\n" % (len(events), events) if events else b""
             if last:

@@ -148,6 +148,17 @@ async def test_busy_engines_make_the_client_back_off_and_retry(world, late):
     world.assert_stayed_on_its_cache()
 
 
+async def test_a_client_waits_through_a_long_silence_before_the_first_token(world):
+    agent = await world.start(keep_alive_s=0.2)
+    if isinstance(agent, Codex):  # The default is 300 s, which comments do not extend.
+        agent.provider_options = "stream_idle_timeout_ms = 1500"
+    world.script = lambda prompt: Says(DONE)
+    for engine in world.rig.prefills:
+        engine.inject("delay", seconds=4, times=None)
+    world.assert_done(await agent.ask("Say that you are done."))
+    assert {record.status for record in world.requests} == {200}
+
+
 async def test_a_rate_limit_makes_the_client_wait_and_retry(world):
     agent = await world.start(tenants={"team": {"keys": [KEY], "requests_per_minute": 30}})
     world.script = world.use_a_tool

@@ -155,10 +155,7 @@ async def test_after_the_keep_alive_an_overload_says_to_retry_and_a_bad_request_
 
         await make_requests_wait(rig)
         answer = await rig.post(RESPONSES, body_for(RESPONSES, stream=True))
-        assert [(event["type"], event["sequence_number"]) for event in answer.events] == [
-            ("error", 0),
-            ("response.failed", 1),
-        ]
+        assert [event["type"] for event in answer.events[-2:]] == ["error", "response.failed"]
         error = answer.events[-1]["response"]["error"]
         assert (error["code"], error["message"].endswith("try again in 2s.")) == ("rate_limit_exceeded", True)
         answer = await rig.post(MESSAGES, body_for(MESSAGES, stream=True))
