@@ -222,7 +222,7 @@ class Pipeline:
         check_sizes(context.api, context.body, generates=context.generates)
         if context.generates:
             context.api.check(context.body)
-        context.body = without_private_fields(context.body)
+        context.body = without_private_fields(context.api, context.body)
         await self._auth.admit(context)
         writer.holds_ending = context.finalize is not None
         if context.stream:

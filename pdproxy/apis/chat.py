@@ -14,7 +14,7 @@ _CHANNELS = {"role": OPENING, "content": TEXT}
 class Chat(ChoicesApi):
     name = "chat"
     path = "/v1/chat/completions"
-    prompt_fields = ("tools", "messages")
+    prompt_fields = ("documents", "tools", "messages")
     limit_fields = ("max_completion_tokens", "max_tokens")
     turns_field = "messages"
 

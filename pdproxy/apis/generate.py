@@ -31,6 +31,8 @@ class Generate(Api):
         return len(split_array(prompt)) if prompt and is_batch(prompt) else 1
 
     def token_ids(self, body: Body) -> int:
+        if embeddings := body.raw("input_embeds"):  # A list of numbers for each token.
+            return max(1, embeddings.count(b"[") - 1)
         return count_token_ids(body.raw("input_ids"))
 
     def read_event(self, payload: Json) -> Event:

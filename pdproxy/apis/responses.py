@@ -23,7 +23,7 @@ _NOT_SERVED = {
 class Responses(Api):
     name = "responses"
     path = "/v1/responses"
-    prompt_fields = ("tools", "instructions", "input")
+    prompt_fields = ("tools", "instructions", "previous_input_messages", "input")
     limit_fields = ("max_output_tokens",)
     turns_field = "input"
 

@@ -47,7 +47,8 @@ _FOR_PREFILL = {
         _Advice(
             lambda facts, _: not facts.offloads,
             _NO_TIER,
-            "Add --kv-offloading-size with the GiB of host memory to use, unless it has a tier already.",
+            "Unless it has a tier already, make its kv_connector a MultiConnector over the one that it has "
+            "and OffloadingConnector. docs/engines/vllm.md has the config.",
         ),
         _Advice(
             lambda _, vllm: not count(vllm.get("scheduler_config"), "long_prefill_token_threshold"),

@@ -2,11 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pdproxy.apis.events import Json
 from pdproxy.check.findings import Finding, fail, ok, some, warn
+from pdproxy.engines.vllm_facts import HAS_OFFLOADING_FLAG, RANK_NAMES
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State
 from pdproxy.fleet.pool import Pool
@@ -67,9 +68,25 @@ async def examine(pool: Pool, endpoint: Endpoint, vllm: Json) -> Finding:
 
 
 async def unpinned_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
-    """Before 0.33, vLLM's Responses route ignores the header that names a data-parallel rank."""
+    """Servers on which vLLM, and not routing, may choose a request's data-parallel rank."""
     if not pool.settings.engine.startswith("vllm"):
         return []
+    return [*_unseen_ranks(pool, endpoints), *await _ranks_on_responses(pool, endpoints)]
+
+
+def _unseen_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> Iterator[Finding]:
+    names = {each: each.facts.details.get(RANK_NAMES, ()) for each in endpoints}
+    silent = [each for each in endpoints if not names[each] and each.rank is None]
+    if urls := [each.server.url for each in silent if not (each.settings.ranks or pool.settings.ranks)]:
+        text = "its metrics list no ranks. If it has several, requests will often miss their cache."
+        yield warn(some(urls), text, "Restart it without --disable-log-stats, or set `ranks`.")
+    if urls := [each.server.url for each in endpoints if each.rank is not None and None in names[each]]:
+        text = "its ranks do not start at 0, and its frontend is unknown, so requests cannot name a rank."
+        yield warn(some(urls), text, "Let pdproxy read its /metrics unchanged, or give each rank a port.")
+
+
+async def _ranks_on_responses(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+    """Before 0.33, vLLM's Responses route ignores the header that names a rank."""
     ranked = [each for each in endpoints if len(each.server.endpoints) > 1]
     answers = await asyncio.gather(*(pool.prober(each).get_json("/version") for each in ranked))
     urls = [each.server.url for each, answer in zip(ranked, answers, strict=True) if _is_before_0_33(answer)]
@@ -132,6 +149,12 @@ def _about_sglang(info: Any, endpoint: Endpoint) -> Complaint | None:
 
 
 def _about_vllm(config: Json, endpoint: Endpoint, engine: str) -> Complaint | None:
+    if endpoint.facts.details.get(HAS_OFFLOADING_FLAG) and engine != "vllm-store":
+        fix = (
+            "Remove that flag. For a host tier, use a MultiConnector over the transfer connector and "
+            "OffloadingConnector. docs/engines/vllm.md has the config."
+        )
+        return "--kv-offloading-size has replaced its transfer connector, so no KV can move.", fix
     if "kv_transfer_config" not in config:
         return None
     transfer, role = config["kv_transfer_config"], endpoint.role_name

@@ -4,6 +4,7 @@ The engines trust them: a client's own could read another request's KV, fake a b
 All are removed whatever the pool's engine, so that a mislabelled pool is safe too.
 """
 
+from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 
 ANSWER_FIELDS = frozenset(
@@ -26,8 +27,11 @@ REQUEST_FIELDS = ANSWER_FIELDS | {
 _EXTRA_ARGUMENTS = ANSWER_FIELDS | {"kv_cache_report_mode"}
 
 
-def without_private_fields(body: Body) -> Body:
+def without_private_fields(api: Api, body: Body) -> Body:
     body = body.without(REQUEST_FIELDS)
+    # On SGLang's chat these ids replace the messages too. Other engines would compute the messages.
+    if "input_ids" in body.fields and "input_ids" not in api.prompt_fields:
+        body = body.without(["input_ids"])
     if body.flag("background"):  # SGLang would ignore a hang-up.
         body = body.without(["background"])
     if "vllm_xargs" in body.fields:

@@ -44,8 +44,8 @@ class Vllm(Handshake):
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         headers = {"X-Request-Id": request.id}
-        if peer.rank is not None:
-            headers["X-data-parallel-rank"] = str(peer.rank)
+        if peer.rank is not None and (name := vllm_facts.rank_name(peer.facts, peer.rank)) is not None:
+            headers["X-data-parallel-rank"] = str(name)
         return Leg(request.api.path, body, headers)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:

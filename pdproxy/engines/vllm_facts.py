@@ -8,6 +8,11 @@ import re
 
 from pdproxy.engines.base import Facts, kv_layout
 
+RANK_NAMES = "rank_names"
+"""In `Facts.details`: what a request calls each of the server's ranks. Empty if its metrics are off."""
+HAS_OFFLOADING_FLAG = "has_offloading_flag"
+"""In `Facts.details`: it runs with --kv-offloading-size, which replaces any other KV connector."""
+
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
@@ -15,6 +20,8 @@ _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MUL
 _LOADED = re.compile(
     rb'^vllm:prompt_tokens_by_source_total\{[^}]*"external_kv_transfer"[^}]*\} [1-9]', re.MULTILINE
 )
+_RUST_ENDING = b"# EOF"
+_PYTHON_METRICS = (b"\npython_info", b"\nhttp_request_duration_highr_seconds")
 _OFFLOAD_METRICS = (b"\nvllm:kv_offload_", b"\nlmcache:")
 _STORE_METRICS = (b"\nvllm:mooncake_store_", b"\nvllm:hf3fs_")
 
@@ -24,12 +31,14 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
     config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
     labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
     numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
-    ranks = len(set(_RANK.findall(raw))) or 1
+    rank_names = _rank_names(raw)
+    ranks = len(rank_names) or 1
+    has_offloading_flag = labels.get("kv_offloading_size", "None") != "None"
     in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
     shared_store = any(name in raw for name in _STORE_METRICS)
     offloads = (
         shared_store
-        or labels.get("kv_offloading_size", "None") != "None"
+        or has_offloading_flag
         or any(name in raw for name in _OFFLOAD_METRICS)
         # Nobody sends KV to a prefill server, so what it has loaded came from a tier.
         or (prefill and _LOADED.search(raw) is not None)
@@ -42,4 +51,21 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
         offloads=offloads,
         shared_store=shared_store,
+        details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )
+
+
+def _rank_names(raw: bytes) -> list[int | None]:
+    """A server may have ranks 4 to 7 of a larger group. The Rust frontend knows them by those numbers, and
+    the Python one as 0 to 3. Each refuses the other's, so an unknown frontend is left to choose for itself.
+    """
+    in_group = sorted(set(map(int, _RANK.findall(raw))))
+    if raw.rstrip().endswith(_RUST_ENDING):
+        return [*in_group]
+    from_zero = 0 in in_group or any(name in raw for name in _PYTHON_METRICS)
+    return [own if from_zero else None for own in range(len(in_group))]
+
+
+def rank_name(facts: Facts, rank: int) -> int | None:
+    names = facts.details.get(RANK_NAMES, ())
+    return names[rank] if rank < len(names) else rank

@@ -11,6 +11,7 @@ from pdproxy.apis.body import REMOVE
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Facts, Leg, Peer, Request
 from pdproxy.engines.vllm import PARAMS, Vllm, for_decode, for_prefill
+from pdproxy.engines.vllm_facts import RANK_NAMES, rank_name
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 _ENGINE_IDS = "engine_ids"
@@ -28,9 +29,11 @@ class VllmMooncake(Vllm):
         return self.leg(request, prefill._replace(rank=_rank(request, prefill)), body)
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
-        engine_id = prefill.facts.details.get(_ENGINE_IDS, {}).get(_rank(request, prefill))
-        # /v1/messages has no `ignore_eos`.
-        if engine_id is None or prefill_answer.get("stop_reason") == "end_turn":
+        rank = _rank(request, prefill)
+        engine_id = prefill.facts.details.get(_ENGINE_IDS, {}).get(rank)
+        if engine_id is None or (prefill.facts.ranks > 1 and rank_name(prefill.facts, rank) is None):
+            return None
+        if prefill_answer.get("stop_reason") == "end_turn":  # /v1/messages has no `ignore_eos`.
             return None
         params = {
             "do_remote_decode": False,
@@ -46,9 +49,10 @@ class VllmMooncake(Vllm):
 
     def read_bootstrap(self, raw: bytes, facts: Facts) -> Facts:
         engine_ids = {int(rank): str(entry["engine_id"]) for rank, entry in loads(raw).items()}
-        if not engine_ids.keys() >= set(range(facts.ranks)):
+        ranks = facts.ranks if facts.details.get(RANK_NAMES) else max(1, len(engine_ids))
+        if not engine_ids.keys() >= set(range(ranks)):
             raise ValueError("a rank has yet to register")
-        return replace(facts, details={_ENGINE_IDS: engine_ids})
+        return replace(facts, ranks=ranks, details={**facts.details, _ENGINE_IDS: engine_ids})
 
 
 def _bootstrap_address(prefill: Peer) -> str:

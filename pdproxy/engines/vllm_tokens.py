@@ -13,6 +13,7 @@ from pdproxy.engines.tokens import count_messages, given_ids, read_ids
 _KNOWN_TO_TOKENIZE = (
     *("model", "messages", "tools", "add_generation_prompt", "continue_final_message"),
     *("add_special_tokens", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
+    *("media_io_kwargs", "reasoning_effort"),  # Harmony models have no template to take the latter.
 )
 _CHANGE_A_PLAIN_PROMPT = ("suffix", "truncate_prompt_tokens", "prompt_embeds")
 # Inside a JSON string every quote is escaped, so these match keys only.

@@ -12,11 +12,11 @@ from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import choose
 from pdproxy.flow import overflow, resume
-from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts
+from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import count_input
 from pdproxy.flow.attempts.concurrent import Concurrent
 from pdproxy.flow.attempts.fanout import FanOut
-from pdproxy.flow.attempts.forward import Forward
+from pdproxy.flow.attempts.forward import Forward, Outage
 from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.attempts.sequential import Sequential
 from pdproxy.flow.attempts.slice import Slice
@@ -46,6 +46,7 @@ class Flow:
         """A pool that a reload has replaced is closed when this reaches 0."""
         self._history = history
         self._retry_policy = RetryPolicy(pool)
+        self._outage = Outage(pool, limits)
         self._sidecar = Sidecar(pool) if pool.settings.allowed_prefills else None
         self._ids_distrusted_until: dict[str, float] = {}
         """By API."""
@@ -83,6 +84,8 @@ class Flow:
 
     async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
         if not context.generates:
+            if not context.is_helper:
+                await self._outage.wait(context)
             kind = count_input.CountInput if context.route == count_input.PATH else Forward
             return kind(context, self.dispatcher)
         if not (context.splittable or self.pool.handshake.serves_whole):
@@ -90,12 +93,16 @@ class Flow:
             return FanOut(context, lambda sample: run(sample, self))
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         queued_at, wait_s = monotonic(), self.limits.max_wait_s
+        deadlines = context.deadlines
         try:
             placing: Awaitable[Placement]
             placing = self.dispatcher.place(context.job, split=context.splittable, wait_s=wait_s)
             if overflow.is_close_to_limit(context, self.pool):
                 placing = overflow.unless_too_long(placing, context, self.pool)
-            placement = await placing
+            async with asyncio.timeout(None if deadlines.streamed else deadlines.request_left_s()):
+                placement = await placing
+        except TimeoutError:
+            raise timed_out() from None
         finally:
             began_at = monotonic()
             context.waited(began_at - queued_at)

@@ -41,7 +41,7 @@ def _use(body):
     transcript = Transcript()
     transcript.channels["text"] += b"so far"
     for api in APIS.values():
-        read_prompt(api, strip_billing_line(api, without_private_fields(body)))
+        read_prompt(api, strip_billing_line(api, without_private_fields(api, body)))
         api.limit(api.with_limit(body, 1))
         assert api.choices(body) * api.prompts(body) >= 1
         api.needs_prompt_pass(body)

@@ -59,7 +59,8 @@ class Vllm(Dialect):
         if isinstance(top_p := call.body.get("top_p"), int | float) and not 0 < top_p <= 1:
             raise EngineError(400, f"top_p must be in (0, 1], got {float(top_p)}.", "top_p")
         rank = call.headers.get("x-data-parallel-rank", "")
-        self.place(call, int(rank) if rank.isdecimal() else None)
+        first = self.settings.first_rank if self.settings.rust_frontend else 0
+        self.place(call, int(rank) - first if rank.isdecimal() else None)
 
     def check_counted(self, call: Call) -> None:
         longest = self.settings.max_model_len
@@ -101,7 +102,8 @@ class Vllm(Dialect):
 
     def params(self, call: Call) -> Json:
         params = call.body.get("kv_transfer_params")
-        return params if isinstance(params, dict) and self.engine.role != "whole" else {}
+        transfers = self.engine.role != "whole" and not self.settings.kv_offloading_size
+        return params if isinstance(params, dict) and transfers else {}
 
     @asynccontextmanager
     async def loaded(self, call: Call) -> AsyncIterator[None]:
@@ -293,13 +295,15 @@ class Vllm(Dialect):
 
     async def _metrics(self, _: web.Request) -> web.Response:
         settings, counters = self.settings, self.counters
-        own = {"engine": 0, "model_name": settings.model}
+        ranks = range(settings.first_rank, settings.first_rank + settings.ranks)
+        own = {"engine": ranks[0], "model_name": settings.model}
         by_source = "vllm:prompt_tokens_by_source_total"
         loaded_tokens = counters["host_tokens"] * settings.reports_tiers
         samples: list[tuple[str, Json, float]] = [
             ("process_start_time_seconds", {}, self.started_at),
+            ("http_request_duration_highr_seconds_count", {}, counters["requests"]),
             ("vllm:num_requests_running", own, self.gpu.running),
-            *(("vllm:num_requests_running", own | {"engine": rank}, 0) for rank in range(1, settings.ranks)),
+            *(("vllm:num_requests_running", own | {"engine": rank}, 0) for rank in ranks[1:]),
             ("vllm:num_requests_waiting", own, max(0, self.engine.open_requests - self.gpu.running)),
             ("vllm:kv_cache_usage_perc", own, min(1, self.gpu.used_tokens / settings.kv_tokens)),
             ("vllm:prefix_cache_hits_total", own, counters["cached_tokens"]),
@@ -318,15 +322,22 @@ class Vllm(Dialect):
         ]
         if self.engine.asleep:
             samples.append(("vllm:engine_sleep_state", own | {"sleep_state": "awake"}, 0))
+        if settings.host_kv_tokens and settings.reports_tiers:
+            samples.append(("vllm:kv_offload_load_bytes_total", own, loaded_tokens))
         if settings.reports_capacity:
             config = {
-                "engine": 0,
+                "engine": ranks[0],
                 "block_size": settings.block_tokens,
                 "cache_dtype": "auto",
                 "enable_prefix_caching": True,
                 "kv_cache_size_tokens": settings.kv_tokens,
-                "kv_offloading_size": 64.0 if settings.host_kv_tokens and settings.reports_tiers else None,
+                "kv_offloading_size": settings.kv_offloading_size or None,
                 "num_gpu_blocks": settings.kv_tokens // settings.block_tokens * settings.ranks,
             }
             samples.append(("vllm:cache_config_info", config, 1))
-        return metrics_response(samples)
+        response = metrics_response(
+            [each for each in samples if settings.log_stats or "vllm:" not in each[0]]
+        )
+        if settings.rust_frontend:  # It writes OpenMetrics.
+            response.text = f"{response.text}# EOF\n"
+        return response
