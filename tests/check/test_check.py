@@ -137,6 +137,19 @@ async def test_ranks_on_a_vllm_that_cannot_pin_responses(pair, run):
     only(await run(prefill, decode), 0, prefill.url, "Responses", "0.33")
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_the_offloading_flag_is_named_as_the_reason_that_no_kv_can_move(pair, run, role):
+    prefill, decode = await pair(**{role: {"kv_offloading_size": 64.0, "dev_mode": False}})
+    status, findings = await run(prefill, decode)
+    assert status == 1
+    assert findings[0].startswith(f"FAIL {role} ") and "--kv-offloading-size has replaced" in findings[0]
+
+
+async def test_ranks_that_cannot_be_seen_without_metrics(pair, run):
+    prefill, decode = await pair(prefill={"ranks": 8, "log_stats": False})
+    only(await run(prefill, decode), 0, prefill.url, "--disable-log-stats", "`ranks`")
+
+
 async def test_a_model_that_would_be_free(pair, run):
     engines = await pair()
     for engine in engines:
@@ -152,7 +165,7 @@ async def test_a_model_that_would_be_free(pair, run):
         (
             "vllm",
             {"scheduling": "capped", "scale_out": True},
-            ["--kv-offloading-size", "--long-prefill-token-threshold", "--enable-scale-out"],
+            ["MultiConnector", "--long-prefill-token-threshold", "--enable-scale-out"],
         ),
     ],
 )

@@ -63,7 +63,12 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
     if body.get("continue_final_message") and body.get("add_generation_prompt", True):
         raise ValueError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
     continues = bool(body.get("continue_final_message"))
-    return [_conversation(body, None, body["messages"], template if continues else None)]
+    effort = body.get("reasoning_effort")  # Harmony writes it into the system message.
+    return [
+        _conversation(
+            body, effort and f"Reasoning: {effort}", body["messages"], template if continues else None
+        )
+    ]
 
 
 def _with_recent_reasoning(messages: list[Json]) -> list[Json]:
