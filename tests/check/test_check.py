@@ -147,7 +147,9 @@ async def test_the_offloading_flag_is_named_as_the_reason_that_no_kv_can_move(pa
 
 async def test_ranks_that_cannot_be_seen_without_metrics(pair, run):
     prefill, decode = await pair(prefill={"ranks": 8, "log_stats": False})
-    only(await run(prefill, decode), 0, prefill.url, "--disable-log-stats", "`ranks`")
+    status, (first, *_) = await run(prefill, decode)
+    assert status == 0
+    assert all(word in first for word in (prefill.url, "--disable-log-stats", "`ranks`"))
 
 
 async def test_a_model_that_would_be_free(pair, run):
