@@ -1,19 +1,19 @@
 # Tenants and billing. Set the three variables, then:
 #   pdproxy serve --config config/tenants.yaml --prefill http://p1:8000 --decode http://d1:8000
 
-tenants:
+tenants:  # Each has a prefix cache of its own, unless `cache_salt` says otherwise.
   product:
     keys: ["${PRODUCT_KEY}"]
     priority: 1  # Its requests go before all others in the queue.
   acme:
     keys: ["${ACME_KEY}"]  # Or sha256:HEX, which keeps the key itself off this machine.
     share: 3  # If it and `trial` both flood the queue, it gets three times as much prefill work.
-    cache_salt: true  # It shares no cached prompt with anybody.
   trial:
     keys: ["${TRIAL_KEY}"]
     models: ["*-mini"]
     requests_per_minute: 60
     tokens_per_minute: 500000
+    max_concurrent_requests: 4
 
 # Each price is for a million tokens. The figures are made up.
 currency: USD

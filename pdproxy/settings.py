@@ -89,13 +89,8 @@ class Settings(
     def _check_one_cache(self, pool: PoolSettings) -> None:
         """Tenants whose caches must stay apart cannot share a pool whose engine has only one."""
         names = [*pool.models, *(alias for alias, model in self.aliases.items() if model in pool.models)]
-        users = {
-            cache: name or "api_keys"
-            for name, cache in self.caches().items()
-            if not (name and names) or any(map(self.tenants[name].may_use, names))
-        }
-        if len(users) > 1:
-            one, other, *_ = users.values()
+        if len(users := self.kept_apart(names)) > 1:
+            one, other, *_ = users
             raise ValueError(
                 f"tenants: {pool.engine} cannot keep the cached prompts of {one} and {other} apart. Give "
                 "each a pool of its own, with `models` set on the pools and the tenants, or let them share "

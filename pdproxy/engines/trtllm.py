@@ -10,6 +10,7 @@ from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import Json
 from pdproxy.apis.rawjson import loads
+from pdproxy.common.text import file_text
 from pdproxy.engines.base import (
     Facts,
     Handshake,
@@ -95,11 +96,11 @@ def _read_key(options: TrtllmOptions) -> bytes | None:
     if options.auth_key_file is None:
         return None
     try:
-        key = options.auth_key_file.read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise ValueError(
-            f"handshake.auth_key_file: cannot read it as text ({type(error).__name__})"
-        ) from None
+        key = file_text(options.auth_key_file.read_bytes()).strip()
+    except OSError as error:
+        raise ValueError(f"handshake.auth_key_file: cannot read it: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"handshake.auth_key_file: {error}") from None
     if not key:
         raise ValueError("handshake.auth_key_file: the file is empty")
     return key.encode()

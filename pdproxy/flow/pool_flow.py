@@ -62,7 +62,7 @@ class Flow:
         except BaseException:
             self.open_requests -= 1
             raise
-        self._retry_policy.request_began()
+        self._retry_policy.request_began(context)
 
     async def _prepare_generation(self, context: RequestContext) -> None:
         api, pool, handshake = context.api, self.pool, self.pool.handshake

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import defaultdict
 from time import monotonic
 
 import structlog
@@ -61,10 +62,12 @@ class RetryPolicy:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._budget = RetryBudget()
+        self._budgets: defaultdict[tuple[str, bool], RetryBudget] = defaultdict(RetryBudget)
+        """Each tenant has two. Second opinions on 4xx answers have their own, since clients cause those."""
 
-    def request_began(self) -> None:
-        self._budget.earn()
+    def request_began(self, context: RequestContext) -> None:
+        self._budgets[context.tenant, False].earn()
+        self._budgets[context.tenant, True].earn()
 
     async def check(self, context: RequestContext, attempt: EngineAttempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
@@ -97,7 +100,7 @@ class RetryPolicy:
         free = bool(dead) or cause in (*_NEVER_ARRIVED, Cause.SILENT, Cause.MISMATCH)
         free = free or (state.attempts == 1 and self._is_alone_in_failing(failed))
         spent = state.attempts >= context.deadlines.settings.max_attempts or state.failures >= _MAX_FAILURES
-        if spent or not (free or self._budget.spend()):
+        if spent or not (free or self._budgets[context.tenant, cause is Cause.REFUSED].spend()):
             raise _refusal(failure)
         if not free:
             await asyncio.sleep(random.uniform(0, _PAUSE_S * state.attempts))
@@ -190,7 +193,12 @@ class RetryPolicy:
     def _is_alone_in_failing(self, failed: FailedAttempt) -> bool:
         """Most of its peers have had no failure since their last success."""
         peers = [each for each in self._pool.usable[failed.endpoint.role] if each is not failed.endpoint]
-        return 2 * sum(not each.health.results.streak for each in peers) > len(peers)
+        results = [each.health.results for each in peers]
+        # Any client can make sound endpoints refuse requests, so that says nothing about an error.
+        failing = [
+            each for each in results if each.streak and (each.has_errors or failed.cause in _TURNED_AWAY)
+        ]
+        return 2 * len(failing) < len(peers)
 
 
 def _forgive(failures: list[FailedAttempt]) -> None:

@@ -50,7 +50,8 @@ class FrontSettings(BaseModel):
     max_buffered_bytes: int = Field(
         4 * 1024**3,
         gt=0,
-        description="Refuse new requests while the bodies of the open ones take up this many bytes.",
+        description="Hold at most this many bytes of bodies and unread answers. Beyond that, a request of "
+        "the lowest priority is refused.",
     )
     client_timeout_s: float = Field(
         60.0,

@@ -32,6 +32,7 @@ class TenantAuth:
         self.configure(settings)
 
     def configure(self, settings: TenantSettings) -> None:
+        self._settings = settings
         self._tenants = tenants = settings.tenants
         owned = [(key, name) for name, tenant in tenants.items() for key in tenant.keys]
         owned += ((key, "") for key in settings.api_keys)
@@ -90,6 +91,7 @@ class TenantAuth:
         # The engines have queues too, where a client's own priority would pass other tenants.
         edits: dict[str, Any] = {"priority": REMOVE}
         if self._salting and context.is_metered:
+            self._check_isolation(context)
             edits |= isolating_edits(self._caches[name], context.api, context.body)
         context.body = context.body.edited(edits)
         if tenant := self._tenants.get(name):  # After the edits, so that the prompt is read only once.
@@ -97,3 +99,18 @@ class TenantAuth:
 
     def leave(self, context: RequestContext) -> None:
         self.concurrency.leave(context)
+
+    def _check_isolation(self, context: RequestContext) -> None:
+        """The settings do not say which engine an unsplit pool has, so this cannot be checked at start."""
+        flows, aliases = self._pools.flows.values(), self._pools.aliases
+        model = context.body.text("model") or ""
+        for models in (flow.pool.models for flow in flows):
+            has_one_cache = any(entry.get("owned_by") == "llamacpp" for entry in models.values())
+            if has_one_cache and (len(flows) == 1 or aliases.get(model, model) in models):
+                names = [*models, *(alias for alias, name in aliases.items() if name in models)]
+                if len(self._settings.kept_apart(names)) > 1:
+                    message = (
+                        "This model's engine cannot keep tenants' cached prompts apart. The operator must "
+                        "give each a pool of its own, or let them share a cache with `cache_salt: false`."
+                    )
+                    raise Refusal(500, "cache_not_isolated", message, headers={"X-Should-Retry": "false"})

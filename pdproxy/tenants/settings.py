@@ -1,5 +1,6 @@
 """Settings of clients' keys, and of the tenants that they name."""
 
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Self
 
@@ -88,6 +89,15 @@ class TenantSettings(BaseModel):
             salts[""] = False
         chosen = {name: len(salts) > 1 if salt is None else salt for name, salt in salts.items()}
         return {name: (salt, name if salt is True else None) for name, salt in chosen.items()}
+
+    def kept_apart(self, models: Collection[str]) -> list[str]:
+        """One tenant for each cache that is used with any of these models, or with any model at all."""
+        users = {
+            cache: name or "api_keys"
+            for name, cache in self.caches().items()
+            if not (name and models) or any(map(self.tenants[name].may_use, models))
+        }
+        return list(users.values())
 
     @field_validator("tenants")
     @classmethod

@@ -8,7 +8,7 @@ import pytest
 from pdproxy import config
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
-from pdproxy.flow import history
+from pdproxy.flow import history, retry
 from pdproxy.routing.prompts import Estimator
 from pdproxy.tenants.isolation import isolating_edits
 from tests.sim.legs import CHAT, MESSAGES, body_for
@@ -47,6 +47,13 @@ def test_an_engine_that_cannot_isolate_is_refused_at_start_unless_no_two_caches_
         config.load(apart | {"aliases": {"also-y": "y"}}, None)
 
 
+@pytest.mark.parametrize(("terms", "status"), [({}, 500), (SHARING, 200)])
+async def test_an_unsplit_engine_that_turns_out_not_to_isolate_serves_only_tenants_that_share(terms, status):
+    async with Rig("llamacpp", 0, 0, wholes=1, tenants=tenants(a=terms, b=terms)) as rig:
+        for model in ("sim", "any name"):
+            assert (await rig.post(CHAT, body_for(CHAT, model=model), A)).status == status
+
+
 @pytest.mark.parametrize("key", ['"uuid"', r'"\u0075u\u0069d" '])
 def test_a_media_id_is_its_tenants_own_and_text_about_one_is_left_alone(key):
     parts = '{"type":"image_url",%s: "logo"},{"type":"text","text":"{\\"uuid\\": \\"x\\"}"}' % key  # noqa: UP031
@@ -76,6 +83,17 @@ async def test_prompts_that_count_for_little_do_not_stretch_anothers_token_limit
         await until(lambda: sum(each.done() for each in burst) >= 7, timeout_s=3)
         hold.release.set()
         assert [each.status for each in await asyncio.gather(*burst)].count(200) == 3
+
+
+@pytest.mark.parametrize("known", [tenants(a={}, b={}), {}], ids=["tenants", "no tenants"])
+async def test_bad_requests_do_not_spend_the_retries_that_others_need(monkeypatch, known):
+    monkeypatch.setattr(retry, "_BUDGET_LIMIT", 5.0)
+    async with Rig("vllm", 2, 1, tenants=known, disaggregate="always") as rig:
+        for _ in range(4):
+            refused = await asyncio.gather(*(rig.post(CHAT, body_for(CHAT, top_p=5), A) for _ in range(20)))
+            assert {each.status for each in refused} == {400}
+            rig.decode.inject("refuse", status=500)
+            assert (await rig.post(CHAT, body_for(CHAT), B)).status == 200
 
 
 def test_a_flood_does_not_push_out_anothers_prompt_lengths(monkeypatch):
