@@ -28,6 +28,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.keep_alive import KeepAlive, keep_alive_for
 from pdproxy.apis.sizes import check_sizes
 from pdproxy.apis.usage import Usage
+from pdproxy.billing.usage_file import UsageFile
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.private import without_private_fields
 from pdproxy.flow import counting, resume
@@ -107,6 +108,7 @@ class Pipeline:
         regions: "RegionRouter | None",
         preparers: list[Preparer],
         observers: list[Observer],
+        usage_file: UsageFile | None,
     ) -> None:
         self.drain = Drain()
         self.memory = Memory(settings.max_buffered_bytes)
@@ -119,6 +121,7 @@ class Pipeline:
         self._regions = regions
         self._preparers = preparers
         self._observers = observers
+        self._usage_file = usage_file
         self._counts = Tasks()
 
     @property
@@ -171,7 +174,7 @@ class Pipeline:
     ) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
         task = cast("asyncio.Task[Any]", asyncio.current_task())
-        ending = None
+        ending, recorded = None, False
         try:
             self.drain.admit(task, context)
             await self._auth.let_in(context)
@@ -183,8 +186,13 @@ class Pipeline:
                 await self._read(request, context)
                 await self._admit(context, writer)
                 await self._serve(context)
-                if context.finalize is not None:
-                    await _finalize(context, context.finalize)
+                if writer.holds_ending:  # The client sees its answer complete only once that is on record.
+                    last = await context.finalize(writer.held) if context.finalize else writer.held
+                    if self._usage_file is not None:
+                        recorded = True
+                        await self._record_now(context)
+                        await self._usage_file.wait_until_kept()
+                    _complete(context, last)
         except Refusal as refusal:
             ending = _refuse(context, writer, refusal)
         except (asyncio.CancelledError, ConnectionError):
@@ -199,7 +207,8 @@ class Pipeline:
             ending = _refuse(context, writer, failed)
         finally:
             self.drain.open.pop(task, None)
-            self._end(context, ending or Ending(monotonic()))
+            if not recorded:
+                self._end(context, ending or Ending(monotonic()))
 
     async def _read(self, request: web.BaseRequest, context: RequestContext) -> None:
         raw = await self.body_reader.read(request, context)
@@ -225,6 +234,9 @@ class Pipeline:
         context.body = without_private_fields(context.api, context.body)
         await self._auth.admit(context)
         writer.holds_ending = context.finalize is not None
+        if self._usage_file is not None and context.is_metered and not context.from_region:
+            self._usage_file.check()
+            writer.holds_ending = True
         if context.stream:
             writer.keep_stream_alive(self._settings.keep_alive_s, partial(_keep_alive_for, context))
             if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
@@ -248,20 +260,27 @@ class Pipeline:
 
     def _end(self, context: RequestContext, ending: Ending) -> None:
         """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""
+        if self._lacks_counts(context, ending) and len(self._counts) < counting.MAX_AT_ONCE:
+            task = self._counts.spawn(self._count_and_record(context, ending), f"count {context.id}")
+            self.drain.open[task] = context
+            task.add_done_callback(self.drain.open.pop)
+        else:
+            self._record(context, ending)
+
+    async def _record_now(self, context: RequestContext) -> None:
+        """The same for a complete answer whose end waits for its record."""
+        if self._lacks_counts(context, ending := Ending(monotonic())):
+            await self._count_and_record(context, ending)
+        else:
+            self._record(context, ending)
+
+    def _lacks_counts(self, context: RequestContext, ending: Ending) -> bool:
         meter, completed, hung_up = context.meter, ending.outcome == OK, ending.outcome == CLIENT_CLOSED
-        if (
-            meter.needs_counting(completed=completed, hung_up=hung_up)
-            and context.is_metered
-            and context.attempts
-        ):
-            if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
-                meter.counted = Usage(context.prompt.tokens if context.prompt else None)
-            elif len(self._counts) < counting.MAX_AT_ONCE:
-                task = self._counts.spawn(self._count_and_record(context, ending), f"count {context.id}")
-                self.drain.open[task] = context
-                task.add_done_callback(self.drain.open.pop)
-                return
-        self._record(context, ending)
+        if not (meter.needs_counting(completed=completed, hung_up=hung_up) and context.is_metered):
+            return False
+        if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
+            meter.counted = Usage(context.prompt.tokens if context.prompt else None)
+        return context.needs_usage and bool(context.attempts)
 
     async def _count_and_record(self, context: RequestContext, ending: Ending) -> None:
         try:
@@ -326,15 +345,12 @@ def _keep_alive_for(context: RequestContext) -> KeepAlive:
     return keep_alive_for(context.api, context.body.text("model") or "", sent, context.rewrite)
 
 
-async def _finalize(context: RequestContext, finalize: Callable[[bytes], Awaitable[bytes]]) -> None:
-    """The client sees the answer complete only after `finalize` has had it."""
-    writer = context.writer
-    ending = await finalize(writer.held)
-    writer.release()
+def _complete(context: RequestContext, last: bytes) -> None:
+    context.writer.release()
     if context.stream:
-        writer.write(ending, last=True)
+        context.writer.write(last, last=True)
     else:
-        writer.reply(200, ending)
+        context.writer.reply(200, last)
 
 
 def _refuse(context: RequestContext, writer: SocketWriter, refusal: Refusal) -> Ending | None:

@@ -9,7 +9,7 @@ from pdproxy.apis.base import Api
 from pdproxy.apis.events import EngineError, Json, raise_if_error
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.rawjson import dumps, loads, loads_except
-from pdproxy.apis.usage import Usage, total
+from pdproxy.apis.usage import Usage, count, total
 
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
 """What reading an answer raises when it is not JSON, or not in its API's shape."""
@@ -52,6 +52,12 @@ def _has_output(api: Api, payload: Json) -> bool:
     return bool(choices := payload.get("choices")) and isinstance(choices, list)
 
 
+def _part_of(payload: Json) -> int | None:
+    """The usage on a stream's chunk is that of its one choice. The total comes in a chunk with none."""
+    choices: list[Json] = payload.get("choices") or []
+    return count(choices[0], "index") if len(choices) == 1 else None
+
+
 def _counts_one_prompt(usage: Json) -> bool:
     """An engine that runs tools itself reports the sum of the prompts of all its turns."""
     return len((usage.get("input_tokens_details") or {}).get("input_tokens_per_turn") or ()) <= 1
@@ -83,7 +89,7 @@ class Editor(Struct, eq=False):
         if usage is None:
             return changed
         reported = self.api.read_usage(usage)
-        part = payload.get("index")
+        part = _part_of(payload) if self.api.name != "generate" else count(payload, "index")
         if (
             self.kv_tokens
             and _counts_one_prompt(usage)

@@ -21,6 +21,7 @@ _OVERFLOW_MESSAGES = tuple(
         r"(?:.{0,80}?contains (?:at least )?(?P<tokens>#) input tokens)?",
         r"The \w+ prompt \(length (?P<tokens>#)\).{0,80} maximum model length of (?P<limit>#)",
         r"The engine prompt length (?P<tokens>#) exceeds the max_model_len (?P<limit>#)",
+        r"Input length \((?P<tokens>#)\) exceeds model's maximum context length \((?P<limit>#)",
         # SGLang.
         r"(?:Multimodal prompt is too long[^.]*\. )?Input length \((?P<tokens>#) tokens\) exceeds the "
         r"maximum allowed length \((?P<limit>#)",
@@ -82,6 +83,11 @@ class Refusal(Exception):
     @property
     def overflow(self) -> Overflow | None:
         return read_overflow(self.message) if self.status == 400 else None
+
+    @property
+    def is_invalid(self) -> bool:
+        """Whether the request itself is to blame."""
+        return self.status in (400, 413, 422) or self.reason == "request_failed"
 
     @property
     def is_overload(self) -> bool:

@@ -2,13 +2,12 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import structlog
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -20,16 +19,16 @@ from pdproxy.billing.journal import Journal
 from pdproxy.billing.route import get_usage
 from pdproxy.billing.running import RunningTotals
 from pdproxy.billing.trace import Recorder
+from pdproxy.billing.usage_file import UsageFile
 from pdproxy.config import ConfigError
 from pdproxy.flow.record import AccessRecord
+from pdproxy.observe import logs
 from pdproxy.settings import Settings
 from pdproxy.tenants.auth import TenantAuth
 from pdproxy.tenants.shared import SharedRates
 
 if TYPE_CHECKING:
     from pdproxy.app.replica import App
-
-log = structlog.get_logger()
 
 
 async def start_accounting(app: "App", stack: AsyncExitStack) -> TenantAuth:
@@ -59,13 +58,14 @@ class _Accounting(Collector):
                 "require_keys: there are no keys. Set PDPROXY_API_KEYS, `api_keys` or `tenants`"
             )
         if settings.record:
-            journal = self._open("trace", "record", settings.record, lambda line: None)
+            journal = self._open("trace", "record", settings.record)
             app.observers.append(partial(self._record, Recorder(journal, settings.record_salt)))
         if self._billing:
             file, writer = settings.usage_file, secrets.token_hex(8)
-            usage = self._open("usage", "usage_file", file, _log_record) if file else None
+            if file:
+                app.usage_file = UsageFile(self._open("usage", "usage_file", file), _log_records)
             self._totals = RunningTotals(writer, app.ledgers, settings.usage_keep_days)
-            self._biller = Biller(writer, settings.currency, usage, self._totals.count)
+            self._biller = Biller(writer, settings.currency, app.usage_file, self._totals.count)
             app.observers.append(self._account)
         app.admin.router.add_get("/admin/usage", self._get_usage)
         self.configure(settings)
@@ -83,6 +83,8 @@ class _Accounting(Collector):
             self.auth.limiter.shared = SharedRates(self.auth.limiter.rates, self._app.ledgers)
 
     async def close(self) -> None:
+        if self._app.usage_file is not None:
+            self._app.lost_records = not await self._app.usage_file.close()
         async with asyncio.TaskGroup() as closing:
             for journal in self._journals.values():
                 closing.create_task(asyncio.to_thread(journal.close))
@@ -109,9 +111,9 @@ class _Accounting(Collector):
             raise Refusal(404, "billing_off", "Usage is counted only with `prices` or `usage_file` set.")
         return await get_usage(request, self._totals)
 
-    def _open(self, name: str, setting: str, path: Path, on_dropped: Callable[[bytes], None]) -> Journal:
+    def _open(self, name: str, setting: str, path: Path) -> Journal:
         try:
-            self._journals[name] = Journal(path, on_dropped)
+            self._journals[name] = Journal(path)
         except OSError as error:
             raise ConfigError(f"{setting}: cannot append to {path}: {error.strerror}") from None
         return self._journals[name]
@@ -138,5 +140,5 @@ class _Accounting(Collector):
         return access.model or next(iter(flow.pool.models if flow else ()), "")
 
 
-def _log_record(line: bytes) -> None:
-    log.error("usage_unwritten", record=line.decode().rstrip())
+async def _log_records(lines: list[bytes]) -> bool:
+    return await logs.error_surely("usage_unwritten", [{"record": line.decode().rstrip()} for line in lines])

@@ -16,6 +16,7 @@ from pdproxy.app.accounting import start_accounting
 from pdproxy.app.observing import start_observing
 from pdproxy.app.pool_manager import PoolManager
 from pdproxy.app.storing import start_storing
+from pdproxy.billing.usage_file import UsageFile
 from pdproxy.config import ConfigError, compat
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
@@ -53,6 +54,9 @@ class App:
         self.metrics = Metrics(self.state, self.ledgers)
         self.observers: list[Observer] = []
         self.preparers: list[Preparer] = []
+        self.usage_file: UsageFile | None = None
+        self.lost_records = False
+        """It has stopped with usage records that neither the file nor the log would take."""
         self.client_routes = Routes()
         self.registry = CollectorRegistry()
         self.pool_manager = PoolManager(
@@ -125,7 +129,15 @@ class App:
         routes, pools, limits = self.client_routes, self.pools, self.pool_manager.limits
         routes.by_prefix[models.PREFIX] = models.models_route(pools, gate.visible)
         self.clients = Pipeline(
-            self.settings, limits, routes, auth, pools, regions, self.preparers, self.observers
+            self.settings,
+            limits,
+            routes,
+            auth,
+            pools,
+            regions,
+            self.preparers,
+            self.observers,
+            self.usage_file,
         )
         stack.push_async_callback(self.clients.close)
         self.preparers.append(gate.check_model)

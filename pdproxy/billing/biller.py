@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 import msgspec
 
 from pdproxy.billing import money
-from pdproxy.billing.journal import Journal
 from pdproxy.billing.records import Record, Tariff
 from pdproxy.billing.settings import Price
+from pdproxy.billing.usage_file import UsageFile
 from pdproxy.flow.record import AccessRecord
 
 ANY_MODEL = "*"
@@ -17,11 +17,11 @@ ANY_MODEL = "*"
 
 class Biller:
     def __init__(
-        self, writer: str, currency: str, journal: Journal | None, count: Callable[[Record], None]
+        self, writer: str, currency: str, file: UsageFile | None, count: Callable[[Record], None]
     ) -> None:
         self._writer = writer
         self._currency = currency
-        self._journal = journal
+        self._file = file
         self._count = count
         self._numbers = itertools.count(1)
         self._tariffs: dict[str, Tariff] = {}
@@ -51,5 +51,5 @@ class Biller:
             currency=self._currency,
         )
         self._count(record)
-        if self._journal is not None:
-            self._journal.append(msgspec.json.encode(record) + b"\n")
+        if self._file is not None:
+            self._file.append(msgspec.json.encode(record) + b"\n")

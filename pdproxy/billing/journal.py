@@ -1,9 +1,9 @@
-"""An append-only file of lines. Any number of processes can write to it, and no request waits for that."""
+"""An append-only file of lines. Any number of processes can write to it, each from a thread of its own."""
 
+import asyncio
 import fcntl
 import os
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,14 +20,13 @@ log = structlog.get_logger()
 
 
 class Journal(LineQueue):
-    """Lines wait in memory while the disk fails. `on_dropped` gets each one that will never be written."""
+    """Lines wait in memory while the disk fails."""
 
-    def __init__(self, path: Path, on_dropped: Callable[[bytes], None]) -> None:
+    def __init__(self, path: Path) -> None:
         """Raises OSError if the file cannot be appended to."""
         self.failing = False
         self.dropped_lines = 0
         self._path = path.expanduser().absolute()
-        self._on_dropped = on_dropped
         self._added_bytes = self._written_bytes = 0  # Each is changed by one thread only.
         os.close(self._open())
         super().__init__(f"journal {path.name}", FLUSH_EVERY_S)
@@ -36,28 +35,38 @@ class Journal(LineQueue):
         """The line includes its newline."""
         if self._added_bytes - self._written_bytes > MAX_WAITING_BYTES:
             self.dropped_lines += 1
-            self._on_dropped(line)
         else:
             self._added_bytes += len(line)
             self._lines.append(line)
 
+    async def written(self, timeout_s: float) -> bool:
+        """Whether the lines that wait now get to the disk. It does not wait for one that is failing."""
+        wanted_bytes = self._added_bytes
+        try:
+            if not self.failing:
+                await asyncio.wait_for(self._flushed(), timeout_s)
+        except TimeoutError:
+            self._fail("the disk does not answer")
+        return self._written_bytes >= wanted_bytes
+
     def close(self) -> None:
         """Blocks until the lines are on disk, or it is clear that they will not be."""
         self._stop(_CLOSE_TIMEOUT_S)
-        for line in self._lines.copy():
-            self._on_dropped(line)
 
     def _flush(self) -> None:
         try:
             self._append_waiting()
         except OSError as error:
-            if not self.failing:
-                log.error("journal_failing", file=str(self._path), cause=error.strerror)
-            self.failing = True
+            self._fail(error.strerror)
         else:
             if self.failing:
                 log.info("journal_caught_up", file=str(self._path))
             self.failing = False
+
+    def _fail(self, cause: str | None) -> None:
+        if not self.failing:
+            log.error("journal_failing", file=str(self._path), cause=cause)
+        self.failing = True
 
     def _open(self) -> int:
         file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o640)

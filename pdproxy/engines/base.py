@@ -137,6 +137,8 @@ class Handshake(ABC):
     """Whether a decode that comes too late fails. Otherwise it answers from whatever lies there by then."""
     trusts_kv = True
     """Whether decode takes the KV without checking that it belongs to its own prompt."""
+    reserves_output = False
+    """Whether it refuses a prompt that fits the context alone, but not together with the output limit."""
     pins_ranks = False
     """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
     honours_cache_salt = True
@@ -189,6 +191,22 @@ class Handshake(ABC):
         if self.serves_whole:
             return False
         raise Refusal(400, "unsupported", "This model takes one prompt a request, with no prompt logprobs.")
+
+    def will_refuse(self, api: Api, body: Body, facts: Facts) -> bool:
+        """Whether the engine is all but sure to refuse the request for something that a prefill may not see.
+
+        Such a request is not sliced, and is sent whole where the engine allows that. So the engine still has
+        the last word, but computes nothing first.
+        """
+        sampling = api.sampling(body)
+        top_p, temperature = sampling.get("top_p"), sampling.get("temperature")
+        return (isinstance(top_p, int | float) and not 0 <= top_p <= 1) or (
+            isinstance(temperature, int | float) and temperature < 0
+        )
+
+    async def count_tokens(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        """Like `tokenize`, but only the count is needed, and only from routes that every server has."""
+        return await self.tokenize(request, peer, ask)
 
     async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
         """The request's prompt in tokens, found with calls that cost no GPU work. None if there are none.
@@ -296,11 +314,6 @@ def unstreamed(body: Body) -> Body:
 
 def only(body: Body, *fields: str) -> Body:
     return Body({field: raw for field in fields if (raw := body.raw(field))})
-
-
-def truncates(body: Body) -> bool:
-    """Whether the request lets the engine cut its prompt short."""
-    return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"
 
 
 def one_token(api: Api, body: Body) -> Body:

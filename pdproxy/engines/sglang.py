@@ -39,6 +39,7 @@ _NOT_IN_THE_IDS = (
 class Sglang(Handshake):
     concurrent = True
     serves_whole = False
+    reserves_output = True
     pins_ranks = True
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health")  # Its /health generates a token, and takes a second or more.

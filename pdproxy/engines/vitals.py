@@ -10,14 +10,14 @@ from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 
 _GENERATED = b"generation_tokens_total"
-# vLLM counts a prompt's cache queries in the step that begins it, even if the request is then aborted.
-_WORK = (_GENERATED, b"prompt_tokens_total", b"realtime_tokens_total", b"prefix_cache_queries_total")
+_BEGUN = b"prefix_cache_queries_total"
+_WORK = (_GENERATED, b"prompt_tokens_total", b"realtime_tokens_total")
 _KV_USED = (b"kv_cache_usage_perc", b"token_usage")
 _WAITING = (b"num_requests_waiting", b"num_queue_reqs")
 _REQUESTS = (b"num_requests_running", b"num_running_reqs", *_WAITING)
 _EXPIRIES = (b"nixl_num_kv_expired_reqs_total", b"nixl_num_notifications_after_expiry_total")
 _SLEEP = b"engine_sleep_state"
-_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _SLEEP))
+_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _BEGUN, _SLEEP))
 _SAMPLE = re.compile(rb"\n(vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
 _RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
 
@@ -39,12 +39,19 @@ class Vitals(NamedTuple):
     """Those that it is running or has queued."""
     asleep: bool = False
     kv_used: float = 0.0
-    """In any unit. vLLM counts a prompt's tokens only at its end, but this grows with every chunk of it."""
+    """In tokens, or as a share. vLLM counts a prompt only at its end, but this grows with every chunk."""
     waiting: float = 0.0
     """The requests that it has not begun."""
     generated: float | None = None
     """A count of output tokens that grows with every step, if the engine has one."""
+    begun_tokens: float | None = None
+    """The lengths of all the prompts that it has begun, even those that were then aborted."""
     expiries: Expiries | None = None
+
+    @property
+    def running(self) -> float:
+        """SGLang lists no request that is in mid-prefill, but counts its KV."""
+        return max(self.requests - self.waiting, 1 if self.kv_used > 1 else 0)
 
     def shows_work_since(self, earlier: "Vitals") -> bool:
         return self.work != earlier.work or self.kv_used > earlier.kv_used
@@ -63,9 +70,9 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used, waiting, generated, _ = zip(*readings, strict=True)
-    all_generated = None if None in generated else sum(generated)
-    return Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), all_generated)
+    work, requests, asleep, kv_used, waiting, generated, begun, _ = zip(*readings, strict=True)
+    counters = [None if None in each else sum(each) for each in (generated, begun)]
+    return Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
 
 
 def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
@@ -95,6 +102,7 @@ def _from_samples(samples: list[tuple[bytes, bytes, float]], *, is_vllm: bool) -
         total(*_KV_USED) or 0.0,
         total(*_WAITING) or 0.0,
         total(_GENERATED) if is_vllm else None,  # SGLang counts an answer's tokens only at its end.
+        total(_BEGUN),
         None if leases is None else Expiries(leases, math.nan if late_reads is None else late_reads),
     )
 

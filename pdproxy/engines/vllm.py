@@ -1,5 +1,6 @@
 """vLLM with NIXL in pull mode: prefill answers with the KV's address, and decode fetches it."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -63,6 +64,13 @@ class Vllm(Handshake):
     async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
         return await vllm_tokens.tokenize(request, ask)
 
+    async def count_tokens(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        return await vllm_tokens.without_render_routes(request, ask)
+
+    def will_refuse(self, api: Api, body: Body, facts: Facts) -> bool:
+        is_unusable = super().will_refuse(api, body, facts) or body.raw("top_p") in (b"0", b"0.0")
+        return is_unusable or _has_bad_limits(api, body, facts) or _has_bad_stream_options(api, body)
+
     def can_slice(self, api: Api, body: Body) -> bool:
         is_rewritten = body.raw("truncate_prompt_tokens") or body.raw("suffix")
         return not is_rewritten and body.get("truncation") != "auto"
@@ -102,6 +110,26 @@ class Vllm(Handshake):
 
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         return vllm_facts.read_metrics(raw, prefill=prefill)
+
+
+def _has_bad_limits(api: Api, body: Body, facts: Facts) -> bool:
+    """The prefill leg replaces all of these, so only decode would see that they are wrong."""
+    if any(body.raw(field) and body.integer(field) is None for field in (*api.limit_fields, "min_tokens")):
+        return True
+    limit, longest = api.limit(body), facts.context_tokens or math.inf
+    if limit is None:
+        return api.name == "messages" or not 0 <= (body.integer("min_tokens") or 0) <= longest
+    budget = body.child("thinking").integer("budget_tokens") if api.name == "messages" else None
+    return not (
+        max(1, (budget or 0) + 1) <= limit <= longest and 0 <= (body.integer("min_tokens") or 0) <= limit
+    )
+
+
+def _has_bad_stream_options(api: Api, body: Body) -> bool:
+    options = body.raw("stream_options")
+    if options in (None, b"{}") or api.name not in ("chat", "completions"):
+        return False
+    return not (body.flag("stream") and body.child("stream_options").fields)
 
 
 def for_prefill(request: Request, body: Body) -> Body:

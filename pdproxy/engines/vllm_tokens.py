@@ -22,11 +22,17 @@ _REASONING_KEY = re.compile(rb'"reasoning"\s*:')
 
 
 async def tokenize(request: Request, ask: Ask) -> Tokens | None:
+    if request.api.name != "completions":
+        rendered = await ask(Leg(f"{request.api.path}/render", unstreamed(request.body)))
+        if tokens := read_ids(rendered, "token_ids"):
+            return tokens
+    return await without_render_routes(request, ask)
+
+
+async def without_render_routes(request: Request, ask: Ask) -> Tokens | None:
     api, body = request.api, request.body
     if api.name == "completions":
         return await _plain(body, ask)
-    if rendered := read_ids(await ask(Leg(f"{api.path}/render", unstreamed(body))), "token_ids"):
-        return rendered
     if api.name == "chat":
         as_chat, exact = _for_tokenize(body)
         return read_ids(await ask(Leg("/tokenize", as_chat)), "tokens", exact=exact)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from pdproxy.engines.base import Facts, Peer
-from pdproxy.engines.vitals import Expiries
+from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.health import Health, State
 from pdproxy.fleet.outliers import Results, Standing
 from pdproxy.fleet.progress import Progress, RoleSpeed
@@ -32,8 +32,8 @@ class Server:
         """What its health checks show. Each endpoint adds what its own requests show."""
         self.role_speed = role_speed
         self.facts = Facts()
-        self.expiries = Expiries()
-        """As last read."""
+        self.vitals: list[Vitals] = []
+        """Its counters as last read, by rank."""
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
         self.endpoints: dict[int | None, Endpoint] = {}

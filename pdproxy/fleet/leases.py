@@ -24,7 +24,7 @@ _LOOKS_PER_LEASE = 30
 class Lease:
     """Make it just before the prefill leg is sent."""
 
-    __slots__ = ("_before", "_began_at", "_pool", "has_counters", "length_s", "prefill")
+    __slots__ = ("_began_at", "_pool", "_vitals", "has_counters", "length_s", "prefill")
 
     def __init__(self, pool: "Pool", prefill: Endpoint, length_s: float) -> None:
         self.prefill = prefill
@@ -33,7 +33,7 @@ class Lease:
         """False once the prefill has been asked for its counters in vain."""
         self._pool = pool
         self._began_at = monotonic()
-        self._before = prefill.server.expiries
+        self._vitals = prefill.server.vitals
 
     @property
     def may_have_ended(self) -> bool:
@@ -57,6 +57,10 @@ class Lease:
     def outlived(self, reading: Expiries | None) -> bool:
         """Whether no lease at all had ended on its prefill by the time of this reading."""
         return reading is not None and self._is_current() and reading.leases == self._before.leases
+
+    @property
+    def _before(self) -> Expiries:
+        return total_expiries(self._vitals) or Expiries()
 
     def _is_current(self) -> bool:
         """The counters of a server that has restarted are new, and those of one that froze may lag."""

@@ -103,10 +103,10 @@ class Monitor:
             return now - results.succeeded_at < self._timeout_s
         return outcome in (Outcome.PASSED, Outcome.REFUSED)
 
-    async def passes_probe(self, endpoint: Endpoint) -> bool:
+    async def passes_probe(self, endpoint: Endpoint, *, quickly: bool = False) -> bool:
         task = self._prober.probe(endpoint)
-        await asyncio.wait([task])
-        return not task.cancelled() and task.result().outcome is Outcome.PASSED
+        await asyncio.wait([task], timeout=self._timeout_s * _REQUEST_WAITS_FOR_PROBE if quickly else None)
+        return task.done() and not task.cancelled() and task.result().outcome is Outcome.PASSED
 
     # What health checks tell it
 

@@ -18,7 +18,7 @@ from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Facts, Handshake
-from pdproxy.engines.vitals import Vitals, read_vitals, total_expiries
+from pdproxy.engines.vitals import Vitals, read_vitals
 from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
@@ -89,6 +89,7 @@ class Prober:
         self._extra_facts: bytes | None = None
         self._extra_facts_due_at = 0.0
         self._vitals_in_facts: list[Vitals] | None = None
+        self._reading: asyncio.Task[list[Vitals]] | None = None
         self._quick_check: asyncio.Task[bool] | None = None
         self._task = access.tasks.keep_running(self._run, f"probe {server.url}")
 
@@ -112,15 +113,28 @@ class Prober:
         for path in list(self._vitals_paths):
             with suppress(*_UNREADABLE):
                 status, raw = await self.get(path, self._settings.probe_timeout_s)
-                if status in _NO_SUCH_ROUTE:
-                    self._vitals_paths.remove(path)
-                elif status == 200 and (readings := self._read_vitals(path, raw)):
+                if status == 200 and (readings := self._read_vitals(path, raw)):
                     return readings
+                if status in _NO_SUCH_ROUTE or (status == 200 and not self.server.vitals):
+                    self._vitals_paths.remove(path)
         return []
+
+    async def shared_vitals(self) -> list[Vitals]:
+        """The same, but those who ask while a reading is on its way share it."""
+        if self._reading is None or self._reading.done():
+            self._reading = self._access.tasks.spawn(self.vitals(), f"counters {self.server.url}")
+        reading = self._reading
+        await asyncio.wait([reading])
+        return [] if reading.cancelled() else reading.result()
+
+    @property
+    def has_vitals(self) -> bool:
+        """False once it is known to publish no counters."""
+        return bool(self._vitals_paths)
 
     def _read_vitals(self, path: str, raw: bytes) -> list[Vitals]:
         readings = read_vitals(path, raw)
-        self.server.expiries = total_expiries(readings) or self.server.expiries
+        self.server.vitals = readings or self.server.vitals
         return readings
 
     async def get_json(self, path: str) -> Any:

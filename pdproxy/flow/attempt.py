@@ -61,7 +61,7 @@ class Attempt(ABC):
                     return
                 raise
             _note_error(record, error)
-            self._end(error)
+            await self._end_unanswered(error)
             raise
         else:
             record.outcome = OK
@@ -71,6 +71,9 @@ class Attempt(ABC):
 
     @abstractmethod
     async def _carry_out(self) -> None: ...
+
+    async def _end_unanswered(self, error: BaseException) -> None:
+        self._end(error)
 
     @abstractmethod
     def _end(self, error: BaseException | None) -> None:

@@ -222,6 +222,7 @@ class RequestContext(Struct, eq=False):
         """The request for one choice of a fan-out."""
         child = self._child(body, self.route, writer, self.deadlines.for_sample())
         child._retry, child.stream, child.hides_usage = self.retry.for_sample(), self.stream, self.hides_usage
+        child.needs_usage = self.needs_usage
         child.meter.expected_hit = self.meter.expected_hit
         return child
 

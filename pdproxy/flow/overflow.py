@@ -7,14 +7,12 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
-from pdproxy.apis.errors import Refusal, too_long
-from pdproxy.apis.prompt import truncates
+from pdproxy.apis.errors import Refusal
 from pdproxy.common.tasks import Tasks
-from pdproxy.engines.base import Request
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.tokenizer import check_length, tokenize
+from pdproxy.flow.tokenizer import refuse_if_too_long
 from pdproxy.routing.claims import DECODE, PREFILL
 
 _ASK_AFTER_S = 0.1
@@ -73,12 +71,5 @@ def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int
 
 
 async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> None:
-    api, body, handshake = context.api, context.body, pool.handshake
-    request = Request(api, body, context.id)
-    if endpoint.role is PREFILL and handshake.length_check_leg(request, endpoint.peer) is not None:
-        if usage := await check_length(handshake, endpoint, api, body):
-            context.meter.add_slice(usage)
-    elif (limit := endpoint.facts.context_tokens) and not truncates(body):
-        tokens = await tokenize(handshake, endpoint, api, body)
-        if tokens is not None and tokens.exact and tokens.count > limit:
-            raise too_long(tokens.count, limit)
+    if usage := await refuse_if_too_long(pool.handshake, endpoint, context.api, context.body):
+        context.meter.add_slice(usage)

@@ -32,6 +32,7 @@ from pdproxy.flow.retry import RetryPolicy
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.sidecar import Sidecar
 from pdproxy.flow.slicer import DISTRUST_S, Slicer
+from pdproxy.routing.claims import DECODE
 from pdproxy.routing.router import Placement
 
 
@@ -81,6 +82,9 @@ class Flow:
         if context.buffered_bytes > HUGE_BYTES:
             await asyncio.to_thread(context.read_prompt)
         context.job = make_job(context, pool, context.splittable)
+        decodes = pool.usable[DECODE]
+        if context.splittable and decodes and handshake.will_refuse(api, context.body, decodes[0].facts):
+            context.splittable, context.job.sliceable = not handshake.serves_whole, False
 
     async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
         if not context.generates:
@@ -142,7 +146,14 @@ class Flow:
         assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
         if not context.writer.can_restart and context.splice is None and attempt.decode is not None:
             self._stay_with(context, attempt.decode)
-        await self._retry_policy.check(context, attempt, failure)
+        try:
+            await self._retry_policy.check(context, attempt, failure)
+        except Refusal as refusal:
+            if refusal.reason == "request_failed":
+                context.meter.at_fault = True
+            elif refusal.is_invalid and context.needs_usage and context.meter.has_work:
+                context.meter.at_fault = await self.pool.monitor.passes_probe(failure.endpoint, quickly=True)
+            raise
 
     def _stay_with(self, context: RequestContext, author: Endpoint) -> None:
         """The rest of an answer must come from the group, and the weights, that wrote its start."""

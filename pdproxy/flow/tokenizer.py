@@ -8,22 +8,26 @@ from typing import Any
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import read_answer
+from pdproxy.apis.as_chat import responses_as_chat
 from pdproxy.apis.body import Body
-from pdproxy.apis.errors import Refusal
+from pdproxy.apis.errors import Refusal, too_long
 from pdproxy.apis.events import EngineError
+from pdproxy.apis.prompt import truncates
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import Usage
 from pdproxy.engines.base import Handshake, Leg, Request, Tokens, only
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.failure import verdict
+from pdproxy.routing.claims import PREFILL
 from pdproxy.upstream.exchange import Exchange
 
 _MARGIN = 1.2
-"""A length that is not the engine's own count of the real prompt may be too low by this factor."""
+"""What a chat template may add to a prompt."""
+_TIMEOUT_S = 10.0
 
 
 async def tokenize(
-    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, *, timeout_s: float = 10.0
+    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, *, timeout_s: float = _TIMEOUT_S
 ) -> Tokens | None:
     """None if the engine has no way to say, refuses the request, fails, or takes longer than `timeout_s`."""
     request = Request(api, body, os.urandom(16).hex())
@@ -33,40 +37,57 @@ async def tokenize(
     return None
 
 
-async def may_overflow(
-    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, tokens: Tokens | None, estimate: int
-) -> bool:
-    """Whether the request comes close enough to the context length for `check_length` to be worth a call.
+async def refuse_if_too_long(
+    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, tokens: Tokens | None = None
+) -> Usage | None:
+    """Raise a Refusal if the request does not fit the model's context. `tokens` may be known already.
 
-    `tokens` is what `tokenize` gave, and `estimate` is routing's guess at the prompt's length.
+    Engines log each request that they refuse, so only one that seems too long is put to them. An engine that
+    then computes the prompt has it in its cache. The usage is returned, so that this is not billed as a hit.
     """
-    if not (context_tokens := endpoint.facts.context_tokens):
-        return False
-    room = context_tokens - max(1, api.limit(body) or 0)
-    if tokens is not None:
-        return tokens.count * (1 if tokens.exact else _MARGIN) >= room
+    request, limit = Request(api, body, os.urandom(16).hex()), endpoint.facts.context_tokens
+    if not limit or truncates(body):
+        return None
+    room = limit - max(1, (handshake.reserves_output and api.limit(body)) or 0)
+    if not handshake.will_refuse(api, body, endpoint.facts):
+        tokens = tokens or await _count(handshake, endpoint, request, room)
+        if tokens is None or tokens.count <= room:
+            return None
+    if endpoint.role is PREFILL and (leg := handshake.length_check_leg(request, endpoint.peer)):
+        return await _check_length(handshake, endpoint, api, leg)
+    if tokens is not None and tokens.exact and tokens.count > limit:
+        raise too_long(tokens.count, limit)
+    return None
+
+
+async def _count(handshake: Handshake, endpoint: Endpoint, request: Request, room: int) -> Tokens | None:
+    """The prompt's length, or the closest to it that the engine gives. None if it surely fits the room."""
+    api, body, _ = request
     json_text = b"".join(body.raw(field) or b"" for field in api.prompt_fields)
     if len(json_text) * _MARGIN < room:  # A token is at least one byte.
-        return False
-    # The prompt's JSON has about as many tokens as its rendering, whatever kind of text it holds.
-    as_text = only(body, "model").edited({"prompt": json_text.decode(errors="replace")})
-    rough = await tokenize(handshake, endpoint, APIS["/v1/completions"], as_text)
-    return (rough.count if rough else estimate) * _MARGIN >= room
-
-
-async def check_length(
-    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, *, timeout_s: float = 10.0
-) -> Usage | None:
-    """Raise the prefill endpoint's own Refusal if the request does not fit the model's context.
-
-    An engine that computes the prompt, when it should have refused the call, now has it in its cache. Then
-    the usage is returned, so that the request is not billed as a cache hit.
-    """
-    leg = handshake.length_check_leg(Request(api, body, os.urandom(16).hex()), endpoint.peer)
-    if leg is None:
         return None
+
+    async def count(api: Api, body: Body) -> Tokens | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT_S):
+                question = request._replace(api=api, body=body)
+                return await handshake.count_tokens(question, endpoint.peer, partial(_ask, endpoint))
+        return None
+
+    if tokens := await count(api, body):
+        return tokens
+    if api.name == "responses" and (as_chat := await asyncio.to_thread(responses_as_chat, body)):
+        tokens = await count(APIS["/v1/chat/completions"], as_chat)
+    elif api.prompts(body) == 1:
+        # The prompt's JSON has about as many tokens as its rendering, whatever kind of text it holds.
+        as_text = only(body, "model").edited({"prompt": json_text.decode(errors="replace")})
+        tokens = await count(APIS["/v1/completions"], as_text)
+    return tokens and tokens._replace(exact=False)
+
+
+async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg: Leg) -> Usage | None:
     with suppress(TimeoutError, EngineError):
-        async with asyncio.timeout(timeout_s):
+        async with asyncio.timeout(_TIMEOUT_S):
             exchange = await _send(endpoint, leg)
         error = verdict(exchange, endpoint)
         if isinstance(error, Refusal) and (error.overflow or handshake.refuses_limit(error.message)):

@@ -88,6 +88,9 @@ class AttemptWatch(Struct, eq=False):
             endpoint.health.progress.closed(call)
         self._calls.clear()
 
+    def call_on(self, endpoint: Endpoint) -> Call | None:
+        return self._calls.get(endpoint)
+
     def keeps_waiting(self, endpoint: Endpoint) -> bool:
         """Whether a long silence is normal for this request, on an endpoint that still works.
 

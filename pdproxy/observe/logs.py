@@ -42,6 +42,13 @@ class LineWriter(LineQueue):
 
     debug = info = warning = error = critical = write  # structlog calls these.
 
+    async def write_surely(self, lines: list[bytes]) -> bool:
+        """These are never dropped for want of room. Waits for the reader, and says whether it got them."""
+        unwritten = self._unwritten
+        self._lines.extend(lines)
+        await self._flushed()
+        return self._unwritten == unwritten
+
     def close(self) -> None:
         self._stop(timeout_s=2)
 
@@ -88,6 +95,17 @@ def configure(level: str, *, shared: bool = False) -> LineWriter:
 
 def dropped_lines() -> int:
     return _writer.dropped if _writer else 0
+
+
+async def error_surely(event: str, lines: list[dict[str, Any]]) -> bool:
+    """Log an event for each of these sets of fields, and wait until the log's reader can have them."""
+    if _writer is not None:
+        return await _writer.write_surely(
+            [_render(None, "error", {"event": event, **each}) for each in lines]
+        )
+    for fields in lines:
+        log.error(event, **fields)
+    return True
 
 
 def configure_unbuffered(level: str, write: Callable[[bytes], None] | None = None) -> None:

@@ -89,3 +89,5 @@ async def _until_signalled(settings: Settings, reloader: Reloader, worker: Worke
         log.info("draining", open_requests=len(app.clients.drain.open))
         await app.clients.drain.run(settings.drain_timeout_s, hurry)
         await tasks.close()
+    if app.lost_records:
+        raise SystemExit(1)  # The log is blocked, so the exit status is all that can say so.

@@ -11,7 +11,6 @@ from pdproxy import config
 from pdproxy.billing import money
 from pdproxy.billing.records import Charge, Tariff
 from pdproxy.billing.settings import Price
-from pdproxy.flow.attempts import generation
 from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
@@ -99,8 +98,7 @@ async def test_a_broken_stream_is_charged_for_what_it_gave(tmp_path):
 
 
 @pytest.mark.parametrize(("role", "after_tokens"), [("prefill", None), ("decode", None), ("decode", 10)])
-async def test_a_client_that_hangs_up_pays_for_what_was_done(tmp_path, role, after_tokens, monkeypatch):
-    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 1000)
+async def test_a_client_that_hangs_up_pays_for_what_was_done(tmp_path, role, after_tokens):
     body = body_for(COMPLETIONS, LONG, tokens=50, stream=True)
     async with Billed(tmp_path) as rig:
         hold = getattr(rig, role).inject("hold", after_tokens=after_tokens)
@@ -146,7 +144,6 @@ async def test_a_model_without_a_price_of_its_own(tmp_path, prices, cost):
 async def test_nothing_runs_unless_it_is_configured():
     async with Rig() as rig:
         await rig.post(CHAT, body_for(CHAT, stream=True, priority=1))
-        assert "stream_options" not in rig.decode.requests[0].body
         assert rig.decode.requests[0].body["priority"] == 1
         assert not [each for each in rig.app.observers if "Accounting" in repr(each)]
         async with rig.http.get(rig.admin_url + "/admin/usage") as response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
@@ -118,8 +119,7 @@ async def test_a_batch_is_billed_for_every_prompt_streamed_or_not(fault):
 # Work done for a client is billed, and limited, even if it hangs up.
 
 
-async def test_the_slices_that_were_computed_are_billed(monkeypatch):
-    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 1000)
+async def test_the_slices_that_were_computed_are_billed():
     body = body_for(CHAT, "Words and more words. " * 10_000)
     async with billed() as rig:
         await charge(rig, CHAT, body_for(CHAT))  # Only a pool with traffic slices.
@@ -131,11 +131,120 @@ async def test_the_slices_that_were_computed_are_billed(monkeypatch):
     assert paid_in_full == pytest.approx(expected_prompt_tokens(CHAT, body), rel=0.01)
 
 
-async def test_a_prompt_that_an_engine_has_worked_on_is_billed_though_it_never_answered(monkeypatch):
+async def leave_when(rig, condition, body):
+    before, request = len(rig.reports), rig.start(CHAT, body)
+    await until(condition)
+    request.cancel()
+    await until(lambda: len(rig.reports) > before)
+    return rig.reports[-1].charge
+
+
+def slow(engine="vllm", **settings):
+    return billed(engine, sim={"speed": 1, "prefill_tokens_per_s": 1000, "step_tokens": 100}, **settings)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_prompt_that_an_engine_has_begun_is_billed_and_one_behind_it_is_not(engine):
+    async with slow(engine, prefill_policy="round_robin") as rig:
+        body = body_for(CHAT, HISTORY[:12_000])
+        first = rig.start(CHAT, body)
+        await until(lambda: rig.prefill.dialect.gpu.begun)
+        second = body_for(CHAT, "A short question.")
+        assert not any(await leave_when(rig, lambda: rig.prefill.open_requests == 2, second))
+        first.cancel()
+        billed_tokens = (await rig.report()).charge.input_tokens
+        assert 0 < billed_tokens <= expected_prompt_tokens(CHAT, body)
+        assert billed_tokens >= rig.prefill.counters["computed_tokens"]
+
+
+async def test_only_the_start_of_a_long_prompt_is_billed_if_the_engine_got_no_further():
+    async with slow() as rig:
+        body = body_for(CHAT, HISTORY * 8, truncate_prompt_tokens=200_000)  # So that it is not sliced.
+        got = await leave_when(rig, lambda: rig.prefill.dialect.gpu.held_tokens, body)
+        assert 0 < rig.prefill.counters["computed_tokens"] < got.input_tokens < 10_000
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "unsplit"])
+@pytest.mark.parametrize("trouble", ["paused", "frozen"])
+async def test_a_prompt_that_no_engine_began_is_free(engine, trouble, monkeypatch):
+    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
+    make = partial(unsplit, 1) if engine == "unsplit" else partial(billed, engine)
+    async with make(probe_timeout_s=0.3, probe_interval_s=60) as rig:
+        reader = rig.engines[0]
+        reader.freeze() if trouble == "frozen" else reader.sicken("stopped")
+        assert not any(await leave_when(rig, lambda: reader.open_requests, turn(0)))
+        reader.thaw()
+
+
+async def test_without_counters_a_prompt_is_billed_by_the_clock(monkeypatch):
     monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
     async with billed() as rig:
+        rig.prefill.bare = True
         got = await hang_up(rig, rig.prefill.inject("hold"), CHAT, turn(0))
     assert got == (expected_prompt_tokens(CHAT, turn(0)), 0, 0, True)
+
+
+@pytest.mark.parametrize(("engine", "choices"), [("vllm", 1), ("sglang", 1), ("sglang", 2)])
+async def test_the_output_of_an_abandoned_unstreamed_request_is_billed(engine, choices):
+    async with billed(engine, sim={"speed": 1, "answer_tokens": 1000}, tpot_target=0.025) as rig:
+        body, counters = body_for(CHAT, tokens=1000, n=choices), rig.decode.counters
+        got = await leave_when(rig, lambda: counters["output_tokens"] >= 30 * choices, body)
+        assert 15 * choices <= got.output_tokens <= counters["output_tokens"] * (1 if engine == "vllm" else 2)
+        assert (got.input_tokens, got.estimated) == (expected_prompt_tokens(CHAT, body), True)
+
+
+async def test_an_unstreamed_request_that_waits_in_decode_is_billed_no_output():
+    async with billed() as rig:
+        hold = rig.decode.inject("hold", after_tokens=0)
+        got = await hang_up(rig, hold, CHAT, turn(0))
+    assert (got.input_tokens, got.output_tokens) == (expected_prompt_tokens(CHAT, turn(0)), 0)
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+async def test_running_usage_is_that_of_one_choice_and_all_are_billed(choices):
+    texts = [*(f"{number} {HISTORY[:4000]}" for number in range(3)), "hi"]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = body_for(COMPLETIONS, texts, tokens=50, n=choices, stream=True, stream_options=options)
+    prompts = sum(expected_prompt_tokens(COMPLETIONS, body_for(COMPLETIONS, text)) for text in texts)
+    async with billed() as rig:
+        assert await charge(rig, COMPLETIONS, body) == (prompts, 0, 200 * choices, False)
+        rig.decode.inject("stall", after_tokens=3)
+        async with rig.http.post(rig.url + COMPLETIONS, json=body) as response:
+            for _ in range(3 * 4 * choices):
+                await response.content.readuntil(b"\n\n")
+        await until(lambda: len(rig.reports) == 2)
+        assert rig.reports[-1].charge[::2] == (prompts, 3 * 4 * choices)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"max_tokens": 1_000_000}),
+        (CHAT, {"max_completion_tokens": "many"}),
+        (CHAT, {"stream_options": {"include_usage": True}}),
+        (CHAT, {"top_p": 5}),
+        (COMPLETIONS, {"max_tokens": 0}),
+        (COMPLETIONS, {"min_tokens": 7}),
+        (RESPONSES, {"max_output_tokens": 1_000_000, "stream": True}),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
+    ],
+)
+async def test_a_request_that_decode_will_refuse_gets_no_prefill(path, fields):
+    async with billed() as rig:
+        await charge(rig, CHAT, body_for(CHAT))  # Only a pool with traffic slices.
+        computed = rig.prefill.counters["computed_tokens"]
+        assert not any(await charge(rig, path, body_for(path, HISTORY * 10) | fields))
+        assert (rig.reports[-1].status, rig.prefill.counters["computed_tokens"]) == (400, computed)
+
+
+@pytest.mark.parametrize("decodes", [1, 2])
+@pytest.mark.parametrize("fault", ["the request's", "the engines'"])
+async def test_a_prefill_is_billed_if_sound_decodes_then_refuse_the_request(decodes, fault):
+    async with billed(decodes=decodes) as rig:
+        for each in rig.decodes:
+            each.inject("refuse", status=400, times=None, containing="diary" * (fault == "the request's"))
+        got = await charge(rig, CHAT, turn(0))
+    assert got.input_tokens == expected_prompt_tokens(CHAT, turn(0)) * (fault == "the request's")
 
 
 async def test_hanging_up_on_unstreamed_requests_does_not_get_round_a_rate_limit():

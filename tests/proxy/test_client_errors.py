@@ -51,6 +51,7 @@ async def make_requests_wait(rig):
             "longer than the maximum model length of 2048.",
             Overflow(2048, 2048),
         ),
+        ("Input length (2100) exceeds model's maximum context length (2048).", Overflow(2100, 2048)),
         ("The engine prompt length 2048 exceeds the max_model_len 2048.", Overflow(2048, 2048)),
         (
             "Input length (2130 tokens) exceeds the maximum allowed length (2042 tokens).",
@@ -139,6 +140,17 @@ async def test_an_overflow_does_not_wait_in_the_queue_and_a_prompt_that_just_fit
         assert (await fits).status == 200
 
 
+@pytest.mark.parametrize(("engine", "tokens"), [("vllm", 6), ("vllm", 900), ("sglang", 6)])
+async def test_a_waiting_request_that_fits_causes_no_error_on_any_engine(engine, tokens):
+    async with Rig(engine, sim=SMALL, outage_wait_s=20) as rig:
+        await make_requests_wait(rig)
+        waiting = [rig.start(path, body_for(path, "word " * 760, tokens=tokens)) for path in PATHS]
+        await until(lambda: len(rig.prefill.requests) >= len(PATHS))
+        await rig.decode.restart()
+        assert [(await each).status for each in waiting] == [200] * len(PATHS)
+        assert {each.status for engine in rig.engines for each in engine.requests} == {200}
+
+
 async def test_a_pool_that_does_not_split_also_refuses_a_waiting_overflow():
     async with Rig("vllm", 0, 0, wholes=1, sim=SMALL) as rig:
         dispatcher = next(iter(rig.app.pools.flows.values())).dispatcher
@@ -149,7 +161,7 @@ async def test_a_pool_that_does_not_split_also_refuses_a_waiting_overflow():
 
 async def test_after_the_keep_alive_an_overload_says_to_retry_and_a_bad_request_does_not():
     async with Rig(keep_alive_s=0.01, max_wait_s=0.1) as rig:
-        rig.prefill.inject("delay", seconds=0.1)
+        rig.decode.inject("delay", seconds=0.1)
         refused = await rig.post(RESPONSES, body_for(RESPONSES, stream=True, tokens=10**7))
         assert refused.events[-1]["response"]["error"]["code"] == "invalid_prompt"
 

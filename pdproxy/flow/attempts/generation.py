@@ -6,13 +6,17 @@ from time import monotonic
 from typing import Any
 
 from pdproxy.apis.answer import read_answer
+from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.meter import ExpectedHit
+from pdproxy.apis.prompt import truncates
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.common.ids import random_id
-from pdproxy.engines.base import Leg, Request, truncates
+from pdproxy.engines.base import Leg, Request
+from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.salts import cache_of
+from pdproxy.fleet.work_done import Witness
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
@@ -24,7 +28,7 @@ from pdproxy.routing.router import Placement
 from pdproxy.upstream.exchange import Exchange
 
 FREE_HANG_UP_S = 0.25
-"""A client that hangs up this soon after its prompt went to an engine is not charged for that prompt."""
+"""Where no counters tell, an engine is taken to have begun a prompt once it has had it for this long."""
 
 
 class GenerationAttempt(EngineAttempt):
@@ -47,6 +51,7 @@ class GenerationAttempt(EngineAttempt):
         context.editor.kv_tokens = None
         if decode is not None:
             context.meter.context_tokens = decode.facts.context_tokens
+        self._decodes_vitals: list[Vitals] = []
         self._expected_cached = placement.expected_cached
         self._handshake = pool.handshake
         self._request = Request(context.api, context.engine_body, random_id())
@@ -106,6 +111,7 @@ class GenerationAttempt(EngineAttempt):
         if self.pool.salts.spoiled_at_ms and decode.facts.caches:
             leg = leg._replace(body=self.pool.salts.salted(decode.server.url, leg.body))
         if not context.stream:
+            self._decodes_vitals = decode.server.vitals
             return self._legs.send(decode, leg)
         context.events.begin(context.splice, prefill_pending=on_stopped is not None)
         self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
@@ -141,11 +147,48 @@ class GenerationAttempt(EngineAttempt):
 
     # The end
 
+    async def _end_unanswered(self, error: BaseException) -> None:
+        """Find out what work the client has caused, since no engine will report it."""
+        context = self.context
+        worker = self.prefill if self.prefill and self.record.prefilled_at is None else self.decode
+        call = self._watch.call_on(worker) if worker and context.needs_usage else None
+        if worker and call and isinstance(error, asyncio.CancelledError) and self._has_unseen_work:
+            await self._end_abandoned(error, Witness(self.pool, worker, call))
+            return
+        self._end(error)
+        if worker and call and isinstance(error, Refusal) and error.is_invalid and context.meter.has_work:
+            # A broken engine refuses requests too, so this one must show that it serves others.
+            context.meter.at_fault = await self.pool.monitor.passes_probe(worker, quickly=True)
+
+    @property
+    def _has_unseen_work(self) -> bool:
+        """After a failure of ours, a client pays only for what engines have reported."""
+        is_shown = self.flowing or (self.context.stream and self.record.prefilled_at is not None)
+        return self._legs.reached_engine and not (is_shown or self.context.retries)
+
+    async def _end_abandoned(self, error: BaseException, witness: Witness) -> None:
+        context, prompt_tokens = self.context, self.context.job.prompt.tokens
+        tokens = self.placement.slice_tokens or prompt_tokens
+        prefilled = self.record.prefilled_at is not None
+        decodes = not (context.stream or self.placement.slice_tokens) and (prefilled or self.prefill is None)
+        try:
+            done = await witness.look(self._decodes_vitals if decodes else None)
+        finally:
+            self._end(error)
+        if done is None:
+            done = witness.by_the_clock(FREE_HANG_UP_S, decodes=decodes)
+        elif not prefilled:
+            done = await witness.look_again(tokens) or done
+        if done.began:
+            context.meter.abandoned(min(1.0, tokens / prompt_tokens), done.most_tokens, done.output_tokens)
+
     def _end(self, error: BaseException | None) -> None:
         usage = None
         try:
             if error is not None:
-                self._meter_unfinished(error)
+                self.context.meter.disturbed(
+                    self._expected_hit(), may_have_computed=self._legs.may_have_computed
+                )
                 if isinstance(error, Failure) and error.cause is Cause.MISMATCH:
                     self._note_mismatch()
             elif self.context.lost_its_usage:
@@ -178,17 +221,6 @@ class GenerationAttempt(EngineAttempt):
             self.pool.found_unlike(prefill, decode)
         elif self.pool.can_fall_back:
             context.splittable = False
-
-    def _meter_unfinished(self, error: BaseException) -> None:
-        """Tell the meter what this attempt did, since no engine will."""
-        context, meter = self.context, self.context.meter
-        meter.disturbed(self._expected_hit(), may_have_computed=self._legs.may_have_computed)
-        if isinstance(error, asyncio.CancelledError) and self._legs.reached_engine and not context.retries:
-            # An unstreamed request that is served whole gives no sign of how far it has come.
-            unseen = self.prefill is None and not context.stream
-            if unseen or monotonic() - self.record.began_at > FREE_HANG_UP_S:
-                tokens = context.job.prompt.tokens
-                meter.abandoned_share = min(1.0, (self.placement.slice_tokens or tokens) / tokens)
 
     def _expected_hit(self) -> ExpectedHit:
         """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""

@@ -10,7 +10,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure
 from pdproxy.flow.slicer import Slicer
-from pdproxy.flow.tokenizer import check_length, may_overflow, tokenize
+from pdproxy.flow.tokenizer import refuse_if_too_long, tokenize
 from pdproxy.upstream.exchange import Exchange
 
 
@@ -50,9 +50,7 @@ class Slice(GenerationAttempt):
         question = self._handshake, prefill, self._request.api, self._request.body
         tokens = await tokenize(*question)
         slicer.learn(tokens)
-        if await may_overflow(*question, tokens, self.context.job.prompt.tokens):
-            return await check_length(*question)
-        return None
+        return await refuse_if_too_long(*question, tokens)
 
     async def _compute(self, prefill: Endpoint, leg: Leg) -> Usage:
         self._request = self._request._replace(api=APIS.get(leg.path, self._request.api), body=leg.body)

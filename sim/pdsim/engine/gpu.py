@@ -58,11 +58,22 @@ class Gpu:
             await self._prefill_steps[call.rank % len(self._prefill_steps)].compute(prefill, call.rank)
         finally:
             self.counters["computed_tokens"] += prefill.computed_tokens
+            self.counters["begun_tokens"] += prefill.tokens * (prefill.hit is not None)
         hit, kv = prefill.look_up(), model.read(choice.prompt)
         choice.kv = kv.corrupted() if hit.corrupt else kv
         choice.cached_tokens, choice.host_tokens = hit.tokens, hit.host_tokens
         choice.written_tokens = len(prefill.chain) * self.settings.block_tokens - hit.tokens
         self.counters.update(cached_tokens=hit.tokens, host_tokens=hit.host_tokens)
+
+    @property
+    def begun(self) -> int:
+        """The requests that it is computing or decoding."""
+        return self.running + sum(len(steps.begun()) for steps in self._prefill_steps)
+
+    @property
+    def held_tokens(self) -> int:
+        """The KV that requests hold. On a prefill engine, that is what they have computed so far."""
+        return self.used_tokens or sum(sum(steps.begun().values()) for steps in self._prefill_steps)
 
     def _on_prefill_step(self) -> None:
         self._count_steps()

@@ -69,8 +69,23 @@ class Steps:
             if not prefill.done.is_set():
                 self._withdraw(prefill, queue)
 
+    def begun(self) -> Batch:
+        """The prompts that have had a step, each with the tokens whose KV it holds."""
+        prefills = (each for queue in self._queues for each in queue if each.hit is not None)
+        return {each: each.tokens - each.left_tokens() + self._in_this_step(each) for each in prefills}
+
+    def _in_this_step(self, prefill: Prefill) -> int:
+        """Without `step_tokens`, one step stands for all of a prompt's chunks, so it can be partly done."""
+        if self._settings.step_tokens or prefill not in self._in_step or math.isinf(self._settings.speed):
+            return 0
+        to_go = (
+            max(0.0, self.ends_at - monotonic()) * self._settings.speed * self._settings.prefill_tokens_per_s
+        )
+        return max(0, prefill.left_tokens() - math.ceil(to_go))
+
     def _withdraw(self, prefill: Prefill, queue: list[Prefill]) -> None:
         queue.remove(prefill)
+        prefill.computed_tokens += self._in_this_step(prefill)
         prefill.keep()
         self._in_step.discard(prefill)
         if not self._in_step:

@@ -278,11 +278,11 @@ class Sglang(Dialect):
     async def _loads(self, _: web.Request) -> web.Response:
         load: Json = {
             "dp_rank": 0,
-            "num_running_reqs": self.gpu.running,
-            "num_used_tokens": self.gpu.used_tokens,
+            "num_running_reqs": self.gpu.begun,
+            "num_used_tokens": self.gpu.held_tokens,
         }
         load["timestamp"] = time.time() if self.engine.core_runs.is_set() else self.engine.core_stopped_at
-        load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.running)
+        load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.begun)
         if self.settings.reports_capacity:
             load["max_total_num_tokens"] = self.settings.kv_tokens
         return json_response({"version": VERSION, "process_start_time": self.started_at, "loads": [load]})
@@ -310,10 +310,10 @@ class Sglang(Dialect):
     async def _metrics(self, _: web.Request) -> web.Response:
         own = {"engine_type": self.engine.role, "model_name": self.settings.model, "tp_rank": 0}
         values = {
-            "num_running_reqs": self.gpu.running,
-            "num_queue_reqs": max(0, self.engine.open_requests - self.gpu.running),
-            "num_used_tokens": self.gpu.used_tokens,
-            "token_usage": min(1, self.gpu.used_tokens / self.settings.kv_tokens),
+            "num_running_reqs": self.gpu.begun,
+            "num_queue_reqs": max(0, self.engine.open_requests - self.gpu.begun),
+            "num_used_tokens": self.gpu.held_tokens,
+            "token_usage": min(1, self.gpu.held_tokens / self.settings.kv_tokens),
             "generation_tokens_total": self.counters["output_tokens"],
             "cached_tokens_total": self.counters["cached_tokens"],
             "kv_transfer_total_mb_count": self.counters["collected"],

@@ -17,6 +17,10 @@ def _logprobs(text: bytes) -> Json:
     }
 
 
+def _counts(prompt: int, output: int) -> Json:
+    return {"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output}
+
+
 class Completions(Writer):
     kind, chunk_kind = "text_completion", "text_completion"
 
@@ -53,7 +57,8 @@ class Completions(Writer):
         if entry["finish_reason"] and not self.option("include_usage"):
             chunk |= self.extra("last_chunk")
         if self.option("include_usage") and self.option("continuous_usage_stats"):
-            chunk["usage"] = self.counts()
+            own = self.call.choices[entry["index"]]
+            chunk["usage"] = _counts(own.prompt_tokens, own.output_tokens)
         return data_event(chunk)
 
     def head(self, kind: str) -> Json:
@@ -64,8 +69,7 @@ class Completions(Writer):
         return isinstance(options, dict) and is_true(options.get(name))
 
     def counts(self) -> Json:
-        prompt, output = self.call.prompt_tokens, self.call.output_tokens
-        return {"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output}
+        return _counts(self.call.prompt_tokens, self.call.output_tokens)
 
     def usage(self, streamed: bool) -> Json:
         return self.counts()

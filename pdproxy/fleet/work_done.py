@@ -1,0 +1,103 @@
+"""What an engine had done for a call when its client left. Only its counters show that."""
+
+import asyncio
+from time import monotonic
+from typing import NamedTuple
+
+from pdproxy.engines.vitals import Vitals, of_rank
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.health import State
+from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.progress import Call
+
+_PACE_WINDOW_S = 0.3
+_STEP_TOKENS = 8192
+"""The prompt tokens of one step, where the engine does not say."""
+_LONGEST_STEP = 0.5
+_LOOK_EVERY = 0.025
+"""These two are shares of `hang_timeout_s`."""
+
+
+class WorkDone(NamedTuple):
+    began: bool = False
+    most_tokens: int | None = None
+    """The most of the prompt that it can have computed, if that is known."""
+    output_tokens: int = 0
+
+
+class Witness:
+    """`look` must be awaited while the call is still open, and `look_again` after it has been closed."""
+
+    def __init__(self, pool: Pool, endpoint: Endpoint, call: Call) -> None:
+        self._pool = pool
+        self._endpoint = endpoint
+        self._call = call
+        self._open_s = monotonic() - call.opened_at
+        self._unlisted: Vitals | None = None
+
+    async def look(self, before: list[Vitals] | None) -> WorkDone | None:
+        """None if the engine has no counters.
+
+        With `before`, a reading that is older than the call, the output so far is worked out too.
+        """
+        endpoint, vitals = self._endpoint, await self._read()
+        if vitals is None:
+            prober = self._pool.registry.probers.get(endpoint.server.url)
+            return WorkDone() if prober is None or prober.has_vitals else None
+        if not self._is_running(vitals):
+            self._unlisted = None if vitals.waiting else vitals
+            return WorkDone()
+        output = 0 if before is None else await self._output(vitals, of_rank(before, endpoint.rank))
+        return WorkDone(True, self._most_tokens(vitals), output)
+
+    async def look_again(self, prompt_tokens: int) -> WorkDone | None:
+        """vLLM publishes nothing during a step, so a prompt in its first step shows only when that ends."""
+        first, timeout_s = self._unlisted, self._pool.settings.hang_timeout_s
+        if first is None or first.begun_tokens is None:
+            return None
+        until = monotonic() + timeout_s * _LONGEST_STEP
+        while monotonic() < until and (vitals := await self._read()) is not None:
+            if (vitals.begun_tokens or 0) - first.begun_tokens >= prompt_tokens / 2:
+                return WorkDone(True, self._most_tokens(first))
+            if vitals.work != first.work:
+                break
+            await asyncio.sleep(timeout_s * _LOOK_EVERY)
+        return None
+
+    def by_the_clock(self, free_s: float, *, decodes: bool) -> WorkDone:
+        """For an engine without counters. It has begun unless it was known to stand still."""
+        began = (decodes or self._open_s > free_s) and self._endpoint.health.state is State.UP
+        return WorkDone(began, None, self._output_at_target() if decodes else 0)
+
+    def _output_at_target(self) -> int:
+        return int(self._open_s / self._pool.settings.tpot_target)
+
+    def _is_running(self, vitals: Vitals) -> bool:
+        """Engines begin requests in the order of their arrival, and other replicas' lie among ours."""
+        calls = [each for each in self._endpoint.health.progress.calls if not each.keeps_kv]
+        ahead = sum(each.opened_at < self._call.opened_at for each in calls)
+        place = (ahead + 0.5) * max(1.0, vitals.requests / max(1, len(calls)))
+        return not vitals.asleep and place < vitals.running
+
+    def _most_tokens(self, vitals: Vitals) -> int | None:
+        """All the KV that is in use, and the step that is under way."""
+        facts = self._endpoint.facts
+        used = vitals.kv_used if vitals.kv_used > 1 else vitals.kv_used * (facts.capacity_tokens or 0)
+        return int(used) + (facts.step_tokens or _STEP_TOKENS) if used or not vitals.kv_used else None
+
+    async def _output(self, vitals: Vitals, before: Vitals | None) -> int:
+        """The call's time at the engine's present pace, but no more than the engine has generated at all."""
+        if vitals.generated is None:
+            return self._output_at_target()
+        read_at = monotonic()
+        await asyncio.sleep(_PACE_WINDOW_S)
+        later = await self._read() or vitals
+        steps = ((later.generated or 0) - vitals.generated) / max(vitals.running, later.running)
+        in_all = vitals.generated - (before.generated or 0 if before else 0)
+        # A window holds only whole steps, and may have just missed one.
+        at_this_pace = (steps + 1) * self._open_s / (monotonic() - read_at) if steps > 0 else 0
+        return max(0, int(min(at_this_pace, in_all)))
+
+    async def _read(self) -> Vitals | None:
+        prober = self._pool.registry.probers.get(self._endpoint.server.url)
+        return of_rank(await prober.shared_vitals(), self._endpoint.rank) if prober else None
