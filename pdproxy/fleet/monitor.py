@@ -44,13 +44,10 @@ class Monitor:
 
     # What requests tell it
 
-    def answered(self, endpoint: Endpoint, call: Call, cached_tokens: int) -> None:
-        """A call has had its first token or its whole answer. `cached_tokens` is what the engine reported."""
+    def answered(self, endpoint: Endpoint, call: Call) -> None:
+        """A call has had its first token or its whole answer."""
         now, results, progress = monotonic(), endpoint.health.results, endpoint.health.progress
         call.answered_at, call.events_seen = now, call.caller.events_relayed
-        if call.uncached_tokens:
-            computed = min(call.uncached_tokens, call.prompt_tokens - cached_tokens)
-            progress.prefill_times.measured(computed, now - call.opened_at, now)
         if call.opened_at > self._last_success[endpoint.role]:
             self._last_success[endpoint.role] = call.opened_at
         results.succeeded(now)

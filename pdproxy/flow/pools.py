@@ -65,7 +65,9 @@ class Pools:
         models = self.regions.models() if self.regions else {}
         models |= {name: entry for flow in self.flows.values() for name, entry in flow.pool.models.items()}
         return models | {
-            alias: models[name] | {"id": alias} for alias, name in self.aliases.items() if name in models
+            alias: models[listed] | {"id": alias}
+            for alias, name in self.aliases.items()
+            if (listed := listed_name(name, models))
         }
 
     def resolve_alias(self, context: RequestContext) -> str:

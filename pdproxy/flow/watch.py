@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.prompt import truncates
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
@@ -35,9 +36,9 @@ class AttemptWatch(Struct, eq=False):
             return
         attempt = self._attempt
         tokens = uncached = 0
-        if endpoint is attempt.prefill or attempt.record.mode != "split":
-            tokens = attempt.prompt_tokens
-            uncached = max(0, tokens - attempt.record.expected_cached_tokens)
+        if attempt.prompt_tokens and (endpoint is attempt.prefill or attempt.record.mode != "split"):
+            tokens, estimate = attempt.prompt_tokens, attempt.context.job.prompt.tokens
+            uncached = max(0, tokens - tokens * attempt.record.expected_cached_tokens // estimate)
         call = self._calls[endpoint] = Call(self, monotonic(), tokens, uncached)
         endpoint.health.progress.opened(call)
 
@@ -85,6 +86,8 @@ class AttemptWatch(Struct, eq=False):
             elif attempt.prefill is not None and attempt.record.prefilled_at:  # A slice.
                 self._answered(attempt.prefill)
         for endpoint, call in self._calls.items():
+            if endpoint is not attempt.prefill:  # Its count comes with the end of its answer.
+                self._measure(endpoint, call)
             endpoint.health.progress.closed(call)
         self._calls.clear()
 
@@ -143,7 +146,25 @@ class AttemptWatch(Struct, eq=False):
     def _answered(self, endpoint: Endpoint) -> None:
         call = self._calls.get(endpoint)
         if call is not None and call.answered_at is None:
-            self._pool.monitor.answered(endpoint, call, self._attempt.record.cached_tokens or 0)
+            self._pool.monitor.answered(endpoint, call)
+            if endpoint is self._attempt.prefill:
+                self._measure(endpoint, call)
+
+    def _measure(self, endpoint: Endpoint, call: Call) -> None:
+        """Learn the endpoint's speed from the engine's own count. A client can inflate our estimate at will,
+        and would make the endpoint seem so fast that another tenant's long prompt passed for a hang."""
+        context, record = self._attempt.context, self._attempt.record
+        if not (call.uncached_tokens and call.answered_at) or record.kind == "slice":
+            return
+        tokens = context.meter.reported().prompt
+        if not (tokens or context.tenant or truncates(context.body)):  # A stream need not report its usage.
+            tokens = context.job.prompt.tokens
+        if tokens:
+            expected = tokens * call.uncached_tokens // call.prompt_tokens
+            computed = min(expected, tokens - (record.cached_tokens or 0))
+            endpoint.health.progress.prefill_times.measured(
+                computed, call.answered_at - call.opened_at, monotonic()
+            )
 
     def _served(self) -> None:
         attempt = self._attempt

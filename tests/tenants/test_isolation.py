@@ -85,6 +85,33 @@ async def test_prompts_that_count_for_little_do_not_stretch_anothers_token_limit
         assert [each.status for each in await asyncio.gather(*burst)].count(200) == 3
 
 
+@pytest.mark.parametrize(("roles", "stream"), [((1, 1), False), ((0, 0), False), ((0, 0), True)])
+async def test_a_prompt_that_only_looks_long_does_not_make_a_sound_engine_seem_hung(roles, stream):
+    sim = {"speed": 1, "prefill_tokens_per_s": 8000, "max_model_len": 10**6}
+    settings = {"tenants": tenants(a={}, b={}), "disaggregate": "always", "slicing": False}
+    async with Rig("vllm", *roles, sim, wholes=0 if roles[0] else 1, **settings) as rig:
+        for number in range(4):
+            raw = json.dumps(body_for(CHAT, f"{number} " + "word " * 300, 1, stream=stream))
+            assert (
+                await rig.post(CHAT, raw.replace("}]", "}" + " " * 2_000_000 + "]").encode(), A)
+            ).status == 200
+        times = rig.pool.endpoints[rig.engines[0].url].health.progress.prefill_times
+        assert times.longest_s(100_000, 100_000) > 100_000 / 8000
+
+
+async def test_a_tenant_cannot_talk_down_the_time_that_its_own_prompts_are_allowed():
+    async with Rig(tenants=tenants(a={}, b={}), disaggregate="always") as rig:
+        raw = json.dumps(body_for(CHAT, "word " * 5000)).replace("[{", "[" + " " * 150_000 + "{")
+        await rig.post(CHAT, raw.encode(), A)
+        hold = rig.prefill.inject("hold")
+        dense = rig.start(CHAT, body_for(CHAT, "other " * 8000), A)
+        await hold.reached.wait()
+        (call,) = rig.pool.endpoints[rig.prefill.url].health.progress.calls
+        hold.release.set()
+        counted = (await dense).json["usage"]["prompt_tokens"]
+        assert (await rig.report()).prompt.tokens < counted / 4 and call.uncached_tokens >= counted
+
+
 @pytest.mark.parametrize("known", [tenants(a={}, b={}), {}], ids=["tenants", "no tenants"])
 async def test_bad_requests_do_not_spend_the_retries_that_others_need(monkeypatch, known):
     monkeypatch.setattr(retry, "_BUDGET_LIMIT", 5.0)

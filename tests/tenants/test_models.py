@@ -37,6 +37,7 @@ def adapter_served(rig):
         ("*-mini", "x-mini", 404),
         ("*-mini", "sim-mini:acme-private", 404),
         ("*-mini", "alias-mini", 200),
+        ("tuned", "tuned", 200),
         ("other:*", "other:acme-private", 404),
         ("acme-*", "sim", 404),
         ("acme-*", "acme-private", 200),
@@ -45,7 +46,7 @@ def adapter_served(rig):
     ],
 )
 async def test_a_pattern_grants_only_the_listed_models_that_it_matches(allowed, model, status):
-    known, aliases = tenants(a={"models": [allowed]}), {"alias-mini": "sim"}
+    known, aliases = tenants(a={"models": [allowed]}), {"alias-mini": "sim", "tuned": "sim:acme-private"}
     async with Rig("sglang", tenants=known, aliases=aliases, probe_interval_s=0.01) as rig:
         await load_adapters(rig, "acme-private")
         assert (await rig.post(CHAT, body_for(CHAT, model=model), bearing("a"))).status == status

@@ -43,7 +43,7 @@ class GenerationAttempt(EngineAttempt):
         pool = dispatcher.pool
         prefill = pool.endpoints[record.prefill] if record.prefill else None
         decode = pool.endpoints[record.decode] if record.decode else None
-        super().__init__(context, record, pool, prefill, decode, context.job.prompt.tokens)
+        super().__init__(context, record, pool, prefill, decode, context.job.prompt.cautious_tokens)
         self.dispatcher = dispatcher
         self.placement = placement
         self._history = history
