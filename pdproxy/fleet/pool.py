@@ -23,6 +23,7 @@ from pdproxy.fleet.progress import RoleSpeed
 from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.salts import Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
+from pdproxy.fleet.unlike import UnlikePairs
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
 
@@ -79,8 +80,7 @@ class Pool:
         self._drained: frozenset[str] = frozenset()
         self._pairs: dict[tuple[str, str], Breaker] = {}
         """The circuit breakers of the prefill and decode pairs whose last transfer failed."""
-        self._unlike: set[tuple[Server, Server]] = set()
-        """The prefill and decode servers that turn one request into different prompts."""
+        self.unlike_pairs = UnlikePairs()
         self.salts = Salts()
         self.abandoned_leases = AbandonedLeases(self, self._tasks)
         self._speeds = {role: RoleSpeed() for role in Role}
@@ -185,26 +185,7 @@ class Pool:
     # Pairs that cannot transfer KV
 
     def avoided_pairs(self, now: float) -> set[tuple[str, str]]:
-        return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)} | {
-            (one.name, other.name)
-            for prefill, decode in self._unlike
-            for one in prefill.endpoints.values()
-            for other in decode.endpoints.values()
-        }
-
-    def are_unlike(self, prefill: str, decode: str) -> bool:
-        """Whether these two endpoints must not be paired, even if no other pair is left."""
-        if not self._unlike:
-            return False
-        return (self.endpoints[prefill].server, self.endpoints[decode].server) in self._unlike
-
-    def found_unlike(self, prefill: Endpoint, decode: Endpoint) -> None:
-        """Keep their servers apart until one of them restarts."""
-        if (pair := (prefill.server, decode.server)) not in self._unlike:
-            self._unlike.add(pair)
-            fix = "start both with the same model, tokenizer and chat template"
-            log.error("pair_unlike", pool=self.name, prefill=pair[0].url, decode=pair[1].url, fix=fix)
-            self.refresh()
+        return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)}
 
     def spoil(self, cache: str) -> None:
         """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""
@@ -254,10 +235,10 @@ class Pool:
             for pair, breaker in self._pairs.items()
             if now - breaker.failed_at < _PAIR_KEPT_S and self.endpoints.keys() >= set(pair)
         }
-        self._unlike = {pair for pair in self._unlike if all(s.url in self.registry.probers for s in pair)}
         for listener in self._listeners:
             listener.endpoints_changed()
         for endpoint in left:
+            self.unlike_pairs.forget(endpoint.server)
             for listener in self._listeners:
                 listener.endpoint_left(endpoint)
         self._may_refresh_at = now + _PAUSE_PER_REFRESH * (time.thread_time() - cpu_s)
@@ -323,7 +304,7 @@ class Pool:
         changed = state is not checked.state_before
         if checked.restarted:
             log.info("endpoint_restarted", pool=self.name, endpoint=server.url)
-            self._unlike = {pair for pair in self._unlike if server not in pair}
+            self.unlike_pairs.forget(server)
             for endpoint in server.endpoints.values():
                 for listener in self._listeners:
                     listener.endpoint_restarted(endpoint.name)

@@ -95,6 +95,8 @@ class Flow:
         if not (context.splittable or self.pool.handshake.serves_whole):
             self._choose_one_group(context)
             return FanOut(context, lambda sample: run(sample, self))
+        if self.pool.unlike_pairs and context.splittable:
+            context.job.avoid |= self.pool.unlike_pairs.odd_ones(context.tenant, self.pool.usable)
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         queued_at, wait_s = monotonic(), self.limits.max_wait_s
         deadlines = context.deadlines
@@ -110,12 +112,8 @@ class Flow:
         finally:
             began_at = monotonic()
             context.waited(began_at - queued_at)
-        if (
-            placement.prefill
-            and placement.decode
-            and self.pool.are_unlike(placement.prefill, placement.decode)
-        ):
-            self.dispatcher.finish(placement)  # Routing takes a pair that it should avoid if it has no other.
+        if self._is_unlike_pair(context, placement):
+            self.dispatcher.finish(placement)  # Routing takes what it should avoid if it has nothing else.
             if not self.pool.can_fall_back:
                 raise Refusal(502, "engine_failed", "This model's prefill and decode engines do not match.")
             context.splittable = False
@@ -127,6 +125,12 @@ class Flow:
                 context.slicer = Slicer(self.pool.handshake, context.job.prompt.tokens, trusts_ids=trusts_ids)
             return Slice(context, record, self.dispatcher, placement, self._history)
         return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
+
+    def _is_unlike_pair(self, context: RequestContext, placement: Placement) -> bool:
+        if not (self.pool.unlike_pairs and placement.prefill and placement.decode):
+            return False
+        servers = (self.pool.endpoints[name].server for name in (placement.prefill, placement.decode))
+        return self.pool.unlike_pairs.has(context.tenant, *servers)
 
     def _choose_one_group(self, context: RequestContext) -> None:
         """The choices of a request are one answer."""

@@ -158,7 +158,7 @@ async def test_a_stream_from_another_prompts_kv_ends_in_an_error_until_an_engine
         assert (await rig.post(path, body)).status == 502
         assert len(rig.decode.requests) == 1
         await rig.decode.restart()
-        await until(lambda: not rig.pool.avoided_pairs(0))
+        await until(lambda: not rig.pool.unlike_pairs)
         assert (await rig.post(path, body)).text == right_text(rig, path, body)
 
 
@@ -169,3 +169,18 @@ async def test_a_mismatch_that_a_request_can_cause_does_not_part_the_engines():
         assert ((await rig.report()).retries, rig.reports[-1].prefill) == (["mismatch"], None)
         await rig.post(CHAT, request(CHAT))
         assert (await rig.report()).mode == "split"
+
+
+async def test_an_odd_prefill_is_found_out_too():
+    async with Rig("sglang", prefills=2, decodes=3, prefill_policy="round_robin") as rig:
+        rig.prefill.inject("misreport", prompt_tokens=7, times=None)
+        for number in range(8):
+            assert (await rig.post(CHAT, request(CHAT, str(number)))).status == 200
+        assert len(rig.prefill.requests) <= 2
+
+
+async def test_one_tenants_mismatch_parts_no_engines_for_another():
+    async with Rig("sglang", tenants={name: {"keys": [name]} for name in "ab"}) as rig:
+        rig.decode.inject("misreport", prompt_tokens=7)
+        answers = [await rig.post(CHAT, request(CHAT), {"x-api-key": name}) for name in "aba"]
+        assert [each.status for each in answers] == [502, 200, 502]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import structlog
+
 from pdproxy.apis.answer import read_answer
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
@@ -29,6 +31,8 @@ from pdproxy.upstream.exchange import Exchange
 
 FREE_HANG_UP_S = 0.25
 """Where no counters tell, an engine is taken to have begun a prompt once it has had it for this long."""
+
+log = structlog.get_logger()
 
 
 class GenerationAttempt(EngineAttempt):
@@ -218,7 +222,9 @@ class GenerationAttempt(EngineAttempt):
         self.pool.spoil(cache_of(decode.server.url, self._request.body))
         # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
         if not (context.job.prompt.media or truncates(context.body)):
-            self.pool.found_unlike(prefill, decode)
+            self.pool.unlike_pairs.add(context.tenant, prefill.server, decode.server)
+            fix = "start both with the same model, tokenizer and chat template"
+            log.error("pair_unlike", request_id=context.id, prefill=prefill.name, decode=decode.name, fix=fix)
         elif self.pool.can_fall_back:
             context.splittable = False
 
