@@ -17,7 +17,7 @@ closes its connections to the engines, which makes them stop.
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import structlog
@@ -342,7 +342,7 @@ def _keep_alive_for(context: RequestContext) -> KeepAlive:
     if context.from_region:  # The region that has the client gives it the signs of life.
         return KeepAlive()
     sent = 0 if context.writer.can_restart else context.events.position
-    return keep_alive_for(context.api, context.body.text("model") or "", sent, context.rewrite)
+    return keep_alive_for(context.api, context.body.text("model") or "", sent, time(), context.rewrite)
 
 
 def _complete(context: RequestContext, last: bytes) -> None:

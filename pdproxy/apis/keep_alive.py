@@ -1,7 +1,6 @@
 """The sign of life on a quiet stream, in a form that the API's clients see and its SDK accepts."""
 
 import secrets
-import time
 from collections.abc import Callable
 
 from pdproxy.apis import sse
@@ -60,7 +59,9 @@ class _ForResponses(KeepAlive):
         return sse.frame(dumps(payload), fields)
 
 
-def keep_alive_for(api: Api, model: str, sent: int, rewrite: Callable[[Json], bool] | None) -> KeepAlive:
+def keep_alive_for(
+    api: Api, model: str, sent: int, unix_s: float, rewrite: Callable[[Json], bool] | None
+) -> KeepAlive:
     """For a stream that has had `sent` events. `rewrite` edits the proxy's event as it does an engine's."""
     if api.name != "responses":
         return _Ping() if api.name == "messages" else KeepAlive()
@@ -69,7 +70,7 @@ def keep_alive_for(api: Api, model: str, sent: int, rewrite: Callable[[Json], bo
     response = {
         "id": f"resp_{secrets.token_hex(16)}",
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": int(unix_s),
         "model": model,
         "status": "in_progress",
         "output": [],
