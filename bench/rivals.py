@@ -130,6 +130,10 @@ ROUTERS = {
     "pdproxy-auto": pdproxy("auto"),
     "smg": smg("--policy cache_aware"),
     "smg-sticky": smg("--policy manual --assignment-mode min_group"),
+    "smg-least": smg(
+        "--policy cache_aware --decode-policy power_of_two --power-of-two-load-metric least_requests"
+    ),
+    "vllm-router-least": vllm_router("--policy sticky_least_loaded --decode-policy power_of_two"),
     "vllm-router-cache": vllm_router("--policy cache_aware"),
     "vllm-router-hash": vllm_router("--policy consistent_hash"),
     "vllm-router-sticky": vllm_router("--policy sticky_least_loaded"),

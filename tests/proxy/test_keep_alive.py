@@ -67,9 +67,8 @@ async def test_the_sdks_raise_the_error_that_follows_a_wait():
             with pytest.raises((openai.APIError, anthropic.APIStatusError), match="too hot"):
                 await stream_with_sdk(rig, path, body_for(path))
         rig.prefill.inject(**WAIT)
-        assert_one_response(
-            (await rig.post(RESPONSES, body_for(RESPONSES, tokens=10**7, stream=True))).events
-        )
+        rig.decode.inject("refuse", status=400)
+        assert_one_response((await rig.post(RESPONSES, body_for(RESPONSES, stream=True))).events)
 
 
 @pytest.mark.parametrize(
