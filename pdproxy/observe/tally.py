@@ -15,7 +15,7 @@ from pdproxy.flow.record import AccessRecord
 PHASES = ("waiting", "prefill", "handover")
 _BUCKETS_PER_E = 25
 _SHORTEST_S = 1e-5
-_TENANT_LIMITS = ("request_rate", "token_rate")
+_TENANT_LIMITS = ("request_rate", "token_rate", "concurrency_limit")
 
 Histogram = dict[int, int]
 Key = TypeVar("Key")

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import openai
 import pytest
 
+from pdproxy.observe.tally import is_failure
 from pdproxy.tenants import concurrency
 from tests.sim.legs import CHAT, body_for
 from tests.support.redis import RedisServer, Relay
@@ -51,6 +52,7 @@ async def test_the_excess_is_refused_until_a_request_ends_and_other_tenants_are_
             await rig.openai().chat.completions.create(**body_for(CHAT))
         assert refusal.value.response.headers["Retry-After"] == "1"
         assert (await rig.post(CHAT, body_for(CHAT), bearing("other"))).status == 200
+        assert not any(is_failure(each.status, each.outcome) for each in rig.reports)
         held.pop().cancel()
         for body, status in ((body_for(CHAT), 200), (b"{", 400), (body_for(CHAT, stream=True), 200)):
             assert (await rig.post(CHAT, body, KEY)).status == status
