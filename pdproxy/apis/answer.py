@@ -95,14 +95,14 @@ class Editor(Struct, eq=False):
             and _counts_one_prompt(usage)
             and (part is None or self.api.prompts(self.meter.body) == 1)
         ):
-            self._check_prompt(reported)
+            self.check_prompt(reported)
         corrected = self.meter.add_answer(reported, part)
         if corrected == reported:
             return changed
         self.api.write_usage(usage, corrected)
         return True
 
-    def _check_prompt(self, reported: Usage) -> None:
+    def check_prompt(self, reported: Usage) -> None:
         if self.kv_tokens and (self.meter.checked(reported).prompt or self.kv_tokens) != self.kv_tokens:
             raise PromptMismatch("prefill and decode counted different prompt lengths")
 
@@ -114,7 +114,7 @@ class Editor(Struct, eq=False):
     def edit_whole(self, raw: bytes) -> bytes:
         answer, usage = read_answer(self.api, raw, for_client=True)
         if isinstance(answer, list):
-            self._check_prompt(usage)
+            self.check_prompt(usage)
         self.meter.answer = answer
         try:
             if not isinstance(answer, list):

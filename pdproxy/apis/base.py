@@ -76,6 +76,10 @@ class Api(ABC):
         """The request changed so that its stream ends in a usage event; None if it does already."""
         return None
 
+    def with_running_usage(self, body: Body) -> Body | None:
+        """The same for a usage on every event. None if that is asked for already, or cannot be."""
+        return None
+
     def continued(self, body: Body, text: str) -> Body | None:
         """A request for the rest of an answer that began with `text`, if this API has one."""
         return None
@@ -92,8 +96,8 @@ class Api(ABC):
     def stamps(self, payload: Json) -> Iterable[Stamp]:
         return ()
 
-    def mend(self, payload: Json, position: int, lead: str, request: Body) -> None:  # noqa: B027
-        """Fit an event of a resumed attempt, whose text follows `lead`, in as event number `position`."""
+    def mend(self, payload: Json, position: int) -> None:  # noqa: B027
+        """Fit an event of a resumed attempt in as event number `position`."""
 
     def graft(self, payload: Json, prefill_answer: Any) -> bool:
         """Copy into decode's answer what only prefill's has, other than usage. True if anything changed."""

@@ -28,6 +28,12 @@ class ChoicesApi(Api):
         options = options.without(["continuous_usage_stats"]).edited({"include_usage": True})
         return body.edited({"stream_options": options.encode()})
 
+    def with_running_usage(self, body: Body) -> Body | None:
+        options = body.child("stream_options")
+        if options.flag("continuous_usage_stats") or not options.flag("include_usage"):
+            return None
+        return body.edited({"stream_options": options.edited({"continuous_usage_stats": True}).encode()})
+
     def read_event(self, payload: Json) -> Event:
         kind = FRAME
         pieces: list[Piece] = []

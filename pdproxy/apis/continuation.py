@@ -10,9 +10,8 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from pdproxy.apis.answer import SHAPE_ERRORS
-from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
-from pdproxy.apis.events import OPENING, TEXT, Json
+from pdproxy.apis.events import OPENING, TEXT
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.splice import Transcript
 
@@ -21,14 +20,14 @@ from pdproxy.apis.splice import Transcript
 _HARMLESS_FIELDS = frozenset(
     {
         # These shape the prompt, whose token ids are compared.
-        *("model", "messages", "prompt", "input", "instructions", "tools", "documents", "add_special_tokens"),
+        *("model", "messages", "prompt", "tools", "documents", "add_special_tokens"),
         *("chat_template", "chat_template_kwargs", "mm_processor_kwargs", "lora_path", "verbosity"),
         *("reasoning", "reasoning_effort", "thinking", "enable_thinking"),
         # These treat every token alike, wherever in the answer it comes.
         *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "stop_token_ids"),
         *("logprobs", "top_logprobs", "skip_special_tokens", "separate_reasoning", "parallel_tool_calls"),
         # These have no effect on the tokens, apart from the limit, which is lowered to what is left.
-        *("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "stream_options", "include"),
+        *("max_tokens", "max_completion_tokens", "stream", "stream_options"),
         *("user", "metadata", "client_metadata", "safety_identifier", "store", "service_tier", "priority"),
         *("cache_salt", "extra_key", "prompt_cache_key", "prompt_cache_retention", "session_id", "usage"),
     }
@@ -40,7 +39,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "seed": (),
     "tool_choice": ("auto", "none"),
     "response_format": ({"type": "text"},),
-    "truncation": ("disabled",),
 }
 
 
@@ -55,6 +53,8 @@ class Reason(StrEnum):
     REQUEST_FIELD = "request_field"
     NO_TOKEN_IDS = "no_token_ids"
     HIDDEN_TOKENS = "hidden_tokens"
+    UNCOUNTED = "uncounted"
+    SERVER_DEFAULTS = "server_defaults"
     PROMPT_DIFFERS = "prompt_differs"
     LIMIT_REACHED = "limit_reached"
     DIVERGED = "diverged"
@@ -84,37 +84,38 @@ def plain_text(body: Body, transcript: Transcript) -> str:
     channels = transcript.read()
     if channels.keys() - {OPENING} != {TEXT}:
         raise NotProven(Reason.NOT_PLAIN_TEXT)
-    for field in body.fields:
-        if field not in _HARMLESS_FIELDS and not _is_neutral(body, field):
-            raise NotProven(Reason.REQUEST_FIELD, field)
+    if (field := field_in_the_way(body)) is not None:
+        raise NotProven(Reason.REQUEST_FIELD, field)
     return channels[TEXT]
+
+
+def field_in_the_way(body: Body) -> str | None:
+    """A field of the request that rules out a continuation."""
+    return next(
+        (key for key in body.fields if key not in _HARMLESS_FIELDS and not _is_neutral(body, key)), None
+    )
 
 
 def _is_neutral(body: Body, field: str) -> bool:
     if body.raw(field) is None:
         return True
-    if field == "text":  # Responses keeps its output format here, beside the harmless verbosity.
-        return body.child(field).child("format").get("type") in (None, "text")
     if field in _NEUTRAL_VALUES:
         return body.get(field) in _NEUTRAL_VALUES[field]
     return body.raw(field) in _UNSET
 
 
-def probe_fields(api: Api) -> Json:
-    """What makes vLLM and SGLang give the likeliest token, and the ids of the prompt that they really used.
-
-    Their /tokenize routes will not do: they ignore some of the fields that shape a prompt.
-    """
-    return {
-        "temperature": 0,
-        "enable_response_messages" if api.name == "responses" else "return_token_ids": True,
-    }
+PROBE_FIELDS = {"temperature": 0, "return_token_ids": True}
+"""What makes vLLM and SGLang give the likeliest token, and the ids of the prompt that they really used.
+Their /tokenize routes will not do: they ignore some of the fields that shape a prompt."""
 
 
-def read_probe(api: Api, raw: bytes) -> Probe:
+def read_probe(raw: bytes) -> Probe:
     try:
         answer = loads(raw)
-        probe = _read_response(answer) if api.name == "responses" else _read_choice(answer)
+        choice = answer["choices"][0]
+        text = choice["message"].get("content") if "message" in choice else choice["text"]
+        ids = choice.get("prompt_token_ids") or answer["prompt_token_ids"]
+        probe = Probe(ids, bool(text), choice["finish_reason"] == "stop")
     except SHAPE_ERRORS:
         raise NotProven(Reason.NO_TOKEN_IDS) from None
     if not (probe.prompt_ids and isinstance(probe.prompt_ids, list)):
@@ -122,26 +123,13 @@ def read_probe(api: Api, raw: bytes) -> Probe:
     return probe
 
 
-def _read_choice(answer: Json) -> Probe:
-    choice = answer["choices"][0]
-    text = choice["message"].get("content") if "message" in choice else choice["text"]
-    ids = choice.get("prompt_token_ids") or answer["prompt_token_ids"]
-    return Probe(ids, bool(text), choice["finish_reason"] == "stop")
+def check_nothing_hidden(text_ids: list[int], generated: int) -> None:
+    """The text must account for every token that the engine had generated.
 
-
-def _read_response(answer: Json) -> Probe:
-    messages = (item for item in answer["output"] if item["type"] == "message")
-    shows_text = any(part.get("text") for message in messages for part in message["content"])
-    return Probe(answer["input_messages"][0]["tokens"], shows_text, answer["status"] == "completed")
-
-
-def check_nothing_hidden(original: Probe, text_ids: list[int], token_events: int) -> None:
-    """An answer must start with text, and the text must account for every event that carried a token.
-
-    More events than tokens mean that a special token was dropped, or that the model spelled the text with
-    other tokens than the tokenizer does.
+    It does not if a special token or reasoning was left out of it, or if the model spelled it with other
+    tokens than the tokenizer does.
     """
-    if not original.shows_text or token_events > len(text_ids):
+    if generated != len(text_ids):
         raise NotProven(Reason.HIDDEN_TOKENS)
 
 

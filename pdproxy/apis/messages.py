@@ -3,11 +3,10 @@
 from datetime import UTC, datetime
 
 from pdproxy.apis import sse
-from pdproxy.apis.base import Api, appended, error_type, put
-from pdproxy.apis.body import Body
+from pdproxy.apis.base import Api, error_type, put
 from pdproxy.apis.errors import Overflow, Refusal
 from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece
-from pdproxy.apis.rawjson import dumps, split_array
+from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import Usage, count
 
 _READ, _WRITTEN = "cache_read_input_tokens", "cache_creation_input_tokens"
@@ -19,12 +18,6 @@ class Messages(Api):
     path = "/v1/messages"
     prompt_fields = ("tools", "system", "messages")
     turns_field = "messages"
-
-    def continued(self, body: Body, text: str) -> Body | None:
-        messages = appended(body.raw("messages"), {"role": "assistant", "content": text})
-        if messages is None or Body.parse(split_array(messages)[-2]).text("role") == "assistant":
-            return None
-        return body.edited({"messages": messages})
 
     def read_event(self, payload: Json) -> Event:
         index = count(payload, "index")
@@ -48,7 +41,7 @@ class Messages(Api):
             case "content_block_stop":
                 return Event(Kind.FRAME, [Piece((index, "stop"), "stop")])
             case "message_delta":
-                self.check_answer(payload.get("delta") or {})
+                self.check_answer({**(payload.get("delta") or {}), "usage": payload.get("usage")})
                 return Event(Kind.FINISH, [Piece("finish", "finish")])
             case "message_stop":
                 return Event(Kind.END)
@@ -57,6 +50,9 @@ class Messages(Api):
     def check_answer(self, payload: Json) -> None:
         # vLLM gives an aborted answer no stop reason at all.
         if payload.get("stop_reason") in (None, "abort", "error"):
+            raise EngineError("the engine aborted the answer")
+        # SGLang calls an abort `end_turn`. A real end takes at least one token.
+        if payload["stop_reason"] == "end_turn" and count(payload.get("usage"), "output_tokens") == 0:
             raise EngineError("the engine aborted the answer")
         if payload.get("stop_sequence") == "recomputed":  # How vllm-ascend hands back a preempted request.
             raise EngineError("the engine preempted the request", 503)

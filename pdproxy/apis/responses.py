@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pdproxy.apis import sse
-from pdproxy.apis.base import Api, appended, error_type
+from pdproxy.apis.base import Api, error_type
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal, read_overflow
 from pdproxy.apis.events import OPENING, TEXT, EngineError, Event, Json, Kind, Piece, Stamp
@@ -34,21 +34,6 @@ class Responses(Api):
         for field, message in _NOT_SERVED.items():
             if body.raw(field) not in (None, b'""') and (field != "background" or body.flag(field)):
                 raise Refusal(400, "unsupported", message, param=field)
-
-    def continued(self, body: Body, text: str) -> Body | None:
-        given = body.raw("input") or b""
-        if given.startswith(b'"'):
-            given = b'[{"role":"user","content":%b}]' % given
-        content = [{"type": "output_text", "text": text, "annotations": []}]
-        partial = {
-            "type": "message",
-            "id": "msg_0",
-            "role": "assistant",
-            "status": "incomplete",
-            "content": content,
-        }
-        items = appended(given, partial)
-        return None if items is None else body.edited({"input": items})
 
     def read_event(self, payload: Json) -> Event:
         kind, index = str(payload.get("type")), count(payload, "output_index")
@@ -88,18 +73,8 @@ class Responses(Api):
             yield (("id", index), item, "id")
             yield (("call", index), item, "call_id")
 
-    def mend(self, payload: Json, position: int, lead: str, request: Body) -> None:
+    def mend(self, payload: Json, position: int) -> None:
         payload["sequence_number"] = position
-        response = payload.get("response") or {}
-        if response and request.raw("max_output_tokens"):
-            response["max_output_tokens"] = self.limit(request)
-        if payload.get("output_index") or payload.get("content_index"):
-            return
-        # The closing events repeat the whole text, each at its own depth.
-        item: Json = payload.get("item") or next(iter(response.get("output") or ()), {})
-        part = payload.get("part") or next(iter(item.get("content") or ()), payload)
-        if isinstance(part.get("text"), str):
-            part["text"] = lead + part["text"]
 
     def find_usage(self, payload: Json) -> Json | None:
         return super().find_usage(payload.get("response") or payload)

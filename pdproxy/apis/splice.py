@@ -56,9 +56,8 @@ class Splice:
     *continuation*, its prompt ends with `lead`, the start of the text, and it must repeat only the rest.
     """
 
-    def __init__(self, api: Api, original: Body, transcript: Transcript, lead: str = "") -> None:
+    def __init__(self, api: Api, transcript: Transcript, lead: str = "") -> None:
         self._api = api
-        self._original = original
         self._lead = lead
         self._stamps = transcript.stamps
         sent = transcript.read()
@@ -77,7 +76,7 @@ class Splice:
         for slot, holder, key in self._api.stamps(payload):
             if holder.get(key) and slot in self._stamps:
                 holder[key] = self._stamps[slot]
-        self._api.mend(payload, position, self._lead, self._original)
+        self._api.mend(payload, position)
         return Event(event.kind, fresh)
 
     def _unsent(self, piece: Piece) -> Piece | None:

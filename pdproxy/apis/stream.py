@@ -1,5 +1,6 @@
 """A client's event stream, fed by one engine attempt after another."""
 
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -10,10 +11,14 @@ from pdproxy.apis.answer import SHAPE_ERRORS, Editor, malformed
 from pdproxy.apis.events import END, FINISH, FRAME, TEXT, TOKENS, EngineError, Event, Json, raise_if_error
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import MAX_TRANSCRIPT_BYTES, Splice, Transcript
+from pdproxy.apis.usage import count
 
 _MAX_HELD_BYTES = 4 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
 _END = Event(END)
+_USAGE_KEY = b',"usage":{'
+_DIGITS = b"0123456789"
+_OUTPUT_COUNT = re.compile(rb'"completion_tokens":(\d{1,15})')
 _read_string = msgspec.json.Decoder(str).decode
 
 
@@ -32,6 +37,8 @@ class _Template(msgspec.Struct, gc=False):
     edited_tail: bytes
     channel: bytearray | None
     """Where the transcript keeps that text."""
+    after_usage_key: bytes | None
+    """If events have a running usage for us alone: all that follows its key, without the digits."""
 
 
 class Stream:
@@ -45,10 +52,16 @@ class Stream:
         *("_api", "_emit", "_frames", "_held", "_held_bytes", "_hide_usage", "_sent_bytes", "_splice"),
         *("_splitter", "_template", "backlog", "editor", "ended", "position", "prefill_pending"),
         *("_answered", "saw_activity", "transcript"),
+        *("_count", "_count_base", "_hide_running_usage"),
     )
 
     def __init__(
-        self, editor: Editor, emit: Callable[[bytes, bool], None], *, hide_usage: bool = False
+        self,
+        editor: Editor,
+        emit: Callable[[bytes, bool], None],
+        *,
+        hide_usage: bool = False,
+        hide_running_usage: bool = False,
     ) -> None:
         """`emit` takes whole events, and whether they are the last."""
         self.editor = editor
@@ -60,7 +73,9 @@ class Stream:
         self._api = editor.api
         self._emit = emit
         self._hide_usage = hide_usage
-        self._sent_bytes = self._frames = 0
+        self._hide_running_usage = hide_running_usage
+        self._sent_bytes = self._frames = self._count_base = 0
+        self._count: int | bytes | None = None
         self.begin()
 
     def begin(self, splice: Splice | None = None, *, prefill_pending: bool = False) -> None:
@@ -80,9 +95,12 @@ class Stream:
         self._template: _Template | None = None
 
     @property
-    def token_events(self) -> int:
-        """How many of the events sent so far carried tokens."""
-        return self.position - self._frames
+    def generated(self) -> int | None:
+        """The engine's own count of the tokens behind the output sent so far, hidden ones included."""
+        counted = self._count
+        if isinstance(counted, bytes):
+            counted = int(found[1]) if (found := _OUTPUT_COUNT.search(counted)) else None
+        return None if counted is None else self._count_base + counted
 
     def output_estimate(self) -> int:
         """Tokens sent so far: one an event, or more for the long events of speculative decoding."""
@@ -132,6 +150,11 @@ class Stream:
         self._emit(b"".join(out), True)
 
     def _plain(self, raw: bytes, template: _Template) -> bytes | None:
+        usage = None
+        if template.after_usage_key is not None:
+            raw, _, usage = raw.rpartition(_USAGE_KEY)
+            if usage.translate(None, _DIGITS) != template.after_usage_key:
+                return None
         text = raw.removeprefix(template.head).removesuffix(template.tail)
         if len(text) != len(raw) - template.size_bytes:
             return None
@@ -141,7 +164,7 @@ class Stream:
         except ValueError:  # More differs than the text.
             return None
         self.position += 1
-        self.saw_activity = True
+        self.saw_activity, self._count = True, usage
         if template.channel is not None:
             template.channel += text
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
@@ -151,6 +174,7 @@ class Stream:
         fields, data = (b"", b"[DONE]") if raw == sse.DONE else sse.parse(raw)
         if data is None:
             return True
+        generated, has_running_usage = None, False
         if data == b"[DONE]":
             payload, event, usage, changed = {}, _END, None, False
         else:
@@ -161,11 +185,19 @@ class Stream:
                 return True
             event = self._api.read_event(payload)
             usage = self._api.find_usage(payload)
+            if usage is not None and payload.get("choices"):
+                generated = count(usage, "completion_tokens")
+                # Only the final usage has the cache's counts.
+                if has_running_usage := self._hide_running_usage and not usage.get("prompt_tokens_details"):
+                    if event.kind is not FRAME:
+                        self.editor.check_prompt(self._api.read_usage(usage))
+                    usage = None
+                    del payload["usage"]
             if usage is not None:
                 if self.prefill_pending:
                     return False
                 self.editor.meter.sent_output = self.position - self._frames
-            changed = self.editor.edit(payload, usage)
+            changed = self.editor.edit(payload, usage) or has_running_usage
         kind, self.saw_activity, self._template = event.kind, True, None
         if kind is FRAME:
             if usage is not None and self._hide_usage and not event.pieces:
@@ -186,8 +218,9 @@ class Stream:
         self._held.append((edited, event, payload))
         if kind is TOKENS:
             self._flush(out)
+            self._count, self._count_base = generated, self.editor.meter.resumed_output
             if usage is None:
-                self._template = _learn(raw, edited, event, self.transcript)
+                self._template = _learn(raw, edited, event, self.transcript, has_running_usage)
         elif kind is END:
             self.ended = True
             self._flush(out)
@@ -226,9 +259,15 @@ class Stream:
                 stamps.setdefault(slot, value)
 
 
-def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | None) -> _Template | None:
+def _learn(
+    raw: bytes, edited: bytes, event: Event, transcript: Transcript | None, has_running_usage: bool
+) -> _Template | None:
     if len(event.pieces) != 1 or (piece := event.pieces[0]).holder is None:
         return None
+    after_usage_key = None
+    if has_running_usage:
+        raw, _, usage = raw.rpartition(_USAGE_KEY)
+        after_usage_key = usage.translate(None, _DIGITS)
     literal = dumps(piece.text)
     parts = raw.split(literal)
     edited_parts = parts if edited is raw else edited.split(literal)
@@ -240,4 +279,6 @@ def _learn(raw: bytes, edited: bytes, event: Event, transcript: Transcript | Non
     channel = transcript.channels[piece.channel] if transcript else None
     head, tail = head + b'"', b'"' + tail
     size_bytes = len(head) + len(tail)
-    return _Template(head, tail, size_bytes, None if edited is raw else edited_head, edited_tail, channel)
+    return _Template(
+        head, tail, size_bytes, None if edited is raw else edited_head, edited_tail, channel, after_usage_key
+    )

@@ -251,8 +251,16 @@ class Handshake(ABC):
         return None
 
     def can_continue(self, api: Api) -> bool:
-        """Whether the engine understands `api.continued`."""
+        """Whether the engine understands `api.continued`, and `continuous_usage_stats` in a stream."""
         return False
+
+    def counts_cheaply(self, api: Api, body: Body) -> bool:
+        """Whether a usage on every event of this stream costs the engine next to nothing."""
+        return True
+
+    async def has_plain_defaults(self, request: Request, ask: Ask) -> bool:
+        """Whether the server adds no penalty to this request, and does not lower its output limit."""
+        return True
 
     def release_leg(self, decode_leg: Leg) -> Leg | None:
         """A call to any decode endpoint that frees the KV which `decode_leg` would have fetched."""

@@ -77,7 +77,8 @@ class Sglang(Handshake):
         return api.choices(body) == 1  # The samples of one prompt would share a room.
 
     def can_continue(self, api: Api) -> bool:
-        return api.name in ("chat", "completions")
+        # Chat takes a repetition penalty from the model's files, which no route shows.
+        return api.name == "completions"
 
     async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
         api, body = request.api, request.body

@@ -9,6 +9,7 @@ from pdproxy.engines.base import Ask, Handshake, Peer, Request, Tokens
 
 
 class Unsplit(Handshake):
+    trusts_kv = False
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health", "/v1/models")  # SGLang's /health takes a second or more.
     vitals_paths = ("/v1/loads", "/slots", "/metrics")
@@ -19,6 +20,9 @@ class Unsplit(Handshake):
     async def tokenize(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
         """The engine is unknown, so vLLM's routes are tried. A server without them refuses."""
         return await vllm_tokens.tokenize(request, ask)
+
+    async def count_tokens(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
+        return await vllm_tokens.without_render_routes(request, ask)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> NoReturn:
         raise AssertionError("an unsplit endpoint has no prefill leg")

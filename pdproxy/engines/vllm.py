@@ -33,6 +33,8 @@ _TRUNCATING_APIS = ("chat", "completions")
 _COMPLETIONS = APIS["/v1/completions"]
 _PROMPT_IDS = "prompt_token_ids"
 _PASS_IDS_FROM_BYTES = 16 * 1024  # A shorter prompt is tokenized in a few milliseconds.
+_COUNTED_CHAT_TOKENS = 2048
+_SOON_STOPS = (" ", "\n", "e", "o")
 _MEDIA_MARKS = (b'_url"', b'_embeds"', b'"input_audio"')
 _LIMIT_TOO_HIGH = re.compile(r"max_\w+=\d+ cannot be greater than max_model_len")
 
@@ -98,7 +100,21 @@ class Vllm(Handshake):
         return _LIMIT_TOO_HIGH.match(message) is not None
 
     def can_continue(self, api: Api) -> bool:
-        return api.name in ("chat", "completions", "responses")
+        return api.name in ("chat", "completions")
+
+    def counts_cheaply(self, api: Api, body: Body) -> bool:
+        # For each count, a reasoning parser goes through the whole answer so far.
+        return api.name != "chat" or (api.limit(body) or math.inf) <= _COUNTED_CHAT_TOKENS
+
+    async def has_plain_defaults(self, request: Request, ask: Ask) -> bool:
+        """Responses echoes the sampling settings that it used. A repetition penalty is no obstacle, since
+        vLLM applies it to the prompt's tokens too."""
+        limit = request.api.limit(request.body)
+        question = {"input": "Hello", "max_output_tokens": limit, "stop": _SOON_STOPS, "store": False}
+        used = limit and await ask(Leg("/v1/responses", only(request.body, "model").edited(question)))
+        if not isinstance(used, dict) or used.get("max_output_tokens") != limit:
+            return False
+        return used.get("presence_penalty") == used.get("frequency_penalty") == 0
 
     def release_leg(self, decode_leg: Leg) -> Leg | None:
         # Decode refuses the unknown model with a 404, and tells prefill to free the blocks.

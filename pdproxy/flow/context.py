@@ -93,6 +93,8 @@ class RequestContext(Struct, eq=False):
     """It is billed or rate limited, so its usage must be exact even if the client did not ask for it."""
     hides_usage: bool = False
     """The engine was asked for a usage event that the client did not ask for."""
+    hides_running_usage: bool = False
+    """The same for a usage on every event."""
 
     # Where it is served
     pool: str = ""
@@ -206,7 +208,12 @@ class RequestContext(Struct, eq=False):
         """Set up the way back, for a destination whose answers may hold these fields."""
         self.engine_body = self.meter.body = self.body
         self.editor = Editor(self.api, private_fields, self.meter, self.rewrite)
-        self.events = Stream(self.editor, self.writer.write, hide_usage=self.hides_usage)
+        self.events = Stream(
+            self.editor,
+            self.writer.write,
+            hide_usage=self.hides_usage,
+            hide_running_usage=self.hides_running_usage,
+        )
 
     def end_answer(self) -> None:
         if sent := self.events.position:

@@ -77,8 +77,10 @@ class Flow:
             context.body = strip_billing_line(api, context.body)
         context.splittable = handshake.can_split(api, context.body)
         # Only its usage can show that a stream's decode read another prompt than prefill did.
-        if context.stream and handshake.trusts_kv and (with_usage := api.with_usage(context.body)):
-            context.body, context.hides_usage = with_usage, True
+        if context.stream and (handshake.trusts_kv or handshake.can_continue(api)):
+            if with_usage := api.with_usage(context.body):
+                context.body, context.hides_usage = with_usage, True
+            resume.ask_for_counts(context, handshake)
         if context.buffered_bytes > HUGE_BYTES:
             await asyncio.to_thread(context.read_prompt)
         context.job = make_job(context, pool, context.splittable)

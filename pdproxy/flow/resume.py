@@ -3,6 +3,9 @@
 docs/resuming.md has the rules, and apis/continuation.py the proof. This file makes the calls that it needs.
 """
 
+import asyncio
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import structlog
@@ -13,11 +16,13 @@ from pdproxy.apis.continuation import NotProven, Probe, Reason
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.splice import Splice, Transcript, is_repeatable
 from pdproxy.apis.usage import Usage
-from pdproxy.engines.base import one_token
+from pdproxy.common.ids import random_id
+from pdproxy.engines.base import Handshake, Request, one_token
 from pdproxy.flow.attempt import RunAttempts
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import broken_stream
 from pdproxy.flow.pool_tokenizer import tokenize_in_pool
+from pdproxy.flow.tokenizer import ask
 from pdproxy.flow.writer import BufferWriter
 
 if TYPE_CHECKING:
@@ -36,6 +41,21 @@ class NotResumed(Refusal):
         broken = broken_stream()
         super().__init__(broken.status, broken.reason, broken.message)
         self.why = why
+
+
+def ask_for_counts(context: RequestContext, handshake: Handshake) -> None:
+    """A stream can be continued only if each of its events says how many tokens have been generated."""
+    api, body = context.api, context.body
+    if not (context.deadlines.settings.resume and handshake.can_continue(api) and context.splittable):
+        return
+    if (
+        api.prompts(body) > 1
+        or continuation.field_in_the_way(body)
+        or not handshake.counts_cheaply(api, body)
+    ):
+        return
+    if counted := api.with_running_usage(body):
+        context.body, context.hides_running_usage = counted, True
 
 
 def ending_of(context: RequestContext, refusal: Refusal) -> Refusal:
@@ -68,7 +88,7 @@ async def plan_resume(context: RequestContext, flow: "Flow", run: RunAttempts) -
         log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
         if not replays:
             raise NotResumed(doubt.reason) from None
-        context.splice, context.engine_body = Splice(api, body, transcript), body
+        context.splice, context.engine_body = Splice(api, transcript), body
         context.meter.resumed_output = 0
         context.resumes.append("replay")
     else:
@@ -91,12 +111,15 @@ class _Continuation:
             raise NotProven(Reason.UNSUPPORTED)
         text = continuation.plain_text(context.body, self._transcript)
         body = self._continued(text)
+        if (generated := context.events.generated) is None:
+            raise NotProven(Reason.UNCOUNTED)
         # The probe comes first, because it waits out an outage and finds an endpoint that works.
         original, usage = await self._probe(context.body)
         # If the broken attempt was not split, nothing has counted the prompt.
         context.meter.add_prefill(usage)
         text_ids = await self._token_ids(text)
-        continuation.check_nothing_hidden(original, text_ids, context.events.token_events)
+        continuation.check_nothing_hidden(text_ids, generated)
+        await self._check_defaults()
         try:
             await self._go_on_from(text, text_ids, body, original)
         except NotProven as doubt:
@@ -114,8 +137,19 @@ class _Continuation:
         continued, _ = await self._probe(body)
         continuation.check_continued_prompt(original, continued, lead_ids)
         context.meter.resumed_output = len(lead_ids)
-        context.splice = Splice(api, context.body, self._transcript, lead)
+        context.splice = Splice(api, self._transcript, lead)
         context.engine_body = body if limit is None else api.with_limit(body, limit - len(lead_ids))
+
+    async def _check_defaults(self) -> None:
+        """A server's own penalties and output limit would start again at the break."""
+        context, pool = self._context, self._flow.pool
+        decode = pool.endpoints.get(context.attempts[-1].decode or "")  # It has just answered the probe.
+        request = Request(context.api, context.body, random_id())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))):
+                if decode and await pool.handshake.has_plain_defaults(request, partial(ask, decode)):
+                    return
+        raise NotProven(Reason.SERVER_DEFAULTS)
 
     def _continued(self, text: str) -> Body:
         body = self._context.api.continued(self._context.body, text)
@@ -138,11 +172,11 @@ class _Continuation:
     async def _probe(self, body: Body) -> tuple[Probe, Usage]:
         """Ask the pool for one token. That also warms the cache for the attempt that follows."""
         api, writer = self._context.api, BufferWriter()
-        helper = self._context.helper(one_token(api, body).edited(continuation.probe_fields(api)), writer)
+        helper = self._context.helper(one_token(api, body).edited(continuation.PROBE_FIELDS), writer)
         try:
             await self._run(helper, self._flow)
         except Refusal as refusal:
             if refusal.reason == "engine_refused":
                 raise NotProven(Reason.UNSUPPORTED) from None
             raise
-        return continuation.read_probe(api, writer.body), helper.meter.usage
+        return continuation.read_probe(writer.body), helper.meter.usage

@@ -33,7 +33,7 @@ async def tokenize(
     request = Request(api, body, os.urandom(16).hex())
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            return await handshake.tokenize(request, endpoint.peer, partial(_ask, endpoint))
+            return await handshake.tokenize(request, endpoint.peer, partial(ask, endpoint))
     return None
 
 
@@ -71,7 +71,7 @@ async def _count(handshake: Handshake, endpoint: Endpoint, request: Request, roo
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 question = request._replace(api=api, body=body)
-                return await handshake.count_tokens(question, endpoint.peer, partial(_ask, endpoint))
+                return await handshake.count_tokens(question, endpoint.peer, partial(ask, endpoint))
         return None
 
     if tokens := await count(api, body):
@@ -96,7 +96,7 @@ async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg:
     return None
 
 
-async def _ask(endpoint: Endpoint, leg: Leg) -> Any:
+async def ask(endpoint: Endpoint, leg: Leg) -> Any:
     exchange = await _send(endpoint, leg)
     if exchange.error is None and exchange.status == 200:
         with suppress(ValueError):

@@ -78,8 +78,7 @@ def check_stream(api, wire, cut):
     try:
         stream.feed(wire[:cut])
         if not stream.ended:
-            body = Body.parse(b'{"temperature":0}')
-            stream.begin(Splice(api, body, stream.transcript))
+            stream.begin(Splice(api, stream.transcript))
             stream.feed(wire)
     except (EngineError, Diverged):
         pass

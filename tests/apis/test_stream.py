@@ -1,6 +1,5 @@
 """The stream rewriter and the response reader, on real engines' bytes cut and damaged at will."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdproxy.apis import APIS
-from pdproxy.apis.body import Body
 from pdproxy.apis.splice import Diverged, Splice
 from tests.apis.properties import check_response, check_stream, new_stream, relayed
 from tests.sim.legs import CHAT, Answer
@@ -76,7 +74,7 @@ def test_a_replay_from_any_point_gives_the_undisturbed_stream(path, data):
     api, _, wire = capture(path)
     stream, out = new_stream(api)
     stream.feed(wire[: data.draw(st.integers(0, len(wire) - 1))])
-    stream.begin(Splice(api, Body.parse(b'{"temperature":0}'), stream.transcript))
+    stream.begin(Splice(api, stream.transcript))
     stream.feed(wire)
     assert Answer(200, b"".join(out)).text == Answer(200, wire).text
     assert stream.ended
@@ -112,8 +110,7 @@ def test_events_that_skip_the_parser_are_recorded_as_those_that_do_not(runs, crl
 def resumed(first, second, lead=""):
     stream, out = new_stream(APIS[CHAT])
     stream.feed(b"".join(map(chunk, first)))
-    body = Body.parse(json.dumps({"messages": [{"role": "user", "content": "?"}], "temperature": 0}).encode())
-    stream.begin(Splice(APIS[CHAT], body, stream.transcript, lead))
+    stream.begin(Splice(APIS[CHAT], stream.transcript, lead))
     stream.feed(b"".join(chunk(text, id="c2") for text in second) + chunk(finish="stop", id="c2") + DONE)
     assert b"c2" not in b"".join(out)
     return Answer(200, b"".join(out)).text

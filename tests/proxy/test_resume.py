@@ -17,7 +17,7 @@ TEXT = "The harbour museum opens at nine. " * 10
 @pytest.mark.parametrize("kind", ["reset", "abort", "stall"])
 @pytest.mark.parametrize(
     ("engine", "path"),
-    [("vllm", CHAT), ("vllm", COMPLETIONS), ("vllm", RESPONSES), ("sglang", CHAT), ("sglang", COMPLETIONS)],
+    [("vllm", CHAT), ("vllm", COMPLETIONS), ("sglang", COMPLETIONS)],
 )
 async def test_plain_text_is_continued_with_the_usage_of_an_undisturbed_run(engine, path, kind):
     body = body_for(path, TEXT, tokens=12)
@@ -34,7 +34,7 @@ async def test_plain_text_is_continued_with_the_usage_of_an_undisturbed_run(engi
 
 @pytest.mark.parametrize(("path", "key"), [(CHAT, "id"), (RESPONSES, "item_id")])
 async def test_a_stream_survives_a_kill_under_one_id(path, key):
-    body = body_for(path, TEXT, tokens=12, stream=True)
+    body = body_for(path, TEXT, tokens=12, stream=True, temperature=0)
     async with Rig(decodes=2) as rig:
         holds = {each: each.inject("hold", after_tokens=5) for each in rig.decodes}
         request = rig.start(path, body)
@@ -63,7 +63,7 @@ async def test_a_stream_that_one_engine_served_whole_is_continued_too():
 
 
 @ENGINES
-@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 async def test_a_greedy_stream_is_replayed_where_the_engine_cannot_continue(engine, path):
     body = body_for(path, TEXT, tokens=12, temperature=0)
     async with Rig(engine) as rig:

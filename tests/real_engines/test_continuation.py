@@ -79,7 +79,7 @@ def vllm(vllm_pair):
         yield site
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_vllm_continues_plain_text(vllm, path):
     assert vllm.cut(path, request(path, STORY, 10, stream=True), SAMPLED) == ["continue"]
 
@@ -87,8 +87,13 @@ def test_vllm_continues_plain_text(vllm, path):
 @pytest.mark.parametrize("stack", ["sglang"], indirect=True)
 def test_sglang_continues_plain_text(stack):
     with site_of("sglang", stack.prefill, stack.decode, stack.single) as site:
-        for path in (CHAT, COMPLETIONS):
-            assert site.cut(path, request(path, STORY, 10, stream=True), SAMPLED) == ["continue"]
+        assert site.cut(COMPLETIONS, request(COMPLETIONS, STORY, 10, stream=True), SAMPLED) == ["continue"]
+        assert site.cut(CHAT, request(CHAT, STORY, 10, stream=True), GREEDY) == ["replay"]
+
+
+def test_vllm_replays_a_response(vllm):
+    body = request(RESPONSES, STORY, 10, stream=True)
+    assert vllm.cut(RESPONSES, body, GREEDY, SAMPLED) == ["replay", "unsupported"]
 
 
 def test_vllm_does_not_continue_after_hidden_reasoning(vllm):

@@ -102,6 +102,7 @@ class Call:
         """How many tokens the choice will get from the KV that it starts with, and its finish reason."""
         limit = max(1, settings.max_model_len - choice.prompt_tokens)
         limit = limit if self.max_tokens is None else min(limit, self.max_tokens)
+        limit = min(limit, settings.most_output_tokens or limit)
         natural = max(settings.answer_tokens - choice.kv.answered_tokens, self.min_tokens)
         return (limit, "length") if self.ignore_eos or natural >= limit else (natural, "stop")
 

@@ -110,6 +110,9 @@ class Generation:
     async def _decode(self) -> None:
         endings = [self.call.ending(choice, self.engine.settings) for choice in self.call.choices]
         longest = max(tokens for tokens, _ in endings)
+        if self.engine.settings.default_penalty:  # It knows nothing of an answer's start in the prompt.
+            for choice in self.call.choices:
+                choice.kv = choice.kv.corrupted() if choice.kv.answered_tokens else choice.kv
         self._misreport()  # Only now, since a false prompt length must not shorten the answer.
         per_step = self.engine.settings.tokens_per_step
         async with self.gpu.batched() as step:

@@ -29,6 +29,8 @@ class Settings:
     answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
     reasoning_tokens: int = _keyword(0, "the words in a think block that starts every answer")
     special_token_at: int = _keyword(0, "which token of every answer is a special one that clients never see")
+    most_output_tokens: int = _keyword(0, "the server's own limit on every answer; 0 means none")
+    default_penalty: float = _keyword(0.0, "the server's own presence penalty, which counts only new output")
     reasoning_parser: str = _keyword("none", "none; shown, to send reasoning apart from the text; or hidden")
     final_message: str = _keyword(
         "open",

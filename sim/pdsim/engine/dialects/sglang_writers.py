@@ -39,6 +39,9 @@ class Completions(writers.Completions):
             answer["sglext"] = {"cached_tokens_details": tiers}
         return answer
 
+    def delta(self, choice: Choice, text: str) -> bytes:
+        return super().delta(choice, text) if text or choice.finish else b""
+
     def usage(self, streamed: bool) -> Json:
         cached = sum(choice.cached_tokens for choice in self.call.choices[:: self.call.samples])
         return self.counts() | {

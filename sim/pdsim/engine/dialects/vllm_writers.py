@@ -121,12 +121,13 @@ class Responses(writers.Responses):
         },
     }
 
-    def whole(self) -> Json:
-        if not self.call.flag("enable_response_messages"):
-            return super().whole()
-        prompt = self.first.prompt
-        raw = {"message": prompt.decode(errors="replace"), "tokens": model.to_ids(prompt)}
-        return super().whole() | {"input_messages": [raw | {"type": "raw_message_tokens"}]}
+    def head(self) -> Json:
+        room = self.settings.max_model_len - self.call.prompt_tokens
+        limit = min(filter(None, (self.call.max_tokens, self.settings.most_output_tokens, room)), default=0)
+        return super().head() | {
+            "max_output_tokens": limit,
+            "presence_penalty": self.settings.default_penalty,
+        }
 
     def error(self, body: Json) -> bytes:
         return b""  # vLLM has no error event here: the stream just ends
