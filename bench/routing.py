@@ -8,9 +8,10 @@ from statistics import median
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import CachedPrompt, Role
 from pdproxy.routing.index import PrefixIndex
+from pdproxy.routing.jobs import Job, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.router import Job, Router, Spec
+from pdproxy.routing.scheduler import Scheduler
 from pdproxy.routing.settings import RoutingSettings
 
 CAPACITY_TOKENS = 686_000
@@ -20,10 +21,10 @@ rng = random.Random(1)
 def decisions(prefills: int, decodes: int, size_bytes: int, sessions: bool) -> list[float]:
     """Median µs to fingerprint, to decide and to note the answer, for the next turn of a conversation."""
     now, estimator = 0.0, Estimator()
-    router = Router(RoutingSettings(disaggregate="always"), Ledger(Mirror(), lambda: now))
+    scheduler = Scheduler(RoutingSettings(disaggregate="always"), Ledger(Mirror(), lambda: now))
     counts = ((Role.PREFILL, prefills), (Role.DECODE, decodes))
     fleet = [Spec(f"{role}{at}", role, 1, CAPACITY_TOKENS, 10_000) for role, n in counts for at in range(n)]
-    router.set_endpoints(fleet, now)
+    scheduler.set_endpoints(fleet, now)
     system, samples = rng.randbytes(size_bytes // 10), []
     chats = [system + rng.randbytes(size_bytes - len(system)) for _ in range(7 * prefills)]
     for turn in range(3 * len(chats) + 300):
@@ -33,12 +34,11 @@ def decisions(prefills: int, decodes: int, size_bytes: int, sessions: bool) -> l
         marks = [time.thread_time()]
         job = Job(estimator.read("m", b"", chats[at]), str(at) if sessions else None)
         marks.append(time.thread_time())
-        router.submit(job, now)
-        placement = router.next_placement(now)
-        router.next_placement(now)
+        scheduler.submit(job, now, 60)
+        placement = scheduler.commands(now)[0].placement
         marks.append(time.thread_time())
-        router.prefilled(placement, job.prompt.tokens, placement.expected_cached, now)
-        router.finished(placement, now)
+        scheduler.prefilled(placement, job.prompt.tokens, placement.expected_cached, now)
+        scheduler.finished(placement, now)
         marks.append(time.thread_time())
         if turn >= len(chats):
             samples.append([(marks[step + 1] - marks[step]) * 1e6 for step in range(3)])

@@ -27,14 +27,21 @@ CASES = {
 
 def one_rank(fleet):
     rank = replace(FLEETS[fleet].prefills[0], ranks=1, host_tokens=0)
-    return replace(FLEETS[fleet], prefills=(rank,), engine="vllm", store_tokens=0, disaggregate="always")
+    # vLLM's scheduler is driven one step at a time here.
+    return replace(FLEETS[fleet], prefills=(rank,), engine="vllm", store_tokens=0, overlap=False)
 
 
 def play_model(scenario, requests) -> dict:
     clock, steps, done_at = Clock(), [], [0.0] * len(requests)
     (rank,) = Server("p", scenario.prefills[0], scenario, clock).ranks
-    start_step = rank.queue.start_step
-    rank.queue.start_step = lambda: steps.append(start_step()) or steps[-1]
+    plan_step = rank.queue.plan_step
+
+    def counted_step():
+        step = plan_step()
+        steps.append(step.tokens if step else 0)
+        return step
+
+    rank.queue.plan_step = counted_step
     flights = [Flight(request, at_s) for at_s, request in requests]
     for number, flight in enumerate(flights):
         tokens = flight.request.input_tokens

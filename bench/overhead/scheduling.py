@@ -26,7 +26,7 @@ from pdproxy.routing.claims import Role
 from pdproxy.routing.jobs import Job, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.prompts import OFFSETS, Estimator, Prompt
-from pdproxy.routing.router import Router
+from pdproxy.routing.scheduler import Scheduler
 from pdproxy.routing.settings import RoutingSettings
 
 SIZES = [(16, 5_000), (512, 5_000), (5_120, 5_000), (512, 50_000)]
@@ -54,6 +54,7 @@ def fleet(endpoints, label=""):
 class ListedPool(SimpleNamespace):
     def __init__(self):
         super().__init__(settings=PoolSettings.model_construct(), can_fall_back=False, specs=[], listeners=[])
+        self.name, self.access = "bench", SimpleNamespace(tasks=SimpleNamespace(keep_running=lambda *_: None))
         self.subscribe, self.avoided_pairs = self.listeners.append, lambda now: set()
 
     def use(self, specs):
@@ -116,7 +117,7 @@ async def one_size(endpoints, waiting):
     began = time.thread_time()
     row = [await longest_turn(lambda: in_turns(arrive, jobs), has_caught_up)]
     arrival_us = 1e6 * (time.thread_time() - began) / waiting
-    queued = dispatcher.router.queued_requests
+    queued = len(dispatcher.scheduler.limits.waits)
     for usable in (specs[len(specs) // 2 :], [], specs):
         row.append(await longest_turn(lambda usable=usable: use(usable), has_caught_up))
     row.append(await longest_turn(lambda: in_turns(asyncio.Task.cancel, tasks), lambda: tasks[-1].done()))
@@ -140,16 +141,16 @@ async def memory(requests=1_500_000):
     """Each request has a new session, model name and prompt, and the endpoints are replaced all the time."""
     now, estimator = 0.0, Estimator()
     before_mb = resident_mb()
-    router = Router(RoutingSettings(), Ledger(Mirror(), lambda: now))
+    scheduler = Scheduler(RoutingSettings(), Ledger(Mirror(), lambda: now))
     for at in range(1, requests + 1):
         now += 0.002
         if at % 1000 == 1:
-            router.set_endpoints(fleet(4, at), now)
+            scheduler.set_endpoints(fleet(4, at), now)
         job = Job(estimator.read(f"model-{at}", b"", rng.randbytes(2000)), f"{at:016x}")
-        router.submit(job, now)
-        placement = router.next_placement(now)
-        router.prefilled(placement, 500, 0, now)
-        router.finished(placement, now)
+        scheduler.submit(job, now, 60)
+        placement = scheduler.commands(now)[0].placement
+        scheduler.prefilled(placement, 500, 0, now)
+        scheduler.finished(placement, now)
         estimator.learn(job.prompt, 500)
         if at % (requests // 10) == 0:
             size_mb = resident_mb() - before_mb

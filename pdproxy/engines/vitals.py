@@ -47,6 +47,8 @@ class Vitals(NamedTuple):
     begun_tokens: float | None = None
     """The lengths of all the prompts that it has begun, even those that were then aborted."""
     expiries: Expiries | None = None
+    receiving: float = 0.0
+    """Of the waiting, those that have their place on decode and wait only for their KV."""
 
     @property
     def running(self) -> float:
@@ -70,9 +72,10 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used, waiting, generated, begun, _ = zip(*readings, strict=True)
+    work, requests, asleep, kv_used, waiting, generated, begun, _, receiving = zip(*readings, strict=True)
     counters = [None if None in each else sum(each) for each in (generated, begun)]
-    return Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
+    total = Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
+    return total._replace(receiving=sum(receiving))
 
 
 def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
@@ -115,6 +118,7 @@ def _from_loads(raw: bytes) -> list[Vitals]:
             (count(load, "num_running_reqs") or 0) + (count(load, "num_waiting_reqs") or 0),
             kv_used=count(load, "num_used_tokens") or 0,
             waiting=count(load, "num_waiting_reqs") or 0,
+            receiving=count(load.get("disaggregation"), "decode_transfer_queue_reqs") or 0,
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
     ]

@@ -20,8 +20,8 @@ from pdproxy.flow.deadlines import Deadlines
 from pdproxy.flow.retry_state import RetryState
 from pdproxy.flow.slicer import Slicer
 from pdproxy.flow.writer import BufferWriter, ResponseWriter
+from pdproxy.routing.jobs import Job
 from pdproxy.routing.prompts import Estimator, Prompt
-from pdproxy.routing.router import Job
 from pdproxy.upstream.exchange import Exchange
 
 if TYPE_CHECKING:

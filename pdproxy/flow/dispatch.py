@@ -13,13 +13,15 @@ from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool, PoolListener
+from pdproxy.flow.engine_queues import EngineQueues
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slots import Slots
 from pdproxy.flow.specs import usable_specs
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Role
 from pdproxy.routing.jobs import Job, Placement, Spec
-from pdproxy.routing.scheduler import ADMISSION_WAIT_S, QueueLimits, Refuse, Scheduler, Start
+from pdproxy.routing.limits import Refuse
+from pdproxy.routing.scheduler import Scheduler, Start
 
 if TYPE_CHECKING:  # It needs the optional pyzmq.
     from pdproxy.fleet.kv_events.follower import KvEvents
@@ -53,8 +55,8 @@ class Dispatcher(PoolListener):
         self.events = events
         self.ledger = ledger
         self.slots = Slots(ledger)
-        self.scheduler = Scheduler(pool.settings, ledger, _queue_limits(settings))
-        self.router = self.scheduler.router
+        self.scheduler = Scheduler(pool.settings, ledger)
+        self.engine_queues = EngineQueues(pool, self.scheduler, self._run)
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
@@ -116,23 +118,30 @@ class Dispatcher(PoolListener):
             waiter.answer = None
             del self._waiters[job]
 
+    def withdraw(self, job: Job) -> None:
+        """Give up the place that a job keeps between its slices."""
+        self.scheduler.withdraw(job, monotonic())
+        self._run()
+
     def prefilled(self, placement: Placement, usage: Usage) -> None:
         self.scheduler.prefilled(placement, usage.prompt, usage.cached, monotonic())
         self._run()
 
     def decoded(self, placement: Placement, output_tokens: int) -> None:
+        self.engine_queues.unstarted.pop(placement, None)
         self.scheduler.decoded(placement, output_tokens, monotonic())
 
     def finish(self, placement: Placement, usage: Usage | None = None) -> None:
         prompt, cached, _, _ = usage or UNKNOWN
-        self.scheduler.finished(placement, monotonic(), prompt_tokens=prompt, cached_tokens=cached)
+        self.engine_queues.unstarted.pop(placement, None)
+        self.scheduler.finished(placement, monotonic(), prompt, cached)
         self._run()
 
     # What the pool calls
 
     def endpoints_changed(self) -> None:
         pool, now = self.pool, monotonic()
-        self.router.avoid_pairs = pool.avoided_pairs(now)
+        self.scheduler.fleet.avoid_pairs = pool.avoided_pairs(now)
         if self.events is not None:
             self._follow(self.events)
         if (specs := usable_specs(pool, now)) == self._specs:
@@ -148,13 +157,13 @@ class Dispatcher(PoolListener):
         self._run()
 
     def endpoint_restarted(self, name: str) -> None:
-        self.router.restarted(name)
+        self.scheduler.restarted(name)
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
         # An endpoint that is still listed has only been replaced, and its engine keeps its cache.
         if endpoint.server.url not in self.pool.registry.listed:
-            self.router.restarted(endpoint.name)
-            self.router.fleet.left(endpoint.name)
+            self.scheduler.restarted(endpoint.name)
+            self.scheduler.fleet.left(endpoint.name)
             self.slots.forget(endpoint)
         if self.events is not None:
             self.events.unfollow(endpoint.name)
@@ -186,12 +195,13 @@ class Dispatcher(PoolListener):
     # Running the scheduler
 
     def _run(self) -> None:
-        if self.router.idle:
+        if self.scheduler.idle:
             return
         if self._busy_s > _BUSY_S:
             self._set_alarm(-math.inf)
             return
-        now = monotonic()
+        now, limits, settings = monotonic(), self.scheduler.limits, self._settings  # A reload changes these.
+        limits.max_requests, limits.max_bytes = settings.max_queued_requests, settings.max_queued_bytes
         for command in self.scheduler.commands(now):
             if isinstance(command, Start):
                 self._waiters[command.placement.job].wake(command)
@@ -284,13 +294,6 @@ def _any_serves(pairings: list[Pairing], split: bool, barred: Collection[str]) -
     return False
 
 
-def _queue_limits(settings: FlowSettings) -> QueueLimits:
-    """An operator who has set `max_wait_s` expects no request to wait longer, for whatever reason."""
-    is_default = settings.max_wait_s == FlowSettings.model_fields["max_wait_s"].default
-    admission_wait_s = ADMISSION_WAIT_S if is_default else settings.max_wait_s
-    return QueueLimits(settings.max_queued_requests, settings.max_queued_bytes, admission_wait_s)
-
-
 def _refusal(refuse: Refuse, lacking: Role | None) -> Refusal:
     if refuse.code == "line_full":
         return busy(
@@ -298,10 +301,9 @@ def _refusal(refuse: Refuse, lacking: Role | None) -> Refusal:
         )
     if lacking:
         return _no_endpoint(lacking)
-    message = "The engines are too busy to take this request now."
-    if refuse.for_cache_room:
-        message = "The engines' caches are full. Send this request again, and it keeps its place."
-    return busy(503, "wait_too_long", message, refuse.retry_after_s)
+    return busy(
+        503, "wait_too_long", "The engines are too busy to take this request now.", refuse.retry_after_s
+    )
 
 
 def _no_endpoint(role: Role) -> Refusal:

@@ -30,6 +30,8 @@ class Cause(StrEnum):
     """A 4xx that another endpoint may not give."""
     LEASE = "lease"
     """Decode did not read the KV while prefill still kept it, or may not have."""
+    TAKEN_BACK = "taken_back"
+    """Decode's batch was full, so the request was taken out of the engine's queue to wait in ours."""
     MISMATCH = "mismatch"
     """Prefill and decode counted different prompt lengths, so the KV is not that of decode's prompt."""
 

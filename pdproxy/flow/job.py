@@ -2,7 +2,7 @@
 
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
-from pdproxy.routing.router import Job
+from pdproxy.routing.jobs import Job
 
 
 def make_job(context: RequestContext, pool: Pool, split: bool) -> Job:
@@ -24,5 +24,5 @@ def make_job(context: RequestContext, pool: Pool, split: bool) -> Job:
     if (parent := context.parent_job) is not None:
         job.avoid, job.arrived_at, job.sliceable = parent.avoid, parent.arrived_at, False
         job.excluded |= parent.excluded
-        job.admitted_at, job.reason = parent.admitted_at, parent.reason
+        job.reason = parent.reason
     return job

@@ -33,7 +33,7 @@ from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.sidecar import Sidecar
 from pdproxy.flow.slicer import DISTRUST_S, Slicer
 from pdproxy.routing.claims import DECODE
-from pdproxy.routing.router import Placement
+from pdproxy.routing.jobs import Placement
 
 
 class Flow:
@@ -175,6 +175,7 @@ class Flow:
         self.open_requests -= 1
         context.end_answer()
         if context.slicer is not None:
+            self.dispatcher.withdraw(context.job)
             if not context.retries and context.slicer.ids_were_in_vain(context.meter.prefill or UNKNOWN):
                 context.anomalies.append("slice_mismatch")
                 self._ids_distrusted_until[context.api.name] = monotonic() + DISTRUST_S

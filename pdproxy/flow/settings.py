@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 
 class FlowSettings(BaseModel):
     max_wait_s: float = Field(
-        60.0, gt=0, description="Refuse a request that has waited this many seconds in a pool's queue."
+        3600.0, gt=0, description="Refuse a request that has waited this many seconds in a pool's queue."
     )
     max_queued_requests: int = Field(
         10_000, ge=0, description="Each replica lets at most this many requests wait in a pool's queue."

@@ -23,6 +23,20 @@ class Cut(NamedTuple):
     """How much of the prompt the leg computes, in routing's estimated tokens."""
 
 
+def cut_points(start: int, end: int, estimate: int, length: int, page: int) -> tuple[int, int] | None:
+    """Where a slice ends, in real tokens and in estimated ones. None if that is at the prompt's end.
+
+    It adds at most `end - start` real tokens, however wrong the estimate is, so that it fits the engine's
+    step. It ends one token after a page: a cache drops the rest of a page, and with speculative decoding it
+    also drops a page that no token follows.
+    """
+    real_per_estimated = length / estimate
+    paged = (round(start * real_per_estimated / page) + max(1, (end - start - 1) // page)) * page
+    if paged + 1 >= length:
+        return None
+    return paged + 1, max(start + 1, math.ceil(paged / real_per_estimated))
+
+
 class Slicer:
     """Cuts one request's prompt."""
 
@@ -45,17 +59,11 @@ class Slicer:
                 self._ids = array("I", tokens.ids)
 
     def cut(self, request: Request, prefill: Peer, start: int, end: int) -> Cut | None:
-        """The slice that takes the cache from `start` to `end`. None if the rest must be sent in full.
-
-        It adds `end - start` real tokens, however wrong the estimate is, so that it fits the engine's step.
-        It ends with a whole page, since the cache would drop the rest.
-        """
-        length, page = self._count or self._estimate, prefill.facts.page_tokens
-        real_per_estimated = length / self._estimate
-        tokens = (round(start * real_per_estimated / page) + max(1, (end - start) // page)) * page
-        if tokens >= length:
+        """The slice that takes the cache from `start` to `end`. None if the rest must be sent in full."""
+        length = self._count or self._estimate
+        if not (points := cut_points(start, end, self._estimate, length, prefill.facts.page_tokens)):
             return None
-        covered = max(start + 1, math.ceil(tokens / real_per_estimated))
+        tokens, covered = points
         if self._ids and (
             leg := self._handshake.ids_slice_leg(request, prefill, self._ids[:tokens].tolist())
         ):

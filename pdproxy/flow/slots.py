@@ -11,8 +11,8 @@ from pdproxy.apis.errors import busy
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Booking, Candidate, Claim
+from pdproxy.routing.jobs import Job
 from pdproxy.routing.prompts import FINGERPRINT_BYTES
-from pdproxy.routing.router import Job
 
 _LOOK_S = 0.02
 """How soon a slot that another replica has freed is noticed."""

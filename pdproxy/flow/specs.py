@@ -1,7 +1,7 @@
 """What routing is told about each usable endpoint: the engine's facts, overridden by its settings."""
 
 from pdproxy.fleet.pool import Pool
-from pdproxy.routing.jobs import Scheduling, Slicing, Spec
+from pdproxy.routing.jobs import Scheduling, Spec
 
 # Only SGLang reports that short prompts pass, and it does that by serving the shortest first.
 _SCHEDULING = {None: Scheduling.UNKNOWN, False: Scheduling.ARRIVAL_ORDER, True: Scheduling.SHORTEST_FIRST}
@@ -24,7 +24,9 @@ def usable_specs(pool: Pool, now: float) -> list[Spec]:
             step_tokens=endpoint.facts.step_tokens,
             server=endpoint.settings.lockstep_group
             or ("" if endpoint.facts.lockstep is False else endpoint.server.url),
-            slices=Slicing.PREFILL_ONLY if pool.handshake.slices_alone(endpoint.peer) else Slicing.BOTH_LEGS,
+            page_tokens=endpoint.facts.page_tokens,
+            context_tokens=endpoint.facts.context_tokens,
+            slices_alone=pool.handshake.slices_alone(endpoint.peer),
         )
         for usable in pool.usable.values()
         for endpoint in usable

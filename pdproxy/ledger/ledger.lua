@@ -4,7 +4,7 @@
 -- After these four come two keys of prompts, young and old, for each forgotten endpoint and then each prompt.
 local state, endpoints, pins_young, pins_old = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local channel, me, sequence = ARGV[1], ARGV[2], tonumber(ARGV[3])
-local kind, deltas, orders, line, forgotten, prompts, spare_pins, places = unpack(cmsgpack.unpack(ARGV[4]))
+local kind, deltas, orders, line, forgotten, prompts, spare_pins = unpack(cmsgpack.unpack(ARGV[4]))
 
 local GAUGES = {requests = 1, tokens = 2, work = 3}
 local PROMPT_OVERHEAD_BYTES = 256
@@ -201,7 +201,7 @@ for i, prompt in ipairs(prompts) do store_prompt(prompt, prompt_keys(#forgotten 
 if kind ~= 'change' then renew_leases() end
 local others = kind == 'join' and snapshot()
 
-local verdicts, moved_pins = {}, places
+local verdicts, moved_pins = {}, {}
 if kind == 'leave' then
   deltas, line = {}, false
 else

@@ -65,11 +65,7 @@ class Ledger:
         self.mirror.index.forget(endpoint)
 
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
-        """Tell the other replicas what waits here, by endpoint, in place of the last announcement."""
-
-    def keep_place(self, conversation: str, since: float | None) -> None:
-        """Record since when a refused request has waited, or with None that it no longer does."""
-        self.mirror.places.set(conversation, since)
+        """Tell the other replicas what waits here, by line, in place of the last announcement."""
 
     def work_elsewhere(self, endpoint: str) -> int:
         """The prompt tokens that other replicas have booked on an endpoint."""

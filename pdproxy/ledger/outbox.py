@@ -7,11 +7,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pdproxy.ledger.wire import Call, Kind, Pin, Prompt, Queues, WireClaim
+from pdproxy.ledger.wire import Call, Kind, Prompt, Queues, WireClaim
 from pdproxy.routing.claims import Booking, Claim, Waiting
 
 MAX_PROMPTS = 1024
-MAX_PLACES = 1024
 
 
 class Order(Struct):
@@ -36,7 +35,6 @@ class Outbox:
         self._deltas: dict[str, tuple[int, int, int]] = {}
         self._forgotten: set[str] = set()
         self._prompts: deque[Prompt] = deque(maxlen=MAX_PROMPTS)
-        self._places: deque[Pin] = deque(maxlen=MAX_PLACES)
 
     def add_load(self, endpoint: str, requests: int, tokens: int, work: int) -> None:
         if earlier := self._deltas.pop(endpoint, None):
@@ -46,9 +44,6 @@ class Outbox:
 
     def add_prompt(self, prompt: Prompt) -> None:
         self._prompts.append(prompt)
-
-    def add_place(self, place: Pin) -> None:
-        self._places.append(place)
 
     def forget(self, endpoint: str) -> None:
         self._forgotten.add(endpoint)
@@ -65,7 +60,6 @@ class Outbox:
             or self._deltas
             or self._prompts
             or self._forgotten
-            or self._places
             or self.waiting != self._waiting_sent
         )
 
@@ -78,12 +72,10 @@ class Outbox:
             self._take_queues(),
             list(self._forgotten),
             list(self._prompts),
-            places=list(self._places),
         )
         self._deltas.clear()
         self._forgotten.clear()
         self._prompts.clear()
-        self._places.clear()
         return call, orders
 
     def _take_queues(self) -> Queues | Literal[False]:

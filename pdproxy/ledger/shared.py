@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.outbox import Order, Outbox
 from pdproxy.ledger.peers import Peers
-from pdproxy.ledger.wire import PLACE, Call, Event, Kind, Prompt, Snapshot, Verdict, place_as_pin
+from pdproxy.ledger.wire import Call, Event, Kind, Prompt, Snapshot, Verdict
 from pdproxy.routing.claims import Booking, CachedPrompt, Candidate, Claim, Role, Waiting
 from pdproxy.routing.mirror import Mirror
 
@@ -121,11 +121,6 @@ class SharedLedger(Ledger):
             self._outbox.waiting = dict(waiting)
             self._flush(urgent=False)
 
-    def keep_place(self, conversation: str, since: float | None) -> None:
-        super().keep_place(conversation, since)
-        self._outbox.add_place(place_as_pin(conversation, None if since is None else self.clock() - since))
-        self._flush(urgent=False)
-
     def work_elsewhere(self, endpoint: str) -> int:
         return self.peers.work(endpoint)
 
@@ -192,11 +187,7 @@ class SharedLedger(Ledger):
         if isinstance(event.queues, list):
             self.peers.set_queues(event.sender, event.queues)
         for role, session, endpoint in event.pins:
-            if session.startswith(PLACE):
-                since = self.clock() - float(endpoint) if endpoint else None
-                super().keep_place(session.removeprefix(PLACE), since)
-            else:
-                self.mirror.pins.set(Role(role), session, endpoint)
+            self.mirror.pins.set(Role(role), session, endpoint)
         for endpoint in event.forgotten:
             super().forget(endpoint)
         for prompt in event.prompts:

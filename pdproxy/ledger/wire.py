@@ -19,20 +19,10 @@ Delta = tuple[str, int, int, int]
 """An endpoint, and the requests, tokens and work to add to its load."""
 
 Queues = list[tuple[str, int, int, float]]
-"""A replica's queues: for each endpoint, its name and the fields of its `Waiting`."""
+"""A replica's queues: for each line, its name and the fields of its `Waiting`."""
 
 Pin = tuple[str, str, str]
 """Role, session and endpoint."""
-
-PLACE = "#place "
-"""Marks a pin that really carries a conversation's place in the admission queue. It stands at the start of
-the session, and cannot clash with a real one, which is a hash."""
-
-
-def place_as_pin(conversation: str, waited_s: float | None) -> Pin:
-    """A place is sent as a pin, so that versions without admission control can decode it and ignore it."""
-    return "prefill", PLACE + conversation, "" if waited_s is None else f"{waited_s:.3f}"
-
 
 WireClaim = tuple[str, Gauge, Sequence[Candidate], str, str]
 """The fields of a `Claim`."""
@@ -93,8 +83,6 @@ class Call(Struct, array_like=True):
     prompts: list[Prompt]
     pins: list[Pin] = []
     """To set where Redis has none."""
-    places: list[Pin] = []
-    """To publish, and not to store."""
 
     def keys(self, base: str) -> list[str]:
         """Every key that the script may use for this call, in the order in which it expects them."""

@@ -1,6 +1,5 @@
 """The fleet as it is now, for /admin/state and the gauges. Loads and queues cover all replicas."""
 
-from collections import Counter
 from time import monotonic
 from typing import Any
 
@@ -8,8 +7,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
-from pdproxy.routing.overview import beliefs
-from pdproxy.routing.saturation import saturation
+from pdproxy.routing.overview import beliefs, queue_figures, saturation
 
 _NO_BELIEFS = dict.fromkeys(
     (
@@ -34,22 +32,14 @@ def fleet_state(pools: Pools, ledgers: Ledgers) -> dict[str, Any]:
 class _PoolView:
     def __init__(self, dispatcher: Dispatcher, now: float) -> None:
         self.pool = dispatcher.pool
-        self._router = dispatcher.router
+        self._scheduler = dispatcher.scheduler
         self._mirror = dispatcher.ledger.mirror
         self._now = now
-        self._beliefs = beliefs(self._router, now)
+        self._beliefs = beliefs(self._scheduler, now)
         self._of_endpoints = self._beliefs.pop("endpoints")
-        self._waiting_requests: Counter[str] = Counter()
-        self._waiting_work: Counter[str] = Counter()
-        for queues in (self._router.waiting(now), self._mirror.waiting_elsewhere):
-            for name, waiting in queues.items():
-                self._waiting_requests[name] += waiting.requests
-                self._waiting_work[name] += waiting.work
 
     def summary(self) -> dict[str, Any]:
-        pool, router = self.pool, self._router
-        elsewhere = sum(each.requests for each in self._mirror.waiting_elsewhere.values())
-        ratios = saturation(router, self._now)
+        pool, ratios = self.pool, saturation(self._scheduler, self._now)
         return {
             "name": pool.name,
             "engine": pool.settings.engine,
@@ -57,8 +47,7 @@ class _PoolView:
             "can_serve": pool.can_serve,
             "problem": pool.problem,
             "discovery_problem": pool.discovery_problem,
-            "queued_requests": router.queued_requests + elsewhere,
-            "queued_tokens": self._waiting_work.total() + router.admission.tokens,
+            **queue_figures(self._scheduler),
             "saturation": {each.role_name: ratios[each.role] for each in pool.endpoints.values()},
             "ttft_target_s": pool.settings.ttft_target,
             "tpot_target_s": pool.settings.tpot_target,
@@ -83,6 +72,6 @@ class _PoolView:
             "inflight_requests": load.requests,
             "inflight_tokens": load.tokens,
             "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
-            "queued_requests": self._waiting_requests[name],
+            "queued_requests": 0,
             **_NO_BELIEFS | self._of_endpoints.get(name, {}),
         }

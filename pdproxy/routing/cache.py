@@ -9,7 +9,7 @@ from msgspec import Struct
 from pdproxy.routing.prompts import OFFSETS
 
 _LONGEST_WALK = 2048  # spans; beyond that many, the rest are taken to be like those already seen
-_LONGEST_SHIFT = 256  # spans that change tier in one call; the next calls move the rest
+_LONGEST_SHIFT = 256  # spans that are evicted or taken back in one call; the next calls move the rest
 
 
 class Node(Struct, eq=False):
@@ -37,7 +37,6 @@ class Span(Struct, eq=False):
 class Cache:
     """A cache that evicts the least recently used tokens first.
 
-    The newest spans are on the GPU, and older ones in an offload tier if the capacity allows for one.
     Evicted spans are remembered for a while, because a hit on one shows that the capacity is set too low.
     """
 
@@ -45,14 +44,11 @@ class Cache:
         self.endpoint = endpoint
         self.capacity_tokens = math.inf
         """Over all tiers."""
-        self.gpu_capacity_tokens = math.inf
         self.memory_s = 120.0
         """The time constant of `live_tokens`."""
         self.held: OrderedDict[Span, None] = OrderedDict()
         self.tokens = 0
         """The tokens in `held`. Any beyond the capacity are gone from the end of the oldest span."""
-        self.on_gpu: OrderedDict[Span, None] = OrderedDict()
-        self.gpu_tokens = 0
         self.evicted: OrderedDict[Span, None] = OrderedDict()
         self.evicted_tokens = 0
         self.size_bytes = 0
@@ -62,8 +58,7 @@ class Cache:
     def emptied(self) -> "Cache":
         """A cache of the same size with nothing in it."""
         cache = Cache(self.endpoint)
-        cache.capacity_tokens, cache.gpu_capacity_tokens = self.capacity_tokens, self.gpu_capacity_tokens
-        cache.memory_s = self.memory_s
+        cache.capacity_tokens, cache.memory_s = self.capacity_tokens, self.memory_s
         return cache
 
     def resize(self, capacity_tokens: float) -> None:
@@ -88,11 +83,9 @@ class Cache:
     def add(self, span: Span) -> None:
         if span.used_at > self.used_at:
             self._live_tokens, self.used_at = self.live_tokens(span.used_at), span.used_at
-        self.held[span] = self.on_gpu[span] = None
+        self.held[span] = None
         self.size_bytes += span.size_bytes
         self._count(span, span.tokens)
-        while self.gpu_tokens > self.gpu_capacity_tokens:
-            self.gpu_tokens -= self.on_gpu.popitem(last=False)[0].tokens
         if self.evicted or self.tokens > self.capacity_tokens:
             self.resize(self.capacity_tokens)
 
@@ -104,7 +97,6 @@ class Cache:
         self._count(span, -span.tokens)
         span.tokens = 0
         self.size_bytes -= span.size_bytes
-        self.on_gpu.pop(span, None)
         del (self.evicted if span.evicted else self.held)[span]
 
     def _count(self, span: Span, tokens: int) -> None:
@@ -112,8 +104,6 @@ class Cache:
             self.evicted_tokens += tokens
         else:
             self.tokens += tokens
-        if span in self.on_gpu:
-            self.gpu_tokens += tokens
         self._live_tokens += tokens * math.exp((span.used_at - self.used_at) / self.memory_s)
 
     def live_tokens(self, now: float) -> float:

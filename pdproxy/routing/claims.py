@@ -61,16 +61,12 @@ class Booking(Struct, eq=False, gc=False):
 
 
 class Waiting(NamedTuple):
-    """What waits in a replica for one endpoint."""
+    """What waits in one line of a replica's queue."""
 
     requests: int
     work: int
     best_rank: float
     """The rank of the request that would go first; lower goes earlier. Comparable between replicas."""
-
-
-ADMISSION_QUEUE = "#admission"
-"""Announced in place of an endpoint's name, for the conversations that wait for room in any cache."""
 
 
 class CachedPrompt(Struct, frozen=True, gc=False):

@@ -1,85 +1,98 @@
-"""One endpoint as routing sees it: its load from the ledger, and what this replica believes about it."""
+"""One endpoint as routing sees it: its load from the ledger, its lines, and what is believed about it."""
 
-from collections import deque
+import math
 
-from pdproxy.routing.beliefs.backlog import Backlog, Booked
-from pdproxy.routing.beliefs.capacity import Capacity
-from pdproxy.routing.beliefs.order import Order, Run
-from pdproxy.routing.beliefs.speed import DecodeSpeed, PrefillSpeed
-from pdproxy.routing.cache import Cache
-from pdproxy.routing.claims import DECODE, PREFILL
-from pdproxy.routing.jobs import Scheduling, Spec
+from pdproxy.routing import tuning
+from pdproxy.routing.cache import Cache, Span
+from pdproxy.routing.capacity import Capacity
+from pdproxy.routing.claims import PREFILL
+from pdproxy.routing.estimators import Batch, Speed
+from pdproxy.routing.jobs import Spec
 from pdproxy.routing.mirror import Mirror
+from pdproxy.routing.queue import Line, Shares
+
+LONG = " (long)"
+"""Follows an endpoint's name in the name of its line for long work."""
 
 
 class Endpoint:
-    def __init__(self, spec: Spec, mirror: Mirror, tokens_per_s: float) -> None:
+    def __init__(self, spec: Spec, mirror: Mirror) -> None:
         self.spec = spec
-        self.name = spec.name
+        self.name = name = spec.name
         self.weight = 1.0
-        self.load = mirror.loads[spec.name]
+        self.load = mirror.loads[name]
         self.ranks = [self]
         """The usable endpoints that step together with it, itself included."""
-        self.is_shared_decode = False
-        """It decodes the conversations that are cached on prefill endpoints. See `decode_affinity`."""
         self.absent_since: float | None = None
-        self.yielding_since: float | None = None
-        """Since when it has had room that was left to another replica's request."""
+        shares = Shares()
+        self.short, self.long = Line(name, name, shares), Line(name + LONG, name, shares)
 
         # Beliefs. `learning` keeps them up to date.
-        self.tokens_per_s = tokens_per_s
-        self.scheduling = Scheduling.UNKNOWN
-        self.lets_short_work_pass = False
-        self.keeps_slices = True
-        self.lost_slice_at = 0.0
-        self.prefill_speed = PrefillSpeed()
+        self.tokens_per_s = math.inf
+        self.speed = Speed()
         """One object for all of `ranks`."""
-        self.decode_speed = DecodeSpeed()
         self.capacity = Capacity()
-        self.order = Order()
-        self.short_runs: deque[Run] = deque(maxlen=6)
-        self.long_run: Run | None = None
+        self.batch = Batch()
+        self.tpot_s = 0.0
+        """The recent time per output token, or 0 while there is no evidence."""
+        self.lost_slice_at = -math.inf
 
-        self._index = mirror.index
-        self._backlog = Backlog()
+        self._mirror = mirror
+        self._seen_work = 0
+        self._free_at = self._progressed_at = 0.0
 
     @property
     def cache(self) -> Cache:
-        return self._index.cache(self.name)
+        return self._mirror.index.cache(self.name)
 
     @property
-    def tpot_s(self) -> float:
-        return self.decode_speed.tpot_s
+    def engine_queue(self) -> int:
+        """Our requests in its engine's own queue. The last reading may be older than their end."""
+        return min(self.batch.waiting, self.load.requests)
 
-    @property
-    def done_tokens(self) -> int:
-        return self._backlog.done_tokens
+    def may_hold(self, span: Span, now: float) -> bool:
+        """Whether a prompt is so near the edge of a cache of estimated size that only a try can tell."""
+        cache = self.cache
+        is_estimate = cache.capacity_tokens > max(
+            self.spec.capacity_tokens or 0, self.spec.offload_tokens or 0
+        )
+        return is_estimate and now - span.used_at < tuning.DOUBT * cache.lifetime_s(now)
 
-    def observe(self, now: float) -> Booked | None:
-        """Take any change of its booked work as happening now. Returns a request that has ended."""
-        if self.load.work == self._backlog.work:
-            return None
-        is_prefill = self.spec.role is PREFILL
-        return self._backlog.observe(self.load, self.tokens_per_s, now, prompt_ends_seen=is_prefill)
+    def observe(self, now: float) -> None:
+        """Take any change of its booked work, by any replica, as happening now."""
+        work = self.load.work
+        if not (change := work - self._seen_work):
+            return
+        if change < 0 or not self._seen_work:
+            self._progressed_at = now
+        self._seen_work, all_left = work, now + work / self.tokens_per_s
+        if change > 0:
+            self._free_at = min(all_left, max(now, self._free_at) + change / self.tokens_per_s)
+        elif self.spec.role is PREFILL and self.load.requests > 1:
+            self._free_at = all_left  # An engine that is slower than believed must not build up a queue.
+        else:  # What is left may be stalled or, on decode, may be done: an unstreamed answer does not show.
+            self._free_at = min(all_left, self._free_at)
 
     def backlog_s(self, now: float) -> float:
         """How long its booked work will still take."""
         self.observe(now)
-        return max(0.0, self._backlog.free_at - now) if self.load.work else 0.0
+        return max(0.0, self._free_at - now) if self._seen_work else 0.0
 
-    def overdue_s(self, now: float, retest_s: float) -> float:
-        """How long ago a prefill endpoint should have finished, as after a surprise miss or when frozen.
+    def quiet_s(self, now: float) -> float:
+        """How long a prefill endpoint has had work without finishing any."""
+        return now - self._progressed_at if self._seen_work and self.spec.role is PREFILL else 0.0
 
-        After `retest_s` without new work this is 0, so that one request finds out whether it still works.
-        """
-        backlog = self._backlog
-        if backlog.due_at is None or self.spec.role is DECODE:
-            return 0.0
-        if now > max(backlog.added_at, backlog.free_at) + retest_s:
-            return 0.0
-        return max(0.0, now - backlog.due_at - 2 * self.prefill_speed.latency_s)
+    def waiting(self, line: Line) -> tuple[int, int]:
+        """The requests and the tokens in one of its lines, over all replicas."""
+        if elsewhere := self._mirror.waiting_elsewhere.get(line.name):
+            return line.requests + elsewhere.requests, line.tokens + elsewhere.work
+        return line.requests, line.tokens
 
-    def fits(self, tokens: int) -> bool:
-        """Whether it has KV for this much more. The engine is left to refuse what can never fit."""
-        capacity = self.spec.capacity_tokens
-        return not capacity or tokens > capacity or self.load.tokens + tokens <= capacity
+    def spare_kv_tokens(self) -> float:
+        return tuning.OVERBOOKING * (self.spec.capacity_tokens or math.inf) - self.load.tokens
+
+    def has_place(self, tokens: int) -> bool:
+        """Whether it can decode one more request. The engine is left to refuse what can never fit."""
+        if self.load.requests >= self.batch.places:
+            return False
+        return tokens <= self.spare_kv_tokens() or tokens > (self.spec.capacity_tokens or 0)

@@ -14,7 +14,6 @@ SHORTLIST = 16
 """In a large fleet, a request is compared on about this many endpoints besides those that cache it."""
 
 _MOST_NAMED = 8
-_DECODES_PER_SHARED = 4
 _ABSENT_S = 600.0  # what was learned about an unusable endpoint is kept for this long
 
 
@@ -47,6 +46,8 @@ class Fleet:
         self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         self.known: dict[str, Endpoint] = {}
         """Also those that are unusable for now, and may come back."""
+        self.decodes_cache = False
+        """Some decode endpoint keeps a prefix cache."""
         self._prefills: dict[str | None, Members] = {}
         self._decodes: dict[str | None, Members] = {}
         self._wholes: dict[str | None, Members] = {}
@@ -69,12 +70,11 @@ class Fleet:
         for prefill, decode in pairs:
             self._bad_partners.setdefault(prefill, set()).add(decode)
 
-    def set_endpoints(self, specs: Sequence[Spec], usual_tokens_per_s: float, now: float) -> None:
+    def set_endpoints(self, specs: Sequence[Spec], now: float) -> None:
         before, self.endpoints = self.endpoints, {}
         for spec in specs:
-            endpoint = self.known.get(spec.name) or Endpoint(spec, self.mirror, usual_tokens_per_s)
+            endpoint = self.known.get(spec.name) or Endpoint(spec, self.mirror)
             endpoint.spec, endpoint.weight, endpoint.absent_since = spec, max(0.01, spec.weight), None
-            endpoint.tokens_per_s = spec.tokens_per_s or endpoint.tokens_per_s
             self.endpoints[spec.name] = self.known[spec.name] = endpoint
         for name in before.keys() - self.endpoints.keys():
             before[name].absent_since, before[name].ranks = now, []
@@ -83,15 +83,13 @@ class Fleet:
         decodes = self.by_role[DECODE]
         self._decodes = _by_group(decodes)
         self._wholes = _by_group([each for each in decodes if each.spec.serves_whole])
+        self.decodes_cache = any(each.spec.caches for each in decodes)
         self._prefills = _by_group([e for e in self.by_role[PREFILL] if e.spec.group in self._decodes])
-        for group in self._decodes.keys() - {None}:
-            for at, endpoint in enumerate(self._decodes[group].all):
-                endpoint.is_shared_decode = at % _DECODES_PER_SHARED == 0
         servers: defaultdict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in ordered:
             endpoint.ranks = servers[endpoint.spec.server] if endpoint.spec.server else []
             endpoint.ranks.append(endpoint)
-            endpoint.prefill_speed = endpoint.ranks[0].prefill_speed
+            endpoint.speed = endpoint.ranks[0].speed
 
     def left(self, name: str) -> None:
         """The endpoint has left the pool for good."""
@@ -104,6 +102,9 @@ class Fleet:
             if endpoint.absent_since is not None and now - endpoint.absent_since > _ABSENT_S:
                 del self.known[name]
         self.mirror.prune(self.known, now)
+
+    def pin(self, role: Role, job: Job) -> str | None:
+        return None if job.session is None else self.mirror.pins.get(role, job.session)
 
     def computing_for(self, job: Job) -> Members:
         """The endpoints that may compute a job's prompt."""

@@ -1,7 +1,7 @@
 """Which endpoint holds which prefix: one radix tree over the fingerprint chains of served prompts."""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 from operator import attrgetter
 
@@ -16,8 +16,6 @@ _SWEPT_SPANS = 16  # spans of forgotten caches that each change frees, so that f
 _UNUSED_S = 600.0  # after this long without a prompt, the cache of an endpoint that is not ours is dropped
 _OWN_FORKS = 2  # a conversation forks when a turn is retried or edited, but seldom more often at one place
 
-_used_at: Callable[[Span], float] = attrgetter("used_at")
-
 
 class Match:
     """Where one prompt stands in the index. It is valid until the index changes."""
@@ -29,18 +27,15 @@ class Match:
         self.known_blocks = path[-1][1] if path else 0
         """The longest prefix that some endpoint holds, or has lately evicted."""
 
-    def blocks(self, cache: Cache) -> tuple[int, int, int]:
-        """The prefix that a cache has on its GPU, has in any tier, and has had at all, in blocks."""
-        held = had = 0
+    def held_blocks(self, cache: Cache) -> int:
+        """The longest prefix that a cache still holds."""
+        held = 0
         for node, blocks in self._path:
+            if blocks <= held:
+                break
             if span := node.holders.get(cache):
-                had = had or blocks
-                left = cache.blocks_left(span, blocks)
-                if left > held:
-                    held = left
-                if left == blocks and span in cache.on_gpu:
-                    return blocks, held, had
-        return 0, held, had
+                held = max(held, cache.blocks_left(span, blocks))
+        return held
 
     def last_use(self, cache: Cache) -> tuple[Span, int] | None:
         """The span in which the cache's longest prefix ends, evicted or not, and that prefix's blocks."""
@@ -61,16 +56,6 @@ class Match:
             if len(node.children) > _OWN_FORKS:
                 return blocks
         return 0
-
-    def sharers(self) -> int:
-        """How many conversations go on from the longest known prefix, and would gain from a copy of it."""
-        if not self._path or self.known_blocks < self._path[0][0].end:
-            return 1
-        return max(1, len(self._path[0][0].children) - _OWN_FORKS)
-
-    def used_at(self) -> float:
-        """When the longest known prefix was last used. There must be one."""
-        return max(map(_used_at, islice(self._path[0][0].holders.values(), 8)))
 
 
 class PrefixIndex:
@@ -98,7 +83,7 @@ class PrefixIndex:
     def match(self, chain: bytes) -> dict[str, int]:
         """For each endpoint that holds a prefix of `chain`, the length of that prefix in blocks."""
         found = self.find(chain)
-        return {name: held for name, cache in self._caches.items() if (held := found.blocks(cache)[1])}
+        return {name: held for name, cache in self._caches.items() if (held := found.held_blocks(cache))}
 
     def last_use(self, endpoint: str, chain: bytes) -> tuple[Span, int] | None:
         """The span in which the endpoint's longest prefix of `chain` ends, evicted or not, and its blocks."""

@@ -1,11 +1,10 @@
-"""What the router is given, and what it gives back."""
+"""What the scheduler is given, and what it gives back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pdproxy.routing.claims import DECODE, PREFILL, Booking, Claim, Role
 from pdproxy.routing.prompts import Prompt
@@ -42,15 +41,6 @@ class Scheduling(StrEnum):
     SHORTEST_FIRST = "shortest_first"
 
 
-class Slicing(StrEnum):
-    """What it takes to make a prefill endpoint compute and cache the start of a prompt."""
-
-    NONE = "none"
-    PREFILL_ONLY = "prefill_only"
-    BOTH_LEGS = "both_legs"
-    """A slice is a split request for one token, so it needs a decode endpoint too."""
-
-
 @dataclass(slots=True, frozen=True)
 class Spec:
     """An endpoint that is usable now."""
@@ -77,14 +67,18 @@ class Spec:
     """As the engine reports it."""
     step_tokens: int | None = None
     """The most prompt tokens that it computes in one step."""
+    page_tokens: int = 1
+    """Its cache keeps only whole pages of this many tokens."""
+    context_tokens: int | None = None
+    """The longest prompt that it accepts."""
     server: str = ""
     """Endpoints with the same text here are ranks that step together. Empty: it steps alone."""
-    slices: Slicing | None = None
-    """None: `PREFILL_ONLY` if it serves whole requests, otherwise `NONE`."""
+    slices_alone: bool = True
+    """If not, a slice is a split request for one token, so it needs a decode endpoint too."""
 
-    @property
-    def slicing(self) -> Slicing:
-        return self.slices or (Slicing.PREFILL_ONLY if self.serves_whole else Slicing.NONE)
+    def booked(self, tokens: int) -> int:
+        """A longer prompt is cut or refused, so one wrong estimate cannot fill the endpoint."""
+        return min(tokens, self.context_tokens or tokens)
 
 
 class Job(Struct, eq=False, gc=False):
@@ -103,31 +97,24 @@ class Job(Struct, eq=False, gc=False):
     priority: int = 0
     """Higher goes first."""
     share: float = 1.0
-    """Its tenant's weight, when several flood the queue."""
-
-    arrived_at: float | None = None
-    warmed: tuple[str, int] | None = None
-    """The endpoint that computed its last slice, and how many tokens of the prompt that slice covered."""
+    """Its tenant's weight among the tenants that wait for the same thing."""
     excluded: frozenset[str] = frozenset()
     """Endpoints that cannot serve it at all, such as those that lack its model."""
 
     # Routing keeps the rest.
-    admitted_at: float | None = None
-    """When it passed admission."""
-    progressed_at: float = 0.0
-    """When it was admitted, or when its last slice or attempt ended."""
+    arrived_at: float | None = None
+    number: int = 0
+    """It breaks ties in the order."""
+    warmed: tuple[str, int] | None = None
+    """The endpoint that computed its last slice, and how many tokens of the prompt that slice covered."""
     queued_s: float = 0.0
     """Its finished waits in the queue, summed over slices and attempts."""
     reason: Reason | None = None
     """The reason for its last placement that was carried out."""
-    first_try_at: float = 0.0
-    """When it arrived or, if it was refused before, when its client first sent it."""
-    starved: bool = False
-    """It has waited so long, over all its tries, that nothing of its priority may pass it any more."""
-
-    def measured(self, prompt_tokens: int) -> None:
-        """Replace the estimated length of the prompt with the length that an engine has counted."""
-        self.prompt = replace(self.prompt, tokens=max(1, prompt_tokens))
+    rejections: int = 0
+    """How often in a row the ledger has rejected its placement."""
+    was_held: bool = False
+    """It has had to wait for room in a cache."""
 
     def waited_s(self, now: float) -> float:
         return 0.0 if self.arrived_at is None else now - self.arrived_at
@@ -165,8 +152,6 @@ class Placement(Struct, eq=False, gc=False):
     output_tokens: int = 0
     done: bool = False
     sighting: Sighting | None = None
-    done_before: int = 0
-    """The work that the endpoint had completed when this was placed."""
 
     @property
     def prefill(self) -> str | None:

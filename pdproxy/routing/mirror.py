@@ -1,9 +1,10 @@
 """A replica's view of one pool's ledger. The ledger writes it; routing only reads it."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Protocol
 
-from pdproxy.routing.claims import Load, Role, Waiting
+from pdproxy.routing.claims import Booking, CachedPrompt, Claim, Load, Role, Waiting
 from pdproxy.routing.index import PrefixIndex
 
 
@@ -30,38 +31,16 @@ class Pins:
         self._endpoints.pop((role, session), None)
 
 
-class Places:
-    """When each request that was turned away began to wait, so that it keeps its place on return."""
-
-    def __init__(self, limit: int = 20_000) -> None:
-        self.limit = limit
-        self._since: OrderedDict[str, float] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._since)
-
-    def get(self, conversation: str) -> float | None:
-        return self._since.get(conversation)
-
-    def set(self, conversation: str, since: float | None) -> None:
-        self._since.pop(conversation, None)
-        if since is not None:
-            self._since[conversation] = since
-            if len(self._since) > self.limit:
-                self._since.popitem(last=False)
-
-
 class Mirror:
     def __init__(self, max_pins: int = 200_000) -> None:
         self.loads: defaultdict[str, Load] = defaultdict(Load)
         """By endpoint, over all replicas, this one included."""
         self.waiting_elsewhere: dict[str, Waiting] = {}
-        """By endpoint, over the other replicas: the sums, and the best rank."""
+        """By line, over the other replicas: the sums, and the best rank."""
         self.changed: set[str] = set()
-        """The endpoints whose load or queue another replica has changed. Routing empties this set."""
+        """The endpoints and the lines that another replica has changed. Routing empties this set."""
         self.on_load_changed: Callable[[str, float], None] = lambda endpoint, now: None
         self.pins = Pins(max_pins)
-        self.places = Places()
         self.index = PrefixIndex()
 
     def changed_elsewhere(self, endpoint: str, now: float) -> None:
@@ -75,3 +54,14 @@ class Mirror:
             del self.loads[name]
         self.changed = {name for name in self.changed if name in keep}
         self.index.prune(keep, now)
+
+
+class Ledger(Protocol):
+    @property
+    def mirror(self) -> Mirror: ...
+    def hold(self, claims: Sequence[Claim]) -> list[Booking]: ...
+    def update(self, booking: Booking, tokens: int, work: int) -> None: ...
+    def release(self, booking: Booking) -> None: ...
+    def remember(self, prompt: CachedPrompt) -> None: ...
+    def forget(self, endpoint: str) -> None: ...
+    def announce(self, waiting: Mapping[str, Waiting]) -> None: ...

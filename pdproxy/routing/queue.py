@@ -1,120 +1,130 @@
-"""The queue: for each endpoint, the jobs that are to be computed there, in order."""
+"""The queue, and its one order.
 
-import itertools
+A job waits in one *line*: an endpoint's line for short work, its line for long work, or the line for a place
+on decode. Every line has the same order. A higher priority goes first, then the tenant that has had the least
+for its share, then the least remaining work, which gives the least waiting in all. Waiting counts as less
+work, so every job reaches the front.
+"""
+
 from bisect import bisect_left, insort
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from operator import attrgetter
 
 from msgspec import Struct
 
+from pdproxy.routing import tuning
 from pdproxy.routing.claims import Waiting
-from pdproxy.routing.endpoint import Endpoint
-from pdproxy.routing.jobs import Job, Placement
-from pdproxy.routing.tenants import Tenants
+from pdproxy.routing.jobs import Job
 
-AGEING = 0.1
-"""Each second of waiting, over all of a request's tries, counts as this many seconds less work."""
+Turn = tuple[int, float, tuple[float, int]]
+"""A job's place in the order. Lower goes first."""
 
-TINY, SHORT, LONG = -2, -1, 0
-"""The classes of work, in the order in which they leave. See `pacing` for their sizes."""
 
-Turn = tuple[int, float, bool, int, float]
-"""An entry's place among the entries of all tenants. Lower goes first."""
+class Shares:
+    """Start-time fair queueing: each tenant has a clock that its service moves on, divided by its share."""
+
+    def __init__(self) -> None:
+        self._served_until: dict[str, float] = {}
+        self._now: dict[int, float] = {}
+        """For each priority. A tenant that has had nothing waiting starts here, so it saves no credit."""
+
+    def start(self, job: Job) -> float:
+        return max(self._now.get(job.priority, 0.0), self._served_until.get(job.tenant, 0.0))
+
+    def charge(self, job: Job, amount: float) -> None:
+        start = self._now[job.priority] = self.start(job)
+        self._served_until[job.tenant] = start + amount / job.share
+
+    def clear(self) -> None:
+        self._served_until.clear()
+        self._now.clear()
 
 
 class Entry(Struct, eq=False):
     job: Job
-    endpoint: Endpoint
-    work: int
-    estimated_at: float
-    size_class: int = LONG
-    """Long work that has been passed for too long is put in a shorter class."""
-    late: bool = False
-    """Under overload it has missed its target, so it goes after those that can still meet theirs."""
-    running: Placement | None = None
-    """The slice that is being computed. The entry then only keeps the place of the rest of the prompt."""
-    kept_until: float = float("inf")
-    """If that slice has ended, when its job loses the place unless it has been submitted again."""
-    order: tuple[int, bool, int, float, int] = (0, False, LONG, 0.0, 0)
+    line: "Line"
+    tokens: int
+    """What it needs: the work that is left or, on decode, its KV."""
+    order: tuple[float, int]
+    running: bool = False
+    """A slice of it is being computed, and the entry keeps the place of the rest."""
+
+    @property
+    def turn(self) -> Turn:
+        return -self.job.priority, self.line.shares.start(self.job), self.order
 
 
-_order = attrgetter("order")
+_order, _turn = attrgetter("order"), attrgetter("turn")
 
 
-class EndpointQueue(Struct):
-    """One endpoint's entries, sorted for each tenant. The late ones are summed apart."""
+class Line:
+    def __init__(self, name: str, endpoint: str | None, shares: Shares) -> None:
+        self.name = name
+        """The same on every replica."""
+        self.endpoint = endpoint
+        """None in a line for decode."""
+        self.shares = shares
+        self.tenants: dict[tuple[str, int], list[Entry]] = {}
+        """The entries in order, by tenant and priority."""
+        self.requests = self.tokens = 0
+        self.giving_way: tuple[tuple[int, int], float] | None = None
+        """The size of the other replicas' line when this one began to leave room to it, and that time."""
 
-    tenants: dict[str, list[Entry]] = {}
-    requests: int = 0
-    work: int = 0
-    late_requests: int = 0
-    late_work: int = 0
+    def entry(self, job: Job, tokens: int, work_s: float) -> Entry:
+        """The entry that a job would have here."""
+        return Entry(job, self, tokens, (work_s + tuning.AGEING * (job.arrived_at or 0.0), job.number))
 
-    def count(self, entry: Entry, sign: int) -> None:
-        if entry.late:
-            self.late_requests += sign
-            self.late_work += sign * entry.work
-        else:
-            self.requests += sign
-            self.work += sign * entry.work
+    def head(self) -> Entry:
+        """The line must not be empty."""
+        if len(self.tenants) == 1:
+            return next(iter(self.tenants.values()))[0]
+        return min([entries[0] for entries in self.tenants.values()], key=_turn)
+
+    def is_led_by(self, entry: Entry) -> bool:
+        return entry.line is self and self.head() is entry
+
+    def shared_rank(self, entry: Entry, now: float) -> float:
+        """An entry's turn as one number, which replicas can compare without a common clock.
+
+        Replicas do not know each other's shares. So a tenant with a backlog goes after those without one.
+        """
+        job = entry.job
+        has_backlog = bool(job.tenant) and len(self.tenants.get((job.tenant, job.priority), ())) > 1
+        return -1e7 * job.priority + 1e5 * has_backlog + entry.order[0] - tuning.AGEING * now
+
+    def summary(self, now: float) -> Waiting:
+        return Waiting(self.requests, self.tokens, self.shared_rank(self.head(), now))
 
 
 class Queue:
-    def __init__(self, tenants: Tenants) -> None:
-        self.tenants = tenants
+    def __init__(self) -> None:
         self.entries: OrderedDict[Job, Entry] = OrderedDict()
-        """The entry with the oldest estimate comes first."""
-        self.by_endpoint: dict[str, EndpointQueue] = {}
-        self.changed: set[str] = set()
-        """The endpoints whose queue has changed. Whoever acts on that empties the set."""
-        self.emptied: deque[str] = deque(maxlen=2)
-        """The last endpoints that ran out of work. In a large fleet, a sample could overlook them."""
-        self._numbers = itertools.count()
-
-    def rank(self, entry: Entry, before: Entry | None = None) -> Entry:
-        """Give an entry its order: by priority, then by its class of work, then the least work first."""
-        job = entry.job
-        rank_s = entry.work / entry.endpoint.tokens_per_s + AGEING * job.first_try_at
-        number = before.order[-1] if before else next(self._numbers)
-        entry.order = (-job.priority, entry.late, entry.size_class, rank_s, number)
-        return entry
+        """The job whose endpoint was chosen longest ago comes first."""
+        self.lines: dict[str, Line] = {}
+        """Those that are not empty."""
+        self.changed: set[Line] = set()
+        """Whoever tells the other replicas empties this set."""
 
     def join(self, entry: Entry) -> None:
-        job, name = entry.job, entry.endpoint.name
-        self.entries[job] = entry
-        queue = self.by_endpoint.get(name) or self.by_endpoint.setdefault(name, EndpointQueue())
-        insort(queue.tenants.setdefault(job.tenant, []), entry, key=_order)
-        queue.count(entry, 1)
-        self.changed.add(name)
+        job, line = entry.job, entry.line
+        self.entries[job], self.lines[line.name] = entry, line
+        insort(line.tenants.setdefault((job.tenant, job.priority), []), entry, key=_order)
+        self._count(entry, 1)
 
     def leave(self, job: Job) -> Entry | None:
         if not (entry := self.entries.pop(job, None)):
             return None
-        name = entry.endpoint.name
-        queue = self.by_endpoint[name]
-        queue.count(entry, -1)
-        entries = queue.tenants[job.tenant]
+        line, tenant = entry.line, (job.tenant, job.priority)
+        entries = line.tenants[tenant]
         del entries[bisect_left(entries, entry.order, key=_order)]
         if not entries:
-            del queue.tenants[job.tenant]
-        if not queue.tenants:
-            del self.by_endpoint[name]
-        self.changed.add(name)
+            del line.tenants[tenant]
+        if not line.tenants:
+            del self.lines[line.name]
+        self._count(entry, -1)
         return entry
 
-    def turn(self, entry: Entry, now: float) -> Turn:
-        priority, late, size_class, rank_s, _ = entry.order
-        return priority, self.tenants.debt(entry.job, now), late, size_class, rank_s
-
-    def head(self, endpoint: str, now: float) -> Entry:
-        firsts = [entries[0] for entries in self.by_endpoint[endpoint].tenants.values()]
-        return firsts[0] if len(firsts) == 1 else min(firsts, key=lambda entry: self.turn(entry, now))
-
-    def shared_rank(self, entry: Entry, now: float) -> float:
-        """An entry's turn as one number, which replicas can compare without a common clock."""
-        priority, debt, late, size_class, rank_s = self.turn(entry, now)
-        return 1e7 * priority + 1e6 * (debt > 0) + 1e5 * late + 1e3 * size_class + rank_s - AGEING * now
-
-    def summary(self, endpoint: str, now: float) -> Waiting:
-        queue = self.by_endpoint[endpoint]
-        return Waiting(queue.requests, queue.work, self.shared_rank(self.head(endpoint, now), now))
+    def _count(self, entry: Entry, sign: int) -> None:
+        entry.line.requests += 0 if entry.running else sign
+        entry.line.tokens += sign * entry.tokens
+        self.changed.add(entry.line)

@@ -1,35 +1,44 @@
 """One pool's scheduler: events in, commands out. The proxy and the simulator both run it.
 
-After any event, and again at `wake_at`, the driver calls `commands` and carries out what it returns.
+A job is given an endpoint, and starts if it is first in that endpoint's line, the endpoint has room, and
+decode has a place for it. Otherwise it waits in the line for what it lacks, and is given an endpoint again
+when its turn comes. After any event, and again at `wake_at`, the driver calls `commands`.
+
+Only the lines that an event has touched are looked at, and one call does a bounded amount of work. So the
+cost of a call grows neither with the fleet nor with the queue.
 """
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
-from heapq import heapify, heappop, heappush
 
 from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
 
+from pdproxy.routing import tuning
+from pdproxy.routing.bookings import Bookings
+from pdproxy.routing.choice import Choice, Chooser
+from pdproxy.routing.claims import DECODE, Waiting
+from pdproxy.routing.endpoint import LONG, Endpoint
+from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job, Placement, Spec
-from pdproxy.routing.router import Ledger, Router
+from pdproxy.routing.learning import Learning
+from pdproxy.routing.limits import Limits, Refuse
+from pdproxy.routing.mirror import Ledger
+from pdproxy.routing.pacing import Pacing
+from pdproxy.routing.planner import Planner
+from pdproxy.routing.queue import Entry, Line, Queue, Shares
 from pdproxy.routing.settings import RoutingSettings
-from pdproxy.routing.shedding import Shedding
 
-ADMISSION_WAIT_S = 240.0
-"""Agents give a streamed request five minutes or more, and every refusal uses up one of their retries."""
+FOR_DECODE = "#decode "
+"""Begins the name of a line for a place on decode."""
 
 _REJECTIONS_BEFORE_FORCING = 7
-_STARTS_PER_CALL = 8
-_CHOICES_PER_START = 8
-_COMMANDS_PER_CALL = 64
-_LAST_WAIT = 0.2  # a job that has used up its wait still gets this share of it for each slice or retry
-
-
-class QueueLimits(Struct, frozen=True):
-    max_requests: float = math.inf
-    max_bytes: float = math.inf
-    admission_wait_s: float = ADMISSION_WAIT_S
-    """It applies unless the routing settings have their own."""
+_STEPS_PER_CALL = 24
+_REFUSALS_PER_CALL = 64
+_RANKS_ALIKE = 0.02  # In TTFT targets. Taking turns for less would only cost round trips to the ledger.
 
 
 class Start(Struct, gc=False):
@@ -40,168 +49,305 @@ class Start(Struct, gc=False):
     """The ledger has rejected this job too often, and must now book it whatever the load."""
 
 
-class Refuse(Struct):
-    """The job has left the queue without being served."""
-
-    job: Job
-    code: str
-    """`line_full` or `wait_too_long`."""
-    retry_after_s: int
-    for_cache_room: bool = False
-    """Admission held it."""
-
-
-Command = Start | Refuse
-
-
-class _Wait(Struct, gc=False):
-    since: float
-    limit_s: float
-    size_bytes: int
-    is_registered: bool = False
-
-
 class Scheduler:
-    def __init__(self, settings: RoutingSettings, ledger: Ledger, limits: QueueLimits | None = None) -> None:
-        self.router = router = Router(settings, ledger)
-        self.prefilled = router.prefilled
-        self.decoded = router.decoded
+    def __init__(self, settings: RoutingSettings, ledger: Ledger) -> None:
+        self.settings = settings
+        self.fleet = Fleet(ledger.mirror)
+        self.learning = Learning(settings, self.fleet)
+        self.pacing = Pacing(self.learning)
+        self.queue = Queue()
+        self.limits = Limits()
         self.wake_at = math.inf
         """When `commands` should be called if no event comes first. It may be now: there is more to do."""
-        self._limits = limits or QueueLimits()
-        self._admission_wait_s = settings.admission_wait_s or self._limits.admission_wait_s
-        self._waits: dict[Job, _Wait] = {}
-        self._queued_bytes = 0
-        self._new: list[Job] = []
-        self._deadlines: list[tuple[float, int, Job, _Wait]] = []
-        self._numbers = itertools.count()
-        self._shedding = Shedding()
-        self._unconfirmed: dict[Job, tuple[int, float]] = {}
-        """How often the ledger has rejected each job in a row, and the job's limit on waiting."""
+        self.held_total = 0
+        """How many jobs have had to wait for room in a cache."""
+        self._ledger = ledger
+        self._mirror = ledger.mirror
+        self._mirror.on_load_changed = self._load_changed
+        self._chooser = Chooser(self.learning)
+        self._planner = Planner(settings, self.fleet, self.pacing)
+        self._bookings = bookings = Bookings(ledger, self.learning, self._load_changed)
+        self.confirmed, self.prefilled, self.decoded = (
+            bookings.confirmed,
+            bookings.prefilled,
+            bookings.decoded,
+        )
+        self._queues = settings.prefill_policy == "kv_aware"
+        self._unplaced: OrderedDict[Job, None] = OrderedDict()
+        self._stranded: dict[Job, None] = {}
+        """Jobs that no usable endpoint may serve."""
+        self._decode_lines: dict[str, Line] = {}
+        self._unchecked: OrderedDict[Line, None] = OrderedDict()
+        self._to_reconsider = 0
+        self._numbers = itertools.count(1)
+        self._review_at = -math.inf
+        self._announced: dict[str, Waiting] = {}
 
-    # Events. `prefilled` and `decoded` are the router's.
+    @property
+    def idle(self) -> bool:
+        """Nothing waits, and the other replicas know it, so `commands` has nothing to do."""
+        return not (self.limits.waits or self.queue.entries or self._announced)
+
+    # Events. `confirmed`, `prefilled` and `decoded` are those of `Bookings`.
 
     def set_endpoints(self, specs: Sequence[Spec], now: float) -> None:
-        self.router.set_endpoints(specs, now)
+        """Name the endpoints that are usable from now on."""
+        if any(spec.name not in self.fleet.endpoints for spec in specs):
+            self._to_reconsider = len(self.queue.entries)
+        self.fleet.set_endpoints(specs, now)
+        self.learning.fleet_changed()
+        self.learning.age(now)
+        self._unchecked.update(dict.fromkeys(self.queue.lines.values()))
+        self._unplaced.update(self._stranded)
+        self._stranded.clear()
+
+    def restarted(self, name: str) -> None:
+        self._ledger.forget(name)
+        if endpoint := self.fleet.known.get(name):
+            self.learning.restarted(endpoint)
+
+    def queue_read(self, name: str, running: int, waiting: int, now: float) -> int:
+        """An engine has said how many requests it runs, and how many wait in its own queue.
+
+        Returns how many of those should wait here instead.
+        """
+        if not (endpoint := self.fleet.endpoints.get(name)):
+            return 0
+        endpoint.batch.learn(running, waiting, endpoint.load.requests)
+        self._load_changed(name, now)
+        return int(max(0, min(waiting, endpoint.load.requests - endpoint.batch.places)))
 
     def submit(self, job: Job, now: float, wait_s: float) -> None:
         """A job needs endpoints. It may wait `wait_s` in all, over its slices and attempts."""
-        if job not in self._waits:
-            self._waits[job] = _Wait(now, wait_s, job.prompt.size_bytes)
-            self._queued_bytes += job.prompt.size_bytes
-            self._new.append(job)
-        self.router.submit(job, now)
+        if job.arrived_at is None:
+            job.arrived_at = now
+            self.pacing.note_arrival(now)
+        self.limits.begin(job, now, wait_s)
+        self._stranded.pop(job, None)
+        self._unplaced[job] = None
 
     def withdraw(self, job: Job, now: float) -> None:
-        """The job's client has gone, or it is refused. If it was waiting, it keeps its place."""
-        if job in self._waits:
-            self.router.places.keep(job, now)
-        self._end_wait(job, now)
-        self._unconfirmed.pop(job, None)
-        self.router.withdraw(job)
-
-    def confirmed(self, placement: Placement) -> None:
-        self._unconfirmed.pop(placement.job, None)
-        self.router.confirmed(placement)
+        """The job's client has gone, or it is refused."""
+        self.limits.end(job, now)
+        self._unplaced.pop(job, None)
+        self._stranded.pop(job, None)
+        if entry := self.queue.leave(job):
+            self._made_way(entry.line)
 
     def rejected(self, placement: Placement, now: float) -> None:
-        """Another replica booked first. The job keeps its place, and is placed again."""
-        job = placement.job
-        rejections, wait_s = self._unconfirmed[job]
-        self._unconfirmed[job] = rejections + 1, wait_s
-        self.router.retract(placement, now)
-        self.submit(job, now, wait_s)
+        """Another replica booked first. The job keeps its age, and is to be submitted again."""
+        placement.job.rejections += 1
+        self.finished(placement, now)
 
     def finished(
-        self,
-        placement: Placement,
-        now: float,
-        *,
-        prompt_tokens: int | None = None,
-        cached_tokens: int | None = None,
+        self, placement: Placement, now: float, prompt_tokens: int | None = None, cached: int | None = None
     ) -> None:
-        """An attempt has ended, in whatever way. The counts are decode's, given on success."""
+        """An attempt has ended, in whatever way. The counts are decode's, given on success.
+
+        After a slice that has answered, the job keeps its place until it is submitted again or withdrawn.
+        """
         if not placement.done:
-            self._unconfirmed.pop(placement.job, None)
-            self.router.finished(placement, now, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
+            self._bookings.release(placement, prompt_tokens, cached, now)
+            if placement.slice_tokens is not None and placement.prefilled_at is None:
+                self.withdraw(placement.job, now)
+
+    def _load_changed(self, name: str, now: float) -> None:
+        if endpoint := self.fleet.endpoints.get(name):
+            endpoint.observe(now)
+            if self.queue.lines:
+                self._look_at(endpoint)
+
+    def _made_way(self, line: Line) -> None:
+        """A job has left a line, so another may be able to start."""
+        if endpoint := self.fleet.endpoints.get(line.endpoint or ""):
+            self._look_at(endpoint)
+        self._unchecked.setdefault(line)
+
+    def _look_at(self, endpoint: Endpoint) -> None:
+        lines = [endpoint.short, endpoint.long]
+        if endpoint.spec.role is DECODE:
+            lines += self._decode_lines.values()
+        if len(lines := [line for line in lines if line.tenants]) > 1:
+            lines.sort(key=lambda line: line.head().turn)
+        for line in lines:
+            self._unchecked[line] = None
+            self._unchecked.move_to_end(line)
 
     # Commands
 
-    def commands(self, now: float) -> list[Command]:
-        """What to do now. One call does a bounded amount of work."""
-        router = self.router
-        commands: list[Command] = []
-        if router.idle:
-            return self._rest(commands)
-        while len(commands) < _STARTS_PER_CALL:
-            if not (placement := router.next_placement(now, max_choices=_CHOICES_PER_START)):
+    def commands(self, now: float) -> list[Start | Refuse]:
+        """What to do now."""
+        commands: list[Start | Refuse] = []
+        self._catch_up(now)
+        for _ in range(_STEPS_PER_CALL):
+            if self._unchecked:
+                job = self._due(self._unchecked.popitem(last=False)[0], now)
+            elif self._unplaced:
+                job = next(iter(self._unplaced))
+            elif self._to_reconsider and self.queue.entries:
+                job = self._stalest()
+            else:
                 break
-            job = placement.job
-            rejections = self._unconfirmed[job][0] if job in self._unconfirmed else 0
-            self._unconfirmed[job] = rejections, self._waits[job].limit_s
-            self._end_wait(job, now)
-            commands.append(Start(placement, rejections >= _REJECTIONS_BEFORE_FORCING))
-            if router.idle:
-                return self._rest(commands)
-        starts = len(commands)
-        self._register_new()
-        while len(commands) < _COMMANDS_PER_CALL and (refusal := self._shed() or self._expired(now)):
+            if job and (placement := self._place(job, now)):
+                commands.append(Start(placement, job.rejections >= _REJECTIONS_BEFORE_FORCING))
+        while len(commands) < _REFUSALS_PER_CALL and (refusal := self.limits.next_refusal(now)):
             self.withdraw(refusal.job, now)
             commands.append(refusal)
-        if starts == _STARTS_PER_CALL or len(commands) > starts:
+        if self._unchecked or self._unplaced or len(commands) == _REFUSALS_PER_CALL:
             self.wake_at = now
+            return commands
+        self._announce(now)
+        if self.queue.entries:
+            self.wake_at = now if self._to_reconsider else min(self._review_at, self.limits.next_deadline)
         else:
-            wake_at = router.wake_at()
-            deadline = self._deadlines[0][0] if self._deadlines and self._waits else math.inf
-            self.wake_at = deadline if wake_at is None else min(wake_at, deadline)
+            self.wake_at, self._to_reconsider = self.limits.next_deadline, 0
         return commands
 
-    def _rest(self, commands: list[Command]) -> list[Command]:
-        """Nothing waits any more."""
-        self.wake_at = math.inf
-        self._deadlines.clear()
-        self._new.clear()
-        return commands
+    def _catch_up(self, now: float) -> None:
+        """Note what other replicas and the passing of time have changed."""
+        lines, changed = self.queue.lines, self._mirror.changed
+        while changed:
+            if endpoint := self.fleet.endpoints.get((name := changed.pop()).removesuffix(LONG)):
+                self._look_at(endpoint)
+            elif name in lines:
+                self._unchecked[lines[name]] = None
+        if now >= self._review_at:
+            self._review_at = now + tuning.REVIEW * self.settings.ttft_target
+            self.learning.age(now)
+            self._decode_lines = {name: line for name, line in self._decode_lines.items() if line.tenants}
+            if lines:
+                self._unchecked.update(dict.fromkeys(lines.values()))
+                self.queue.changed.update(lines.values())  # Their ranks have aged.
+                idle = sum([not each.load.work for each in self.fleet.computing])
+                self._to_reconsider = max(self._to_reconsider, min(idle, len(self.queue.entries)))
 
-    def _register_new(self) -> None:
-        """Most jobs start at once, so only those that really wait get a deadline and can be shed."""
-        for job in self._new:
-            if (wait := self._waits.get(job)) and not wait.is_registered:
-                wait.is_registered = True
-                heappush(self._deadlines, (self._deadline(job, wait), next(self._numbers), job, wait))
-                if job.reason is None and job not in self._unconfirmed and job.arrived_at == wait.since:
-                    self._shedding.add(job)
-        self._new.clear()
-        if len(self._deadlines) > 2 * len(self._waits) + 64:
-            self._deadlines = [each for each in self._deadlines if self._waits.get(each[2]) is each[3]]
-            heapify(self._deadlines)
-
-    def _deadline(self, job: Job, wait: _Wait) -> float:
-        if job in self.router.admission:
-            return wait.since + self._admission_wait_s
-        left_s = max(wait.limit_s - job.queued_s, _LAST_WAIT * wait.limit_s)
-        return max(wait.since, job.admitted_at or wait.since) + left_s
-
-    def _expired(self, now: float) -> Refuse | None:
-        while self._deadlines and self._deadlines[0][0] <= now:
-            _, number, job, wait = heappop(self._deadlines)
-            if self._waits.get(job) is not wait:
-                continue
-            if (deadline := self._deadline(job, wait)) <= now:
-                return Refuse(job, "wait_too_long", 5, for_cache_room=job in self.router.admission)
-            heappush(self._deadlines, (deadline, number, job, wait))
+    def _due(self, line: Line, now: float) -> Job | None:
+        """The job at the head of a line, if it seems that it could start."""
+        if not line.tenants:
+            return None
+        head = line.head()
+        endpoint = self.fleet.endpoints.get(line.endpoint or "")
+        if endpoint is None or line not in (endpoint.short, endpoint.long):
+            if head.running:  # Its endpoint has gone, so it has no place to keep.
+                self.queue.leave(head.job)
+                self._made_way(line)
+                return None
+            return head.job
+        if not head.running and self._may_compute(head, endpoint, now):
+            return head.job
         return None
 
-    def _shed(self) -> Refuse | None:
-        too_large = self._queued_bytes > self._limits.max_bytes
-        if not (too_large or len(self._waits) > self._limits.max_requests):
-            return None
-        job = self._shedding.victim(by_bytes=too_large)
-        return Refuse(job, "line_full", 1, for_cache_room=job in self.router.admission) if job else None
+    def _stalest(self) -> Job | None:
+        """The job that should be the next to look for a better endpoint."""
+        self._to_reconsider -= 1
+        job, entry = next(iter(self.queue.entries.items()))
+        self.queue.entries.move_to_end(job)
+        return None if entry.running or job.warmed or entry.line.endpoint is None else job
 
-    def _end_wait(self, job: Job, now: float) -> None:
-        if wait := self._waits.pop(job, None):
-            self._queued_bytes -= wait.size_bytes
-            job.queued_s += now - max(wait.since, job.admitted_at or wait.since)
-            if wait.is_registered:
-                self._shedding.remove(job)
+    def _place(self, job: Job, now: float) -> Placement | None:
+        """Choose a job's endpoint, and start the job or put it in the line for what it lacks."""
+        before, match = self.queue.leave(job), self._mirror.index.find(job.prompt.chain)
+        self._unplaced.pop(job, None)
+        if not job.number:
+            job.number = next(self._numbers)
+            self.learning.reuse.learn(job.prompt, match.shared_blocks(), match.known_blocks)
+        choice = self._chooser.choose(job, match, now)
+        outcome = self._start(job, choice, match, now) if choice else None
+        if isinstance(outcome, Placement):
+            self.limits.end(job, now)
+        else:
+            self._wait(job, outcome)
+        if before and not (isinstance(outcome, Entry) and before.line.is_led_by(outcome)):
+            self._made_way(before.line)
+        return outcome if isinstance(outcome, Placement) else None
+
+    def _wait(self, job: Job, entry: Entry | None) -> None:
+        self.limits.watch(job)
+        if entry is None:
+            self._stranded[job] = None
+            return
+        self.queue.join(entry)
+        endpoint = self.fleet.endpoints.get(entry.line.endpoint or "")
+        is_cold = endpoint and entry.line is endpoint.long and job.reason is None
+        if endpoint and is_cold and not job.was_held and self.pacing.holds_back(endpoint):
+            job.was_held = True
+            self.held_total += 1
+            self.limits.limit(job, self.settings.admission_wait_s or math.inf)
+
+    def _start(self, job: Job, choice: Choice, match: Match, now: float) -> Placement | Entry:
+        """Book the job, or give the entry with which it has to wait."""
+        best, tokens, end = choice.estimates[0], job.prompt.tokens, None
+        endpoint, speed = best.endpoint, best.endpoint.tokens_per_s
+        if self._queues:
+            line = endpoint.long if self.pacing.is_long(endpoint, best.work) else endpoint.short
+            entry = line.entry(job, best.work, best.work / speed)
+            if not self._may_compute(entry, endpoint, now):
+                return entry
+            if self.pacing.is_long(endpoint, tokens - best.cached):
+                end = self.pacing.slice_end(job, endpoint, best.cached, now)
+        claims = []
+        if endpoint.spec.role is not DECODE and not (end and endpoint.spec.slices_alone):
+            # How long a request will keep its place is unknown, so only age decides among those that wait.
+            waits, place = self._queues and not end, self._decode_line(job, endpoint).entry(job, tokens, 0.0)
+            if waits and not self._is_first(place, now):
+                return place
+            if not (claim := self._planner.decode_claim(job, endpoint, match, end or tokens, waits=waits)):
+                return place
+            claims.append(claim)
+            if waits:
+                _charge(job, 1, place.line)
+        claims.insert(0, self._planner.prompt_claim(job, choice, end, now))
+        _charge(job, (end or tokens) - best.cached, endpoint.short, endpoint.long)
+        if end and self.settings.admission:
+            rest = endpoint.long.entry(job, tokens - end, (tokens - end) / speed)
+            rest.running = True
+            self.queue.join(rest)
+        return self._bookings.book(job, choice, match, claims, end, now)
+
+    def _decode_line(self, job: Job, prefill: Endpoint) -> Line:
+        """Jobs share a line if the same decode endpoints may serve them."""
+        name = FOR_DECODE + prefill.spec.group
+        if job.excluded:
+            name += " " + xxh3_64_hexdigest(" ".join(sorted(job.excluded)).encode())
+        return self._decode_lines.get(name) or self._decode_lines.setdefault(name, Line(name, None, Shares()))
+
+    def _may_compute(self, entry: Entry, endpoint: Endpoint, now: float) -> bool:
+        job, is_long = entry.job, entry.line is endpoint.long
+        other = endpoint.short if is_long else endpoint.long
+        if other.tenants and other.head().job.priority > job.priority:
+            return False
+        if endpoint.spec.role is DECODE and not endpoint.has_place(job.prompt.tokens):
+            return False
+        return self.pacing.spare_tokens(endpoint, now, is_long=is_long) >= 0 and self._is_first(entry, now)
+
+    def _is_first(self, entry: Entry, now: float) -> bool:
+        """Whether no job of any replica comes before this one in its line."""
+        line, target_s = entry.line, self.settings.ttft_target
+        if line.tenants and line.head().turn < entry.turn:
+            return False
+        other = self._mirror.waiting_elsewhere.get(line.name)
+        if other is None or other.best_rank > line.shared_rank(entry, now) - _RANKS_ALIKE * target_s:
+            line.giving_way = None
+            return True
+        if line.giving_way is None or line.giving_way[0] != other[:2]:
+            line.giving_way = other[:2], now
+        return now >= line.giving_way[1] + tuning.PATIENCE * target_s
+
+    def _announce(self, now: float) -> None:
+        """Tell the other replicas what waits here, if that has changed."""
+        if changed := self.queue.changed:
+            for line in changed:
+                if current := self.queue.lines.get(line.name):
+                    self._announced[line.name] = current.summary(now)
+                else:
+                    self._announced.pop(line.name, None)
+            changed.clear()
+            self._ledger.announce(self._announced)
+
+
+def _charge(job: Job, amount: float, *lines: Line) -> None:
+    """Shares count only while others wait."""
+    if any(line.tenants for line in lines):
+        lines[0].shares.charge(job, amount)
+    else:
+        lines[0].shares.clear()

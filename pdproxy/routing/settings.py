@@ -29,8 +29,7 @@ class RoutingSettings(BaseModel):
     )
     slicing: bool = Field(
         default=True,
-        description="On a busy pool whose engines serve in arrival order, compute a long cold prompt in "
-        "slices, so that short ones can pass.",
+        description="Compute a long cold prompt in slices, so that short ones can pass.",
     )
     shared_store: bool = Field(
         default=False,
@@ -45,8 +44,8 @@ class RoutingSettings(BaseModel):
     )
     engine_scheduling: Literal["auto", "arrival_order", "interleaved", "shortest_first"] = Field(
         default="auto",
-        description="The order in which the engines compute prompts. With `auto` it is read from the engine, "
-        "or observed.",
+        description="The order in which the engines compute prompts. Prompts are not sliced for "
+        "`interleaved` engines. With `auto` it is read from the engine, if that reports it.",
     )
     step_tokens: int | None = Field(
         default=None,
@@ -56,12 +55,12 @@ class RoutingSettings(BaseModel):
     )
     admission: bool = Field(
         default=True,
-        description="When the live conversations fill the caches, make new and cold ones wait, so that the "
-        "others stay cached.",
+        description="Let each endpoint finish one cold conversation's prompt before it begins the next, "
+        "so that the others stay cached. When this is off, their slices take turns.",
     )
     admission_wait_s: float | None = Field(
         default=None,
         gt=0,
-        description="How long a request may wait for room in the caches before it gets a 503. When not set, "
-        "this is 240 s, or `max_wait_s` if that was changed from its default.",
+        description="Refuse a cold conversation that has waited this many seconds for its turn at a full "
+        "cache. When not set, only `max_wait_s` applies.",
     )

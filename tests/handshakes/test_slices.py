@@ -96,7 +96,9 @@ async def test_slices_by_ids_tokenize_once_and_keep_the_cache_key(engine, tmp_pa
         assert [each.path for each in rig.prefill.requests].count("/tokenize") == 1
         for each in slices_sent(rig):
             assert (each.body["model"], each.body["cache_salt"], each.body["priority"]) == ("sim", CHAT, 3)
-            assert len(each.body["prompt"]) % BLOCK_TOKENS == 0
+            assert len(each.body["prompt"]) % BLOCK_TOKENS == 1, (
+                "with drafts, the last page needs a token after it"
+            )
 
 
 @every_engine

@@ -22,6 +22,7 @@ PAIR = Scenario(
     (RANK,),
     (DECODE,),
     batch_tokens=1024,
+    overlap=False,
     page_tokens=64,
     tokenize_tokens_per_s=1e12,
     transfer_tokens_per_s=1e12,
@@ -105,6 +106,43 @@ def test_the_cap_on_one_prompt_applies_only_beside_others():
     capped = replace(PAIR, prefills=(replace(RANK, step_s=0.1),), long_prefill_tokens=256)
     assert ttfts(capped, (0, 1, 2048)) == [2.2]
     assert ttfts(capped, (0, 1, 2048), (0.1, 2, 256)) == [1.1 + 0.6 + 0.85, 1.1 + 0.6 - 0.1]
+
+
+def test_a_prompt_waits_for_the_step_that_is_already_fixed():
+    requests = (0, 1, 2560), (0.5, 2, 64)
+    capped = replace(PAIR, long_prefill_tokens=512)
+    assert ttfts(capped, *requests) == [2 + 576 / 1024, 0.5 + 576 / 1024]
+    assert ttfts(replace(capped, overlap=True), *requests) == [2 + 576 / 1024, 1.5 + 576 / 1024]
+
+
+def test_a_hybrid_model_hits_only_where_a_prompt_has_ended_or_branched():
+    def computed(scenario):
+        return [each.computed_tokens for each in play(scenario, (0, 1, 8192), (20, 1, 4100), (40, 1, 4110))]
+
+    assert computed(PAIR) == [8192, 4, 14]
+    assert computed(replace(PAIR, sparse_state=True)) == [8192, 4100, 14]
+
+
+@pytest.mark.parametrize(("first_tokens", "computed"), [(4096, 2048 + 100), (4097, 100)])
+def test_with_drafts_a_page_is_cached_only_if_a_token_follows_it(first_tokens, computed):
+    scenario = replace(PAIR, page_tokens=2048, drafts=True)
+    assert play(scenario, (0, 1, first_tokens), (20, 1, 4196))[1].computed_tokens == computed
+
+
+def test_a_token_costs_more_the_later_it_stands():
+    scenario = replace(PAIR, prefills=(replace(RANK, doubling_tokens=10_240),))
+    assert ttfts(scenario, (0, 1, 10_240)) == [15]
+
+
+def test_a_request_waits_for_a_place_in_the_decode_batch():
+    scenario = replace(PAIR, decodes=(replace(DECODE, step_s=0.01, max_requests=1),))
+    assert ttfts(scenario, (0, 1, 1024, 1000), (2, 2, 1024)) == [1.01, 9.01]
+
+
+def test_the_longest_gap_between_tokens_is_the_step_that_stalled_the_stream():
+    unsplit = replace(PAIR, prefills=(), decodes=(replace(DECODE, step_s=0.01),))
+    stalled, _, later = play(unsplit, (0, 1, 64, 500), (1, 2, 512), (10, 3, 1024, 10))
+    assert (stalled.longest_gap_s, later.longest_gap_s) == pytest.approx((0.51, 0.01))
 
 
 def test_a_decode_step_grows_with_the_context():

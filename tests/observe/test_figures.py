@@ -116,11 +116,12 @@ async def test_a_conversation_that_waits_for_cache_room_shows_on_every_replica(s
     engine = await site.engine("whole")
     endpoint = {"url": engine.url, "tokens_per_s": 1000}
     first, second = [await site.replica(unsplit=[endpoint], **settings, **shared) for _ in range(2)]
-    for turn in range(40):
+    for turn in range(2):
         await second.call("POST", CHAT, chat("live " * 8000 + "more " * turn), {"x-session-id": "live"})
-    router = next(iter(second.app.pools.flows.values())).dispatcher.router
-    router.learning.reuse.gap_s = 600  # As if its turns were minutes apart, so that it stays live.
-    waiting = asyncio.ensure_future(second.call("POST", CHAT, chat("cold " * 8000), {"x-request-id": "cold"}))
+    engine.inject("stall", path=CHAT)
+    calls = [
+        asyncio.ensure_future(second.call("POST", CHAT, chat(word * 8000))) for word in ("cold ", "late ")
+    ]
     await once(first, "/admin/activity", lambda seen: seen["headline"]["text"] == "Conversations are waiting")
     (pool,) = (await read(first, "/admin/state"))["pools"]
     assert (pool["routing"]["waiting_conversations"], pool["queued_requests"]) == (1, 1)
@@ -129,7 +130,8 @@ async def test_a_conversation_that_waits_for_cache_room_shows_on_every_replica(s
     assert (
         b'pdproxy_conversations_held_total{pool="default"} 1.0' in (await second.admin("GET", "/metrics")).raw
     )
-    waiting.cancel()
+    for call in calls:
+        call.cancel()
 
 
 async def test_a_sliced_cold_prompt_is_not_said_to_have_been_cached(tmp_path):

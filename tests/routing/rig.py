@@ -1,13 +1,13 @@
-"""A router with a hand-turned clock, and prompts of a chosen length."""
+"""A scheduler with a hand-turned clock, and prompts of a chosen length."""
 
 import random
 from bisect import bisect_right
 
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Load, Role
+from pdproxy.routing.jobs import Job, Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.prompts import OFFSETS, Estimator, Prompt
-from pdproxy.routing.router import Job, Router, Spec
 from pdproxy.routing.scheduler import Scheduler, Start
 from pdproxy.routing.settings import RoutingSettings
 
@@ -36,16 +36,22 @@ class Rig:
         self.now = 0.0
         self.mirror = mirror or Mirror()
         self.ledger = Ledger(self.mirror, lambda: self.now)
-        self.router = Router(RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger)
-        self.router.set_endpoints(specs() if fleet is None else fleet, self.now)
+        self.scheduler = Scheduler(RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger)
+        self.scheduler.set_endpoints(specs() if fleet is None else fleet, self.now)
 
-    def submit(self, prompt, **fields):
-        job = Job(Estimator().read("m", b"", prompt), **fields)
-        self.router.submit(job, self.now)
+    def submit(self, prompt, wait_s=3600, **fields):
+        job = Job(prompt if isinstance(prompt, Prompt) else Estimator().read("m", b"", prompt), **fields)
+        self.scheduler.submit(job, self.now, wait_s)
         return job
 
+    def submit_tokens(self, seed, tokens, **fields):
+        return self.submit(prompt_of(seed, tokens), **fields)
+
+    def again(self, job):
+        self.scheduler.submit(job, self.now, 3600)
+
     def placed(self):
-        return list(iter(lambda: self.router.next_placement(self.now), None))
+        return [start.placement for start in self.run()]
 
     def place(self, prompt, **fields):
         job = self.submit(prompt, **fields)
@@ -58,11 +64,11 @@ class Rig:
         tokens = placement.slice_tokens or placement.job.prompt.tokens
         cached = placement.expected_cached if cached is None else cached
         self.now += (tokens - cached) / SPEED
-        self.router.prefilled(placement, tokens, cached, self.now)
+        self.scheduler.prefilled(placement, tokens, cached, self.now)
 
     def finish(self, placement, cached=None):
         self.prefill(placement, cached)
-        self.router.finished(placement, self.now)
+        self.scheduler.finished(placement, self.now)
         return placement
 
     def serve(self, prompt, **fields):
@@ -70,31 +76,12 @@ class Rig:
 
     def on(self, endpoint):
         """The `avoid` that leaves only this endpoint of its role."""
-        return frozenset(name for name in self.router.fleet.endpoints if name[0] == endpoint[0]) - {endpoint}
+        names = self.scheduler.fleet.endpoints
+        return frozenset(name for name in names if name[0] == endpoint[0]) - {endpoint}
 
     def is_idle(self):
         loads = all(load == Load() for load in self.mirror.loads.values())
-        return loads and not self.router.queued_requests and not self.router.waiting(self.now)
-
-
-class SchedulerRig(Rig):
-    def __init__(self, fleet=None, limits=None, **settings):
-        self.now = 0.0
-        self.mirror = Mirror()
-        self.ledger = Ledger(self.mirror, lambda: self.now)
-        self.scheduler = Scheduler(
-            RoutingSettings(**{"disaggregate": "always", **settings}), self.ledger, limits
-        )
-        self.router = self.scheduler.router
-        self.scheduler.set_endpoints(specs() if fleet is None else fleet, self.now)
-
-    def submit(self, prompt, wait_s=60, **fields):
-        job = Job(prompt if isinstance(prompt, Prompt) else Estimator().read("m", b"", prompt), **fields)
-        self.scheduler.submit(job, self.now, wait_s)
-        return job
-
-    def submit_tokens(self, seed, tokens, **fields):
-        return self.submit(prompt_of(seed, tokens), **fields)
+        return loads and self.scheduler.idle
 
     def run(self, confirm=True):
         """The commands that are due now."""

@@ -33,8 +33,8 @@ def test_load_is_judged_at_the_preferred_endpoint():
     on_p1, on_p2 = text(1, 3000), text(2, 3000)
     rig.serve(on_p1, avoid=rig.on("p1"))
     rig.serve(on_p2, avoid=rig.on("p2"))
-    for at in range(100):
-        rig.submit(text(f"held {at}", 1000), avoid=rig.on("p1"))
+    for at in range(1000):
+        rig.submit(text(f"held {at}", 100), avoid=rig.on("p1"))
     rig.placed()
     assert rig.place(on_p2 + text(3, 100)).prefill == "p2"
     assert rig.place(text(4, 3000)).prefill != "p1"
@@ -64,7 +64,7 @@ def test_a_restarted_endpoint_is_not_credited_with_its_old_cache():
     rig.serve(prompt, avoid=rig.on("p1"))
     rig.serve(prompt[:16_000], avoid=rig.on("p2"))
     assert rig.serve(prompt).prefill == "p1"
-    rig.router.restarted("p1")
+    rig.scheduler.restarted("p1")
     assert rig.serve(prompt).prefill == "p2"
 
 
@@ -80,7 +80,7 @@ def test_a_session_stays_until_its_target_is_at_risk_or_its_endpoint_is_gone(pol
     assert rig.serve(text(5, 500), session="s").prefill == "p2"
     rig.finish(big)
     assert rig.serve(text(6, 500), session="s").prefill == "p2"
-    rig.router.set_endpoints(specs(1), rig.now)
+    rig.scheduler.set_endpoints(specs(1), rig.now)
     assert rig.serve(text(7, 500), session="s").prefill == "p1"
 
 

@@ -28,8 +28,8 @@ class Engines:
         while len(cache) * PROMPT > self.holds_tokens:
             cache.popitem(last=False)
         self.rig.now += (PROMPT - cached) / 10_000
-        self.rig.router.prefilled(placement, PROMPT, cached if self.reports_hits else None, self.rig.now)
-        self.rig.router.finished(placement, self.rig.now)
+        self.rig.scheduler.prefilled(placement, PROMPT, cached if self.reports_hits else None, self.rig.now)
+        self.rig.scheduler.finished(placement, self.rig.now)
         self.rig.now += 30
         return cached > 0
 
@@ -38,7 +38,7 @@ class Engines:
 
 
 def believed(rig):
-    return [each.cache.capacity_tokens for each in rig.router.fleet.computing]
+    return [each.cache.capacity_tokens for each in rig.scheduler.fleet.computing]
 
 
 @pytest.mark.parametrize("named", [True, False])

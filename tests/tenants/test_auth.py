@@ -57,9 +57,9 @@ async def test_a_tenant_sees_and_uses_only_its_models():
 
 async def test_routing_gets_the_tenants_terms_and_the_engine_not_the_clients_priority():
     async with Rig(tenants=tenants(a={"priority": 3, "share": 2})) as rig:
-        router, jobs = next(iter(rig.app.pools.flows.values())).dispatcher.router, []
-        submit = router.submit
-        router.submit = lambda job, now: (jobs.append(job), submit(job, now))
+        scheduler, jobs = next(iter(rig.app.pools.flows.values())).dispatcher.scheduler, []
+        submit = scheduler.submit
+        scheduler.submit = lambda job, *rest: (jobs.append(job), submit(job, *rest))
         await rig.post(CHAT, body_for(CHAT, priority=-100), bearing("a"))
         assert (jobs[0].tenant, jobs[0].priority, jobs[0].share) == ("a", 3, 2)
         assert "priority" not in rig.prefill.requests[0].body

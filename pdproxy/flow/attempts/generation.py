@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -26,7 +27,7 @@ from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
-from pdproxy.routing.router import Placement
+from pdproxy.routing.jobs import Placement
 from pdproxy.upstream.exchange import Exchange
 
 FREE_HANG_UP_S = 0.25
@@ -121,6 +122,9 @@ class GenerationAttempt(EngineAttempt):
         self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
         exchange = self._legs.send(decode, leg, self._relay.feed)
         self._relay.attach(exchange)
+        if Cause.TAKEN_BACK not in context.retries:
+            take_back = partial(self.abort, Failure(Cause.TAKEN_BACK, decode))
+            self.dispatcher.engine_queues.unstarted[self.placement] = monotonic(), take_back
         return exchange
 
     def _deliver(self, exchange: Exchange, decode: Endpoint) -> None:

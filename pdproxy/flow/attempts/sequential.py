@@ -20,7 +20,7 @@ from pdproxy.flow.attempts.gate import Gate
 from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.failure import Cause, Failure, classified, verdict
 from pdproxy.routing.claims import Role
-from pdproxy.routing.router import Job
+from pdproxy.routing.jobs import Job
 from pdproxy.upstream.exchange import Exchange
 
 _OTHER_DECODE_WAIT_S = 1.0

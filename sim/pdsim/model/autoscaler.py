@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pdproxy.routing.claims import Role
-from pdproxy.routing.saturation import saturation
+from pdproxy.routing.overview import saturation
 from pdsim.model.replica import Replica
 from pdsim.model.simulation import Simulation
 
@@ -49,7 +49,7 @@ class Autoscaler:
         simulation, behavior, now = self._simulation, self._behavior, self._simulation.clock.now
         replica = simulation.routers[0]
         assert isinstance(replica, Replica)
-        self._samples.append(saturation(replica.router, now)[self._role])
+        self._samples.append(saturation(replica.scheduler, now)[self._role])
         size, mean = self.sizes[-1][1], fmean(self._samples)
         ratio = mean / min(max(mean, behavior.low), behavior.high)
         # For a metric of the type Value, the ratio multiplies the pods that are ready.

@@ -1,8 +1,9 @@
 """One tier of a prefix cache."""
 
+from bisect import bisect_right, insort
 from collections import OrderedDict
 
-from pdsim.workloads.requests import BLOCK_TOKENS, Runs
+from pdsim.workloads.requests import BLOCK_TOKENS, Runs, clip
 
 
 class _Use:
@@ -64,6 +65,13 @@ class PrefixCache:
         while self._free_blocks < 0:
             self._evict()
 
+    def keep(self, runs: Runs, tokens: int) -> None:
+        """Store a prompt that has been computed to its end."""
+        self.store(runs, tokens)
+
+    def branch(self, runs: Runs, tokens: int) -> None:
+        """A prompt is about to be computed past the point where it leaves what is cached."""
+
     def _evict(self) -> None:
         use = next(iter(self._oldest_first))
         uses = self._uses[use.first]
@@ -75,3 +83,35 @@ class PrefixCache:
             del self._oldest_first[use], uses[0]
             if not uses:
                 del self._uses[use.first]
+
+
+class SparseCache(PrefixCache):
+    """A hybrid model's cache. It has the recurrent state only where prompts have ended or branched."""
+
+    def __init__(self, capacity_tokens: int, page_tokens: int = BLOCK_TOKENS) -> None:
+        super().__init__(capacity_tokens, page_tokens)
+        self._states: dict[int, list[int]] = {}
+        """For each run, by its first id: after how many of its blocks a state is kept, in order."""
+
+    def hit_tokens(self, runs: Runs) -> int:
+        blocks = super().hit_tokens(runs) // BLOCK_TOKENS
+        for first, count in reversed(clip(runs, 0, blocks)):
+            blocks -= count
+            states = self._states.get(first, [])
+            if at := bisect_right(states, count):
+                return (blocks + states[at - 1]) * BLOCK_TOKENS
+        return 0
+
+    def keep(self, runs: Runs, tokens: int) -> None:
+        self.store(runs, tokens)
+        self._keep_state(runs, tokens)
+
+    def branch(self, runs: Runs, tokens: int) -> None:
+        self._keep_state(runs, min(tokens, super().hit_tokens(runs)))
+
+    def _keep_state(self, runs: Runs, tokens: int) -> None:
+        blocks = tokens // BLOCK_TOKENS
+        if kept := clip(runs, 0, blocks - blocks % self._page_blocks):
+            first, count = kept[-1]
+            if count not in (states := self._states.setdefault(first, [])):
+                insort(states, count)

@@ -41,7 +41,8 @@ class Clients:
 
     def _send(self, turn: Turn, rest: Iterator[Turn], then: _Then | None) -> None:
         request = turn.request if self._sessions else turn.request._replace(session=None)
-        flight = Flight(request, self._clock.now, partial(self._answered, rest, then), self._refused)
+        now, conversation = self._clock.now, turn.request.session or len(self.flights)
+        flight = Flight(request, now, conversation, partial(self._answered, rest, then), self._refused)
         self.flights.append(flight)
         self._route(flight)
 

@@ -1,6 +1,8 @@
 """An engine's server and its ranks. It computes prompts in steps, and decodes its batch all the while."""
 
 import itertools
+import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +11,10 @@ from heapq import heappop, heappush, heapreplace
 from pdsim.model.cache import PrefixCache
 from pdsim.model.clock import Clock
 from pdsim.model.flight import Flight
-from pdsim.model.prefill import PrefillQueue, Prompt, Tiers
+from pdsim.model.prefill import PrefillQueue, Prompt, Step, Tiers
 from pdsim.model.scenario import Hardware, Scenario
 
-REPORT_TOKENS = 96
+REPORT_TOKENS = 256
 """How often a stream's progress is reported."""
 BUSIEST_SHARE = 0.7
 """How much of a step's prefill time follows the busiest rank's tokens. This is an estimate.
@@ -47,11 +49,18 @@ class Engine:
         self.decode_s = 0.0
         """What this rank's decoding requests add to a step."""
         self._unadmitted: deque[tuple[int, Callable[[], None]]] = deque()
+        self.running = 0
+        """The requests that hold KV for their answers here."""
         self._kv_in_use = 0
 
     @property
     def waiting(self) -> int:
         return len(self.queue.waiting) + len(self._unadmitted)
+
+    @property
+    def unadmitted(self) -> int:
+        """The requests that wait for KV or for a place in the batch."""
+        return len(self._unadmitted)
 
     def compute(self, prompt: Prompt) -> None:
         self.queue.waiting.append(prompt)
@@ -64,8 +73,9 @@ class Engine:
 
     def release(self, flight: Flight) -> None:
         self._kv_in_use -= flight.request.input_tokens + flight.request.output_tokens
+        self.running -= 1
         if self.hardware.prefix_cache:
-            self.tiers.gpu.store(flight.runs, flight.request.input_tokens)
+            self.tiers.gpu.keep(flight.runs, flight.request.input_tokens)
         self._admit()
 
     def fetch(self, stream: Stream) -> float:
@@ -77,13 +87,17 @@ class Engine:
         return (flight.request.input_tokens - stream.cached) / self.scenario.transfer_tokens_per_s
 
     def _admit(self) -> None:
-        while self._unadmitted:
+        while self._unadmitted and self.running < (self.hardware.max_requests or math.inf):
             tokens, then = self._unadmitted[0]
             if self._kv_in_use and self._kv_in_use + tokens > self.hardware.kv_tokens:
                 return
             self._unadmitted.popleft()
             self._kv_in_use += tokens
+            self.running += 1
             then()
+
+
+_Steps = list[tuple[PrefillQueue, Step]]
 
 
 class Server:
@@ -104,12 +118,14 @@ class Server:
         self.scenario = scenario
         self.clock = clock
         names = [f"{name}@{rank}" for rank in range(hardware.ranks)] if hardware.ranks > 1 else [name]
-        self.ranks = [
-            Engine(each, self, tiers or Tiers(hardware, scenario.page_tokens, store)) for each in names
-        ]
+        self.ranks = [Engine(each, self, tiers or Tiers(hardware, scenario, store)) for each in names]
         self._queues = [rank.queue for rank in self.ranks]
         self._tokenizers_free_at = [0.0] * (scenario.tokenizers_per_rank or 0) * hardware.ranks
         self._computing = False
+        self._next_step: _Steps = []
+        self._overlaps = scenario.overlap and scenario.batch_tokens is not None
+        self._stalls: list[tuple[float, float]] = []
+        """When steps with prompts ended, and how long they took. Each is longer than all later ones."""
         # Decode steps are not events. `_decoded` counts the tokens that a request would have had by now if it
         # had always been in the batch, and each stream waits for that count to reach its next mark.
         self._marks: list[tuple[float, int, Engine, Stream, int]] = []
@@ -131,27 +147,41 @@ class Server:
         """Start a step with prompts in it, unless one is running."""
         if self._computing:
             return
-        tokens = [queue.start_step() for queue in self._queues]
-        if not (busiest := max(tokens)):
+        if not (steps := self._next_step or self._plan_step()):
             return
+        self._next_step = self._plan_step() if self._overlaps else []
         self._advance()
         self._computing = True
         self._alarm += 1
-        weighted = BUSIEST_SHARE * busiest + (1 - BUSIEST_SHARE) * sum(tokens) / len(tokens)
-        seconds = max(
-            weighted / self.hardware.prefill_tokens_per_s, *[queue.load_s for queue in self._queues]
+        tokens = [step.tokens for _, step in steps]
+        weighted = BUSIEST_SHARE * max(tokens) + (1 - BUSIEST_SHARE) * sum(tokens) / len(self.ranks)
+        seconds = self._decode_step_s + max(
+            weighted / self.hardware.prefill_tokens_per_s, *[step.load_s for _, step in steps]
         )
-        self.clock.after(self._decode_step_s + seconds, self._end_step)
+        self.clock.after(seconds, self._end_step, steps, seconds)
 
-    def _end_step(self) -> None:
-        done = [prompt for queue in self._queues if queue.running for prompt in queue.end_step()]
+    def _plan_step(self) -> _Steps:
+        return [(queue, step) for queue in self._queues if (step := queue.plan_step())]
+
+    def _end_step(self, steps: _Steps, seconds: float) -> None:
         self._decoded += self.hardware.tokens_per_step
         self._decoded_at = self.clock.now
-        for prompt in done:
-            prompt.on_done(prompt.cached)
+        if self._marks:
+            while self._stalls and self._stalls[-1][1] <= seconds:
+                self._stalls.pop()
+            self._stalls.append((self.clock.now, seconds))
+        for queue, step in steps:
+            for prompt in step.done:
+                queue.complete(prompt)
+                prompt.on_done(prompt.cached)
         self._computing = False
         self._pass_marks()
         self.wake()
+
+    def _longest_step_s(self, since: float) -> float:
+        """Steps without prompts differ little, so the current one stands for them all."""
+        at = bisect_right(self._stalls, (since + 1e-9, math.inf))
+        return max(self._decode_step_s, self._stalls[at][1] if at < len(self._stalls) else 0.0)
 
     def join(self, rank: Engine, stream: Stream, *, has_first_token: bool) -> None:
         """Add a request whose KV is in place to the batch."""
@@ -201,6 +231,8 @@ class Server:
             stream.on_first_token()
         left = flight.request.output_tokens - sent
         if left <= 0:
+            if sent > 1:
+                flight.longest_gap_s = self._longest_step_s(flight.arrived_at + flight.ttft_s)
             self._weigh(rank, stream, -1)
             stream.on_end(stream.cached)
             flight.end(now)

@@ -38,13 +38,21 @@ _WIDE_EP_FLEET = replace(
     reports_settings=True,
 )
 
+_TIERED = replace(PREFILL_H200, host_tokens=3_000_000)
+_TIERED_FLEET = replace(_AGENT_FLEET, prefills=(_TIERED,) * 8, decodes=(_DECODE,) * 16, batch_tokens=8192)
+
 FLEETS = {
     "small-cache": Scenario(),
-    "tiered": replace(
-        _AGENT_FLEET,
-        prefills=(replace(PREFILL_H200, host_tokens=3_000_000),) * 8,
-        decodes=(_DECODE,) * 16,
-        batch_tokens=8192,
+    "tiered": _TIERED_FLEET,
+    "balanced": replace(_TIERED_FLEET, prefills=(_TIERED,) * 7, decodes=(_DECODE,) * 5),
+    "decode-bound": replace(_TIERED_FLEET, decodes=(_DECODE,) * 4),
+    "hybrid": replace(
+        _TIERED_FLEET,
+        prefills=(replace(_TIERED, prefill_tokens_per_s=14_000, doubling_tokens=200_000),) * 4,
+        decodes=(replace(_DECODE, tokens_per_step=2.0, max_requests=8),) * 4,
+        page_tokens=2112,
+        sparse_state=True,
+        drafts=True,
     ),
     "wide-ep": _WIDE_EP_FLEET,
     "wide-ep-shortest": replace(_WIDE_EP_FLEET, shortest_first=True),
@@ -66,6 +74,16 @@ def fleet_for(name: str, workload: Workload) -> Scenario:
     if workload.closed and workload.usual_duration_s >= (fleet.duration_s or 0):
         return fleet
     return replace(fleet, duration_s=None, warm_up_share=Scenario.warm_up_share)
+
+
+def with_flag(scenario: Scenario, *, on: bool) -> Scenario:
+    """The same fleet with or without its engine's flag that lets short prompts pass long ones."""
+    if not on:
+        return replace(scenario, shortest_first=False, long_prefill_tokens=None)
+    scenario = replace(scenario, batch_tokens=scenario.batch_tokens or 8192)
+    if scenario.engine == "sglang":
+        return replace(scenario, shortest_first=True)
+    return replace(scenario, long_prefill_tokens=scenario.long_prefill_tokens or 2048)
 
 
 def with_engine(scenario: Scenario, engine: str) -> Scenario:

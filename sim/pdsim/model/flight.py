@@ -16,6 +16,8 @@ class Flight:
     request: Request
     arrived_at: float
     """When it was first sent. Its TTFT counts from here, however often it is sent again."""
+    conversation: str | int = 0
+    """The same for all requests of one conversation, even if the client sends no session."""
     on_end: Callable[["Flight"], None] = _ignore
     on_refusal: Callable[["Flight", float], None] = _ignore
     """The router calls this in place of `end`, with its Retry-After in seconds."""
@@ -29,15 +31,19 @@ class Flight:
     """Its client gave up without an answer."""
     ttft_s: float = math.inf
     tpot_s: float = math.inf
+    longest_gap_s: float = 0.0
+    """Between two of its tokens."""
+    ended_at: float = math.inf
 
     def __post_init__(self) -> None:
         self.runs = merged(self.request.runs)
 
     @property
     def ended(self) -> bool:
-        return self.refused or self.tpot_s < math.inf
+        return self.ended_at < math.inf
 
     def end(self, now: float) -> None:
+        self.ended_at = now
         if not self.refused:
             self.tpot_s = (now - self.arrived_at - self.ttft_s) / max(1, self.request.output_tokens - 1)
         on_end, self.on_end = self.on_end, _ignore  # A run keeps its flights, but not their callbacks.

@@ -77,11 +77,9 @@ class LaggingLedger(Ledger):
         self._truth.tell_others(self, lambda other: other.mirror.index.add(prompt, other.clock()))
 
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
-        self._truth.tell_others(self, lambda other: other._hear_waiting(self, waiting))
-
-    def keep_place(self, conversation: str, since: float | None) -> None:
-        super().keep_place(conversation, since)
-        self._truth.tell_others(self, lambda other: other.mirror.places.set(conversation, since))
+        if len(self._truth.replicas) > 1:
+            sent = dict(waiting)
+            self._truth.tell_others(self, lambda other: other._hear_waiting(self, sent))
 
     def _hear_waiting(self, sender: "LaggingLedger", waiting: Mapping[str, Waiting]) -> None:
         self.mirror.changed.update(

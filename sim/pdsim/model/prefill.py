@@ -4,8 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pdsim.model.cache import PrefixCache
+from pdsim.model.cache import PrefixCache, SparseCache
 from pdsim.model.clock import Clock
 from pdsim.model.flight import Flight
 from pdsim.model.scenario import Hardware, Scenario
@@ -24,22 +25,32 @@ class Prompt:
     left: int = 0
 
 
+class Step(NamedTuple):
+    """One rank's part of a step."""
+
+    tokens: float
+    """The prompt tokens in it, each weighted by what it costs."""
+    load_s: float
+    """How long it reads from host memory, which SGLang does while it computes."""
+    done: list[Prompt]
+
+
 class Tiers:
     """The caches that a rank can read: its GPU's, its host memory's, and the store that all ranks share."""
 
-    def __init__(self, hardware: Hardware, page_tokens: int, store: PrefixCache | None) -> None:
-        self.gpu = PrefixCache(hardware.kv_tokens if hardware.prefix_cache else 0, page_tokens)
-        self.host = PrefixCache(hardware.host_tokens, page_tokens) if hardware.host_tokens else None
+    def __init__(self, hardware: Hardware, scenario: Scenario, store: PrefixCache | None) -> None:
+        self.gpu = new_cache(hardware.kv_tokens if hardware.prefix_cache else 0, scenario)
+        self.host = new_cache(hardware.host_tokens, scenario) if hardware.host_tokens else None
         self.store = store
         self.hit_tokens = (
             self.host if self.host and hardware.host_tokens > hardware.kv_tokens else self.gpu
         ).hit_tokens
         """The longest prefix that the rank holds itself, in either tier."""
+        self.all = [tier for tier in (self.gpu, self.host, self.store) if tier]
 
-    def keep(self, flight: Flight, tokens: int) -> None:
-        for tier in (self.gpu, self.host, self.store):
-            if tier:
-                tier.store(flight.runs, tokens)
+
+def new_cache(capacity_tokens: int, scenario: Scenario) -> PrefixCache:
+    return (SparseCache if scenario.sparse_state else PrefixCache)(capacity_tokens, scenario.page_tokens)
 
 
 class PrefillQueue:
@@ -55,8 +66,9 @@ class PrefillQueue:
     ) -> None:
         self.waiting: deque[Prompt] = deque()
         self.running: list[Prompt] = []
-        self.load_s = 0.0
-        """How long the current step reads from host memory, which SGLang does while it computes."""
+        self._load_s = 0.0
+        self._extra_tokens = 0.0
+        self._doubling_tokens = hardware.doubling_tokens
         self._scenario = scenario
         self._tiers = tiers
         self._clock = clock
@@ -68,11 +80,11 @@ class PrefillQueue:
         self._budget = scenario.batch_tokens or math.inf
         self._cap = math.inf
 
-    def start_step(self) -> int:
-        """Fill a step, and return the number of tokens in it."""
-        self.load_s = 0.0
+    def plan_step(self) -> Step | None:
+        """Fill a step. None if there is nothing to put in it."""
         if not (self.running or self.waiting or self._loaded):
-            return 0
+            return None
+        self._load_s = self._extra_tokens = 0.0
         if cap := self._scenario.long_prefill_tokens:  # vLLM lifts the cap for a prompt that is alone.
             self._cap = cap if len(self.running) + len(self.waiting) + len(self._loaded) > 1 else math.inf
         shortest_first = self._scenario.shortest_first
@@ -91,16 +103,14 @@ class PrefillQueue:
                 break
             self.running.append(prompt)
             tokens += self._compute(prompt, budget - tokens)
-        return tokens
+        if done := [prompt for prompt in self.running if not prompt.left]:
+            self.running = [prompt for prompt in self.running if prompt.left]
+        return Step(tokens + self._extra_tokens, self._load_s, done) if tokens else None
 
-    def end_step(self) -> list[Prompt]:
-        """The prompts that this step has completed."""
-        done = [prompt for prompt in self.running if not prompt.left]
-        for prompt in done:
-            self.running.remove(prompt)
-            self._in_use -= prompt.room_tokens
-            self._tiers.keep(prompt.flight, prompt.tokens)
-        return done
+    def complete(self, prompt: Prompt) -> None:
+        self._in_use -= prompt.room_tokens
+        for tier in self._tiers.all:
+            tier.keep(prompt.flight.runs, prompt.tokens - self._scenario.drafts)
 
     def _sort_and_reserve(self) -> int:
         """Put the least uncached work first, and say how much of the step the running prompt must give up.
@@ -138,12 +148,15 @@ class PrefillQueue:
         on_host = max(on_gpu, min(most, tiers.host.hit_tokens(runs))) if tiers.host else on_gpu
         prompt.cached = max(on_host, min(most, tiers.store.hit_tokens(runs))) if tiers.store else on_host
         prompt.left = prompt.tokens - prompt.cached
+        if scenario.sparse_state:
+            for tier in tiers.all:
+                tier.branch(runs, most)
         prompt.flight.computed_tokens += prompt.left
         self._in_use += prompt.room_tokens
         host_s = (on_host - on_gpu) / scenario.host_tokens_per_s
         load_s = (prompt.cached - on_host) / scenario.store_tokens_per_s
         if scenario.engine == "sglang":
-            self.load_s += host_s
+            self._load_s += host_s
         else:
             load_s += host_s
         if not load_s:
@@ -161,6 +174,9 @@ class PrefillQueue:
     def _compute(self, prompt: Prompt, budget: float) -> int:
         chunk = int(min(prompt.left, budget, self._cap))
         prompt.left -= chunk
+        end = prompt.tokens - prompt.left
+        if self._doubling_tokens:
+            self._extra_tokens += chunk * (end - chunk / 2) / self._doubling_tokens
         # KV is allocated, and so evicts, when it is scheduled.
-        self._tiers.gpu.store(prompt.flight.runs, prompt.tokens - prompt.left)
+        self._tiers.gpu.store(prompt.flight.runs, end - self._scenario.drafts)
         return chunk

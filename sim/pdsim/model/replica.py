@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from pdproxy.flow.engine_queues import READ_EVERY_S
+from pdproxy.flow.slicer import cut_points
 from pdproxy.routing.claims import Role
-from pdproxy.routing.jobs import Job, Placement, Scheduling, Slicing, Spec
+from pdproxy.routing.jobs import Job, Placement, Scheduling, Spec
+from pdproxy.routing.limits import Refuse
 from pdproxy.routing.prompts import Estimator
-from pdproxy.routing.scheduler import ADMISSION_WAIT_S, QueueLimits, Refuse, Scheduler, Start
+from pdproxy.routing.scheduler import Scheduler, Start
 from pdproxy.routing.settings import RoutingSettings
 from pdsim.model.engine import Engine, Stream
 from pdsim.model.flight import Flight
@@ -33,12 +36,9 @@ class Replica:
             "ttft_target": scenario.ttft_target_s / scenario.speed,
             "tpot_target": scenario.tpot_target_s / scenario.speed,
         }
-        self.scheduler = Scheduler(
-            RoutingSettings.model_validate(settings | scenario.routing),
-            self._ledger,
-            QueueLimits(admission_wait_s=ADMISSION_WAIT_S / scenario.speed),
-        )
-        self.router = self.scheduler.router
+        self.scheduler = Scheduler(RoutingSettings.model_validate(settings | scenario.routing), self._ledger)
+        if scenario.reports_capacity:
+            self._clock.after(READ_EVERY_S, self._read_queues)
 
     def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
         self._engines |= {engine.name: engine for engine in (*prefills, *decodes)}
@@ -58,7 +58,7 @@ class Replica:
             caches=hardware.prefix_cache,
             serves_whole=scenario.engine == "vllm" or not scenario.prefills,
             server=engine.server.name,
-            slices=Slicing.PREFILL_ONLY,
+            page_tokens=scenario.page_tokens if scenario.reports_capacity else 1,
         )
         if not scenario.reports_settings:
             return spec
@@ -68,6 +68,14 @@ class Replica:
             scheduling=Scheduling.SHORTEST_FIRST if scenario.shortest_first else Scheduling.ARRIVAL_ORDER,
             step_tokens=scenario.batch_tokens,
         )
+
+    def _read_queues(self) -> None:
+        for endpoint in self.scheduler.fleet.by_role[Role.DECODE]:
+            if endpoint.batch.is_in_question(endpoint.load.requests):
+                engine = self._engines[endpoint.name]
+                self.scheduler.queue_read(engine.name, engine.running, engine.unadmitted, self._now())
+        self._run()
+        self._clock.after(READ_EVERY_S, self._read_queues)
 
     def end_session(self, session: str) -> None:
         """pdproxy is not told when a session ends."""
@@ -92,6 +100,8 @@ class Replica:
         self._run()
 
     def _run(self) -> None:
+        if self.scheduler.idle:
+            return
         for command in self.scheduler.commands(self._now()):
             if isinstance(command, Refuse):
                 flight = self._flights.pop(command.job)
@@ -118,7 +128,7 @@ class Replica:
 
     def _reject(self, placement: Placement) -> None:
         self.scheduler.rejected(placement, self._now())
-        self._run()
+        self._submit(placement.job)
 
     def _send(self, placement: Placement) -> None:
         self.scheduler.confirmed(placement)
@@ -129,9 +139,13 @@ class Replica:
             assert placement.decode is not None
             send_whole(engines[placement.decode], self._stream(placement))
         elif placement.slice_tokens:
-            page = self._scenario.page_tokens  # The model's coarse pages would otherwise waste half of one.
-            job.measured(tokens)
-            tokens = placement.slice_tokens = min(tokens, max(page, placement.slice_tokens // page * page))
+            start, end, page = placement.expected_cached, placement.slice_tokens, self._scenario.page_tokens
+            if not (cut := cut_points(start, end, job.prompt.tokens, tokens, page)):
+                job.sliceable = False
+                self.scheduler.finished(placement, self._now())
+                self._clock.after(0, self._submit, job)
+                return
+            tokens, placement.slice_tokens = cut
             done = partial(self._prefilled, placement, tokens)
             send_slice(engines[placement.prefill], flight, tokens, done, first=job.warmed is None)
         else:
@@ -145,6 +159,7 @@ class Replica:
     def _prefilled(self, placement: Placement, tokens: int, cached: int) -> None:
         self.scheduler.prefilled(placement, tokens, self._reported(cached), self._now())
         if placement.slice_tokens:
+            self.scheduler.finished(placement, self._now())
             self._submit(placement.job)
         else:
             self._estimator.learn(placement.job.prompt, tokens)
@@ -163,7 +178,7 @@ class Replica:
             if whole:
                 self._estimator.learn(placement.job.prompt, tokens)
             reported = self._reported(cached)
-            scheduler.finished(placement, self._now(), prompt_tokens=tokens, cached_tokens=reported)
+            scheduler.finished(placement, self._now(), tokens, reported)
             self._run()
 
         return Stream(flight, first_token, end, lambda sent: scheduler.decoded(placement, sent, self._now()))

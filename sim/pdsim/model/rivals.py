@@ -71,14 +71,14 @@ class Side:
         if pinned := self._pins.pop(session, None):
             pinned.sessions -= 1
 
-    def _least(self, cost: Callable[[Seen], float], among: Sequence[Seen] = ()) -> Seen:
+    def least(self, cost: Callable[[Seen], float], among: Sequence[Seen] = ()) -> Seen:
         """Ties go to the fewest requests, then by lot."""
         among = among or self.all
         costs = [(cost(each), each.requests) for each in among]
         least = min(costs)
         return self._rng.choice([each for each, own in zip(among, costs, strict=True) if own == least])
 
-    def _pinned(self, flight: Flight, choose: Callable[[Flight], Seen]) -> Seen:
+    def pinned(self, flight: Flight, choose: Callable[[Flight], Seen]) -> Seen:
         """Choose for a session's first request, and stay there."""
         session = flight.request.session
         if session is None:
@@ -93,10 +93,10 @@ class Side:
         return self.all[self._turn % len(self.all)]
 
     def least_requests(self, flight: Flight) -> Seen:
-        return self._least(lambda each: 0)
+        return self.least(lambda each: 0)
 
     def least_tokens(self, flight: Flight) -> Seen:
-        return self._least(lambda each: each.tokens)
+        return self.least(lambda each: each.tokens)
 
     def session_hash(self, flight: Flight) -> Seen:
         session = flight.request.session
@@ -105,10 +105,10 @@ class Side:
 
     def sticky(self, flight: Flight) -> Seen:
         """vllm-router's `sticky_least_loaded`: a new session goes where the fewest sessions live."""
-        return self._pinned(flight, lambda _: self._least(lambda each: each.sessions))
+        return self.pinned(flight, lambda _: self.least(lambda each: each.sessions))
 
     def _longest_hit(self, flight: Flight) -> Seen:
-        best = self._least(lambda each: -each.hit(flight))
+        best = self.least(lambda each: -each.hit(flight))
         return best if best.hit(flight) > 0.3 * flight.request.input_tokens else self.least_requests(flight)
 
     def cache_aware(self, flight: Flight) -> Seen:
@@ -122,7 +122,7 @@ class Side:
         return self.least_requests(flight) if crowded else best
 
     def dynamo(self, flight: Flight) -> Seen:
-        return self._least(lambda each: each.uncached - each.weighted_hit(flight))
+        return self.least(lambda each: each.uncached - each.weighted_hit(flight))
 
     def dynamo_affinity(self, flight: Flight) -> Seen:
         """A new session is placed as by `dynamo`, with ties going to the fewest sessions. Then it stays."""
@@ -130,26 +130,26 @@ class Side:
         def cost(each: Seen) -> float:
             return each.uncached - each.weighted_hit(flight) + each.sessions / 1e6
 
-        return self._pinned(flight, lambda _: self._least(cost))
+        return self.pinned(flight, lambda _: self.least(cost))
 
     def lmetric(self, flight: Flight) -> Seen:
         tokens = flight.request.input_tokens
-        return self._least(lambda each: (each.uncached + tokens - each.hit(flight)) * (each.requests + 1))
+        return self.least(lambda each: (each.uncached + tokens - each.hit(flight)) * (each.requests + 1))
 
     def llm_d(self, flight: Flight) -> Seen:
         queues, tokens = [each.engine.waiting for each in self.all], flight.request.input_tokens
         spread = max(1, max(queues) - min(queues))
-        return self._least(lambda each: each.engine.waiting / spread - 2 * each.hit(flight) / tokens)
+        return self.least(lambda each: each.engine.waiting / spread - 2 * each.hit(flight) / tokens)
 
     def llm_d_agentic(self, flight: Flight) -> Seen:
         """The least busy of the endpoints that hold most of the prompt, unless it is far behind the rest."""
         hits = {each: each.hit(flight) for each in self.all}
         if warm := [each for each, hit in hits.items() if hit >= _WARM_SHARE * flight.request.input_tokens]:
-            best = self._least(lambda each: each.uncached, warm)
+            best = self.least(lambda each: each.uncached, warm)
             behind = best.uncached - min(each.uncached for each in self.all)
             if behind <= _MOST_BEHIND_S * best.engine.hardware.prefill_tokens_per_s:
                 return best
-        return self._least(lambda each: each.uncached - hits[each])
+        return self.least(lambda each: each.uncached - hits[each])
 
 
 Rule = Callable[[Side, Flight], Seen]
@@ -164,7 +164,7 @@ RIVALS: dict[str, tuple[Rule, Rule]] = {
     "lmetric": (Side.lmetric, Side.least_requests),
     "llm-d": (Side.llm_d, Side.llm_d),
     "sticky": (Side.sticky, Side.sticky),
-    "dynamo-affinity": (Side.dynamo_affinity, lambda side, flight: side._pinned(flight, side.least_tokens)),
+    "dynamo-affinity": (Side.dynamo_affinity, lambda side, flight: side.pinned(flight, side.least_tokens)),
     "llm-d-agentic": (Side.llm_d_agentic, Side.least_requests),
 }
 """Each rival's rules for prefill and for decode."""
@@ -223,7 +223,7 @@ class Limit:
             gpu = sum(engine.hardware.kv_tokens for engine in prefills or decodes)
             host = sum(engine.hardware.host_tokens for engine in prefills or decodes)
             pooled = replace(like.hardware, kv_tokens=gpu, host_tokens=host)
-            self._tiers = Tiers(pooled, like.scenario.page_tokens, like.tiers.store)
+            self._tiers = Tiers(pooled, like.scenario, like.tiers.store)
 
     def end_session(self, session: str) -> None:
         pass

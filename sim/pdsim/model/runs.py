@@ -17,7 +17,7 @@ _QUANTILES = 200
 _ENGINES_AND_CLIENTS = [
     *(
         f"model/{name}.py"
-        for name in ("cache", "clients", "engine", "legs", "prefill", "rivals", "simulation")
+        for name in ("cache", "clients", "engine", "legs", "prefill", "rivals", "simulation", "yardstick")
     ),
     "workloads/requests.py",
 ]

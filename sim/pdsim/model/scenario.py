@@ -27,6 +27,10 @@ class Hardware:
     ranks: int = 1
     """Data-parallel ranks. They run in lockstep: every step ends at the same moment on all of them."""
     prefix_cache: bool = True
+    max_requests: int | None = None
+    """The most requests in a decode batch, as with vLLM's `--max-num-seqs`."""
+    doubling_tokens: int | None = None
+    """A prompt token at this position takes twice as long as the first. With None, all take equally long."""
 
     @property
     def cache_tokens(self) -> int:
@@ -53,6 +57,12 @@ class Scenario:
     """SGLang's `--schedule-policy shortest-prefill-first`, in place of arrival order."""
     page_tokens: int = 512
     """Caches hold whole pages of this many tokens. It is a multiple of 64."""
+    overlap: bool = True
+    """The engine fixes its next step while one runs, as both engines do on GPUs. It needs `batch_tokens`."""
+    sparse_state: bool = False
+    """A hit can end only where a prompt has ended or branched, as on hybrid and sliding-window models."""
+    drafts: bool = False
+    """A page is cached only if a token follows it, as with EAGLE and MTP."""
     tokenize_tokens_per_s: float = 1_000_000
     tokenizers_per_rank: int | None = None
     """How many prompts a server can tokenize at once, for each of its ranks. With None, any number."""
@@ -85,7 +95,7 @@ class Scenario:
     disaggregate: str = "always"
     ttft_target_s: float = 5.0
     tpot_target_s: float = 0.05
-    max_wait_s: float = 60.0
+    max_wait_s: float = 3600.0
     """pdproxy refuses a request that has not started by then."""
     routing: dict[str, object] = field(default_factory=dict)
     """More of pdproxy's routing settings."""

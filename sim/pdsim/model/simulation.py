@@ -3,59 +3,74 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
-from pdsim.model.cache import PrefixCache
 from pdsim.model.clients import Clients, Router
 from pdsim.model.clock import Clock
 from pdsim.model.engine import Server
 from pdsim.model.flight import Flight
 from pdsim.model.ledger import Truth
+from pdsim.model.prefill import new_cache
 from pdsim.model.replica import Replica
 from pdsim.model.rivals import RIVALS, Limit, Rival
 from pdsim.model.scenario import Hardware, Scenario
+from pdsim.model.yardstick import Yardstick
 from pdsim.workloads import Workload
 
-PDPROXY, LIMIT = "pdproxy", "limit"
-POLICIES = (PDPROXY, *RIVALS, LIMIT)
+PDPROXY, YARDSTICK, LIMIT = "pdproxy", "yardstick", "limit"
+POLICIES = (PDPROXY, *RIVALS, YARDSTICK, LIMIT)
+LONG_WAIT_S = 60.0
 _GRACE_S = 900.0
 """A counted request that is still open this long after the end is taken as never answered."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The requests that arrived after the warm-up. One that was never answered has an infinite TTFT."""
-
     flights: Sequence[Flight]
+    """The requests that arrived in the counted time. One that was never answered has an infinite TTFT."""
+    finished: Sequence[Flight]
+    """The requests whose answers ended in the counted time."""
     counted_s: float
     scenario: Scenario
 
     def of_tenant(self, tenant: str) -> "Outcome":
-        flights = [flight for flight in self.flights if flight.request.tenant == tenant]
-        return Outcome(flights, self.counted_s, self.scenario)
+        flights, finished = (
+            [flight for flight in each if flight.request.tenant == tenant]
+            for each in (self.flights, self.finished)
+        )
+        return replace(self, flights=flights, finished=finished)
 
     def summary(self) -> dict[str, float]:
-        """A request that was refused is a miss. It counts once, however often its client sent it."""
+        """A refused request counts once, however often its client sent it, and is never in target."""
         flights, count = self.flights, max(1, len(self.flights))
         ttft_s, tpot_s = self.scenario.ttft_target_s, self.scenario.tpot_target_s
         good = sum(f.ttft_s <= ttft_s and f.tpot_s <= tpot_s and not f.refusals for f in flights)
         served = [flight for flight in flights if flight.ttft_s < math.inf]
         prompt_tokens = max(1, sum(flight.request.input_tokens for flight in served))
         ttfts = sorted(flight.ttft_s for flight in flights)
+        gaps = sorted(flight.longest_gap_s for flight in served)
+        kept_waiting = {flight.conversation for flight in flights if flight.ttft_s > LONG_WAIT_S}
         return {
             "requests": len(flights),
-            "attainment": good / count,
-            "good_per_s": good / self.counted_s,
-            "served_per_s": len(served) / self.counted_s,
-            "cache_hits": 1 - sum(flight.computed_tokens for flight in served) / prompt_tokens,
+            "served_per_s": len(self.finished) / self.counted_s,
+            "tokens_per_s": sum(flight.request.output_tokens for flight in self.finished) / self.counted_s,
+            "ttft_mean_s": fmean(ttfts[: len(served)] or [math.inf]),
             "ttft_p50_s": quantile(ttfts, 0.5),
             "ttft_p90_s": quantile(ttfts, 0.9),
             "ttft_p99_s": quantile(ttfts, 0.99),
             "ttft_max_s": quantile(ttfts, 1.0),
-            "tpot_p90_s": quantile(sorted(flight.tpot_s for flight in served), 0.9),
-            "local": sum(flight.local for flight in flights) / count,
+            "over_a_minute": len(kept_waiting) / max(1, len({flight.conversation for flight in flights})),
+            "lost": len(flights) - len(served),
             "refused": sum(flight.refused or flight.refusals > 0 for flight in flights) / count,
             "refusals_per_request": sum(flight.refusals for flight in flights) / count,
+            "attainment": good / count,
+            "good_per_s": good / self.counted_s,
+            "cache_hits": 1 - sum(flight.computed_tokens for flight in served) / prompt_tokens,
+            "tpot_p90_s": quantile(sorted(flight.tpot_s for flight in served), 0.9),
+            "gap_p99_s": quantile(gaps, 0.99),
+            "gap_max_s": quantile(gaps, 1.0),
+            "local": sum(flight.local for flight in flights) / count,
         }
 
 
@@ -71,9 +86,7 @@ class Simulation:
         self.seed = seed
         self.clock = Clock()
         self.routers = _routers(policy, scenario, self.clock, seed)
-        self._store = (
-            PrefixCache(scenario.store_tokens, scenario.page_tokens) if scenario.store_tokens else None
-        )
+        self._store = new_cache(scenario.store_tokens, scenario) if scenario.store_tokens else None
         self._numbers = {"p": itertools.count(), "d": itertools.count()}
         self.prefills = [self.new_server("p", hardware) for hardware in scenario.prefills]
         self.decodes = [self.new_server("d", hardware) for hardware in scenario.decodes]
@@ -108,17 +121,22 @@ class Simulation:
         clients.admit(workload.within(scenario.max_context_tokens).users(load, self.seed))
         clock.run_until(end_s)
         counted = unfinished = [flight for flight in clients.flights if flight.arrived_at >= start_s]
+        finished = [
+            each for each in clients.flights if start_s <= each.ended_at <= end_s and not each.refused
+        ]
         # Traffic goes on meanwhile, or the last requests would have the fleet to themselves.
         while unfinished and clock.now < end_s + _GRACE_S:
             clock.run_until(clock.now + scenario.ttft_target_s)
             unfinished = [flight for flight in unfinished if not flight.ended]
-        return Outcome(counted, end_s - start_s, scenario)
+        return Outcome(counted, finished, end_s - start_s, scenario)
 
 
 def _routers(policy: str, scenario: Scenario, clock: Clock, seed: int) -> list[Router]:
     if policy == PDPROXY:
         truth = Truth(clock, scenario.lag_s)
         return [Replica(scenario, truth) for _ in range(scenario.replicas)]
+    if policy == YARDSTICK:
+        return [Yardstick(scenario, seed)]
     return [Limit(seed) if policy == LIMIT else Rival(policy, scenario, seed)]
 
 

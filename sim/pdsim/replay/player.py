@@ -96,7 +96,7 @@ class Player:
         self._next_user_at = math.inf
 
     def _arrive(self, turn: Turn, at_s: float) -> Flight:
-        self.flights.append(Flight(turn.request, at_s))
+        self.flights.append(Flight(turn.request, at_s, turn.request.session or len(self.flights)))
         return self.flights[-1]
 
     async def _user(self, first: Flight, rest: Iterator[Turn]) -> None:

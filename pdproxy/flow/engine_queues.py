@@ -1,0 +1,68 @@
+"""Reads the engines' own queues, and takes back the streams that wait in decode's.
+
+Routing learns from these readings how large a decode batch can be. Until it has, a burst ends up in the
+engine's queue, where priorities and shares do not apply and no other endpoint can take it.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+
+from pdproxy.engines.vitals import of_rank
+from pdproxy.fleet.endpoint import Server
+from pdproxy.fleet.pool import Pool
+from pdproxy.routing.jobs import Placement
+from pdproxy.routing.scheduler import Scheduler
+
+READ_EVERY_S = 1.0
+_SERVERS_IN_A_ROUND = 64
+
+
+class EngineQueues:
+    def __init__(self, pool: Pool, scheduler: Scheduler, on_read: Callable[[], None]) -> None:
+        self.unstarted: dict[Placement, tuple[float, Callable[[], None]]] = {}
+        """The streams that decode has yet to begin, oldest first: since when, and how to take one back."""
+        self._pool = pool
+        self._scheduler = scheduler
+        self._on_read = on_read
+        self._reading: set[Server] = set()
+        self._read_at: dict[Server, float] = {}
+        pool.access.tasks.keep_running(self._run, f"engine queues {pool.name}")
+
+    async def _run(self) -> None:
+        while True:
+            await asyncio.sleep(READ_EVERY_S)
+            endpoints = self._pool.endpoints
+            self._read_at = {
+                (server := endpoints[name].server): self._read_at.get(server, 0.0)
+                for name, each in self._scheduler.fleet.endpoints.items()
+                if each.batch.is_in_question(each.load.requests) and name in endpoints
+            }
+            due = sorted(self._read_at.keys() - self._reading, key=self._read_at.__getitem__)
+            for server in due[:_SERVERS_IN_A_ROUND]:
+                self._reading.add(server)
+                self._read_at[server] = monotonic()
+                self._pool.access.tasks.spawn(self._read(server), f"engine queue {server.url}")
+
+    async def _read(self, server: Server) -> None:
+        try:
+            prober = self._pool.registry.probers.get(server.url)
+            readings = await prober.shared_vitals() if prober else []
+        finally:
+            self._reading.remove(server)
+        now, excess = monotonic(), Counter[str | None]()
+        for endpoint in server.endpoints.values():
+            vitals = of_rank(readings, endpoint.rank)
+            queued = vitals.waiting - vitals.receiving if vitals else 0
+            running = vitals.requests - queued if vitals else 0
+            if 0 <= running + queued < 2**31:  # An engine can report NaN.
+                excess[endpoint.name] = self._scheduler.queue_read(
+                    endpoint.name, int(running), int(queued), now
+                )
+        for placement, (since, take_back) in reversed(list(self.unstarted.items()) if +excess else []):
+            # One that was there at both readings is not just waiting for its KV to arrive.
+            if excess[placement.decode] > 0 and now - since > READ_EVERY_S:
+                excess[placement.decode] -= 1
+                take_back()
+        self._on_read()

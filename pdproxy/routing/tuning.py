@@ -1,0 +1,68 @@
+"""Every number that steers routing, with its reason.
+
+Times are multiples of `ttft_target`, so 0.4 is 2 s by default. Prices are in tokens of waiting.
+"""
+
+# The order
+
+AGEING = 0.1
+"""A second of waiting counts as this many seconds less work, so that long work cannot be passed for ever."""
+
+# When work leaves
+
+WINDOW = 0.4
+"""An endpoint gets more work while it has less than this left. What is sent can no longer be passed."""
+LOCKSTEP_WINDOW = 2.5
+"""The same for ranks that step together. Work that just misses a step there waits out two."""
+FEW_REQUESTS = 4
+"""With fewer in flight, short work goes even past the window. The engine may let it pass a long prompt."""
+SLICE = 0.15
+"""The work in one slice. It is what a short request may have to wait for."""
+LOCKSTEP_SLICE = 1.0
+"""The same in lockstep, where a step or two are lost between slices."""
+MOST_SLICES = 3
+"""Those steps are also lost to the long prompts that wait, so each adds to a slice, up to this size."""
+SHORT_SLICES = 1.5
+"""Work of up to this many slices is short."""
+QUIET = 12.0
+"""A prompt is not sliced if no other request has come for this long, since nobody would pass it."""
+OVERBOOKING = 1.15
+"""Decode's KV is booked before prefill starts. Booking only as much as there is would leave some idle."""
+
+# Where it goes
+
+STAY = 0.6
+"""A session that would get its first token within this time stays without a look at other endpoints."""
+MOVE_PRICE = 20.0
+"""For a token that another endpoint holds. Computing it again delays others, and evicts their prompts."""
+DOUBT = 1.2
+"""A prompt up to this many times as old as the oldest that is counted on is tried where it was."""
+BALANCE_PRICE = 4.0
+"""For a new token on an endpoint with the mean share of live conversations. Their next turns will follow."""
+REQUEST_PRICE = 500
+"""For each request in flight, since tiny prompts cost more than their tokens."""
+STORE_LOAD = 0.04
+"""Loading a token from a shared store takes this share of the time to compute it."""
+LOCKSTEP_TOKENS = 4096
+"""The usual step of ranks in lockstep, for engines that do not report theirs."""
+STEPS_WAITED = 2.0
+"""A short prompt waits for the running step and the one that is already fixed."""
+GATHERING = 0.5
+"""The share of a long prompt's time that is charged for slowing the steps of a server's other ranks."""
+LIVE = 24.0
+"""The time constant over which a cached conversation stops counting as live."""
+DECODE_REQUEST_TOKENS = 14_000
+"""A request lengthens a decode step as much as this much context does, as measured on MiniMax-M2."""
+AT_EASE = 0.7
+"""A decode endpoint keeps its conversations up to this share of its KV, and of `tpot_target`."""
+HANDOVER = 0.04
+"""What the second leg and the transfer add to a split request."""
+STALL_TOKENS = 40
+"""A prompt that is computed on decode may stall the streams there for this many times `tpot_target`."""
+
+# Looking again
+
+REVIEW = 0.1
+"""How often the queue is looked at if no event asks for it sooner."""
+PATIENCE = 0.5
+"""How long room is left to another replica whose queue does not move. That replica may be stuck."""
