@@ -87,7 +87,7 @@ class Refusal(Exception):
     @property
     def is_invalid(self) -> bool:
         """Whether the request itself is to blame."""
-        return self.status in (400, 413, 422) or self.reason == "request_failed"
+        return self.status in (400, 413, 422)
 
     @property
     def is_overload(self) -> bool:

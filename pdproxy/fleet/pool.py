@@ -10,6 +10,7 @@ import structlog
 from pdproxy.common.tasks import Tasks
 from pdproxy.common.tls import client_context
 from pdproxy.engines.settings import make_handshake
+from pdproxy.engines.vitals import total_expiries
 from pdproxy.fleet import catalogue
 from pdproxy.fleet.discovery import Discovery
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
@@ -21,7 +22,7 @@ from pdproxy.fleet.pairing import Pairing, pair
 from pdproxy.fleet.probe import Access, Checked, Prober
 from pdproxy.fleet.progress import RoleSpeed
 from pdproxy.fleet.registry import Registry
-from pdproxy.fleet.salts import Salts
+from pdproxy.fleet.salts import EVERY_CACHE, Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.fleet.unlike import UnlikePairs
 from pdproxy.routing.claims import Role
@@ -316,6 +317,9 @@ class Pool:
             self.monitor.restarted(server)
         if checked.vitals:
             self.monitor.hangs.counters_read(server, checked.vitals)
+            expiries = total_expiries(checked.vitals)
+            if expiries and expiries.late_reads > 0 and not self.salts.spoiled_at_ms:
+                self.spoil(EVERY_CACHE)  # A proxy that has since stopped may have known which cache it was.
         if changed or self._fleet_changed:
             self.refresh_soon()
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 from pdproxy.apis.body import Body
 
 _MAX_CACHES = 1024
-_ALL = "*"
+EVERY_CACHE = "*"
 
 
 def cache_of(url: str, body: Body) -> str:
@@ -39,9 +39,9 @@ class Salts:
         times = self.spoiled_at_ms
         times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > self._of(cache)}
         if len(times) > _MAX_CACHES:
-            times[_ALL] = max(times.values()) + 1
-        floor = times.get(_ALL, 0)
+            times[EVERY_CACHE] = max(times.values()) + 1
+        floor = times.get(EVERY_CACHE, 0)
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= floor}
 
     def _of(self, cache: str) -> int:
-        return max(self.spoiled_at_ms.get(cache, 0), self.spoiled_at_ms.get(_ALL, 0))
+        return max(self.spoiled_at_ms.get(cache, 0), self.spoiled_at_ms.get(EVERY_CACHE, 0))

@@ -155,9 +155,7 @@ class Flow:
         try:
             await self._retry_policy.check(context, attempt, failure)
         except Refusal as refusal:
-            if refusal.reason == "request_failed":
-                context.meter.at_fault = True
-            elif refusal.is_invalid and context.needs_usage and context.meter.has_work:
+            if refusal.is_invalid and context.needs_usage and context.meter.has_work:
                 context.meter.at_fault = await self.pool.monitor.passes_probe(failure.endpoint, quickly=True)
             raise
 

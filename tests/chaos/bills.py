@@ -28,11 +28,9 @@ def problem_with(result, records):
     if len(records) > 1:
         return "was billed twice"
     if not records:
-        # A replica that is killed loses its last records, and a client may leave before its request is read.
-        excused = getattr(result.replica, "killed", False) or not (
-            result.verdict == "ok" or result.seen_tokens
-        )
-        return None if excused else "was not billed"
+        # A replica that is killed has no record of open requests, and a client may leave before it is read.
+        was_open = result.verdict != "ok" and getattr(result.replica, "killed", False)
+        return "was not billed" if (result.verdict == "ok" or result.seen_tokens) and not was_open else None
     record = records[0]
     billed = Counts(record["input_tokens"], record["cached_tokens"], record["output_tokens"])
     if record["tenant"] != result.tenant or Decimal(record["cost"]) != _cost(billed):

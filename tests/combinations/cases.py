@@ -18,6 +18,13 @@ MODELS = {
     "hides reasoning": {"reasoning_parser": "hidden", "reasoning_tokens": 2},
     "starts with a special token": {"special_token_at": 1},
 }
+QUIRKS = {
+    "none": {},
+    "sends several tokens an event": {"tokens_per_step": 3},
+    "hides a token among others": {"tokens_per_step": 2, "special_token_at": 2},
+    "has a penalty of its own": {"default_penalty": 1.5},
+}
+"""Of a server with a plain model."""
 TOOL = {"name": "look", "description": "Look it up.", "parameters": {"type": "object"}}
 FORCED_CALL = {
     CHAT: {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
@@ -59,6 +66,7 @@ class Case:
     region: str = "none"
     """`home` and `away` are two regions. With `away`, the session's home is not the one that it enters by."""
     model: str = "plain"
+    quirk: str = "none"
     path: str = CHAT
     stream: bool = True
     choices: int = 1
@@ -118,7 +126,9 @@ def draw(seed):
         warm=rng.random() < 0.4,
         tokens=rng.choice([12, 12, 20, 100]),
     )
-    return replace(case, options=_options(rng, case), strikes=_strikes(rng, case))
+    case = replace(case, options=_options(rng, case), strikes=_strikes(rng, case))
+    has_quirk = engine == "vllm" and case.model == "plain" and rng.random() < 0.5
+    return replace(case, quirk=rng.choice(list(QUIRKS))) if has_quirk else case
 
 
 def _options(rng, case):

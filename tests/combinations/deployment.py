@@ -13,7 +13,7 @@ import aiohttp
 from pdproxy.app import App
 from pdproxy.settings import Settings
 from pdsim.engine import SimEngine
-from tests.combinations.cases import BEFORE_HEADERS, MODELS
+from tests.combinations.cases import BEFORE_HEADERS, MODELS, QUIRKS
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES
 from tests.support.wire import DONE, event
 
@@ -23,7 +23,7 @@ PATIENCE_S = 30
 _SHORT_DEADLINES = {"first_token_timeout_s": 0.7, "silence_timeout_s": 0.7, "request_timeout_s": 3}
 _KEEP_ALIVE_S = 0.1
 _HANG_UP_AFTER_S = 0.35
-"""By the billing rules, a client that leaves within 0.25 s pays only for work that was reported."""
+"""Where no counters tell, a prompt counts as begun after 0.25 s."""
 _HANDED_BACK = {"index": 0, "delta": {}, "text": "", "finish_reason": "stop", "stop_reason": "recomputed"}
 _ABORTED_MESSAGE = [
     event({"type": "message_delta", "delta": {"stop_reason": None}, "usage": {"output_tokens": 1}}),
@@ -89,9 +89,8 @@ class Deployment(AsyncExitStack):
         """The engines of one region share a folder for their KV."""
         if region:
             (folder := self.folder / f"kv-{region}").mkdir(exist_ok=True)
-        settings = {"shared_dir": str(folder) if region else "", "answer_tokens": 24} | MODELS[
-            self.case.model
-        ]
+        settings = {"shared_dir": str(folder) if region else "", "answer_tokens": 24}
+        settings |= MODELS[self.case.model] | QUIRKS[self.case.quirk]
         return await self.enter_async_context(SimEngine(self.case.engine, role, **settings))
 
     def _roles(self, spares):

@@ -131,6 +131,11 @@ def _check_whole_bill(case, seen, said, right):
         yield f"bill: {billed}, but the client was told {said.counts}"
 
 
+def _shows_its_work(case):
+    """The region that bills can read the counters of the engines that serve."""
+    return case.region != "away" and case.engine.startswith(("vllm", "sglang"))
+
+
 def _check_partial_bill(case, seen, said, right):
     """Work that was done for the client is billed, and our own failures cost it nothing."""
     billed, slack = _billed(seen), _ESTIMATE_SLACK * right.prompt
@@ -144,5 +149,7 @@ def _check_partial_bill(case, seen, said, right):
         computed = min(seen.computed_tokens, right.prompt - right.cached)
         if billed.prompt - billed.cached < computed - slack:
             yield f"bill: {billed} for a client that left after {computed} prompt tokens were computed"
+        elif _shows_its_work(case) and billed.prompt and not seen.computed_tokens:
+            yield f"bill: {billed} for a client that left before any engine had begun"
     elif seen.status != 200 and said.error and any(billed):
         yield f"bill: {billed} for a request that failed and gave the client nothing"

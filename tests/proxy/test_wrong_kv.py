@@ -115,6 +115,19 @@ async def test_a_leg_that_arrives_after_its_client_left_spoils_no_answer_on_any_
                 assert (await replica.post(CHAT, body)).text == right_text(rig, CHAT, body)
 
 
+async def test_a_proxy_that_starts_after_a_late_read_does_not_use_the_cache_that_it_spoiled():
+    async with ShortLease() as rig:
+        hold, body = rig.decode.inject("hold"), request(CHAT)
+        answer = rig.start(CHAT, body)
+        await until(lambda: rig.prefill.counters["expired"])
+        hold.release.set()
+        await answer
+        later = Rig(prefills=0, decodes=0, disaggregate="always")
+        later.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
+        async with later:
+            assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
+
+
 async def test_a_hang_up_that_frees_the_kv_keeps_decodes_cache():
     async with ShortLease() as rig:
         rig.prefill.settings.lease_s = 30
