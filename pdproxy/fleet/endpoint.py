@@ -32,6 +32,7 @@ class Server:
         """What its health checks show. Each endpoint adds what its own requests show."""
         self.role_speed = role_speed
         self.facts = Facts()
+        self.disabled_routes: set[str] = set()
         self.vitals: list[Vitals] = []
         """Its counters as last read, by rank."""
         self.models: dict[str, dict[str, Any]] = {}

@@ -96,7 +96,10 @@ class AbandonedLeases:
         try:
             while watched:
                 await asyncio.sleep(pause_s)
-                if not (due := [cache for cache, (lease, _) in watched.items() if lease.may_have_ended]):
+                has_left = server.url not in self._pool.registry.probers
+                if not (
+                    due := [cache for cache, (each, _) in watched.items() if has_left or each.may_have_ended]
+                ):
                     continue
                 asked_at, reading = monotonic(), await _read_expiries(self._pool, server)
                 for cache in due:

@@ -168,6 +168,7 @@ class Prober:
         else:
             restarted = self._was_refused and signal is Signal.OK
         if restarted:
+            server.disabled_routes.clear()
             self._vitals_paths = list(self._handshake.vitals_paths)
             self._extra_facts, self._extra_facts_due_at = None, 0.0
         learned = server.facts != facts or server.models.keys() != models

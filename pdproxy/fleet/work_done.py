@@ -30,7 +30,7 @@ class Witness:
 
     def __init__(self, pool: Pool, endpoint: Endpoint, call: Call) -> None:
         self._pool = pool
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._call = call
         self._open_s = monotonic() - call.opened_at
         self._unlisted: Vitals | None = None
@@ -40,7 +40,7 @@ class Witness:
 
         With `before`, a reading that is older than the call, the output so far is worked out too.
         """
-        endpoint, vitals = self._endpoint, await self._read()
+        endpoint, vitals = self.endpoint, await self._read()
         if vitals is None:
             prober = self._pool.registry.probers.get(endpoint.server.url)
             return WorkDone() if prober is None or prober.has_vitals else None
@@ -66,7 +66,7 @@ class Witness:
 
     def by_the_clock(self, free_s: float, *, decodes: bool) -> WorkDone:
         """For an engine without counters. It has begun unless it was known to stand still."""
-        began = (decodes or self._open_s > free_s) and self._endpoint.health.state is State.UP
+        began = (decodes or self._open_s > free_s) and self.endpoint.health.state is State.UP
         return WorkDone(began, None, self._output_at_target() if decodes else 0)
 
     def _output_at_target(self) -> int:
@@ -74,14 +74,14 @@ class Witness:
 
     def _is_running(self, vitals: Vitals) -> bool:
         """Engines begin requests in the order of their arrival, and other replicas' lie among ours."""
-        calls = [each for each in self._endpoint.health.progress.calls if not each.keeps_kv]
+        calls = [each for each in self.endpoint.health.progress.calls if not each.keeps_kv]
         ahead = sum(each.opened_at < self._call.opened_at for each in calls)
         place = (ahead + 0.5) * max(1.0, vitals.requests / max(1, len(calls)))
         return not vitals.asleep and place < vitals.running
 
     def _most_tokens(self, vitals: Vitals) -> int | None:
         """All the KV that is in use, and the step that is under way."""
-        facts = self._endpoint.facts
+        facts = self.endpoint.facts
         used = vitals.kv_used if vitals.kv_used > 1 else vitals.kv_used * (facts.capacity_tokens or 0)
         return int(used) + (facts.step_tokens or _STEP_TOKENS) if used or not vitals.kv_used else None
 
@@ -99,5 +99,5 @@ class Witness:
         return max(0, int(min(at_this_pace, in_all)))
 
     async def _read(self) -> Vitals | None:
-        prober = self._pool.registry.probers.get(self._endpoint.server.url)
-        return of_rank(await prober.shared_vitals(), self._endpoint.rank) if prober else None
+        prober = self._pool.registry.probers.get(self.endpoint.server.url)
+        return of_rank(await prober.shared_vitals(), self.endpoint.rank) if prober else None

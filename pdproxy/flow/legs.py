@@ -19,6 +19,7 @@ class Legs(Struct, eq=False):
     _context: RequestContext
     _watch: AttemptWatch
     _exchanges: list[Exchange] = []
+    _last: dict[Endpoint, Exchange] = {}
     _error: Exception | None = None
 
     @property
@@ -41,10 +42,14 @@ class Legs(Struct, eq=False):
         fresh = bool(context.retries)  # A pooled connection may be what failed.
         exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=fresh)
         self._exchanges.append(exchange)
+        self._last[endpoint] = exchange
         self._watch.sent(endpoint)
         if context.on_exchange is not None:
             context.on_exchange(endpoint, exchange)
         return exchange
+
+    def last_to(self, endpoint: Endpoint) -> Exchange:
+        return self._last[endpoint]
 
     async def outcome(self, exchange: Exchange, endpoint: Endpoint) -> None:
         """Wait for a leg. Raises its Failure or Refusal, or whatever ended the attempt meanwhile."""

@@ -32,7 +32,7 @@ from pdproxy.flow.retry import RetryPolicy
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.sidecar import Sidecar
 from pdproxy.flow.slicer import DISTRUST_S, Slicer
-from pdproxy.routing.claims import DECODE
+from pdproxy.routing.claims import DECODE, PREFILL
 from pdproxy.routing.jobs import Placement
 
 
@@ -84,7 +84,7 @@ class Flow:
         if context.buffered_bytes > HUGE_BYTES:
             await asyncio.to_thread(context.read_prompt)
         context.job = make_job(context, pool, context.splittable)
-        decodes = pool.usable[DECODE]
+        decodes = pool.usable[PREFILL] and pool.usable[DECODE]
         if context.splittable and decodes and handshake.will_refuse(api, context.body, decodes[0].facts):
             context.splittable, context.job.sliceable = not handshake.serves_whole, False
 

@@ -97,7 +97,11 @@ async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg:
 
 
 async def ask(endpoint: Endpoint, leg: Leg) -> Any:
+    if leg.path in endpoint.server.disabled_routes:
+        return None
     exchange = await _send(endpoint, leg)
+    if exchange.status == 403:  # Each further call would be one more error in the engine's metrics.
+        endpoint.server.disabled_routes.add(leg.path)
     if exchange.error is None and exchange.status == 200:
         with suppress(ValueError):
             return loads(exchange.body)

@@ -176,6 +176,19 @@ async def test_a_prompt_that_no_engine_began_is_free(engine, trouble, monkeypatc
         reader.thaw()
 
 
+async def test_a_prefill_that_ends_just_as_its_client_leaves_is_billed():
+    async with billed(probe_interval_s=60) as rig:
+        leg, counters = rig.prefill.inject("hold"), rig.prefill.inject("hold", path="/metrics")
+        request = rig.start(CHAT, turn(0))
+        await leg.reached.wait()
+        request.cancel()
+        await counters.reached.wait()
+        leg.release.set()
+        await until(lambda: rig.prefill.requests[0].status)
+        counters.release.set()
+        assert (await rig.report()).charge.input_tokens == expected_prompt_tokens(CHAT, turn(0))
+
+
 async def test_without_counters_a_prompt_is_billed_by_the_clock(monkeypatch):
     monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
     async with billed() as rig:

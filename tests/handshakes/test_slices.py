@@ -196,3 +196,10 @@ async def test_several_samples_of_a_sliced_prompt_are_not_billed_as_cached(tmp_p
         answer = await rig.post(CHAT, long_request(CHAT, n=3))
         assert (len(answer.json["choices"]), counts(CHAT, answer)[1]) == (3, 0)
         assert rig.prefill.counters["computed_tokens"] < 1.1 * counts(CHAT, answer)[0]
+
+
+async def test_a_route_that_is_turned_off_is_asked_only_once(tmp_path):
+    async with slicing("vllm", tmp_path) as rig:
+        for salt in "abc":
+            await rig.post(CHAT, long_request(CHAT) | {"cache_salt": salt})
+        assert [each.status for each in rig.prefill.requests if each.status != 200] == [403]

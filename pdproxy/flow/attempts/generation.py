@@ -23,7 +23,7 @@ from pdproxy.fleet.work_done import Witness
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
-from pdproxy.flow.failure import Cause, Failure, classified
+from pdproxy.flow.failure import Cause, Failure, classified, verdict
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
@@ -172,7 +172,8 @@ class GenerationAttempt(EngineAttempt):
     def _has_unseen_work(self) -> bool:
         """After a failure of ours, a client pays only for what engines have reported."""
         is_shown = self.flowing or (self.context.stream and self.record.prefilled_at is not None)
-        return self._legs.reached_engine and not (is_shown or self.context.retries)
+        is_our_fault = self.context.retries or self.context.cut_short
+        return self._legs.reached_engine and not (is_shown or is_our_fault)
 
     async def _end_abandoned(self, error: BaseException, witness: Witness) -> None:
         context, prompt_tokens = self.context, self.context.job.prompt.tokens
@@ -181,14 +182,34 @@ class GenerationAttempt(EngineAttempt):
         decodes = not (context.stream or self.placement.slice_tokens) and (prefilled or self.prefill is None)
         try:
             done = await witness.look(self._decodes_vitals if decodes else None)
+            has_answered = self._take_late_answer(witness.endpoint)
         finally:
             self._end(error)
+        if has_answered:
+            return
         if done is None:
             done = witness.by_the_clock(FREE_HANG_UP_S, decodes=decodes)
         elif not prefilled:
             done = await witness.look_again(tokens) or done
         if done.began:
             context.meter.abandoned(min(1.0, tokens / prompt_tokens), done.most_tokens, done.output_tokens)
+
+    def _take_late_answer(self, endpoint: Endpoint) -> bool:
+        """Meter a leg that has answered while the counters were read, and that they no longer show."""
+        exchange, meter = self._legs.last_to(endpoint), self.context.meter
+        if not exchange.done or exchange.streaming or verdict(exchange, endpoint) is not None:
+            return False
+        try:
+            usage = self._read(exchange, endpoint)[1]
+        except (Failure, Refusal):
+            return False
+        if self.placement.slice_tokens:
+            meter.add_slice(usage)
+        elif endpoint is self.prefill:
+            meter.add_prefill(usage)
+        else:
+            meter.add_answer(usage)
+        return bool(usage.prompt)
 
     def _end(self, error: BaseException | None) -> None:
         usage = None

@@ -115,7 +115,7 @@ class Sequential(GenerationAttempt):
             failure = error if isinstance(error, Failure) and error.endpoint is decode else None
             if failure and failure.cause in _MAY_READ_LATE:
                 self.pool.spoil(cache)
-            elif not 400 <= second.status < 500:
+            elif lease.may_have_ended or not (second.status >= 400 or (failure and failure.status)):
                 self.pool.abandoned_leases.watch(lease, cache)
         super()._end(error)
 
