@@ -130,9 +130,7 @@ ROUTERS = {
     "pdproxy-auto": pdproxy("auto"),
     "smg": smg("--policy cache_aware"),
     "smg-sticky": smg("--policy manual --assignment-mode min_group"),
-    "smg-least": smg(
-        "--policy cache_aware --decode-policy power_of_two --power-of-two-load-metric least_requests"
-    ),
+    "smg-least": smg("--policy cache_aware --decode-policy least_load"),
     "vllm-router-least": vllm_router("--policy sticky_least_loaded --decode-policy power_of_two"),
     "vllm-router-cache": vllm_router("--policy cache_aware"),
     "vllm-router-hash": vllm_router("--policy consistent_hash"),

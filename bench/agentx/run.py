@@ -1,0 +1,133 @@
+"""One router on one fleet. The run has namespaces of its own, so whatever it starts ends with it."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from bench import rivals
+from bench.agentx import load, servers
+from bench.agentx.fleets import FLEETS, Fleet
+from bench.overhead.routers import tree_cpu_s
+from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, running
+
+ROUTERS = ("pdproxy", *(name for name in rivals.ROUTERS if not name.startswith("pdproxy")))
+PORT, ADMIN_PORT = 8000, 8001
+_UNSHARE = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc")
+_SET_UP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+
+
+@dataclass(frozen=True)
+class Run:
+    fleet: str
+    router: str
+    seed: int
+    conversations: int
+    duration_s: float
+    traces: str
+    folder: str
+    """For its logs and aiperf's records."""
+
+    async def result(self) -> dict:
+        """Raises LaunchError."""
+        command = (
+            *_UNSHARE,
+            "sh",
+            "-c",
+            _SET_UP,
+            "sh",
+            sys.executable,
+            "-m",
+            __name__,
+            json.dumps(asdict(self)),
+        )
+        process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
+        try:
+            output, _ = await process.communicate()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        if process.returncode:
+            raise LaunchError(f"the run of {self.router} failed; its logs are in {self.folder}")
+        return asdict(self) | json.loads(output)
+
+
+class Reading(NamedTuple):
+    at: float
+    busy_ticks: int
+    all_ticks: int
+    """Both are of the whole machine's processors."""
+    own_cpu_s: float
+    counters: Counter[tuple[str, str]]
+
+
+async def _read(fleet: list[servers.Server]) -> Reading:
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    idle = ticks[3] + ticks[4]
+    return Reading(
+        time.monotonic(),
+        sum(ticks) - idle,
+        sum(ticks),
+        tree_cpu_s(os.getpid()),
+        await servers.counters(fleet),
+    )
+
+
+def _between(first: Reading, last: Reading, fleet: Fleet) -> dict[str, float]:
+    """What the machine and the engines did. The routers' own reports of cache hits cannot be compared."""
+    seconds, grown = last.at - first.at, last.counters - first.counters
+    prompt_tokens = max(1, grown["decode", "prompt_tokens_total"])
+    computed = grown["prefill", "local_compute"] + grown["decode", "local_compute"]
+    return {
+        "cpu": (last.busy_ticks - first.busy_ticks) / (last.all_ticks - first.all_ticks),
+        "own_cores": (last.own_cpu_s - first.own_cpu_s) / seconds,
+        "cache_hits": max(0.0, 1 - computed / prompt_tokens),
+        "host_hits": grown["prefill", "external_kv_transfer"] / prompt_tokens,
+        "computed_on_decode": grown["decode", "local_compute"] / max(1, computed),
+        "prefill_busy": grown["prefill", "local_compute"]
+        / (seconds * sum(each.prefill_tokens_per_s for each in fleet.prefills)),
+        "decode_busy": grown["decode", "inter_token_latency_seconds_sum"]
+        / (seconds * sum(each.max_requests for each in fleet.decodes)),
+    }
+
+
+def _router_command(name: str, fleet: list[servers.Server]) -> tuple[list[str], str]:
+    """The command, and the route that shows it has started."""
+    address = ["--host", LOOPBACK, "--port", str(PORT)]
+    endpoints = [word for server in fleet for word in (f"--{server.role}", server.url)]
+    if name == "pdproxy":
+        return [*PDPROXY, "serve", "--admin-port", str(ADMIN_PORT), *address, *endpoints], "/ready"
+    cache = {"host_kv_tokens": max(fleet[0].timing.kv_tokens, fleet[0].timing.host_tokens)}
+    command = [*rivals.ROUTERS[name](rivals.Case("", "vllm", 0, (), cache), 1, ADMIN_PORT), *address]
+    return (command, "/liveness") if name.startswith("smg") else ([*command, *endpoints], "/readiness")
+
+
+async def _measure(run: Run) -> dict:
+    folder, url, readings = Path(run.folder), f"http://{LOOPBACK}:{PORT}", []
+
+    async def take_reading() -> None:
+        readings.append(await _read(fleet))
+
+    async with servers.started(FLEETS[run.fleet], folder) as fleet:
+        command, ready = _router_command(run.router, fleet)
+        logged = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(folder / "router.log"), *command]
+        async with running(logged, url + ready):
+            if run.router.startswith("smg"):
+                await rivals.register_with_smg(url, fleet, "vllm")
+            result = await load.play(
+                url, Path(run.traces), run.conversations, run.duration_s, run.seed, folder, take_reading
+            )
+    return result | (_between(*readings, FLEETS[run.fleet]) if len(readings) == 2 else {})
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(asyncio.run(_measure(Run(**json.loads(sys.argv[1]))))))
+    except LaunchError as error:
+        sys.exit(str(error))
