@@ -45,10 +45,12 @@ class Vitals(NamedTuple):
     generated: float | None = None
     """A count of output tokens that grows with every step, if the engine has one."""
     begun_tokens: float | None = None
-    """The lengths of all the prompts that it has begun, even those that were then aborted."""
+    """Grows after each step that works on a new prompt, even one that was aborted, by its tokens or more."""
     expiries: Expiries | None = None
     receiving: float = 0.0
     """Of the waiting, those that have their place on decode and wait only for their KV."""
+    token_s: float | None = None
+    """The mean time between two tokens of an answer, if the engine measures that."""
 
     @property
     def running(self) -> float:
@@ -72,10 +74,10 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used, waiting, generated, begun, _, receiving = zip(*readings, strict=True)
+    work, requests, asleep, kv_used, waiting, generated, begun, _, receiving, _ = zip(*readings, strict=True)
     counters = [None if None in each else sum(each) for each in (generated, begun)]
     total = Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
-    return total._replace(receiving=sum(receiving))
+    return total._replace(receiving=sum(receiving), token_s=readings[0].token_s)
 
 
 def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
@@ -118,10 +120,17 @@ def _from_loads(raw: bytes) -> list[Vitals]:
             (count(load, "num_running_reqs") or 0) + (count(load, "num_waiting_reqs") or 0),
             kv_used=count(load, "num_used_tokens") or 0,
             waiting=count(load, "num_waiting_reqs") or 0,
+            begun_tokens=count(load, "total_prefill_uncached_tokens"),
+            token_s=_token_s(load["decode_moments"]) if "decode_moments" in load else None,
             receiving=count(load.get("disaggregation"), "decode_transfer_queue_reqs") or 0,
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
     ]
+
+
+def _token_s(moments: list[float] | None) -> float:
+    """Of SGLang's sums over decode steps, the last two are the requests' microseconds and their tokens."""
+    return moments[4] / 1e6 / moments[5] if moments and moments[4] and moments[5] else math.inf
 
 
 def _from_slots(raw: bytes) -> list[Vitals]:

@@ -33,7 +33,7 @@ class Witness:
         self.endpoint = endpoint
         self._call = call
         self._open_s = monotonic() - call.opened_at
-        self._unlisted: Vitals | None = None
+        self._before_step: Vitals | None = None
 
     async def look(self, before: list[Vitals] | None) -> WorkDone | None:
         """None if the engine has no counters.
@@ -44,23 +44,27 @@ class Witness:
         if vitals is None:
             prober = self._pool.registry.probers.get(endpoint.server.url)
             return WorkDone() if prober is None or prober.has_vitals else None
-        if not self._is_running(vitals):
-            self._unlisted = None if vitals.waiting else vitals
+        place = self._place(vitals)
+        if vitals.asleep or place >= vitals.running:
+            self._before_step = vitals if place < 1 or not vitals.waiting else None
             return WorkDone()
         output = 0 if before is None else await self._output(vitals, of_rank(before, endpoint.rank))
         return WorkDone(True, self._most_tokens(vitals), output)
 
     async def look_again(self, prompt_tokens: int) -> WorkDone | None:
-        """vLLM publishes nothing during a step, so a prompt in its first step shows only when that ends."""
-        first, timeout_s = self._unlisted, self._pool.settings.hang_timeout_s
+        """Engines publish nothing during a step, so a prompt in its first step shows only when that ends."""
+        first, timeout_s = self._before_step, self._pool.settings.hang_timeout_s
         if first is None or first.begun_tokens is None:
             return None
-        until = monotonic() + timeout_s * _LONGEST_STEP
+        until, has_moved = monotonic() + timeout_s * _LONGEST_STEP, False
+        step_tokens = self.endpoint.facts.step_tokens or _STEP_TOKENS
+        least_tokens = max(1, min(prompt_tokens, self._call.uncached_tokens, step_tokens) / 2)
         while monotonic() < until and (vitals := await self._read()) is not None:
-            if (vitals.begun_tokens or 0) - first.begun_tokens >= prompt_tokens / 2:
+            if (vitals.begun_tokens or 0) - first.begun_tokens >= least_tokens:
                 return WorkDone(True, self._most_tokens(first))
-            if vitals.work != first.work:
+            if has_moved:  # SGLang counts a step's tokens only in its next snapshot.
                 break
+            has_moved = vitals.work != first.work
             await asyncio.sleep(timeout_s * _LOOK_EVERY)
         return None
 
@@ -72,12 +76,11 @@ class Witness:
     def _output_at_target(self) -> int:
         return int(self._open_s / self._pool.settings.tpot_target)
 
-    def _is_running(self, vitals: Vitals) -> bool:
+    def _place(self, vitals: Vitals) -> float:
         """Engines begin requests in the order of their arrival, and other replicas' lie among ours."""
         calls = [each for each in self.endpoint.health.progress.calls if not each.keeps_kv]
         ahead = sum(each.opened_at < self._call.opened_at for each in calls)
-        place = (ahead + 0.5) * max(1.0, vitals.requests / max(1, len(calls)))
-        return not vitals.asleep and place < vitals.running
+        return (ahead + 0.5) * max(1.0, vitals.requests / max(1, len(calls)))
 
     def _most_tokens(self, vitals: Vitals) -> int | None:
         """All the KV that is in use, and the step that is under way."""
@@ -88,7 +91,7 @@ class Witness:
     async def _output(self, vitals: Vitals, before: Vitals | None) -> int:
         """The call's time at the engine's present pace, but no more than the engine has generated at all."""
         if vitals.generated is None:
-            return self._output_at_target()
+            return int(self._open_s / vitals.token_s) if vitals.token_s else self._output_at_target()
         read_at = monotonic()
         await asyncio.sleep(_PACE_WINDOW_S)
         later = await self._read() or vitals

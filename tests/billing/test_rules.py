@@ -169,7 +169,7 @@ async def test_only_the_start_of_a_long_prompt_is_billed_if_the_engine_got_no_fu
 async def test_a_prompt_that_no_engine_began_is_free(engine, trouble, monkeypatch):
     monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
     make = partial(unsplit, 1) if engine == "unsplit" else partial(billed, engine)
-    async with make(probe_timeout_s=0.3, probe_interval_s=60) as rig:
+    async with make(probe_timeout_s=0.3, probe_interval_s=60, hang_timeout_s=1) as rig:
         reader = rig.engines[0]
         reader.freeze() if trouble == "frozen" else reader.sicken("stopped")
         assert not any(await leave_when(rig, lambda: reader.open_requests, turn(0)))
@@ -199,7 +199,7 @@ async def test_without_counters_a_prompt_is_billed_by_the_clock(monkeypatch):
 
 @pytest.mark.parametrize(("engine", "choices"), [("vllm", 1), ("sglang", 1), ("sglang", 2)])
 async def test_the_output_of_an_abandoned_unstreamed_request_is_billed(engine, choices):
-    async with billed(engine, sim={"speed": 1, "answer_tokens": 1000}, tpot_target=0.025) as rig:
+    async with billed(engine, sim={"speed": 1, "answer_tokens": 1000}) as rig:
         body, counters = body_for(CHAT, tokens=1000, n=choices), rig.decode.counters
         got = await leave_when(rig, lambda: counters["output_tokens"] >= 30 * choices, body)
         assert 15 * choices <= got.output_tokens <= counters["output_tokens"] * (1 if engine == "vllm" else 2)

@@ -110,20 +110,20 @@ class Gpu:
         if math.isinf(self.settings.speed):
             await asyncio.sleep(0)
             return 1
-        step_s = self._step_s()
+        step_s = self.step_s()
         batch = min(wanted, max(1, math.ceil(self.settings.event_gap_s / step_s)))
         while (done := self._count_steps() - step) < batch:
             stall_s = max(0, self._prefill_ends_at - monotonic())
-            await asyncio.sleep(max(0.001, min(stall_s, 0.25) + (batch - done) * self._step_s()))
+            await asyncio.sleep(max(0.001, min(stall_s, 0.25) + (batch - done) * self.step_s()))
         return min(wanted, int(done)) if step_s < self.settings.event_gap_s else 1
 
-    def _step_s(self) -> float:
+    def step_s(self) -> float:
         step_s = self.settings.step_s + self.settings.step_per_request_s * self.running
         return max(step_s / self.settings.speed, 1e-6)
 
     def _count_steps(self) -> float:
         now = monotonic()
-        self._steps += max(0, now - max(self._steps_counted_at, self._prefill_ends_at)) / self._step_s()
+        self._steps += max(0, now - max(self._steps_counted_at, self._prefill_ends_at)) / self.step_s()
         self._steps_counted_at = now
         return self._steps
 

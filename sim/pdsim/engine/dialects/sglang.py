@@ -275,11 +275,20 @@ class Sglang(Dialect):
     def _reports_host_tier(self) -> bool:
         return bool(self.settings.host_kv_tokens and self.settings.reports_tiers)
 
+    def _decode_moments(self) -> list[float] | None:
+        """As if every step so far had had one request, and taken as long as the present one."""
+        tokens = self.counters["output_tokens"]
+        steps = tokens / self.settings.tokens_per_step
+        step_us = steps * self.gpu.step_s() * 1e6
+        return [steps, steps, step_us, steps, step_us, tokens] if tokens else None
+
     async def _loads(self, _: web.Request) -> web.Response:
         load: Json = {
             "dp_rank": 0,
             "num_running_reqs": self.gpu.begun,
             "num_used_tokens": self.gpu.held_tokens,
+            "total_prefill_uncached_tokens": self.counters["computed_tokens"],
+            "decode_moments": self._decode_moments(),
         }
         load["timestamp"] = time.time() if self.engine.core_runs.is_set() else self.engine.core_stopped_at
         load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.begun)
