@@ -1,5 +1,6 @@
 """Where a prompt is computed: on its session's endpoint if that is quick, or else where it costs least."""
 
+import math
 from itertools import chain, islice
 from operator import attrgetter
 
@@ -9,6 +10,7 @@ from pdproxy.routing import tuning
 from pdproxy.routing.claims import DECODE
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import SHORTLIST, Members
+from pdproxy.routing.floods import Floods
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.learning import Learning
@@ -34,7 +36,8 @@ class Choice(Struct, gc=False):
 
 
 class Chooser:
-    def __init__(self, learning: Learning) -> None:
+    def __init__(self, learning: Learning, floods: Floods) -> None:
+        self._floods = floods
         self._settings = settings = learning.settings
         self._fleet = learning.fleet
         self._learning = learning
@@ -45,6 +48,8 @@ class Chooser:
         if not (members := self._fleet.computing_for(job)).all:
             return None
         pin = self._fleet.pin(members.all[0].spec.role, job)
+        if job.tenant and not job.warmed and (kept := self._floods.kept_from(job, members.all, now)):
+            members = Members(members.all[kept:])
         home = members.by_name.get(job.warmed[0] if job.warmed else pin or "")
         stay = self._estimate(job, match, home, now) if home else None
         if self._simple:
@@ -110,9 +115,15 @@ class Chooser:
             wait_s += min(max(0.0, overdue_s), self._settings.ttft_target)
         for line in (endpoint.short, endpoint.long):
             requests, tokens = endpoint.waiting(line)
-            wait_s += min(tokens, requests * work + work) / speed  # Of two, the shorter delays the other.
-            if is_decode and not endpoint.has_place(prompt.tokens):
-                wait_s += (requests + 1) / 2 * tuning.STAY * self._settings.ttft_target
+            if not tokens:
+                continue
+            delay_s = (requests + 1) * work / speed  # Of two jobs, the shorter goes first and delays the other.
+            if line is endpoint.short and line.tenants:
+                delay_s = max(delay_s, line.lead_s(line.entry(job, work, work / speed)))
+            wait_s += min(delay_s, tokens / speed)
+        if is_decode and not endpoint.has_place(prompt.tokens):
+            waiting = endpoint.waiting(endpoint.short)[0] + endpoint.waiting(endpoint.long)[0]
+            wait_s += (waiting + 1) * tuning.PLACE_WAIT * self._settings.ttft_target
         return Estimate(endpoint, cached, work, wait_s + work / speed)
 
     def _compare(
@@ -145,7 +156,8 @@ class Chooser:
         if self._settings.disaggregate != "auto" or 2 * prompt.tokens_in(match.known_blocks) <= prompt.tokens:
             return None
         wholes, best = self._fleet.wholes(job).by_name, None
-        to_beat_s = split.ttft_s + tuning.HANDOVER * self._settings.ttft_target
+        target_s, least_s = self._settings.ttft_target, math.inf
+        lifetime_s = min(split.endpoint.cache.lifetime_s(now), tuning.LONG_ENOUGH * target_s)
         holders = filter(None, map(wholes.get, match.holders(4 * SHORTLIST) if wholes else ()))
         for each in dict.fromkeys(islice(holders, SHORTLIST)):
             if not (each.tpot_s < tuning.AT_EASE * tpot_target_s and each.has_place(prompt.tokens)):
@@ -153,8 +165,12 @@ class Chooser:
             local = self._estimate(job, match, each, now)
             # Every rank's prefills stop the streams of all the ranks, so each rank gets a part of the time.
             allowed_s = tuning.STALL_TOKENS * tpot_target_s / len(each.ranks)
-            if 2 * local.work < prompt.tokens and local.ttft_s <= min(allowed_s, to_beat_s):
-                best, to_beat_s = local, local.ttft_s
+            if 2 * local.work >= prompt.tokens or local.ttft_s > allowed_s:
+                continue
+            # Only the copy that is used stays fresh, so a conversation leans to the cache that keeps it.
+            lean_s = (1 if each.cache.lifetime_s(now) >= lifetime_s else -1) * tuning.LEAN * target_s
+            if local.ttft_s < min(least_s, split.ttft_s + lean_s):
+                best, least_s = local, local.ttft_s
         return best
 
 

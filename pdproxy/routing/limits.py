@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from heapq import heapify, heappop, heappush
 
 from msgspec import Struct
@@ -39,6 +40,7 @@ class Limits:
         self.max_requests = self.max_bytes = math.inf
         self.waits: dict[Job, _Wait] = {}
         """Every job that waits."""
+        self.by_tenant: Counter[str] = Counter()
         self._bytes = 0
         self._deadlines: list[tuple[float, int, Job, _Wait]] = []
         self._numbers = itertools.count()
@@ -58,6 +60,7 @@ class Limits:
         if (wait := self.waits[job]).is_watched:
             return
         wait.is_watched = True
+        self.by_tenant[job.tenant] += 1
         self.limit(job, max(wait.limit_s - job.queued_s, _LAST_WAIT * wait.limit_s))
         if job.reason is None:  # No engine has worked on it.
             tenants = self._groups.setdefault(job.priority, {})
@@ -80,7 +83,10 @@ class Limits:
         job.queued_s += now - wait.since
         if not self.waits:
             self._deadlines.clear()
-        tenants = self._groups.get(job.priority) if wait.is_watched else None
+        if not wait.is_watched:
+            return
+        self.by_tenant[job.tenant] -= 1
+        tenants = self._groups.get(job.priority)
         if tenants and (group := tenants.get(job.tenant)) and job in group.jobs:
             del group.jobs[job]
             group.size_bytes -= job.prompt.size_bytes

@@ -80,6 +80,10 @@ class Line:
             return next(iter(self.tenants.values()))[0]
         return min([entries[0] for entries in self.tenants.values()], key=_turn)
 
+    def lead_s(self, entry: Entry) -> float:
+        """How long an entry would have to age to be where the head is now."""
+        return (entry.order[0] - self.head().order[0]) / tuning.AGEING
+
     def is_led_by(self, entry: Entry) -> bool:
         return entry.line is self and self.head() is entry
 

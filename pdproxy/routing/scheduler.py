@@ -22,6 +22,7 @@ from pdproxy.routing.choice import Choice, Chooser
 from pdproxy.routing.claims import DECODE, Waiting
 from pdproxy.routing.endpoint import LONG, Endpoint
 from pdproxy.routing.fleet import Fleet
+from pdproxy.routing.floods import Floods
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job, Placement, Spec
 from pdproxy.routing.learning import Learning
@@ -64,7 +65,8 @@ class Scheduler:
         self._ledger = ledger
         self._mirror = ledger.mirror
         self._mirror.on_load_changed = self._load_changed
-        self._chooser = Chooser(self.learning)
+        self._floods = Floods(settings.ttft_target, self.limits.by_tenant)
+        self._chooser = Chooser(self.learning, self._floods)
         self._planner = Planner(settings, self.fleet, self.pacing)
         self._bookings = bookings = Bookings(ledger, self.learning, self._load_changed)
         self.confirmed, self.prefilled, self.decoded = (
@@ -297,7 +299,9 @@ class Scheduler:
             if waits:
                 _charge(job, 1, place.line)
         claims.insert(0, self._planner.prompt_claim(job, choice, end, now))
-        _charge(job, (end or tokens) - best.cached, endpoint.short, endpoint.long)
+        work = claims[0].candidates[0].work
+        _charge(job, work, endpoint.short, endpoint.long)
+        self._floods.served(job, work, now)
         if end and self.settings.admission:
             rest = endpoint.long.entry(job, tokens - end, (tokens - end) / speed)
             rest.running = True
@@ -335,13 +339,17 @@ class Scheduler:
 
     def _announce(self, now: float) -> None:
         """Tell the other replicas what waits here, if that has changed."""
-        if changed := self.queue.changed:
-            for line in changed:
-                if current := self.queue.lines.get(line.name):
-                    self._announced[line.name] = current.summary(now)
-                else:
-                    self._announced.pop(line.name, None)
-            changed.clear()
+        is_news, alike_s = False, _RANKS_ALIKE * self.settings.ttft_target / 2
+        while self.queue.changed:
+            name = self.queue.changed.pop().name
+            if line := self.queue.lines.get(name):
+                old, new = self._announced.get(name), line.summary(now)
+                # A rank ages all the time. Telling every change would make replicas wake each other for ever.
+                if old is None or old[:2] != new[:2] or abs(old.best_rank - new.best_rank) > alike_s:
+                    self._announced[name], is_news = new, True
+            elif self._announced.pop(name, None):
+                is_news = True
+        if is_news:
             self._ledger.announce(self._announced)
 
 

@@ -55,10 +55,21 @@ DECODE_REQUEST_TOKENS = 14_000
 """A request lengthens a decode step as much as this much context does, as measured on MiniMax-M2."""
 AT_EASE = 0.7
 """A decode endpoint keeps its conversations up to this share of its KV, and of `tpot_target`."""
-HANDOVER = 0.04
-"""What the second leg and the transfer add to a split request."""
+PLACE_WAIT = 0.6
+"""What an endpoint that decodes is taken to need to free one place."""
+LEAN = 0.4
+"""How much later a turn may come, for the sake of being computed in the cache that keeps it longer."""
+LONG_ENOUGH = 12.0
+"""A decode cache that keeps an unused prompt for this long is as good as any."""
 STALL_TOKENS = 40
 """A prompt that is computed on decode may stall the streams there for this many times `tpot_target`."""
+
+# Floods
+
+FLOOD_REQUESTS = 4
+"""A tenant floods when it has more than this many requests waiting for each endpoint."""
+CONVERSATION = 240.0
+"""How long a conversation is taken to last. The other tenants keep cache for what they compute meanwhile."""
 
 # Looking again
 
