@@ -1,6 +1,6 @@
 .PHONY: results
 
-# make results TRACES=folder ARGS='--only goodput overload'
+# make results TRACES=folder ARGS='--only fleets ablations'
 results: $(READY)
 	$(BIN)/python -m bench.results $(or $(TRACES),$(error set TRACES to the folder with the traces)) \
 		$(or $(RUNS),.venv/runs.jsonl) $(ARGS)

@@ -3,297 +3,237 @@
 import argparse
 import gc
 import heapq
-import io
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
-from bench.comparison import OURS, SEEDS, Comparison, Entrant, Figures, at_goodput
+from bench.comparison import SEEDS, Comparison, Figures
 from bench.tables import print_table
-from pdsim.model.fleets import FLEETS, fleet_for, with_engine
-from pdsim.model.report import plot
+from pdproxy.routing import tuning
+from pdsim.model.fleets import FLEETS, fleet_for, with_flag
+from pdsim.model.rivals import RIVALS
 from pdsim.model.runs import Runs
-from pdsim.model.scenario import DECODE_H200, Scenario
-from pdsim.model.simulation import PDPROXY, simulate
-from pdsim.model.study import Study
+from pdsim.model.scenario import DECODE_H200
+from pdsim.model.simulation import PDPROXY, YARDSTICK, simulate
 from pdsim.workloads import BUILT_IN, Turn, Workload, WorkloadError, open_workload
 
 AGENTS, MOONCAKE = "coding-agents.jsonl", "mooncake-conversation.jsonl"
-SMALL_CACHE = FLEETS["small-cache"]
-SCENARIOS = {
-    # Each with a number of conversations near the best rival's goodput, where the searches start.
-    "`tiered`": (FLEETS["tiered"], 250),
-    "`wide-ep`": (FLEETS["wide-ep"], 250),
-    "`wide-ep-shortest`": (FLEETS["wide-ep-shortest"], 400),
-    "`wide-ep-gpu-only`": (FLEETS["wide-ep-gpu-only"], 48),
-    "`store`": (FLEETS["store"], 440),
-    "`small-cache`": (SMALL_CACHE, 64),
-    "`small-cache`, SGLang": (with_engine(SMALL_CACHE, "sglang"), 64),
-    "`small-cache`, `auto`": (replace(SMALL_CACHE, disaggregate="auto"), 76),
-    "`tiered`, capped": (replace(FLEETS["tiered"], long_prefill_tokens=2048), 300),
+STARTS = {
+    # Conversations near the best rival's knee, without and with the engine's scheduling flag.
+    "tiered": (250, 320),
+    "balanced": (230, 280),
+    "decode-bound": (260, 270),
+    "hybrid": (120, 150),
+    "wide-ep": (200, 340),
+    "wide-ep-gpu-only": (48, 48),
+    "store": (205, 160),
+    "small-cache": (64, 68),
 }
-SIX = [f"`{name}`" for name in FLEETS]
-HEADLINE = list(SCENARIOS)[:8]
-BUILT_IN_RUNS = {
-    # Seconds of traffic, and a load near the goodput of half a fleet.
-    "agents": (1500, 110),
-    "sub-agents": (1000, 64),
-    "chat": (150, 400),
-    "summarising": (400, 1.6),
-    "writing": (400, 8),
-    "uniform": (300, 3),
+MULTIPLES = (1, 1.5, 2)
+SILENT = {"reports_capacity": False, "reports_settings": False, "reports_cached": False}
+ABLATIONS = [
+    # What is taken away, where it matters, at what multiple of the knee, and by which settings or tuning.
+    ("Slices", "tiered", 1, {"slicing": False}, {}),
+    ("One cold prompt at a time", "small-cache", 2, {"admission": False}, {}),
+    ("Ageing", "small-cache", 2, {}, {"AGEING": 1e-6}),
+    ("Learned capacity: the GPU's is believed", "hybrid", 1.5, {"cache_tokens": 686_000}, {}),
+    ("Learned capacity: nothing is believed evicted", "hybrid", 1.5, {"cache_tokens": 10**12}, {}),
+    ("Trying a prompt at the edge of the capacity", "hybrid", 2, {}, {"DOUBT": 0}),
+    ("Balancing the live conversations", "small-cache", 1, {}, {"BALANCE_PRICE": 0}),
+    ("Larger slices while others wait", "wide-ep-gpu-only", 2, {}, {"MOST_SLICES": 1}),
+    ("Gathering long prompts", "store", 1, {}, {"GATHERING": 0, "STEPS_WAITED": 0}),
+    ("Booking more KV than decode has", "decode-bound", 1.5, {}, {"OVERBOOKING": 1}),
+]
+OTHER_TRAFFIC = [
+    # A workload, a fleet, its prefill and decode servers, the seconds played, and a load near the knee.
+    (MOONCAKE, "small-cache", 8, 4, None, 2.2),
+    ("agents", "tiered", 4, 4, 1500, 190),
+    ("sub-agents", "wide-ep", 1, 1, 1000, 64),
+    ("chat", "tiered", 2, 4, 400, 450),
+    ("summarising", "tiered", 4, 4, 400, 2.8),
+    ("writing", "tiered", 1, 2, 600, 2),
+]
+FIGURES = {
+    "Requests/s": lambda each: f"{each['served_per_s']:.2f}",
+    "Mean TTFT (s)": lambda each: seconds(each["ttft_mean_s"]),
+    "p99": lambda each: seconds(each["ttft_p99_s"]),
+    "Over a minute": lambda each: f"{each['over_a_minute']:.0%}",
+    "Lost": lambda each: f"{each['lost']:.0f}",
+    "In target": lambda each: f"{each['attainment']:.0%}",
 }
-POINTS = {
-    # A multiple of the best rival's goodput, and what is changed.
-    "Half the load": (0.5, {}),
-    "The rival's goodput": (1, {}),
-    "Twice the load": (2, {}),
-    "No session headers": (1, {"sessions": False}),
-    "4 replicas": (1, {"replicas": 4}),
-}
-FIGURE_COLUMNS = ["In target", "Requests/s", "Cache hits", "TTFT p50 (s)", "p99", "Max"]
+
+args = argparse.Namespace()
 
 
-class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        self.runs = Runs(args.runs)
-        self.trace = cache(lambda name: open_workload(str(args.traces / name)))
-        self.agents_on = cache(lambda label: self.compare(self.trace(AGENTS), *SCENARIOS[label]))
+@cache
+def trace(name: str) -> Workload:
+    return BUILT_IN.get(name) or open_workload(str(args.traces / name))
 
-    def compare(self, workload: Workload, scenario: Scenario, start: float, seeds=SEEDS) -> Comparison:
-        return Comparison(self.runs, workload, scenario, start, seeds, self.args.rivals_only)
+
+@cache
+def runs() -> Runs:
+    return Runs(args.runs)
+
+
+@cache
+def on(fleet: str, flag: bool = False) -> Comparison:
+    return Comparison(runs(), trace(AGENTS), with_flag(FLEETS[fleet], on=flag), STARTS[fleet][flag])
 
 
 def seconds(value: float) -> str:
-    return "never" if value == math.inf else f"{value:.1f}" if value < 100 else f"{value:.0f}"
+    return "never" if value == math.inf else f"{value:.1f}" if value < 30 else f"{value:.0f}"
 
 
-def cells(figures: Figures) -> list[str]:
-    times = (seconds(figures[f"ttft_{name}_s"]) for name in ("p50", "p99", "max"))
-    return [
-        f"{figures['attainment']:.1%}",
-        f"{figures['served_per_s']:.2f}",
-        f"{figures['cache_hits']:.1%}",
-        *times,
-    ]
+def pairs(*compared: Figures) -> list[str]:
+    return [" / ".join(map(cell, compared)) for cell in FIGURES.values()]
 
 
-def goodput_row(label: str, case: Comparison) -> list[str]:
-    rival, theirs = case.best_rival
-    both = at_goodput(case.ours), at_goodput(theirs)
-    return [
-        label,
-        f"`{rival}`",
-        f"{case.ours.goodput:.3g} / {theirs.goodput:.3g}",
-        f"**{case.ours.goodput / theirs.goodput:.2f}**",
-        " / ".join(f"{each['served_per_s']:.2f}" for each in both),
-        *(" / ".join(seconds(each[name]) for each in both) for name in ("ttft_p99_s", "ttft_max_s")),
-    ]
+def ratio(ours: Figures, theirs: Figures, name: str, *, least: float = 0, most: float = math.inf) -> str:
+    """Bold if it misses its target."""
+    value = ours[name] / theirs[name]
+    return f"{value:.2f}" if least <= round(value, 3) <= most else f"**{value:.3f}**"
 
 
-GOODPUT_COLUMNS = ["Best rival", "Goodput", "Ratio", "Requests/s", "TTFT p99 (s)", "Max"]
+def in_parallel(row, cases) -> Iterator:
+    with get_context("fork").Pool(args.jobs) as pool:
+        yield from (each.get() for each in [pool.apply_async(row, case) for case in cases])
 
 
-def goodput(bench: Bench) -> None:
-    """Each router at its own goodput, between the two loads that were run next to it."""
-    print_table(
-        ["Fleet", *GOODPUT_COLUMNS], (goodput_row(label, bench.agents_on(label)) for label in HEADLINE)
-    )
-    if bench.args.plots and not bench.args.rivals_only:
-        case = bench.agents_on("`wide-ep`")
-        load, results = case.rounded(case.rival_goodput), [case.ours]
-        results += [case.search(each, case.start) for each in case.ranking[:2]]
-        for result in results:
-            result.by_load[load] = case.at(Entrant(result.policy), load)
-            result.ttfts_s = sorted(
-                t for seed in SEEDS for t in case.run(Entrant(result.policy), load, seed).ttfts_s
-            )
-        plot(Study(case.workload, case.scenario, SEEDS), load, results, bench.args.plots)
+# The tables
 
 
-def same_load(bench: Bench) -> None:
-    """Both routers at the rival's goodput."""
-
-    def row(label: str) -> list:
-        case = bench.agents_on(label)
-        ours, theirs = (case.at(each, case.rival_goodput) for each in (OURS, case.best_rival[0]))
-        pairs = map(" / ".join, zip(cells(ours), cells(theirs), strict=True))
-        return [
-            label,
-            case.rounded(case.rival_goodput),
-            *pairs,
-            f"{ours['ttft_p99_s'] / theirs['ttft_p99_s']:.2f}",
-        ]
-
-    print_table(["Fleet", "Conversations", *FIGURE_COLUMNS, "p99 ratio"], map(row, HEADLINE))
-
-
-def overload(bench: Bench) -> None:
-    """The fleet without a host tier, at pdproxy's goodput and at 2.5 times that."""
-    case = bench.agents_on("`wide-ep-gpu-only`")
-
-    def rows() -> Iterator[list]:
-        fits, over = case.ours.goodput, 2.5 * case.ours.goodput
-        rival = case.best_rival_at(over)[0]
-        for label, entrant, load, changes in (
-            ("pdproxy", OURS, fits, {}),
-            ("pdproxy", OURS, over, {}),
-            ("pdproxy, 4 replicas", OURS, over, {"replicas": 4}),
-            (f"`{rival}`", rival, over, {}),
-        ):
-            figures = case.at(entrant, load, **changes)
-            longest = max(case.at(entrant, load, [seed], **changes)["ttft_max_s"] for seed in SEEDS)
-            more = f"{figures['good_per_s']:.2f}", f"{figures['refused']:.1%}"
-            yield [label, case.rounded(load), *cells(figures | {"ttft_max_s": longest}), *more]
-
-    print_table(
-        ["Router", "Conversations", *FIGURE_COLUMNS, "In target a second", "Refused at least once"], rows()
-    )
-
-
-def margin(case: Comparison, multiple: float, changes: dict, seeds=None) -> tuple[float, float]:
-    """The share in target of pdproxy and of the best rival."""
-    load = multiple * case.rival_goodput
-    return case.at(OURS, load, seeds, **changes)["attainment"], case.best_rival_at(load, seeds, **changes)[1][
-        "attainment"
-    ]
-
-
-def percentages(pair: tuple[float, float]) -> str:
-    text = f"{100 * pair[0]:.1f} / {100 * pair[1]:.1f}"
-    return f"**{text}**" if pair[0] < pair[1] - 0.02 else text
-
-
-def conditions(bench: Bench) -> None:
-    """Requests in target, for pdproxy and the best rival at each point. Bold is over 2 points behind."""
-    rows = (
-        [label, *(percentages(margin(bench.agents_on(label), *point)) for point in POINTS.values())]
-        for label in SIX
-    )
-    print_table(["Fleet", *POINTS], rows)
-
-
-def built_in(bench: Bench) -> None:
-    """The same points on fleets of half the size. One seed, or three wherever the first is a point behind."""
-
-    def row(fleet: str, name: str) -> list:
-        workload, (duration_s, start) = BUILT_IN[name], BUILT_IN_RUNS[name]
-        scenario = replace(halved(fleet_for(fleet, workload)), duration_s=duration_s, warm_up_share=1 / 3)
-        case, pairs = bench.compare(workload, scenario, start, seeds=(1,)), []
-        for multiple, changes in POINTS.values():
-            if "sessions" in changes and not workload.closed:
-                pairs.append("")
-                continue
-            ours, theirs = pair = margin(case, multiple, changes)
-            pairs.append(
-                percentages(margin(case, multiple, changes, SEEDS) if ours < theirs - 0.01 else pair)
-            )
-        return [f"`{fleet}`", f"`{name}`", f"{case.rounded(case.rival_goodput):g}", *pairs]
-
-    print_table(
-        ["Fleet", "Workload", "Load", *POINTS], (row(fleet, name) for fleet in FLEETS for name in BUILT_IN)
-    )
-
-
-def halved(scenario: Scenario) -> Scenario:
-    def half(servers):
-        return servers[: len(servers) // 2] or (replace(servers[0], ranks=servers[0].ranks // 2),)
-
-    return replace(scenario, prefills=half(scenario.prefills), decodes=half(scenario.decodes))
-
-
-def setbacks(bench: Bench) -> None:
-    """At the best rival's goodput: engines that say less, a lost server, and pdproxy without slicing."""
-    silent = {"reports_capacity": False, "reports_settings": False, "reports_cached": False}
-    changes = {
-        "As it is": {},
-        "Engines report nothing": silent,
-        "A prefill server is lost": {"lose_prefill_at_s": 1500},
-        "`slicing: false`": {"routing": {"slicing": False}},
-    }
-    rows = (
-        [label, *(percentages(margin(bench.agents_on(label), 1, each)) for each in changes.values())]
-        for label in ("`tiered`", "`wide-ep`", "`small-cache`")
-    )
-    print_table(["Fleet", *changes], rows)
-
-
-def auto(bench: Bench) -> None:
-    """Requests in target with `disaggregate: auto` and with `always`, where decode keeps a prefix cache."""
-
-    def row(label: str) -> list:
-        case = bench.agents_on(label)
-        modes = (OURS, Entrant(PDPROXY, always=True))
-        loads = (multiple * case.rival_goodput for multiple in (0.5, 1))
-        pairs = (tuple(case.at(mode, load)["attainment"] for mode in modes) for load in loads)
-        return [label, *map(percentages, pairs)]
-
-    labels = () if bench.args.rivals_only else ("`store`", "`small-cache`, `auto`")
-    print_table(["Fleet", "Half the load", "The rival's goodput"], map(row, labels))
-
-
-def flags(bench: Bench) -> None:
-    """What an engine flag does for the best rival."""
-
-    def row(flag: str, without: str, with_it: str) -> list:
-        cases = bench.agents_on(without), bench.agents_on(with_it)
-        goodputs = (f"{case.rival_goodput:.0f}" for case in cases)
-        p99s = (seconds(at_goodput(case.best_rival[1])["ttft_p99_s"]) for case in cases)
-        return [flag, without, " to ".join(goodputs), " to ".join(p99s)]
-
-    cases = (
-        ("A cache in host memory", "`wide-ep-gpu-only`", "`wide-ep`"),
-        ("SGLang's `--schedule-policy shortest-prefill-first`", "`wide-ep`", "`wide-ep-shortest`"),
-        ("vLLM's `--long-prefill-token-threshold 2048`", "`tiered`", "`tiered`, capped"),
-    )
-    columns = ["Engine setting", "Added to", "The best rival's goodput", "Its p99 TTFT at that goodput (s)"]
-    print_table(columns, itertools.starmap(row, cases))
-
-
-def rivals(bench: Bench) -> None:
-    """Every rival's requests in target, with one seed."""
-    cases = [bench.agents_on(label) for label in SIX]
-
-    def best(case: Comparison, policy: str) -> str:
-        entrants = [each for each in (OURS, *case.entrants) if each.policy == policy]
-        return f"{max(case.at(each, case.start, [1])['attainment'] for each in entrants):.1%}"
-
-    policies = dict.fromkeys([PDPROXY, *(each.policy for each in cases[0].entrants)])
-    columns = [f"{label} at {case.start}" for label, case in zip(SIX, cases, strict=True)]
-    print_table(
-        ["Policy", *columns],
-        ([f"`{policy}`", *(best(case, policy) for case in cases)] for policy in policies),
-    )
-
-
-def mooncake(bench: Bench) -> None:
-    """Chat traffic without sessions. The load is a speed-up."""
-    case = bench.compare(bench.trace(MOONCAKE), SMALL_CACHE, 2.1)
-    print_table(["Fleet", *GOODPUT_COLUMNS], [goodput_row("`small-cache`", case)])
-
-
-def tenants(bench: Bench) -> None:
-    """One tenant's p90 TTFT, alone and beside another that starts to flood when counting starts."""
-    scenario = replace(SMALL_CACHE, batch_tokens=8192, duration_s=2250)
-
-    def row(name: str, load: float) -> list:
-        alone, flooded = (
-            fmean(
-                simulate(workload, load, PDPROXY, scenario, seed).of_tenant("").summary()["ttft_p90_s"]
-                for seed in SEEDS
-            )
-            for workload in (BUILT_IN[name], with_flood(BUILT_IN[name], 450))
+def fleet_rows(fleet: str, flag: bool) -> list[list]:
+    case, rows = on(fleet, flag), []
+    for load in (multiple * case.knee for multiple in MULTIPLES):
+        ours, yardstick, (rival, theirs) = (
+            case.at(PDPROXY, load),
+            case.at(YARDSTICK, load),
+            case.best_rival(load),
         )
-        return [f"`{name}` at {load}", f"{alone:.2f}", f"{flooded:.2f}", f"{flooded / alone - 1:+.0%}"]
+        is_level = ours["served_per_s"] < 1.05 * theirs["served_per_s"]
+        against_rival = (
+            ratio(ours, theirs, "served_per_s", least=0.99),
+            ratio(ours, theirs, "ttft_mean_s", most=1.03),
+            ratio(ours, theirs, "ttft_p99_s", most=1.3 if is_level else math.inf),
+        )
+        against_yardstick = (
+            ratio(ours, yardstick, "served_per_s", least=0.98),
+            ratio(ours, yardstick, "ttft_mean_s", most=1.1),
+        )
+        ratios = map(", ".join, (against_rival, against_yardstick))
+        rows.append([f"`{fleet}`, {ours['load']}", f"`{rival}`", *pairs(ours, theirs), *ratios])
+    return rows
 
-    cases = () if bench.args.rivals_only else (("agents", 24), ("chat", 100), ("summarising", 1.5))
-    print_table(["Its traffic", "Alone (s)", "Beside the flood", "Change"], itertools.starmap(row, cases))
+
+def fleets(flag: bool = False) -> None:
+    """pdproxy and the best rival, at that rival's knee and at 1.5 and 2 times it."""
+    rows = itertools.chain.from_iterable(in_parallel(fleet_rows, [(fleet, flag) for fleet in STARTS]))
+    print_table(["Fleet, conversations", "Best rival", *FIGURES, "To the rival", "To the yardstick"], rows)
+
+
+def flagged_fleets() -> None:
+    """The same, with the engine's flag that lets short prompts pass."""
+    fleets(flag=True)
+
+
+def flag_row(fleet: str, multiple: float) -> list:
+    load = multiple * on(fleet).knee
+    compared = [on(fleet, flag).at(PDPROXY, load) for flag in (True, False)]
+    return [f"`{fleet}`, {compared[0]['load']}", *pairs(*compared)]
+
+
+def flags() -> None:
+    """pdproxy with and without the engine's flag, at the same load."""
+    cases = itertools.product(("hybrid", "wide-ep"), MULTIPLES)
+    print_table(["Fleet, conversations", *FIGURES], in_parallel(flag_row, cases))
+
+
+def ablation_row(what: str, fleet: str, multiple: float, settings: dict, numbers: dict) -> list:
+    case = on(fleet)
+    load = multiple * case.knee
+    # Finished runs are found by their workload's name, so each tuning gets a name of its own.
+    changed = replace(case, workload=replace(case.workload, name=f"{AGENTS} {numbers}"))
+    with patch.multiple(tuning, **numbers) if numbers else nullcontext():
+        without = changed.at(PDPROXY, load, routing=settings)
+    return [what, f"`{fleet}`, {without['load']}", *pairs(case.at(PDPROXY, load), without)[:4]]
+
+
+def ablations() -> None:
+    """pdproxy with and without each of its rules."""
+    print_table(["Rule", "Fleet, conversations", *list(FIGURES)[:4]], in_parallel(ablation_row, ABLATIONS))
+
+
+def condition_row(what: str, multiple: float, for_all: dict, for_us: dict) -> list:
+    case = on("small-cache")
+    load = multiple * case.knee
+    ours, (rival, theirs) = case.at(PDPROXY, load, **for_all, **for_us), case.best_rival(load, **for_all)
+    return [what, ours["load"], f"`{rival}`", *pairs(ours, theirs)]
+
+
+def conditions() -> None:
+    """`small-cache` with one thing changed."""
+    changes = [
+        ("`disaggregate: auto`", {"disaggregate": "auto"}, {}),
+        ("No session headers", {"sessions": False}, {}),
+        ("4 replicas", {}, {"replicas": 4}),
+        ("Engines report nothing", {}, SILENT),
+        ("A prefill server is lost", {"lose_prefill_at_s": 1500}, {}),
+    ]
+    cases = [(what, multiple, *rest) for what, *rest in changes for multiple in (1, 1.5)]
+    print_table(["Change", "Conversations", "Best rival", *FIGURES], in_parallel(condition_row, cases))
+
+
+def traffic_row(name: str, fleet: str, prefills: int, decodes: int, seconds_played, load: float) -> list:
+    workload = trace(name)
+    scenario = fleet_for(fleet, workload)
+    servers = {"prefills": scenario.prefills[:1] * prefills, "decodes": scenario.decodes[:1] * decodes}
+    case = Comparison(runs(), workload, replace(scenario, **servers, duration_s=seconds_played), load)
+    ours, (rival, theirs) = case.at(PDPROXY, load, SEEDS[:1]), case.best_rival(load, SEEDS[:1])
+    where = f"`{fleet}`, {prefills} + {decodes}"
+    return [f"`{name.removesuffix('.jsonl')}`, {ours['load']:g}", where, f"`{rival}`", *pairs(ours, theirs)]
+
+
+def other_traffic() -> None:
+    """Other workloads, near the knee and at 1.5 times that, with one seed."""
+    cases = [(*case, multiple * load) for *case, load in OTHER_TRAFFIC for multiple in (1, 1.5)]
+    print_table(["Workload, load", "Fleet", "Best rival", *FIGURES], in_parallel(traffic_row, cases))
+
+
+_OF_EVERY_RIVAL = ("tiered", "wide-ep", "store", "small-cache")
+
+
+def rival_row(policy: str) -> list:
+    found = (on(fleet).at(policy, on(fleet).knee, SEEDS[:1]) for fleet in _OF_EVERY_RIVAL)
+    return [f"`{policy}`", *(f"{each['served_per_s']:.2f}, {seconds(each['ttft_mean_s'])}" for each in found)]
+
+
+def rivals() -> None:
+    """Every rival's requests a second and mean TTFT at the knee, with one seed."""
+    rows = in_parallel(rival_row, [[policy] for policy in (PDPROXY, YARDSTICK, *RIVALS)])
+    print_table(["Policy", *(f"`{fleet}`" for fleet in _OF_EVERY_RIVAL)], rows)
+
+
+def flood_row(name: str, load: float) -> list:
+    scenario = replace(FLEETS["small-cache"], batch_tokens=8192, duration_s=1000, warm_up_share=0.45)
+    scenario = replace(scenario, max_wait_s=60)  # Or the flood's queue would grow for the whole run.
+    cells = []
+    for workload in (BUILT_IN[name], with_flood(BUILT_IN[name], 450)):
+        found = [simulate(workload, load, PDPROXY, scenario, seed).of_tenant("").summary() for seed in SEEDS]
+        cells += [f"{fmean(each[key] for each in found):.2f}" for key in ("served_per_s", "ttft_mean_s")]
+    return [f"`{name}` at {load}", *(" / ".join(cells[at::2]) for at in (0, 1))]
+
+
+def floods() -> None:
+    """One tenant, alone and beside another that starts to flood when counting starts."""
+    rows = in_parallel(flood_row, [("agents", 24), ("chat", 100)])
+    print_table(["Its traffic", "Requests/s", "Mean TTFT (s)"], rows)
 
 
 def with_flood(calm: Workload, from_s: float) -> Workload:
@@ -314,42 +254,24 @@ def with_flood(calm: Workload, from_s: float) -> Workload:
     return replace(calm, users=users)
 
 
-def cloudflare(bench: Bench) -> None:
+def cloudflare() -> None:
     """The same 12 engines balanced by tokens, unsplit and split; then split, with session affinity."""
-    split = replace(SMALL_CACHE, batch_tokens=8192, duration_s=2250)
+    split = replace(FLEETS["small-cache"], batch_tokens=8192, duration_s=2250)
     unsplit = replace(split, prefills=(), decodes=(DECODE_H200,) * 12)
-    cases = (
+    rows = []
+    for label, scenario, policy in (
         ("Unsplit, balanced by tokens", unsplit, "least-tokens"),
         ("Split, balanced by tokens", split, "least-tokens"),
         ("Split, with session affinity", split, "sticky"),
-    )
-    found = [
-        (label, bench.runs.get(bench.trace(AGENTS), 64, policy, scenario, 1).summary)
-        for label, scenario, policy in cases
-    ]
-    rows = (
-        [label, f"{each['tpot_p90_s'] * 1000:.0f} ms", f"{each['cache_hits']:.0%}"] for label, each in found
-    )
-    print_table(["Engines", "Time per token p90", "Cache hits"], rows)
+    ):
+        found = runs().get(trace(AGENTS), 64, policy, scenario, 1).summary
+        times = (f"{found[name] * 1000:.0f} ms" for name in ("tpot_p90_s", "gap_p99_s"))
+        rows.append([label, *times, f"{found['cache_hits']:.0%}"])
+    print_table(["Engines", "Time per token p90", "Longest gap p99", "Cache hits"], rows)
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        goodput,
-        same_load,
-        overload,
-        flags,
-        conditions,
-        setbacks,
-        auto,
-        rivals,
-        mooncake,
-        built_in,
-        tenants,
-        cloudflare,
-    )
-}
+_TABLES = (fleets, flagged_fleets, flags, ablations, conditions, other_traffic, floods, rivals, cloudflare)
+SECTIONS = {table.__name__: table for table in _TABLES}
 
 
 def main() -> None:
@@ -357,18 +279,13 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help=f"the folder that holds {AGENTS} and {MOONCAKE}")
     parser.add_argument("runs", type=Path, help="a file that keeps finished runs, so that none is made twice")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument(
-        "--rivals-only", action="store_true", help="make only the rivals' runs, and print no table"
-    )
-    parser.add_argument("--plots", type=Path, help="a folder for the plots")
-    args = parser.parse_args()
+    parser.add_argument("--jobs", type=int, help="how many processes to use (default: one a core)")
+    parser.parse_args(namespace=args)
     gc.set_threshold(100_000)
-    bench = Bench(args)
     try:
         for name in args.only:
             print(f"## {name}: {SECTIONS[name].__doc__}\n", flush=True)
-            with redirect_stdout(io.StringIO()) if args.rivals_only else nullcontext():
-                SECTIONS[name](bench)
+            SECTIONS[name]()
     except WorkloadError as error:
         parser.error(str(error))
 

@@ -5,7 +5,7 @@ engine's queue, where priorities and shares do not apply and no other endpoint c
 """
 
 import asyncio
-from collections import Counter
+import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -51,18 +51,29 @@ class EngineQueues:
             readings = await prober.shared_vitals() if prober else []
         finally:
             self._reading.remove(server)
-        now, excess = monotonic(), Counter[str | None]()
+        now, excess = monotonic(), dict[str | None, int]()
         for endpoint in server.endpoints.values():
             vitals = of_rank(readings, endpoint.rank)
             queued = vitals.waiting - vitals.receiving if vitals else 0
             running = vitals.requests - queued if vitals else 0
             if 0 <= running + queued < 2**31:  # An engine can report NaN.
-                excess[endpoint.name] = self._scheduler.queue_read(
-                    endpoint.name, int(running), int(queued), now
-                )
-        for placement, (since, take_back) in reversed(list(self.unstarted.items()) if +excess else []):
+                too_many = self._scheduler.queue_read(endpoint.name, int(running), int(queued), now)
+                excess |= {endpoint.name: too_many} if queued else {}
+        if excess:
+            self._take_back(excess, now)
+        self._on_read()
+
+    def _take_back(self, excess: dict[str | None, int], now: float) -> None:
+        """The newest streams beyond an endpoint's places, and those that stand before a higher priority."""
+        streams = [each for each in self.unstarted if each.decode in excess]
+        lines = self._scheduler.queue.lines.values()
+        behind = [line.head().job for line in lines if line.endpoint is None or line.endpoint in excess]
+        highest = max((job.priority for job in behind), default=-math.inf)
+        for placement in reversed(streams):
+            since, take_back = self.unstarted[placement]
+            is_in_the_way = placement.job.priority < highest or excess[placement.decode] > 0
             # One that was there at both readings is not just waiting for its KV to arrive.
-            if excess[placement.decode] > 0 and now - since > READ_EVERY_S:
+            if is_in_the_way and now - since > READ_EVERY_S:
                 excess[placement.decode] -= 1
                 take_back()
-        self._on_read()
+            highest = max(highest, placement.job.priority)

@@ -54,7 +54,7 @@ class Batch:
 
     def learn(self, running: int, waiting: int, booked: int) -> None:
         if waiting and self.waiting and running == self.running == self.largest > 0:
-            self.places = max(running, booked - waiting) + max(1, running // 8)
+            self.places = float(max(running, booked - waiting) + max(1, running // 8))
         elif booked >= self.places and (running != self.largest or not waiting):
             self.places += max(1, self.places // 4)  # The engine could do more than it is given.
         self.running, self.waiting, self.largest = running, waiting, max(running, self.largest)

@@ -39,7 +39,7 @@ class Floods:
         return tenant.tokens_per_s * math.exp((tenant.served_at - now) / self._memory_s)
 
     def kept_from(self, job: Job, endpoints: Sequence[Endpoint], now: float) -> int:
-        """How many of the endpoints this job must leave to other tenants: what they need, up to their share."""
+        """How many endpoints this job must leave to other tenants: what they need, up to their share."""
         most_waiting = tuning.FLOOD_REQUESTS * len(endpoints)
         if self._waiting[job.tenant] <= most_waiting:
             return 0

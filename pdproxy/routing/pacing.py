@@ -49,7 +49,7 @@ class Pacing:
     def slice_end(self, job: Job, endpoint: Endpoint, cached: int, now: float) -> int | None:
         """How many tokens of a long prompt the next slice covers. None if it is to be sent in full."""
         is_quiet = not job.warmed and now - self._last_arrivals[0] > tuning.QUIET * self._target_s
-        if not job.sliceable or not self.can_slice(endpoint, now) or (is_quiet and not job.waited_s(now)):
+        if not job.sliceable or not self.can_slice(endpoint, now) or (is_quiet and not endpoint.long.tenants):
             return None
         size = self.slice_tokens(endpoint)
         if len(endpoint.ranks) > 1:

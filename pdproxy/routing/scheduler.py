@@ -166,11 +166,13 @@ class Scheduler:
         self._unchecked.setdefault(line)
 
     def _look_at(self, endpoint: Endpoint) -> None:
-        lines = [endpoint.short, endpoint.long]
-        if endpoint.spec.role is DECODE:
-            lines += self._decode_lines.values()
-        if len(lines := [line for line in lines if line.tenants]) > 1:
+        """Have the lines that wait for an endpoint checked, the one with the best head first."""
+        lines = [line for line in (endpoint.short, endpoint.long) if line.tenants]
+        if len(lines) > 1:
             lines.sort(key=lambda line: line.head().turn)
+        if endpoint.spec.role is DECODE and (others := [e for e in self._decode_lines.values() if e.tenants]):
+            # These count shares in other units, so only priority and age can be compared.
+            lines = sorted(lines + others, key=lambda line: line.head().turn[::2])
         for line in lines:
             self._unchecked[line] = None
             self._unchecked.move_to_end(line)

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--first-seed", type=int, default=1, metavar="N")
     add("--duration", type=positive, metavar="SECONDS", help="of traffic; its start is not counted")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
-    add("--plots", type=Path, metavar="FOLDER", help="write ttft.png and, with --goodput, attainment.png")
+    add("--plots", type=Path, metavar="FOLDER", help="plot work and waiting here; by load with --goodput")
 
     add("--cache", type=Path, metavar="FILE", help="keep finished runs here, and use them again")
 

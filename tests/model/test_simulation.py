@@ -126,8 +126,9 @@ def test_the_command_writes_a_table_json_and_plots(tmp_path, capsys):
     fleet = ["--prefills", "1", "--decodes", "1", "--duration", "60", "--policies", "pdproxy,SMG"]
     files = ["--json", str(tmp_path / "out/run.json"), "--plots", str(tmp_path)]
     assert main(["run", "uniform", "--goodput", *fleet, *files]) == 0
-    assert "times that of the best rival, smg" in capsys.readouterr().out
+    assert "times the requests of the best rival, smg" in capsys.readouterr().out
     assert 0.5 < json.loads((tmp_path / "out/run.json").read_text())["policies"]["pdproxy"]["goodput"] < 2
-    assert {path.name for path in tmp_path.glob("*.png")} == {"ttft.png", "attainment.png"}
+    plots = {"work", "waiting", "over-a-minute", "ttft", "attainment"}
+    assert {path.stem for path in tmp_path.glob("*.png")} == plots
     assert main(["run", "agnets"]) == 2
     assert "neither a file nor a built-in workload" in capsys.readouterr().err

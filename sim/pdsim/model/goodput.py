@@ -1,13 +1,24 @@
-"""The search for goodput: the highest load at which 90% of requests meet both targets."""
+"""The search for goodput: the highest load at which 90% of requests are in target and few wait for long."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 
 ATTAINMENT = 0.9
+_MOST_KEPT_WAITING = 0.05
+_MOST_REFUSED = 0.01
 _STEP = 1.15
 _FINEST = 1.04
 _MAX_RUNS = 16
+
+
+def score(summary: Mapping[str, float]) -> float:
+    """The share in target, lowered so that it passes 90% only while few wait a minute or are refused.
+
+    A conversation that waits for minutes sends few requests, so the share alone would hide it.
+    """
+    excess = max(summary["over_a_minute"] / _MOST_KEPT_WAITING, summary["refused"] / _MOST_REFUSED)
+    return max(0.0, min(summary["attainment"], 1 - (1 - ATTAINMENT) * excess))
 
 
 def find_goodput(

@@ -8,21 +8,29 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from pdsim.model.goodput import ATTAINMENT
+from pdsim.model.rivals import RIVALS
 from pdsim.model.simulation import LIMIT, PDPROXY, POLICIES
 from pdsim.model.study import Result, Study
 
 _COLUMNS = (
-    ("in target", "attainment", "{:.1%}"),
     ("requests/s", "served_per_s", "{:.2f}"),
-    ("cache hits", "cache_hits", "{:.1%}"),
-    ("TTFT p50", "ttft_p50_s", "{:.2f} s"),
-    ("p90", "ttft_p90_s", "{:.2f} s"),
+    ("tokens/s", "tokens_per_s", "{:,.0f}"),
+    ("mean TTFT", "ttft_mean_s", "{:.2f} s"),
     ("p99", "ttft_p99_s", "{:.1f} s"),
     ("max", "ttft_max_s", "{:.0f} s"),
+    ("over 1 min", "over_a_minute", "{:.0%}"),
+    ("lost", "lost", "{:.3g}"),
+    ("in target", "attainment", "{:.1%}"),
+    ("hits", "cache_hits", "{:.1%}"),
     ("TPOT p90", "tpot_p90_s", "{:.3f} s"),
+    ("gap p99", "gap_p99_s", "{:.2f} s"),
     ("on decode", "local", "{:.0%}"),
-    ("refused", "refused", "{:.1%}"),
+)
+_BY_LOAD = (
+    ("work.png", "served_per_s", 1, "requests a second"),
+    ("waiting.png", "ttft_mean_s", 1, "mean time to first token (s)"),
+    ("over-a-minute.png", "over_a_minute", 100, "conversations that wait over a minute (%)"),
+    ("attainment.png", "attainment", 100, "requests within both targets (%)"),
 )
 
 
@@ -68,15 +76,12 @@ def table(study: Study, load: float, results: Sequence[Result]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{_title(study)} (simulated), {study.workload.unit}: {load:g}, seeds: {len(study.seeds)}", ""]
     lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    goodputs = {
-        result.policy: result.goodput for result in results if result.goodput and result.policy != LIMIT
-    }
-    if (ours := goodputs.pop(PDPROXY, None)) and goodputs:
-        best = max(goodputs, key=goodputs.__getitem__)
-        lines += [
-            "",
-            f"pdproxy's goodput is {ours / goodputs[best]:.2f} times that of the best rival, {best}.",
-        ]
+    found = {result.policy: result.by_load[load] for result in results}
+    if PDPROXY in found and (rivals := [name for name in RIVALS if found.get(name, {}).get("served_per_s")]):
+        best = max(rivals, key=lambda name: found[name]["served_per_s"])
+        work, wait = (found[PDPROXY][name] / found[best][name] for name in ("served_per_s", "ttft_mean_s"))
+        verdict = f"pdproxy finishes {work:.2f} times the requests of the best rival, {best}"
+        lines += ["", f"{verdict}, with {wait:.2f} times its mean TTFT."]
     return "\n".join(lines)
 
 
@@ -113,15 +118,20 @@ def plot(study: Study, load: float, results: Sequence[Result], folder: Path) -> 
     axes.axvline(study.scenario.ttft_target_s, color="grey", linewidth=0.8)
     axes.xaxis.set_major_formatter("{x:g}")
     _save(axes, folder / "ttft.png")
-    if any(result.goodput is not None for result in results):
-        axes = _axes(f"{_title(study)}, simulated", unit, "requests within both targets (%)")
-        for result in results:
-            loads = sorted(result.by_load)
-            attained = [100 * result.by_load[at]["attainment"] for at in loads]
-            axes.plot(loads, attained, marker=".", **_style(result.policy))
-        axes.axhline(100 * ATTAINMENT, color="grey", linewidth=0.8)
-        axes.set_ylim(70, 100)
-        _save(axes, folder / "attainment.png")
+    for file, name, scale, label in _BY_LOAD:
+        if any(len(result.by_load) > 1 for result in results):
+            axes = _axes(f"{_title(study)}, simulated", unit, label)
+            for result in results:
+                loads = sorted(result.by_load)
+                values = [scale * result.by_load[at][name] for at in loads]
+                axes.plot(loads, values, marker=".", **_style(result.policy))
+            axes.set_ylim(bottom=0)
+        else:
+            axes = _axes(f"{_title(study)}, simulated\n{unit}: {load:g}", label, "")
+            for result in reversed(results):
+                value, style = scale * result.by_load[load][name], _style(result.policy)
+                axes.barh(result.policy, value if value < math.inf else 0, color=style["color"])
+        _save(axes, folder / file)
 
 
 def _axes(title: str, x: str, y: str) -> Any:
@@ -144,5 +154,6 @@ def _style(policy: str) -> dict[str, Any]:
 
 
 def _save(axes: Any, path: Path) -> None:
-    axes.figure.legend(loc="outside right center", frameon=False)
+    if axes.get_legend_handles_labels()[0]:
+        axes.figure.legend(loc="outside right center", frameon=False)
     axes.figure.savefig(path, dpi=110)

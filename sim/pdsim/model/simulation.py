@@ -50,7 +50,7 @@ class Outcome:
         prompt_tokens = max(1, sum(flight.request.input_tokens for flight in served))
         ttfts = sorted(flight.ttft_s for flight in flights)
         gaps = sorted(flight.longest_gap_s for flight in served)
-        kept_waiting = {flight.conversation for flight in flights if flight.ttft_s > LONG_WAIT_S}
+        kept_waiting = {flight.conversation for flight in flights if flight.ttft_s > max(LONG_WAIT_S, ttft_s)}
         return {
             "requests": len(flights),
             "served_per_s": len(self.finished) / self.counted_s,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from pdsim.model.goodput import find_goodput
+from pdsim.model.goodput import find_goodput, score
 from pdsim.model.runs import Runs
 from pdsim.model.scenario import Scenario
 from pdsim.workloads import Workload, WorkloadError
@@ -35,7 +35,7 @@ class Study:
         def attainment_at(other: float) -> float:
             if other not in result.by_load:
                 result.by_load[other], _ = self._run(policy, other)
-            return result.by_load[other]["attainment"]
+            return score(result.by_load[other])
 
         if not result.ttfts_s:
             raise WorkloadError("no request arrived after the warm-up; raise --load or --duration")

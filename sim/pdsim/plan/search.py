@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pdsim.model.goodput import ATTAINMENT, find_goodput
+from pdsim.model.goodput import ATTAINMENT, find_goodput, score
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import PDPROXY, Outcome, simulate
 from pdsim.plan.profiles import PlanError, Profile
 from pdsim.workloads import BLOCK_TOKENS, Workload
 
 _USUAL_BUSYNESS = 0.75
-_MOST_REFUSED = 0.01
 
 
 class Roles(NamedTuple):
@@ -60,7 +59,7 @@ class Layout(NamedTuple):
 class Result(NamedTuple):
     layout: Layout
     capacity: float
-    """The highest load at which 90% of requests meet both targets, and at most 1% are refused."""
+    """The highest load at which 90% of requests meet both targets, and few wait for a minute."""
     limit: str
     """The target that more requests miss beyond it."""
     summary: dict[str, float]
@@ -114,13 +113,13 @@ class Search:
             if not outcome.flights:
                 return 0.0
             runs[load] = outcome.summary(), _most_missed(outcome)
-            return _score(runs[load][0])
+            return score(runs[load][0])
 
         capacity = find_goodput(attainment_at, start, whole=self.workload.closed)
         if not runs:
             raise PlanError(f"{self.workload.name} has too few requests to simulate")
         below = max((load for load in runs if load <= capacity), default=min(runs))
-        beyond = [load for load in runs if load >= capacity and _score(runs[load][0]) < ATTAINMENT]
+        beyond = [load for load in runs if load >= capacity and score(runs[load][0]) < ATTAINMENT]
         return Result(layout, capacity, runs[min(beyond)][1] if beyond else "", runs[below][0])
 
     def _layout(self, roles: Roles, prefills: int) -> Layout:
@@ -158,14 +157,6 @@ def _decodes_needed(outcome: Outcome, profile: Profile) -> float:
         for request in requests
     )
     return max(by_batch, by_memory / profile.kv_tokens) / outcome.counted_s
-
-
-def _score(summary: dict[str, float]) -> float:
-    """The share in target, lowered so that it passes 90% only while hardly any request is refused.
-
-    A conversation that admission holds back sends few requests, so the share alone hides how many are held.
-    """
-    return max(0.0, min(summary["attainment"], 1 - (1 - ATTAINMENT) * summary["refused"] / _MOST_REFUSED))
 
 
 def _most_missed(outcome: Outcome) -> str:

@@ -27,7 +27,8 @@ class Plan:
         return result.capacity / self.load - 1 if self.load else None
 
     def to_text(self) -> str:
-        heads = ["prefill", "decode", "GPUs", "capacity", "headroom", "limit", "p90 TTFT", "p90 TPOT", "hits"]
+        heads = ["prefill", "decode", "GPUs", "capacity", "headroom", "requests/s", "tokens/s", "mean TTFT"]
+        heads += ["p99", "over 1 min", "lost", "in target", "p90 TPOT", "hits", "limit"]
         rows = [heads, *map(self._cells, self.results)]
         if self.load is None:
             rows = [row[:4] + row[5:] for row in rows]
@@ -65,10 +66,16 @@ class Plan:
             str(layout.gpus),
             _figure(result.capacity),
             "" if headroom is None else f"{headroom:+.0%}",
-            result.limit,
-            f"{summary['ttft_p90_s']:.2f} s",
+            _figure(summary["served_per_s"]),
+            _figure(summary["tokens_per_s"]),
+            f"{summary['ttft_mean_s']:.2f} s",
+            f"{summary['ttft_p99_s']:.1f} s",
+            f"{summary['over_a_minute']:.0%}",
+            f"{summary['lost']:.0f}",
+            f"{summary['attainment']:.0%}",
             f"{summary['tpot_p90_s'] * 1000:.0f} ms",
             f"{summary['cache_hits']:.0%}",
+            result.limit,
         ]
 
     def _fields(self, result: Result) -> dict[str, Any]:
