@@ -18,30 +18,31 @@ import uvloop
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from pdproxy.observe import activity, peers, timeline
+from pdproxy.observe import activity, fleet_view, redis_record, timeline
 from tests.fleet.site import Site
 from tests.observe.traffic import CHAT, chat, covers, once, read
 from tests.support.redis import RedisServer
 
 
-def fill(replica, record):
-    """Ten minutes of history, and more requests than a replica keeps."""
-    encoded, now = msgpack.encode(record), time.time()
-    count = activity.KEPT_REQUESTS + 1000
-    observers = [
-        each
-        for each in replica.app.observers
-        if isinstance(getattr(each, "__self__", None), activity.Activity)
-    ]
-    clock = [now]
-    with patch("time.time", lambda: clock[0]):
-        for number in range(count):
-            clock[0] = now - timeline.STEP_S * timeline.KEPT_STEPS * (1 - number / count)
+async def fill(replicas, record):
+    """Ten minutes of counts, and more requests than are kept."""
+    encoded, now = msgpack.encode(record), time.monotonic()
+    reports = int(timeline.KEPT_S / redis_record.REPORT_EVERY_S)
+    for replica in replicas:
+        owners = (getattr(each, "__self__", None) for each in replica.app.observers)
+        (kept,) = [each for each in owners if isinstance(each, activity.Activity)]
+        for number in range(reports):
             copy = msgpack.decode(encoded, type=type(record))
             first_token_at = record.arrived_at + random.lognormvariate(-1, 1)
-            observers[0](
+            kept.observe(
                 replace(copy, id=f"{number:032x}", first_token_at=first_token_at, ended_at=first_token_at + 3)
             )
+            with patch.object(
+                activity, "monotonic", lambda at=now - timeline.KEPT_S * (1 - number / reports): at
+            ):
+                kept.close_counts()
+        while any(stream.unsent for stream in kept.streams):
+            await asyncio.sleep(0.1)
 
 
 async def cpu_ms(replica, path):
@@ -63,13 +64,12 @@ async def measure(arguments):
         replicas = [await site.replica(**settings) for _ in range(arguments.replicas)]
         await once(replicas[1], "/admin/activity", covers(len(replicas)))
         await replicas[0].call("POST", CHAT, chat("Read this file. " * 12_000), {"x-session-id": "a"})
+        await fill(replicas, replicas[0].reports[0])
+        print(f"Redis holds {redis.client.info('memory')['used_memory'] / 1e6:.0f} MB")
         tracemalloc.start()
-        fill(replicas[0], replicas[0].reports[0])
-        print(f"memory of one replica's history: {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
+        await once(replicas[1], "/admin/activity", covers(len(replicas)))
+        print(f"a replica that has read it holds {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB more")
         tracemalloc.stop()
-        for replica in replicas[1:]:
-            fill(replica, replicas[0].reports[0])
-        await once(replicas[0], "/admin/requests?id=absent", covers(len(replicas)))
         gc.disable()  # As in `pdproxy serve`, which runs the collector itself.
         for name, path in (
             ("first refresh", "/admin/activity"),
@@ -85,5 +85,5 @@ if __name__ == "__main__":
     parser.add_argument("--replicas", type=int, default=16)
     parser.add_argument("--endpoints", type=int, default=16)
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
-    peers.ANSWER_TIMEOUT_S = 30  # One process does the work of all.
+    redis_record.SILENT_AFTER_S = fleet_view._TIMEOUT_S = 30  # One process does the work of all.
     uvloop.run(measure(parser.parse_args()))

@@ -1,6 +1,5 @@
 """Wires up what an operator sees: the request log, the metrics, the status page and the spans."""
 
-import secrets
 import socket
 import time
 from contextlib import AsyncExitStack
@@ -10,13 +9,13 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
+from pdproxy import __version__
 from pdproxy.config import ConfigError
 from pdproxy.observe import page
-from pdproxy.observe.activity import Activity
 from pdproxy.observe.fleet_view import FleetView
 from pdproxy.observe.gauges import FLEET_WIDE
-from pdproxy.observe.mailbox import Member
 from pdproxy.observe.merge import MergedMetrics
+from pdproxy.observe.reports import Replica
 from pdproxy.observe.request_log import log_request
 from pdproxy.observe.search import Search
 
@@ -52,15 +51,29 @@ async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
 
 
 def _serve_page(app: "App", stack: AsyncExitStack) -> None:
-    process_id, worker = secrets.token_hex(8), app.worker
-    activity = Activity(process_id, lambda: app.clients.open_records())
-    app.observers.append(activity.observe)
-    view = FleetView(activity, app.state, app.ledgers)
+    started_at = time.monotonic()
+
+    def condition(name: str) -> Replica:
+        now = time.monotonic()
+        endpoints = [each for flow in app.pools.flows.values() for each in flow.pool.endpoints.values()]
+        return Replica(
+            name,
+            __version__,
+            now - started_at,
+            app.clients.ready,
+            len(app.clients.drain.open),
+            app.config_state["problem"],
+            app.config_state["needs_restart"],
+            [each.name for each in endpoints if not each.health.is_healthy(now)],
+            [each.name for each in endpoints if each.draining],
+        )
+
+    view = FleetView(app.ledgers, app.state, condition, lambda: app.clients.open_records())
+    app.observers.append(view.activity.observe)
 
     async def join_fleet() -> None:
-        address = f"{socket.gethostname()}:{app.port}"
-        replica, number = (worker.folder.name, worker.number) if worker else (process_id, None)
-        await view.start(Member(process_id, replica, address, number, time.time()), worker and worker.folder)
+        worker = f" worker {app.worker.number}" if app.worker else ""
+        view.start(f"{socket.gethostname()}:{app.port}{worker}")
 
     async def get_page(request: web.Request) -> web.Response:
         body, headers = page.document()

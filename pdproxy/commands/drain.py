@@ -72,6 +72,8 @@ def _outcome(arguments: argparse.Namespace, admin: AdminClient, result: Json) ->
     result["idle"] = obstacle is None
     if obstacle:
         return False, f"{url} is not idle after {arguments.timeout:g} s: {obstacle}. It stays drained."
+    if silent := admin.activity()["coverage"]["silent"]:
+        note(f"Warning: {', '.join(silent)} is silent. If it still runs, it may not know of the drain.")
     return True, f"{url} is idle, and can be stopped."
 
 
@@ -117,9 +119,11 @@ def _obstacle(admin: AdminClient, url: str) -> str:
     if state["ledger"]["degraded"]:
         return "Redis does not answer, so the other replicas' requests are unknown"
     names = {each["url"] for each in endpoints}
-    behind = [each["name"] for each in activity["replicas"] if not names <= set(each["draining_endpoints"])]
-    if late := behind + activity["coverage"]["silent"]:
+    heard = [each for each in activity["replicas"] if each.get("silent_s") is None]
+    if late := [each["name"] for each in heard if not names <= set(each["draining_endpoints"])]:
         return f"{', '.join(late)} has not confirmed the drain"
+    if len(heard) < state["ledger"]["replicas"]:
+        return f"{', '.join(activity['coverage']['silent']) or 'a replica'} has not confirmed the drain"
     if booked := sum(each["inflight_requests"] for each in endpoints):
         return f"it has {plural(booked, 'open request')}"
     # A prefill's booking ends with its answer, but decode has the KV for certain only at its first token.

@@ -76,7 +76,7 @@ def _list(requests: list[Json], matches: int) -> Iterator[str]:
 
 
 def _outcome(request: Json) -> str:
-    return "open" if request["open"] else f"{request['status']} {request['outcome']}"
+    return f"{request['status'] or ''} {request['outcome']}".strip()
 
 
 def _explanation(request: Json) -> Iterator[str]:

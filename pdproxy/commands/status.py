@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace, admin: AdminClient) -> int:
 def _lines(status: Json) -> Iterator[str]:
     summary, ledger = status["summary"], status["ledger"]
     store = f"Redis {ledger['state']}" if ledger["backend"] == "redis" else "ledger in memory"
-    yield f"{status['headline']['text']} ({plural(len(status['replicas']), 'replica')}, {store})"
+    yield f"{status['headline']['text']} ({plural(status['coverage']['replicas'], 'replica')}, {store})"
     yield from (f"  {_LEVELS[problem['level']]}: {problem['text']}" for problem in status["problems"])
     yield ""
     yield (
@@ -100,7 +100,7 @@ def _endpoint(endpoint: Json) -> tuple[str, ...]:
 
 
 def _replica(replica: Json) -> tuple[str, ...]:
-    ready = "yes" if replica["ready"] else "no"
+    ready = "silent" if replica.get("silent_s") else "yes" if replica["ready"] else "no"
     return (
         replica["name"],
         ready,

@@ -1,144 +1,88 @@
-"""What this process remembers of its requests. Every part of it has a fixed size."""
+"""What this replica knows of the fleet's ended requests: its own, and those it has read from Redis."""
 
-import asyncio
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from itertools import chain, islice
+from time import monotonic
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from pdproxy.flow.record import AccessRecord
-from pdproxy.observe.rows import Row, make_row
-from pdproxy.observe.search import Search, is_troubled
+from pdproxy.observe.redis_record import Stream
+from pdproxy.observe.reports import Counts, Request
+from pdproxy.observe.search import is_troubled
 from pdproxy.observe.tally import Tally
-from pdproxy.observe.timeline import STEP_S, Step, Steps, step_at, without_old
+from pdproxy.observe.timeline import KEPT_S, Timeline
 
-KEPT_REQUESTS = 5000
-KEPT_TROUBLED = 1000
-"""Errors and retries are also kept apart, or a busy replica would forget them before anybody looked."""
-_HANDED_OVER = 2000
-_SEARCHED_PER_TURN = 500
+KEPT_REQUESTS = 10_000
+KEPT_TROUBLED = 2000
+"""Errors and retries are also kept apart, or a busy fleet would forget them before anybody looked."""
+_REQUESTS_KEPT_S = 86_400
+_KEPT_COUNTS = 80_000
+"""Ten minutes of 64 replicas' counts."""
 _NOT_TRAFFIC = ("/v1/models", "other")
 
 
-class Found(Struct):
-    rows: list[Row]
-    matches: int
-    searched: int
-    complete_for_s: float | None
-    """Every request that ended this recently was searched. None if nothing has been forgotten yet."""
+class Recent:
+    """The last requests of one kind.
 
+    Other replicas' are read only when somebody looks, and so are kept apart from this one's newer ones.
+    """
 
-class Handover(Struct, tag="handover"):
-    """What a replica that is shutting down leaves with another, so that its requests can still be found."""
+    def __init__(self, name: str, most: int) -> None:
+        self.stream = Stream(name, Request, most, _REQUESTS_KEPT_S, self._take)
+        self._own: deque[Request] = deque(maxlen=most)
+        self._others: deque[Request] = deque(maxlen=most)
 
-    now: float
-    steps: dict[str, Steps]
-    rows: list[Row]
+    def __iter__(self) -> Iterator[Request]:
+        return chain(self._own, self._others)
+
+    def add(self, request: Request) -> None:
+        self._own.append(request)
+        self.stream.add(request)
+
+    def newest(self, count: int) -> list[Request]:
+        both = chain(islice(reversed(self._own), count), islice(reversed(self._others), count))
+        return sorted(both, key=lambda request: request.ended_at, reverse=True)[:count]
+
+    def complete_since(self) -> float | None:
+        """Every request that ended after this time is here. None if none has been forgotten."""
+        kept = self.newest(self.stream.most)
+        return kept[-1].ended_at if len(kept) == self.stream.most else None
+
+    def _take(self, request: Request, clock_s: float) -> None:
+        request.clock_s = clock_s
+        self._others.append(request)
 
 
 class Activity:
-    def __init__(self, process_id: str, open_records: Callable[[], Iterable[AccessRecord]]) -> None:
-        """`open_records` makes a record for each open request as it is iterated, oldest first."""
+    def __init__(self) -> None:
         self.name = ""
-        self._id = process_id
-        self._open_records = open_records
-        self._latest: deque[AccessRecord] = deque(maxlen=KEPT_REQUESTS)
-        self._troubled: deque[AccessRecord] = deque(maxlen=KEPT_TROUBLED)
-        self._steps: Steps = {}
-        self._step: Step = {}
-        self._step_number = 0
-        self._inherited_steps: dict[str, Steps] = {}
-        self._inherited: list[tuple[float, Row]] = []
-        """The requests of replicas that have shut down, each with the time of its end, newest first."""
+        self.latest = Recent("requests", KEPT_REQUESTS)
+        self.troubled = Recent("troubled", KEPT_TROUBLED)
+        self.timeline = Timeline()
+        self._counts = Stream("counts", Counts, _KEPT_COUNTS, KEPT_S, self._take_counts)
+        self._counting: defaultdict[str, Tally] = defaultdict(Tally)
+        self.streams = (self.latest.stream, self.troubled.stream, self._counts)
 
     def observe(self, record: AccessRecord) -> None:
+        request = self.request_of(record)
         if is_troubled(record):
-            self._troubled.append(record)
-        if record.route in _NOT_TRAFFIC:
-            return
-        self._latest.append(record)
-        if (number := step_at(time.time())) != self._step_number:
-            self._steps = without_old(self._steps, number)
-            self._step_number, self._step = number, self._steps.setdefault(number, {})
-        if (tally := self._step.get(record.pool)) is None:
-            tally = self._step[record.pool] = Tally()
-        tally.count(record)
+            self.troubled.add(request)
+        if record.route not in _NOT_TRAFFIC:
+            self.latest.add(request)
+            self._counting[record.pool].count(record)
 
-    def steps(self, known: dict[str, int], their_now: float) -> dict[str, Steps]:
-        """The steps that the asker lacks, by the process that counted them, and numbered by its clock."""
-        now = time.time()
-        return {
-            origin: {
-                number: step
-                for number, step in _shifted(without_old(steps, step_at(now)), their_now - now).items()
-                if number >= known.get(origin, 0)
-            }
-            for origin, steps in {self._id: self._steps, **self._inherited_steps}.items()
-        }
+    def request_of(self, record: AccessRecord) -> Request:
+        """The prompt's fingerprints are left out, since they would show who sent the same text."""
+        return Request(self.name, replace(record, prompt=None))
 
-    def latest(self, limit: int) -> list[Row]:
-        return self._newest(self._latest, self._inherited, limit)
+    def close_counts(self) -> None:
+        """Put the requests that have ended since the last call on the timeline."""
+        if self._counting:
+            counts, self._counting = Counts(monotonic(), self._counting), defaultdict(Tally)
+            self._counts.add(counts)
+            self._take_counts(counts, 0.0)
 
-    def troubled(self, limit: int) -> list[Row]:
-        return self._newest(self._troubled, (each for each in self._inherited if is_troubled(each[1])), limit)
-
-    def longest_open(self, limit: int) -> list[Row]:
-        return [make_row(record, self.name, 0.0) for record in islice(self._open_records(), limit)]
-
-    async def find(self, search: Search, limit: int) -> Found:
-        """It gives other tasks a turn as it goes."""
-        now, full = time.monotonic(), len(self._latest) == KEPT_REQUESTS
-        complete_for_s = now - self._latest[0].ended_at if full else None
-        kept = {id(each): each for each in chain(self._troubled, self._latest)}.values()
-        ended_at = {id(row): at for at, row in self._inherited}
-        requests = chain[AccessRecord | Row](self._open_records(), kept, [row for _, row in self._inherited])
-        found, searched = [], 0
-        for searched, request in enumerate(requests, 1):
-            if search.matches(request):
-                at = ended_at[id(request)] if isinstance(request, Row) else request.ended_at
-                found.append((search.is_exact(request), at, request))
-            if searched % _SEARCHED_PER_TURN == 0:
-                await asyncio.sleep(0)
-        found.sort(key=lambda each: each[:2], reverse=True)
-        rows = [self._row(request, at, now) for _, at, request in found[:limit]]
-        return Found(rows, len(found), searched, complete_for_s)
-
-    def hand_over(self) -> Handover:
-        rows = self.latest(_HANDED_OVER)
-        listed = {row.key for row in rows}
-        rows += (row for row in self.troubled(KEPT_TROUBLED) if row.key not in listed)
-        return Handover(time.time(), self.steps({}, time.time()), rows)
-
-    def inherit(self, handover: Handover) -> None:
-        now, wall_now = time.monotonic(), time.time()
-        theirs = {origin: _shifted(each, wall_now - handover.now) for origin, each in handover.steps.items()}
-        self._inherited_steps = {
-            origin: recent
-            for origin, steps in (self._inherited_steps | theirs).items()
-            if (recent := without_old(steps, step_at(wall_now)))
-        }
-        rows = self._inherited + [(now - row.age_s, row) for row in handover.rows]
-        self._inherited = sorted(rows, key=lambda each: each[0], reverse=True)[:KEPT_REQUESTS]
-
-    def _newest(
-        self, own: deque[AccessRecord], inherited: Iterable[tuple[float, Row]], limit: int
-    ) -> list[Row]:
-        now = time.monotonic()
-        both: list[tuple[float, AccessRecord | Row]] = [*islice(inherited, limit)]
-        both += ((record.ended_at, record) for record in islice(reversed(own), limit))
-        both.sort(key=lambda each: each[0], reverse=True)
-        return [self._row(request, at, now) for at, request in both[:limit]]
-
-    def _row(self, request: AccessRecord | Row, ended_at: float, now: float) -> Row:
-        if isinstance(request, Row):
-            return replace(request, age_s=now - ended_at)
-        return make_row(request, self.name, now)
-
-
-def _shifted(steps: Steps, seconds: float) -> Steps:
-    """The steps as a clock that is this far ahead numbers them. A few seconds are a message's delay."""
-    shift = int(seconds / STEP_S)
-    return {number + shift: step for number, step in steps.items()}
+    def _take_counts(self, counts: Counts, clock_s: float) -> None:
+        self.timeline.add(counts.at + clock_s, counts.pools)

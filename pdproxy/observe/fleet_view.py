@@ -1,146 +1,152 @@
-"""The whole fleet's traffic and requests, put together from every replica's answers."""
+"""The whole fleet's traffic and requests. Without Redis, this replica is the whole fleet."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, islice
+from time import monotonic
+from typing import Any, NamedTuple
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import replace
 
+from pdproxy.flow.record import AccessRecord
+from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
-from pdproxy.observe.activity import Activity, Found, Handover
-from pdproxy.observe.mailbox import Member
-from pdproxy.observe.peers import Peers, Replies
-from pdproxy.observe.rows import Row
+from pdproxy.observe.activity import Activity
+from pdproxy.observe.redis_record import REPORT_EVERY_S, RedisRecord
+from pdproxy.observe.reports import Replica, Report, Request
+from pdproxy.observe.rows import REPLICA_SILENT, Row, make_row
 from pdproxy.observe.search import Search
 from pdproxy.observe.tally import total
-from pdproxy.observe.timeline import FleetTimeline, Steps, step_at
-from pdproxy.observe.verdict import Coverage, Replica, verdict
+from pdproxy.observe.verdict import Coverage, verdict
 
 SHOWN_REQUESTS = 100
-_LEAST_ROWS_EACH = 10
+_TIMEOUT_S = 4.0
+"""For a read or a write of the record. It is under the page's and the commands' own timeouts."""
+_SEARCHED_PER_TURN = 500
 
 
-class _AskOverview(Struct, tag="overview"):
-    now: float
-    known_steps: dict[str, int]
-    limit: int
-
-
-class _AskSearch(Struct, tag="search"):
-    search: Search
-    limit: int
-
-
-class _Overview(Struct):
-    replica: Replica
-    steps: dict[str, Steps]
-    requests: list[Row]
-    troubled: list[Row]
-    open: list[Row]
-
-
-Answer = TypeVar("Answer", _Overview, Found)
-_QUESTIONS = msgpack.Decoder(_AskOverview | _AskSearch | Handover)
+class _Fleet(NamedTuple):
+    replicas: list[Replica]
+    coverage: Coverage
+    open: list[Request]
+    cut_off: list[Request]
+    """Those that were open when their replica fell silent."""
 
 
 class FleetView:
-    def __init__(self, activity: Activity, state: Callable[[], dict[str, Any]], ledgers: Ledgers) -> None:
-        self._activity = activity
-        self._state = state
+    def __init__(
+        self,
+        ledgers: Ledgers,
+        state: Callable[[], dict[str, Any]],
+        condition: Callable[[str], Replica],
+        open_records: Callable[[], Iterable[AccessRecord]],
+    ) -> None:
+        """`condition` describes this replica under a name. `open_records` begins with the oldest."""
+        self.activity = Activity()
         self._ledgers = ledgers
-        self._peers: Peers | None = None
-        self._timeline = FleetTimeline()
-        self._started_at = time.monotonic()
-        self._last_overview: tuple[float, dict[str, Any]] = (0.0, {})
-        self._one_overview = asyncio.Lock()
+        self._state = state
+        self._condition = condition
+        self._open_records = open_records
+        self._record = RedisRecord(ledgers, self.activity.streams) if ledgers.client is not None else None
+        self._writing = SideLoop("fleet view", self._write, timeout_s=_TIMEOUT_S)
+        self._leaving = False
+        self._one_read = asyncio.Lock()
         self._few_searches = asyncio.Semaphore(2)
 
-    async def start(self, me: Member, folder: Path | None) -> None:
-        """Join the fleet. Call it once the replica listens, since its name holds its port."""
-        self._activity.name = me.name
-        self._peers = Peers(me, self._ledgers, folder, self._answer)
-        await self._peers.start()
+    def start(self, name: str) -> None:
+        self.activity.name = name
+        self._writing.start(REPORT_EVERY_S)
 
     async def close(self) -> None:
-        if self._peers is not None:
-            await self._peers.close(lambda: msgpack.encode(self._activity.hand_over()))
+        """Write the last requests, and leave the list of replicas."""
+        await self._writing.close()
+        self._leaving = True
+        if self.activity.name and not self._writing.failing:
+            await self._writing.exchange()
 
     async def overview(self) -> dict[str, Any]:
-        """The answer to /admin/activity. Callers that arrive during one round share the next."""
-        asked_at = time.monotonic()
-        async with self._one_overview:
-            if self._last_overview[0] <= asked_at:
-                self._last_overview = time.monotonic(), await self._gather_overview()
-            return self._last_overview[1]
+        """The answer to /admin/activity."""
+        fleet, activity = await self._read(searching=False), self.activity
+        activity.close_counts()
+        now, timeline = monotonic(), activity.timeline
+        heard = [replica for replica in fleet.replicas if replica.silent_s is None]
+        troubled = activity.troubled.newest(SHOWN_REQUESTS) + fleet.cut_off
+        return {
+            **verdict(self._state(), heard, fleet.coverage, total(timeline.lately(now).values())),
+            **timeline.describe(now, max(replica.uptime_s for replica in heard)),
+            "coverage": fleet.coverage,
+            "replica": activity.name,
+            "replicas": fleet.replicas,
+            "open_requests": sum(replica.open_requests for replica in heard),
+            "open": _rows(sorted(fleet.open, key=lambda each: each.record.arrived_at + each.clock_s)),
+            "requests": _rows(activity.latest.newest(SHOWN_REQUESTS)),
+            "troubled": _rows(sorted(troubled, key=lambda each: -each.ended_at)),
+        }
 
     async def find(self, search: Search) -> dict[str, Any]:
-        """The answer to /admin/requests."""
-        # One replica usually holds all of a session's requests, so it may send a full list.
-        limit = SHOWN_REQUESTS if search.id or search.session else self._rows_each()
+        """The answer to /admin/requests. It gives other tasks a turn as it goes."""
         async with self._few_searches:
-            answers, coverage = await self._ask(_AskSearch(search, limit), Found)
-        rows = [row for answer in answers for row in answer.rows]
-        rows.sort(key=lambda row: (not search.is_exact(row), row.age_s, row.duration_s))
-        spans = [answer.complete_for_s for answer in answers if answer.complete_for_s is not None]
+            fleet, activity = await self._read(searching=True), self.activity
+            complete_since = activity.latest.complete_since()
+            # A request can be in several of these lists. The later ones know more of it.
+            listed = [*chain(fleet.cut_off, fleet.open, activity.troubled, activity.latest)]
+            requests: dict[object, Request | None] = {}
+            for number, each in enumerate(listed, 1):
+                key = each.replica, each.record.id, each.record.arrived_at
+                requests[key] = each if search.matches(each.record) else None
+                if number % _SEARCHED_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        found = [each for each in requests.values() if each is not None]
+        found.sort(key=lambda each: (search.is_exact(each.record), each.ended_at), reverse=True)
         return {
-            "requests": rows[:SHOWN_REQUESTS],
-            "matches": sum(answer.matches for answer in answers),
-            "searched": sum(answer.searched for answer in answers),
-            "complete_for_s": min(spans, default=None),
-            "coverage": coverage,
+            "requests": _rows(found),
+            "matches": len(found),
+            "searched": len(requests),
+            "complete_for_s": None if complete_since is None else monotonic() - complete_since,
+            "coverage": fleet.coverage,
         }
 
-    async def _gather_overview(self) -> dict[str, Any]:
-        now = time.time()
-        question = _AskOverview(now, self._timeline.newest_known(), self._rows_each())
-        answers, coverage = await self._ask(question, _Overview)
-        news = {origin: steps for answer in answers for origin, steps in answer.steps.items()}
-        await self._timeline.update(news, step_at(now))
-        replicas = sorted((answer.replica for answer in answers), key=lambda replica: replica.name)
+    async def _write(self) -> None:
+        self.activity.close_counts()
+        if self._record is not None:
+            await self._record.write(None if self._leaving else self._report)
+        else:
+            for stream in self.activity.streams:
+                stream.unsent.clear()
 
-        def first(rows: Callable[[_Overview], list[Row]], key: Callable[[Row], float]) -> list[Row]:
-            return sorted((row for answer in answers for row in rows(answer)), key=key)[:SHOWN_REQUESTS]
+    def _report(self, most_open: int | None) -> Report:
+        still_open = map(self.activity.request_of, islice(self._open_records(), most_open))
+        return Report(self._condition(self.activity.name), list(still_open))
 
-        return {
-            **verdict(self._state(), replicas, coverage, total(self._timeline.lately(now).values())),
-            **self._timeline.describe(now, max(replica.uptime_s for replica in replicas)),
-            "coverage": coverage,
-            "replica": self._activity.name,
-            "replicas": replicas,
-            "open_requests": sum(replica.open_requests for replica in replicas),
-            "open": first(lambda answer: answer.open, lambda row: -row.duration_s),
-            "requests": first(lambda answer: answer.requests, lambda row: row.age_s),
-            "troubled": first(lambda answer: answer.troubled, lambda row: row.age_s),
-        }
+    async def _read(self, *, searching: bool) -> _Fleet:
+        asked_at, others, redis_away = monotonic(), [], self._record is not None
+        if self._record is not None and not self._writing.failing:
+            with suppress(*REDIS_ERRORS):  # They include TimeoutError.
+                async with asyncio.timeout(_TIMEOUT_S), self._one_read:
+                    others, redis_away = await self._record.read(asked_at, searching=searching), False
+        reports = [self._report(None if searching else SHOWN_REQUESTS), *others]
+        everyone = sorted((report.replica for report in reports), key=lambda replica: replica.name)
+        replicas = [each for each in everyone if not _was_restarted(each, everyone)]
+        fleet = _Fleet(replicas, Coverage.of(replicas, self._ledgers.replicas, redis_away), [], [])
+        for replica, requests in reports:
+            if replica.silent_s is None:
+                fleet.open.extend(requests)
+            else:
+                fleet.cut_off.extend(
+                    replace(each, record=replace(each.record, outcome=REPLICA_SILENT)) for each in requests
+                )
+        return fleet
 
-    def _rows_each(self) -> int:
-        """Twice a fair share of the rows that are shown, so that the work does not grow with the fleet."""
-        return min(SHOWN_REQUESTS, max(_LEAST_ROWS_EACH, 2 * SHOWN_REQUESTS // self._ledgers.replicas))
 
-    async def _ask(self, question: Struct, kind: type[Answer]) -> tuple[list[Answer], Coverage]:
-        encoded = msgpack.encode(question)
-        replies: Replies = await self._peers.ask(encoded) if self._peers else Replies()
-        answers = []
-        for body in (await self._answer(encoded), *replies.bodies.values()):
-            try:
-                answers.append(msgpack.decode(body, type=kind))
-            except DecodeError:
-                replies.silent.append("a replica of another version")
-            await asyncio.sleep(0)
-        expected = max(len(answers) + len(replies.silent), self._ledgers.replicas)
-        return answers, Coverage.of(len(answers), expected, sorted(replies.silent), replies.redis_away)
+def _was_restarted(replica: Replica, everyone: list[Replica]) -> bool:
+    """Whether it is silent, and a process of the same name has been heard of since."""
+    return any(
+        other.name == replica.name and (other.silent_s or 0) < (replica.silent_s or 0) for other in everyone
+    )
 
-    async def _answer(self, encoded: bytes) -> bytes:
-        question, activity = _QUESTIONS.decode(encoded), self._activity
-        if isinstance(question, Handover):
-            activity.inherit(question)
-            return b""
-        limit = min(question.limit, SHOWN_REQUESTS)
-        if isinstance(question, _AskSearch):
-            return msgpack.encode(await activity.find(question.search, limit))
-        replica = Replica.of(activity.name, time.monotonic() - self._started_at, self._state())
-        steps = activity.steps(question.known_steps, question.now)
-        rows = activity.latest(limit), activity.troubled(limit), activity.longest_open(limit)
-        return msgpack.encode(_Overview(replica, steps, *rows))
+
+def _rows(requests: list[Request]) -> list[Row]:
+    now = monotonic()
+    return [make_row(each.record, each.replica, now - each.clock_s) for each in requests[:SHOWN_REQUESTS]]

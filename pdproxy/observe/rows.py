@@ -7,6 +7,9 @@ from pdproxy.flow.record import AccessRecord, AttemptRecord
 from pdproxy.observe import wording
 from pdproxy.observe.tally import is_failure
 
+REPLICA_SILENT = "replica_silent"
+"""The outcome of a request that was open when its replica was last heard of."""
+
 
 class AttemptRow(Struct, kw_only=True):
     kind: str
@@ -104,7 +107,7 @@ def make_row(record: AccessRecord, replica: str, now: float) -> Row:
         open=is_open,
         age_s=0.0 if is_open else now - record.ended_at,
         duration_s=record.ended_at - record.arrived_at,
-        status=None if is_open else record.status,
+        status=record.status or None,
         failed=is_failure(record.status, record.outcome),
         why=f"Sent to region {record.to_region}" if record.to_region else wording.reason(record.placement),
         prompt_tokens=record.usage.prompt,

@@ -7,9 +7,6 @@ from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.record import AccessRecord, session_tag
-from pdproxy.observe.rows import Row
-
-Request = AccessRecord | Row
 
 
 class Search(Struct, frozen=True):
@@ -38,7 +35,7 @@ class Search(Struct, frozen=True):
         )
         return cls(request_id, session, session_tag(session), text, session_tag(text), troubled, is_open)
 
-    def matches(self, request: Request) -> bool:
+    def matches(self, request: AccessRecord) -> bool:
         if self.id and request.id != self.id:
             return False
         if self.session and self.session != request.session and self.session_tag != request.session_tag:
@@ -47,16 +44,16 @@ class Search(Struct, frozen=True):
             return False
         return not self.text or self.is_exact(request) or self.text.lower() in _words(request).lower()
 
-    def is_exact(self, request: Request) -> bool:
+    def is_exact(self, request: AccessRecord) -> bool:
         """Whether the text is this request's whole id, or its session's name. These are listed first."""
         return request.id == self.text or request.session_tag == self.text_tag
 
 
-def is_troubled(request: Request) -> bool:
+def is_troubled(request: AccessRecord) -> bool:
     return request.outcome not in ("ok", "open") or bool(request.retries or request.anomalies)
 
 
-def _words(request: Request) -> str:
+def _words(request: AccessRecord) -> str:
     """Every attempt's endpoints are included, so that an endpoint's name finds the requests it failed."""
     endpoints = "".join([f"\n{each.prefill or ''}\n{each.decode or ''}" for each in request.attempts])
     return (

@@ -75,6 +75,14 @@ class Tally(Struct, omit_defaults=True):
             self.prefill_s += phases_s[1]
             self.handover_s += phases_s[2]
 
+    def add(self, other: "Tally") -> None:
+        for name in self.__struct_fields__:
+            part = getattr(other, name)
+            if isinstance(part, dict):
+                _add_counts(getattr(self, name), part)
+            else:
+                setattr(self, name, getattr(self, name) + part)
+
     def _count_error(self, record: AccessRecord) -> None:
         if record.outcome == "client_closed":
             self.abandoned += record.first_token_at is None
@@ -121,12 +129,7 @@ def is_failure(status: int, outcome: str) -> bool:
 def total(tallies: Iterable[Tally]) -> Tally:
     whole = Tally()
     for tally in tallies:
-        for name in Tally.__struct_fields__:
-            part = getattr(tally, name)
-            if isinstance(part, dict):
-                _add_counts(getattr(whole, name), part)
-            else:
-                setattr(whole, name, getattr(whole, name) + part)
+        whole.add(tally)
     return whole
 
 

@@ -1,59 +1,38 @@
-"""The last ten minutes of traffic, as one tally for each pool and each step of five seconds.
+"""The last ten minutes of traffic, as one tally for each pool and each step of five seconds."""
 
-Steps are numbered by the wall clock, so that the same number means the same five seconds on every replica.
-"""
-
-import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from pdproxy.observe.tally import Tally, percentile, total, total_of_pools
 
 STEP_S = 5.0
 KEPT_STEPS = 120
+KEPT_S = int(KEPT_STEPS * STEP_S)
 _SUMMARY_STEPS = 60
 _RATE_STEPS = 4
 _LATELY_STEPS = 6
 
 Step = dict[str, Tally]
 """By pool. Requests that reached no pool are under the empty name."""
-Steps = dict[int, Step]
 
 
-def step_at(wall_time: float) -> int:
-    return int(wall_time // STEP_S)
+def step_at(time: float) -> int:
+    return int(time // STEP_S)
 
 
-def without_old(steps: Steps, current: int) -> Steps:
-    return {number: step for number, step in steps.items() if number >= current - KEPT_STEPS}
-
-
-class FleetTimeline:
-    """The sum of several replicas' steps. It remembers them, so that each step is sent and added once."""
-
+class Timeline:
     def __init__(self) -> None:
-        self._by_replica: dict[str, Steps] = {}
-        self._sums: Steps = {}
+        self._sums: dict[int, Step] = {}
 
-    def newest_known(self) -> dict[str, int]:
-        """For each replica, the step from which to send. That step may have been unfinished."""
-        return {replica: max(steps) for replica, steps in self._by_replica.items() if steps}
-
-    async def update(self, news: Mapping[str, Steps], current: int) -> None:
-        """Take in the replicas' latest steps, and forget the replicas that are not among them."""
-        changed = {number for steps in news.values() for number in steps}
-        for replica in self._by_replica.keys() - news.keys():
-            changed.update(self._by_replica[replica])
-        by_replica = {
-            replica: without_old(self._by_replica.get(replica, {}) | steps, current)
-            for replica, steps in news.items()
-        }
-        sums = dict(self._sums)
-        for number in changed:
-            sums[number] = _by_pool(steps[number] for steps in by_replica.values() if number in steps)
-            await asyncio.sleep(0)
-        self._by_replica, self._sums = by_replica, without_old(sums, current)
+    def add(self, at: float, pools: Step) -> None:
+        """Count requests that ended at this time."""
+        number = step_at(at)
+        if number not in self._sums:
+            self._sums = {each: step for each, step in self._sums.items() if each >= number - KEPT_STEPS}
+        step = self._sums.setdefault(number, {})
+        for pool, tally in pools.items():
+            step.setdefault(pool, Tally()).add(tally)
 
     def lately(self, now: float) -> Step:
         """The last 30 seconds in which requests ended, if that was within the last 5 minutes.

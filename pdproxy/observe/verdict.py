@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 
+from pdproxy.observe.reports import Replica
 from pdproxy.observe.tally import Tally
 
 BAD, WARN, GOOD = "bad", "warn", "good"
@@ -17,60 +18,28 @@ _LISTED = 5
 State = dict[str, Any]
 
 
-class Replica(Struct):
-    """What only a replica itself knows of its condition."""
-
-    name: str
-    version: str
-    uptime_s: float
-    ready: bool
-    open_requests: int
-    config_problem: str | None
-    needs_restart: list[str]
-    unhealthy_endpoints: list[str]
-    draining_endpoints: list[str]
-
-    @classmethod
-    def of(cls, name: str, uptime_s: float, state: State) -> Self:
-        config, endpoints = state["config"], state["endpoints"]
-        return cls(
-            name,
-            state["version"],
-            uptime_s,
-            state["ready"],
-            state["open_requests"],
-            config["problem"],
-            config["needs_restart"],
-            [each["url"] for each in endpoints if not each["healthy"]],
-            [each["url"] for each in endpoints if each["draining"]],
-        )
-
-
 class Coverage(Struct):
     """How much of the fleet an answer covers. Each worker counts as a replica."""
 
     complete: bool
     replicas: int
     silent: Sequence[str]
-    """The replicas that are running but did not answer."""
+    """The replicas that have stopped reporting, without having shut down."""
     problem: str | None
 
     @classmethod
-    def of(cls, answered: int, expected: int, silent: Sequence[str], redis_away: bool) -> Self:
-        problem = None
+    def of(cls, replicas: Sequence[Replica], in_ledger: int, redis_away: bool) -> Self:
+        silent = [each for each in replicas if each.silent_s is not None]
+        heard, expected, problem = len(replicas) - len(silent), max(len(replicas), in_ledger), None
         if redis_away:
-            workers = f" and its {answered} workers" if answered > 1 else ""
-            problem = (
-                f"Redis does not answer, so traffic and requests are shown for only this replica{workers}."
-            )
-        elif answered < expected:
-            who = (
-                f"No answer came from {_some(silent)}"
-                if silent
-                else "The others have just stopped, or run version 0.1"
-            )
-            problem = f"Traffic and requests are shown for only {answered} of {expected} replicas. {who}."
-        return cls(problem is None, answered, silent, problem)
+            problem = "Redis does not answer, so new traffic and requests are shown for only this replica."
+        elif heard < expected:
+            who = "The others are starting or stopping, or run another version"
+            if silent:
+                names = _some([f"{each.name} for {each.silent_s:.0f} s" for each in silent])
+                who = f"Nothing has come from {names}. A silent replica has died, hung or lost Redis"
+            problem = f"New traffic and requests are shown for only {heard} of {expected} replicas. {who}."
+        return cls(problem is None, heard, [each.name for each in silent], problem)
 
 
 class _Problem(NamedTuple):
@@ -171,7 +140,7 @@ def _of_surroundings(state: State, coverage: Coverage) -> Iterator[_Problem]:
         text = f"Routing goes on without Redis, and does not see other replicas' load: {cause}"
         yield _Problem(WARN, "Redis is away", text)
     if coverage.problem:
-        yield _Problem(WARN, "Partial view", coverage.problem)
+        yield _Problem(WARN, "A replica is silent" if coverage.silent else "Partial view", coverage.problem)
     for region in state["regions"]:
         if not region["healthy"] and region["problem"]:
             yield _Problem(WARN, "A region is out", f"Region {region['name']} is out: {region['problem']}")

@@ -8,7 +8,8 @@ import pytest
 
 from pdproxy.cli import main
 from pdproxy.commands import drain
-from tests.observe.traffic import CHAT, chat, two_replicas
+from tests.observe.traffic import CHAT, chat, once, read, two_replicas
+from tests.replicas.processes import Fleet
 from tests.support.redis import RedisServer
 from tests.support.rig import until
 
@@ -84,12 +85,30 @@ async def test_drain_waits_for_a_stream_on_another_replica_and_can_be_undone(sit
     assert (shown.status, json.loads(shown.out)["idle"]) == (1, False)
     waiting = asyncio.ensure_future(pdproxy(first, "drain", busy, "--wait"))
     await second.using(prefill, decodes[1])
-    await asyncio.wait([waiting], timeout=0.3)
+    for _ in range(4):  # Each waits for the other replica's next report, as the command does.
+        await read(first, "/admin/activity")
     assert not waiting.done()
     await finish()
     shown = await waiting
     assert (shown.status, shown.out) == (0, f"{decodes[0].url} is idle, and can be stopped.\n")
     assert "it has 1 open request" in shown.err
+
+
+async def test_a_killed_replica_is_explained_and_does_not_hold_up_a_drain(site, shared, pdproxy):
+    async with Fleet() as fleet:
+        await fleet.open(1, 2)
+        mortal = await fleet.replica(shared["redis_url"], "--redis-prefix", shared["redis_prefix"])
+        engines = {"prefill": [fleet.prefills[0].url], "decode": [each.url for each in fleet.decodes]}
+        steady = await site.replica(**engines, **shared)
+        fleet.hold_decodes()
+        await fleet.http.post(mortal.url + CHAT, json=chat(), headers={"x-request-id": "cut-off"})
+        await once(steady, "/admin/activity", lambda seen: seen["open"])
+        mortal.process.kill()
+        shown = await pdproxy(steady, "drain", fleet.decodes[0].url, "--wait")
+        assert (shown.status, "is silent. If it still runs" in shown.err) == (0, True)
+        assert "Request cut-off: replica_silent in" in (await pdproxy(steady, "explain", "cut-off")).out
+        shown = await pdproxy(steady, "status")
+        assert shown.out.startswith("A replica is silent (1 replica,") and "  silent  " in shown.out
 
 
 async def test_a_prefill_is_not_idle_until_decode_has_its_kv(site, pdproxy):

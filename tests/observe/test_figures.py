@@ -2,16 +2,13 @@
 
 import asyncio
 import random
-import time
-from types import SimpleNamespace
 
 import pytest
 
 from pdproxy.apis.usage import Usage
 from pdproxy.flow.record import AccessRecord
-from pdproxy.observe import activity
 from pdproxy.observe.tally import Tally, total, total_of_pools
-from pdproxy.observe.timeline import FleetTimeline, step_at
+from pdproxy.observe.timeline import Timeline
 from tests.handshakes.test_slices import long_request, slicing
 from tests.observe.traffic import CHAT, admin, chat, once, read
 
@@ -51,33 +48,25 @@ def test_a_missing_cached_count_is_zero_only_in_a_pool_that_reports_others():
     assert total_of_pools([omits_zero, never_reports]).hit_ratio == 0.4
 
 
-@pytest.mark.parametrize("skew_s", [0, 1.3, -3600, 86_400])
-async def test_each_step_counts_once_however_often_it_is_asked_for_and_whatever_the_clocks_say(
-    monkeypatch, skew_s
-):
-    now, timeline, theirs = 1_000_000.0, FleetTimeline(), activity.Activity("other", list)
-    monkeypatch.setattr(
-        activity, "time", SimpleNamespace(time=lambda: now + skew_s, monotonic=time.monotonic)
-    )
+def test_the_timeline_has_ten_minutes_and_sums_up_five():
+    now, timeline = 1_000_000.0, Timeline()
     for second in range(1, 901):
         now += 1
-        theirs.observe(record())
-        if second % 7 == 0 or second in (200, 900):
-            await timeline.update(theirs.steps(timeline.newest_known(), now), step_at(now))
+        timeline.add(now, {"pool": Tally(1)})
         if second == 200:
             assert timeline.describe(now, second)["summary"]["requests"] == 200
+    timeline.add(now - 700, {"pool": Tally(1)})
     seen = timeline.describe(now, 900)
     assert 300 <= seen["summary"]["requests"] <= 305
     assert seen["history"]["requests_per_s"] == [1] * 120
-    assert len(theirs.steps({}, now)["other"]) == 121
 
 
-async def test_the_latest_failures_of_a_quiet_fleet_count_until_a_later_success_or_for_5_minutes():
-    timeline, failed, served = FleetTimeline(), Tally(1, failures={"engine_failed": 1}), Tally(1)
-    await timeline.update({"a": {100: {"pool": failed}}}, 100)
+def test_the_latest_failures_of_a_quiet_fleet_count_until_a_later_success_or_for_5_minutes():
+    timeline, failed, served = Timeline(), Tally(1, failures={"engine_failed": 1}), Tally(1)
+    timeline.add(500, {"pool": failed})
     assert timeline.lately(500 + 200) == {"pool": failed}
     assert timeline.lately(500 + 310) == {}
-    await timeline.update({"a": {110: {"pool": served}}}, 110)
+    timeline.add(550, {"pool": served})
     assert timeline.lately(550) == {"pool": served}
 
 

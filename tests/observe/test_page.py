@@ -10,6 +10,7 @@ from playwright.async_api import expect
 from tests.fleet.site import Site
 from tests.observe.browser import chromium
 from tests.observe.traffic import CHAT, admin, chat, two_replicas
+from tests.replicas.processes import Fleet
 from tests.support.redis import RedisServer
 from tests.support.rig import Rig
 
@@ -29,7 +30,7 @@ async def browser():
 @asynccontextmanager
 async def status_page(browser, proxy, **options):
     """On the way out it checks that no script failed, no policy was broken, and nothing else was asked."""
-    admin_url = f"http://127.0.0.1:{proxy.app.admin_port}"
+    admin_url = getattr(proxy, "admin_url", None) or f"http://127.0.0.1:{proxy.app.admin_port}"
     page, errors, urls = await browser.new_page(**options), [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
@@ -153,8 +154,31 @@ async def test_by_keyboard_on_a_phone_it_explains_a_request_that_the_other_repli
             await page.keyboard.type("/cart")
             await expect(openers).to_have_text(["checkout-0001"])
             redis.kill()
-            await expect(requests).to_contain_text("0 found among 0 requests on only this replica")
+            await expect(requests).to_contain_text(
+                "1 found among 3 requests, with news from only this replica"
+            )
             await expect(page.locator("#problems")).to_contain_text("shown for only this replica")
+
+
+async def test_a_killed_replica_stays_on_the_page_with_its_requests(browser):
+    async with Fleet() as fleet:
+        await fleet.open(1, 1)
+        redis = fleet.enter_context(RedisServer())
+        steady, mortal = await asyncio.gather(fleet.replica(redis.url), fleet.replica(redis.url))
+        async with fleet.http.post(mortal.url + CHAT, json=chat(), headers={"x-request-id": MARKUP}) as done:
+            await done.read()
+        fleet.hold_decodes()
+        await fleet.http.post(mortal.url + CHAT, json=chat(), headers={"x-request-id": "cut-off"})
+        async with status_page(browser, steady) as page:
+            await expect(page.locator(".tile").first).to_contain_text("1 open")
+            mortal.process.kill()
+            await expect(page.locator("#headline .warn")).to_have_text("A replica is silent")
+            await expect(page.locator("#problems")).to_contain_text(f":{mortal.url.rpartition(':')[2]} for")
+            await expect(page.locator(".tile").first).to_contain_text("0 open")
+            await expect(page.locator(".opener")).to_contain_text([MARKUP[:8]])
+            assert await page.locator("img").count() == 0
+            await page.get_by_text("Errors and retries only").click()
+            await expect(page.locator("#requests tbody tr")).to_contain_text(["cut-offreplica silent"])
 
 
 async def test_each_pool_is_held_to_its_own_target_and_a_paused_page_still_tells_the_truth(browser):

@@ -1,4 +1,4 @@
-// The top of the page: the headline, the problems and the tiles. They cover every replica that answered.
+// The top of the page: the headline, the problems and the tiles. They cover every replica that reports.
 
 const PHASES = ["waiting", "prefill", "handover"];
 
@@ -6,17 +6,17 @@ const goal = (seconds) => duration(seconds).replace(/(\.0+)? /, "\u00a0");
 const problem = ({ level, text }) => h(`p.problem.${level}`, text);
 
 function badges({ ledger, regions, version }, { coverage, replicas }) {
-  const names = replicas.map((each) => `${each.name}: ${each.open_requests} open`).join("\n");
+  const names = replicas.map((each) => `${each.name}: ${each.silent_s ? "silent" : `${each.open_requests} open`}`).join("\n");
   const redis = h(`span.badge.dot.${ledger.state === "connected" ? "good" : "warn"}`, `Redis ${ledger.state}`);
   return [
-    h(`span.badge.${coverage.complete ? "" : "warn"}`, { title: names }, coverage.complete ? plural(coverage.replicas, "replica") : `Showing ${scope(coverage)}`),
+    h(`span.badge.${coverage.complete ? "" : "warn"}`, { title: names }, coverage.complete ? plural(coverage.replicas, "replica") : `News from ${scope(coverage)}`),
     ledger.backend === "redis" ? redis : h("span.badge", "Ledger in memory"),
     ...regions.map((each) => h(`span.badge.dot.${each.healthy ? "good" : "bad"}`, { title: each.url }, `Region ${each.name}`)),
     h("span.dim", `version ${version}`),
   ];
 }
 
-/** The replicas that an answer covers, in words. */
+/** The replicas that still report, in words. */
 function scope({ complete, replicas }) {
   if (!complete) return replicas === 1 ? "only this replica" : `only ${replicas} replicas`;
   return { 1: "the one replica", 2: "both replicas" }[replicas] ?? `all ${replicas} replicas`;
@@ -36,7 +36,7 @@ function tiles(state, { summary, history, pools, coverage, open_requests: open }
       latency("Time per token", "tpot"),
       hitsTile(summary, history),
       queueTile(state, summary.mean_phases_s)),
-    h("p.note", `These figures cover ${scope(coverage)} and the ${plural(summary.requests, "request")} of the last 5 minutes. ` +
+    h("p.note", `These figures cover the ${plural(summary.requests, "request")} of the last 5 minutes, with news from ${scope(coverage)}. ` +
       `Lines show the last ${span}. A dash means unknown.`),
   ];
 }

@@ -37,7 +37,7 @@ function noRequests(activity, found, view) {
 
 function searchNote({ matches, searched, complete_for_s: span, coverage }) {
   const reach = span == null ? "" : `, including all of the last ${age(span)}`;
-  return `${matches.toLocaleString("en")} found among ${plural(searched, "request")} on ${scope(coverage)}${reach}. ` +
+  return `${matches.toLocaleString("en")} found among ${plural(searched, "request")}${reach}, with news from ${scope(coverage)}. ` +
     "Older requests are in the log. A session's name must be given whole.";
 }
 
@@ -76,6 +76,7 @@ function why(request) {
 
 function outcome({ open, status, outcome, failed }) {
   if (open) return h("span.dot.dim", "open");
+  if (status == null) return h("span.warn", words(outcome));
   return outcome === "ok" ? h("span.good", `${status}`) : h(`span.${failed ? "bad" : "warn"}`, `${status} ${words(outcome)}`);
 }
 
