@@ -110,13 +110,10 @@ def in_parallel(row, cases) -> Iterator:
 
 
 def fleet_rows(fleet: str, flag: bool) -> list[list]:
-    case, rows = on(fleet, flag), []
+    case, rows, seeds = on(fleet, flag), [], SEEDS[: args.flag_seeds] if flag else SEEDS
     for load in (multiple * case.knee for multiple in MULTIPLES):
-        ours, yardstick, (rival, theirs) = (
-            case.at(PDPROXY, load),
-            case.at(YARDSTICK, load),
-            case.best_rival(load),
-        )
+        ours, yardstick = (case.at(policy, load, seeds) for policy in (PDPROXY, YARDSTICK))
+        rival, theirs = case.best_rival(load, seeds)
         is_level = ours["served_per_s"] < 1.05 * theirs["served_per_s"]
         against_rival = (
             ratio(ours, theirs, "served_per_s", least=0.99),
@@ -280,6 +277,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="a file that keeps finished runs, so that none is made twice")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--jobs", type=int, help="how many processes to use (default: one a core)")
+    parser.add_argument("--flag-seeds", type=int, default=1, help="for the fleets with flags: 1 to 3")
     parser.parse_args(namespace=args)
     gc.set_threshold(100_000)
     try:

@@ -16,6 +16,7 @@ _KV_USED = (b"kv_cache_usage_perc", b"token_usage")
 _WAITING = (b"num_requests_waiting", b"num_queue_reqs")
 _REQUESTS = (b"num_requests_running", b"num_running_reqs", *_WAITING)
 _EXPIRIES = (b"nixl_num_kv_expired_reqs_total", b"nixl_num_notifications_after_expiry_total")
+_FOR_THE_OTHER_LEG = ("decode_transfer_queue_reqs", "prefill_bootstrap_queue_reqs")
 _SLEEP = b"engine_sleep_state"
 _NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _BEGUN, _SLEEP))
 _SAMPLE = re.compile(rb"\n(vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
@@ -47,8 +48,8 @@ class Vitals(NamedTuple):
     begun_tokens: float | None = None
     """Grows after each step that works on a new prompt, even one that was aborted, by its tokens or more."""
     expiries: Expiries | None = None
-    receiving: float = 0.0
-    """Of the waiting, those that have their place on decode and wait only for their KV."""
+    paired: float = 0.0
+    """Of the waiting, those that wait only for their other leg: for its KV, or for its place on decode."""
     token_s: float | None = None
     """The mean time between two tokens of an answer, if the engine measures that."""
 
@@ -74,10 +75,10 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used, waiting, generated, begun, _, receiving, _ = zip(*readings, strict=True)
+    work, requests, asleep, kv_used, waiting, generated, begun, _, paired, _ = zip(*readings, strict=True)
     counters = [None if None in each else sum(each) for each in (generated, begun)]
     total = Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
-    return total._replace(receiving=sum(receiving), token_s=readings[0].token_s)
+    return total._replace(paired=sum(paired), token_s=readings[0].token_s)
 
 
 def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
@@ -122,7 +123,7 @@ def _from_loads(raw: bytes) -> list[Vitals]:
             waiting=count(load, "num_waiting_reqs") or 0,
             begun_tokens=count(load, "total_prefill_uncached_tokens"),
             token_s=_token_s(load["decode_moments"]) if "decode_moments" in load else None,
-            receiving=count(load.get("disaggregation"), "decode_transfer_queue_reqs") or 0,
+            paired=sum(count(load.get("disaggregation"), name) or 0 for name in _FOR_THE_OTHER_LEG),
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)
     ]

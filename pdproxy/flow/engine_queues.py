@@ -54,7 +54,7 @@ class EngineQueues:
         now, excess = monotonic(), dict[str | None, int]()
         for endpoint in server.endpoints.values():
             vitals = of_rank(readings, endpoint.rank)
-            queued = vitals.waiting - vitals.receiving if vitals else 0
+            queued = vitals.waiting - vitals.paired if vitals else 0
             running = vitals.requests - queued if vitals else 0
             if 0 <= running + queued < 2**31:  # An engine can report NaN.
                 too_many = self._scheduler.queue_read(endpoint.name, int(running), int(queued), now)

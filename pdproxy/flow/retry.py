@@ -72,7 +72,7 @@ class RetryPolicy:
     async def check(self, context: RequestContext, attempt: EngineAttempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
         state, cause = context.retry, failure.cause
-        if cause is Cause.TAKEN_BACK:  # Nothing has failed, and it happens to a request only once.
+        if cause is Cause.TAKEN_BACK:  # Nothing has failed.
             return
         partner = _partner(attempt, failure)
         failed = FailedAttempt(self._pool, failure.endpoint, partner, cause, failure.status, monotonic())

@@ -81,12 +81,14 @@ def test_pdproxy_beats_the_strongest_rival_on_agents(change):
     assert ours["attainment"] > rival["attainment"] + 0.05
 
 
-def test_auto_adds_the_decode_caches_to_the_prefill_caches():
-    def hits(disaggregate):
-        scenario = replace(SMALL, prefills=(PREFILL_H200,) * 5, disaggregate=disaggregate, duration_s=1200)
-        return simulate(BUILT_IN["agents"], 100, "pdproxy", scenario, 1).summary()["cache_hits"]
-
-    assert hits("auto") > hits("always") + 0.01
+def test_auto_computes_less_and_answers_sooner_where_the_prefill_caches_are_small():
+    fleet = replace(SMALL, prefills=(PREFILL_H200,) * 2)
+    auto, always = (
+        simulate(BUILT_IN["agents"], 40, "pdproxy", replace(fleet, disaggregate=mode), 1).summary()
+        for mode in ("auto", "always")
+    )
+    assert auto["cache_hits"] > always["cache_hits"]
+    assert auto["ttft_mean_s"] < 0.9 * always["ttft_mean_s"]
 
 
 def test_overload_keeps_the_engine_busy_even_with_equal_requests():

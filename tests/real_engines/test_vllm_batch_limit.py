@@ -4,13 +4,14 @@ import asyncio
 
 from bench.agentx import servers
 from bench.agentx.fleets import Fleet, Timing
+from pdproxy.flow.engine_queues import READ_EVERY_S
 from tests.real_engines.launches import MODEL
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
 
 PLACES, STREAMS = 8, 24
 STANDING_READY = 1
-"""Left in the engine's own queue, so that a place is never empty. It takes the first that comes free."""
+"""Left in the engine's own queue, so that a place is never empty. It gives way to a higher priority."""
 FLEET = Fleet((Timing(20_000, 200_000),), (Timing(20_000, 200_000, step_s=0.05, max_requests=PLACES),), 0)
 TENANTS = {"batch": {"keys": ["batch"], "priority": -10}, "urgent": {"keys": ["urgent"], "priority": 10}}
 
@@ -39,10 +40,11 @@ async def test_the_highest_priority_passes_all_that_wait_in_the_proxy_for_decode
                 await until(lambda: rig.state_of(decode)["inflight_requests"] == PLACES + STANDING_READY, 60)
                 assert await rig.metric("pdproxy_saturation_ratio", role="decode") > 1
                 tasks.append(asyncio.create_task(stream("urgent", 0)))
-                await until(lambda: queued() == STREAMS - PLACES + 1 or len(begun) > PLACES, 60)
-                for count, task in enumerate(list(begun)[: STANDING_READY + 1], PLACES + 1):
-                    task.cancel()
-                    await until(lambda count=count: len(begun) == count, 60)
+                in_line = STREAMS - PLACES + 1
+                await until(lambda: queued() == in_line, 60)
+                await asyncio.sleep(4 * READ_EVERY_S)  # The stream that stood ready is taken back meanwhile.
+                next(iter(begun)).cancel()
+                await until(lambda: len(begun) > PLACES, 60)
                 assert "urgent" in begun.values()
             finally:
                 for task in tasks:

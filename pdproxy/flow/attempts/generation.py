@@ -32,6 +32,7 @@ from pdproxy.upstream.exchange import Exchange
 
 FREE_HANG_UP_S = 0.25
 """Where no counters tell, an engine is taken to have begun a prompt once it has had it for this long."""
+_MOST_TAKEN_BACK = 3  # Each time costs a prefill, although one that finds the prompt cached.
 
 log = structlog.get_logger()
 
@@ -122,7 +123,7 @@ class GenerationAttempt(EngineAttempt):
         self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
         exchange = self._legs.send(decode, leg, self._relay.feed)
         self._relay.attach(exchange)
-        if Cause.TAKEN_BACK not in context.retries:
+        if context.retries.count(Cause.TAKEN_BACK) < _MOST_TAKEN_BACK:
             take_back = partial(self.abort, Failure(Cause.TAKEN_BACK, decode))
             self.dispatcher.engine_queues.unstarted[self.placement] = monotonic(), take_back
         return exchange

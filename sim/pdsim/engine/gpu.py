@@ -25,6 +25,7 @@ class Gpu:
         self.used_tokens = 0
         self.waiting = 0
         self.running = 0
+        self.reservations = 0
         self._admission = asyncio.Lock()
         self._freed = asyncio.Event()
         groups, ranks = (1, settings.ranks) if settings.lockstep else (settings.ranks, 1)
@@ -35,21 +36,27 @@ class Gpu:
 
     @asynccontextmanager
     async def reserved(self, tokens: int) -> AsyncIterator[None]:
-        """Hold KV space, waiting for it in arrival order."""
+        """Hold KV space and a place in the batch, waiting for them in arrival order."""
         self.waiting += 1
         try:
             async with self._admission:
-                while self.used_tokens and self.used_tokens + tokens > self.settings.kv_tokens:
+                while self.reservations and not self._has_room(tokens):
                     self._freed.clear()
                     await self._freed.wait()
         finally:
             self.waiting -= 1
         self.used_tokens += tokens
+        self.reservations += 1
         try:
             yield
         finally:
             self.used_tokens -= tokens
+            self.reservations -= 1
             self._freed.set()
+
+    def _has_room(self, tokens: int) -> bool:
+        has_place = self.reservations < (self.settings.max_requests or math.inf)
+        return has_place and self.used_tokens + tokens <= self.settings.kv_tokens
 
     async def prefill(self, call: Call, choice: Choice, *, use_cache: bool = True) -> None:
         """Compute the prompt here. The decode batch stalls meanwhile."""

@@ -57,6 +57,7 @@ class Settings:
     event_gap_s: float = _setting(0.015, "steps shorter than this, in real time, share an event")
     transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
     kv_tokens: int = _setting(0, "one rank's KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
+    max_requests: int = _keyword(0, "the most requests in a decode batch; 0 means any number")
     host_kv_tokens: int = _keyword(0, "one rank's KV capacity in host memory, with its copy of the GPU's")
     host_tokens_per_s: float = _keyword(850_000.0, "the rate at which KV is loaded from host memory")
     block_tokens: int = _setting(16, "the size of a prefix cache block")

@@ -292,6 +292,10 @@ class Sglang(Dialect):
         }
         load["timestamp"] = time.time() if self.engine.core_runs.is_set() else self.engine.core_stopped_at
         load["num_waiting_reqs"] = max(0, self.engine.open_requests - self.gpu.begun)
+        if self.engine.role != "whole":
+            queue = "decode_transfer" if self.engine.role == "decode" else "prefill_bootstrap"
+            paired = max(0, self.gpu.reservations - self.gpu.begun)
+            load["disaggregation"] = {"mode": self.engine.role, f"{queue}_queue_reqs": paired}
         if self.settings.reports_capacity:
             load["max_total_num_tokens"] = self.settings.kv_tokens
         return json_response({"version": VERSION, "process_start_time": self.started_at, "loads": [load]})
