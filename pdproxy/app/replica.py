@@ -60,7 +60,7 @@ class App:
         self.client_routes = Routes()
         self.registry = CollectorRegistry()
         self.pool_manager = PoolManager(
-            self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.add(labels)
+            self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.labels(*labels).inc()
         )
         admin_access = AdminAccess(settings)
         self.admin = admin_app(admin_access, self.pool_manager.edits, self.state)

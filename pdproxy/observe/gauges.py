@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from pdproxy.observe.instruments import Labels
+Labels = tuple[str, ...]
 
 # Each table maps a metric's name to its key in the state, and its description.
 _OF_ENDPOINTS = {

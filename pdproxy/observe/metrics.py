@@ -1,18 +1,18 @@
 """The Prometheus metrics. Every label comes from the configuration or from a fixed set."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter, sub
 from typing import Any
 
+from prometheus_client import Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pdproxy.flow.record import AccessRecord
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
-from pdproxy.observe.gauges import gauges
-from pdproxy.observe.instruments import BoundedLabel, Counter, Histogram, Labels
+from pdproxy.observe.gauges import Labels, gauges
 from pdproxy.observe.tally import PHASES
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
@@ -28,6 +28,24 @@ MAX_MODELS = 200
 _BATCH_RECORDS = 128
 _labels_of = attrgetter("pool", "model", "route", "status", "outcome", "mode", "placement", "from_region")
 _tenant_of = attrgetter("tenant")
+OTHERS = "(others)"
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class BoundedLabel:
+    """Lets a label take at most `limit` values. The values that come after those share the value OTHERS."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.values: set[str] = set()
+
+    def __call__(self, value: str) -> str:
+        if value not in self.values:
+            if len(self.values) >= self._limit:
+                return OTHERS
+            self.values.add(value)
+        return value
 
 
 class Metrics(Collector):
@@ -37,7 +55,7 @@ class Metrics(Collector):
         self._instruments: list[Counter | Histogram] = []
         self._uncounted: defaultdict[object, list[AccessRecord]] = defaultdict(list)
         self._uncounted_records = 0
-        counter, histogram = self.counter, self._histogram
+        counter, histogram = self._counter, self._histogram
         self.requests = counter(
             "requests", "Requests that have ended.", (*_MODEL, "route", "status", "outcome")
         )
@@ -76,10 +94,6 @@ class Metrics(Collector):
         )
         self.tenants, self._models = BoundedLabel(MAX_TENANTS), BoundedLabel(MAX_MODELS)
 
-    def counter(self, name: str, description: str, labels: Labels) -> Counter:
-        self._instruments.append(counter := Counter(f"pdproxy_{name}", description, labels))
-        return counter
-
     def observe(self, record: AccessRecord) -> None:
         """Records are counted in batches, since those that have the same labels can be summed together."""
         self._uncounted[_labels_of(record)].append(record)
@@ -90,7 +104,9 @@ class Metrics(Collector):
     def keep_tenants(self, tenants: Iterable[str]) -> None:
         """End the series of all other tenants."""
         self._count_batch()
-        self.tenants.keep_only(tenants)
+        self.tenants.values.intersection_update(tenants)
+        for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft):
+            _keep_only(of_tenants, {OTHERS, *self.tenants.values})
 
     def _count_batch(self) -> None:
         batch, self._uncounted, self._uncounted_records = self._uncounted, defaultdict(list), 0
@@ -101,44 +117,44 @@ class Metrics(Collector):
         """The records agree in all of `_labels_of`, so the first gives the labels for all."""
         first, count = records[0], len(records)
         pool, model = first.pool, (first.pool, self._models(first.model))
-        self.requests.add((*model, first.route, str(first.status), first.outcome), count)
+        self.requests.labels(*model, first.route, str(first.status), first.outcome).inc(count)
         if first.outcome not in ("ok", "client_closed"):
-            self.refusals.add((pool, first.outcome), count)
+            self.refusals.labels(pool, first.outcome).inc(count)
         if not first.from_region:  # The region that sent it counts it.
             for record in filter(_tenant_of, records):
                 self._count_tenant(record)
         if first.mode:
-            self.placements.add((pool, first.mode, first.placement), count)
+            self.placements.labels(pool, first.mode, first.placement).inc(count)
             self._count_times(records, pool, model)
             self._count_tokens(records, pool, model)
             self._count_detours(records, pool)
 
     def _count_tenant(self, record: AccessRecord) -> None:
         tenant, charge = self.tenants(record.tenant), record.charge
-        self.tenant_requests.add((tenant, record.outcome))
-        self.tenant_tokens.add((tenant, "prompt"), charge.input_tokens)
-        self.tenant_tokens.add((tenant, "cached"), charge.cached_tokens)
-        self.tenant_tokens.add((tenant, "output"), charge.output_tokens)
+        self.tenant_requests.labels(tenant, record.outcome).inc()
+        self.tenant_tokens.labels(tenant, "prompt").inc(charge.input_tokens)
+        self.tenant_tokens.labels(tenant, "cached").inc(charge.cached_tokens)
+        self.tenant_tokens.labels(tenant, "output").inc(charge.output_tokens)
         if (ttft_s := record.ttft_s) is not None:
-            self.tenant_ttft.observe((tenant,), [ttft_s])
+            self.tenant_ttft.labels(tenant).observe(ttft_s)
 
     def _count_times(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
-        self.duration.observe(model, [each.ended_at - each.arrived_at for each in records])
-        self.ttft.observe(model, [ttft_s for each in records if (ttft_s := each.ttft_s) is not None])
-        self.tpot.observe(model, [tpot_s for each in records if (tpot_s := each.tpot_s) is not None])
+        _observe(self.duration, model, [each.ended_at - each.arrived_at for each in records])
+        _observe(self.ttft, model, [ttft_s for each in records if (ttft_s := each.ttft_s) is not None])
+        _observe(self.tpot, model, [tpot_s for each in records if (tpot_s := each.tpot_s) is not None])
         phases_s = [phases for each in records if (phases := each.phases_s)]
         for phase, seconds in zip(PHASES, zip(*phases_s, strict=True), strict=False):
-            self.phases.observe((pool, phase), seconds)
+            _observe(self.phases, (pool, phase), seconds)
 
     def _count_tokens(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
         if not records[0].from_region:
             prompt, cached, _, output = zip(*[each.usage for each in records], strict=True)
-            self.prompt_tokens.add(model, sum(filter(None, prompt)))
-            self.cached_tokens.add(model, sum(filter(None, cached)))
-            self.output_tokens.add(model, sum(filter(None, output)))
+            self.prompt_tokens.labels(*model).inc(sum(filter(None, prompt)))
+            self.cached_tokens.labels(*model).inc(sum(filter(None, cached)))
+            self.output_tokens.labels(*model).inc(sum(filter(None, output)))
         for host, store in [hits for each in records for one in each.attempts if (hits := one.tier_hits)]:
-            self.loaded_tokens.add((pool, "host"), host)
-            self.loaded_tokens.add((pool, "store"), store)
+            self.loaded_tokens.labels(pool, "host").inc(host)
+            self.loaded_tokens.labels(pool, "store").inc(store)
         # Some engines leave the count of cached tokens out when it is 0.
         counts = [
             (each.prompt.tokens, usage.prompt, each.expected_cached_tokens, usage.cached or 0)
@@ -152,32 +168,30 @@ class Metrics(Collector):
             self._compare((pool, "cached"), expected_cached, real_cached)
 
     def _compare(self, labels: Labels, predicted: Sequence[int], reported: Sequence[int]) -> None:
-        self.predicted.add(labels, sum(predicted))
-        self.reported.add(labels, sum(reported))
-        self.mispredicted.add(labels, sum(map(abs, map(sub, predicted, reported))))
+        self.predicted.labels(*labels).inc(sum(predicted))
+        self.reported.labels(*labels).inc(sum(reported))
+        self.mispredicted.labels(*labels).inc(sum(map(abs, map(sub, predicted, reported))))
 
     def _count_detours(self, records: list[AccessRecord], pool: str) -> None:
         for record in records:
             if record.mode == "fallback":
                 cause = "no_handoff" if "no_handoff" in record.anomalies else "no_prefill"
-                self.fallbacks.add((pool, cause))
+                self.fallbacks.labels(pool, cause).inc()
             if record.slices:
-                self.slices.add((pool,), record.slices)
+                self.slices.labels(pool).inc(record.slices)
             for cause in record.retries:
-                self.retries.add((pool, cause))
+                self.retries.labels(pool, cause).inc()
             for method in record.resumes:
-                self.resumes.add((pool, method))
+                self.resumes.labels(pool, method).inc()
             for kind in record.anomalies:
-                self.anomalies.add((pool, kind))
+                self.anomalies.labels(pool, kind).inc()
 
     def collect(self) -> Iterator[Metric]:
         self._count_batch()
         state, ledger = self._state(), self._ledgers.counters
-        self.kv_events.keep_only({endpoint["url"] for endpoint in state["endpoints"]})
-        for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft):
-            of_tenants.keep_only(self.tenants)
+        _keep_only(self.kv_events, {endpoint["url"] for endpoint in state["endpoints"]})
         for instrument in self._instruments:
-            yield instrument.collect()
+            yield from instrument.collect()
         yield from gauges(state)
         yield from _counted_by_pools(state["pools"])
         for name, description, value in (
@@ -189,20 +203,42 @@ class Metrics(Collector):
         ):
             yield CounterMetricFamily(f"pdproxy_{name}", description, value)
 
+    def _counter(self, name: str, description: str, labels: Labels) -> Counter:
+        self._instruments.append(counter := Counter(f"pdproxy_{name}", description, labels, registry=None))
+        return counter
+
     def _histogram(
         self, name: str, description: str, bounds: tuple[float, ...] = _SECONDS, labels: Labels = _MODEL
     ) -> Histogram:
-        self._instruments.append(histogram := Histogram(f"pdproxy_{name}", description, labels, bounds))
+        histogram = Histogram(f"pdproxy_{name}", description, labels, buckets=bounds, registry=None)
+        self._instruments.append(histogram)
         return histogram
 
 
+def _observe(histogram: Histogram, labels: Labels, values: Sequence[float]) -> None:
+    if values:
+        series = histogram.labels(*labels)
+        for value in values:
+            series.observe(value)
+
+
+def _keep_only(instrument: Counter | Histogram, first_labels: Container[str]) -> None:
+    """End the series whose first label names something that is gone."""
+    samples = (sample for family in instrument.collect() for sample in family.samples)
+    for labels in {tuple(sample.labels.values()) for sample in samples if "le" not in sample.labels}:
+        if labels[0] not in first_labels:
+            instrument.remove(*labels)
+
+
 def _counted_by_pools(pools: list[dict[str, Any]]) -> Iterator[Metric]:
-    held = Counter(
-        "pdproxy_conversations_held", "Requests that had to wait for room in the caches.", ("pool",)
+    held = CounterMetricFamily(
+        "pdproxy_conversations_held", "Requests that had to wait for room in the caches.", labels=("pool",)
     )
-    ejections = Counter("pdproxy_ejections", "Endpoints that were taken out of service.", ("pool", "cause"))
+    ejections = CounterMetricFamily(
+        "pdproxy_ejections", "Endpoints that were taken out of service.", labels=("pool", "cause")
+    )
     for pool in pools:
-        held.add((pool["name"],), pool["routing"]["conversations_held_total"])
+        held.add_metric((pool["name"],), pool["routing"]["conversations_held_total"])
         for cause in {*_EJECTION_CAUSES, *pool["ejections"]}:
-            ejections.add((pool["name"], cause), pool["ejections"].get(cause, 0))
-    yield from (held.collect(), ejections.collect())
+            ejections.add_metric((pool["name"], cause), pool["ejections"].get(cause, 0))
+    yield from (held, ejections)
