@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pdproxy.commands.admin_client import AdminClient
-from pdproxy.commands.text import count, duration, percent, plural, show, show_json, table
+from pdproxy.commands.text import count, duration, percent, plural, show, show_json
+from pdproxy.common.table import table
 
 PURPOSE = "Show the fleet's health, traffic and endpoints."
 DETAILS = "The exit status is 1 when the headline is red, and 2 when the proxy cannot be asked."

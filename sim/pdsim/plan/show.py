@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pdproxy.common.table import table
 from pdsim.model.simulation import quantile
 from pdsim.plan.fit import Comparison
 from pdsim.plan.search import Layout, Result, Roles
@@ -32,7 +33,7 @@ class Plan:
         rows = [heads, *map(self._cells, self.results)]
         if self.load is None:
             rows = [row[:4] + row[5:] for row in rows]
-        return "\n".join([_aligned(rows, text_columns=2), "", *self._verdict()])
+        return "\n".join([*table(rows, "", numbers_from=2), "", *self._verdict()])
 
     def to_json(self) -> dict[str, Any]:
         return {"unit": self.unit, "load": self.load, "layouts": list(map(self._fields, self.results))}
@@ -128,7 +129,13 @@ def comparison_text(comparison: Comparison) -> str:
         rows.append([name, f"{real:.3f} s", f"{guess:.3f} s", f"{guess / real - 1:+.0%}"])
     error = statistics.median(abs(guess / real - 1) for real, guess in zip(measured, predicted, strict=True))
     heading = f"{len(measured):,} streams on {describe(layout)}:"
-    return "\n".join([heading, _aligned(rows, 1), f"One request's TTFT is off by {error:.0%} at the median."])
+    return "\n".join(
+        [
+            heading,
+            *table(rows, "", numbers_from=1),
+            f"One request's TTFT is off by {error:.0%} at the median.",
+        ]
+    )
 
 
 def _label(roles: Roles) -> str:
@@ -139,14 +146,3 @@ def _label(roles: Roles) -> str:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _aligned(rows: list[list[str]], text_columns: int) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(widths[at]) if at < text_columns else cell.rjust(widths[at])
-            for at, cell in enumerate(row)
-        )
-        for row in rows
-    )
