@@ -72,19 +72,18 @@ class PeerAttempt(Attempt):
         self._history = destination.history
         self._must_queue = destination.must_queue
         self._relay = Relay(context.events, context.writer, self._on_progress)
-        self._keep_alive_s = peer.status.keep_alive_s or context.deadlines.settings.silence_timeout_s
+        self._keep_alive_s = peer.status.keep_alive_s
         self._overdue = False
 
     async def _carry_out(self) -> None:
         context, deadlines = self.context, self.context.deadlines
         self._exchange = exchange = self._send()
         allowed_s = deadlines.attempt_s(context.body.size_bytes // _BYTES_PER_TOKEN)
-        if context.stream or self._peer.status.keep_alive_s:
-            # That region sends something every keep_alive_s, so a connection that brings nothing is dead.
-            self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
-            if context.stream:
-                self._silence_s = min(self._silence_s, allowed_s)
-            self._listen(-1, 0)
+        # That region sends something every keep_alive_s, so a connection that brings nothing is dead.
+        self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
+        if context.stream:
+            self._silence_s = min(self._silence_s, allowed_s)
+        self._listen(-1, 0)
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         else:  # No first token shows, so the limit is that of the whole answer.

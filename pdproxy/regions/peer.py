@@ -30,9 +30,8 @@ class Status(msgspec.Struct):
     """The models for which it has usable engines now."""
     guests: dict[str, float] = {}
     """The sessions that spilled there, each with the seconds since its last request."""
-    keep_alive_s: float | None = None
-    """How often it shows that a quiet request is alive. The first release did not say, and did so only for
-    streams."""
+    keep_alive_s: float = 15.0
+    """How often it shows that a quiet request is alive."""
 
 
 class Peer:
