@@ -45,7 +45,7 @@ from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.drain import Drain
 from pdproxy.front.memory import Memory
 from pdproxy.front.refusals import send_refusal
-from pdproxy.front.routes import Route, Routes, check_method
+from pdproxy.front.routes import Probe, Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
 
@@ -123,6 +123,9 @@ class Pipeline:
         self._observers = observers
         self._usage_file = usage_file
         self._counts = Tasks()
+        routes.add_probe(_health_check(lambda: True), "/health", "/liveness")
+        routes.add_probe(_health_check(lambda: self.ready), "/ready", "/readiness")
+        routes.add_probe(_health_check(lambda: self.accepting), "/ready/proxy")
 
     @property
     def accepting(self) -> bool:
@@ -145,8 +148,12 @@ class Pipeline:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         writer = self._open_writer(request)
         try:
-            if not self._answer_probe(request, writer):
-                route = self._routes.find(request)
+            route = self._routes.find(request)
+            if route.probe is not None:
+                await route.probe(request, writer)
+            elif request.method == "OPTIONS" and self._settings.cors_origins:
+                writer.reply(204, b"")
+            else:
                 context = self._open_context(request, route, writer)
                 try:
                     await self._live(request, route, context, writer)
@@ -327,15 +334,13 @@ class Pipeline:
             request.headers,
         )
 
-    def _answer_probe(self, request: web.BaseRequest, writer: SocketWriter) -> bool:
-        """Health checks and CORS preflights need no key, and get no access record."""
-        path = request.path.rstrip("/")
-        if path in ("/health", "/ready", "/ready/proxy"):
-            good = path == "/health" or (self.ready if path == "/ready" else self.accepting)
-            writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
-        elif request.method == "OPTIONS" and self._settings.cors_origins:
-            writer.reply(204, b"")
-        return writer.state is DONE
+
+def _health_check(passes: Callable[[], bool]) -> Probe:
+    async def answer(request: web.BaseRequest, writer: SocketWriter) -> None:
+        good = passes()
+        writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
+
+    return answer
 
 
 def _keep_alive_for(context: RequestContext) -> KeepAlive:

@@ -29,5 +29,5 @@ def start_regions(app: "App", clients: Auth, stack: AsyncExitStack) -> tuple[Reg
     tasks.keep_running(lambda: router.watch(app.pool_manager.session), "regions")
     stack.push_async_callback(tasks.close)
     auth = PeerAuth(clients, router, app.pools, UsedTokens(app.ledgers), app.settings.keep_alive_s)
-    app.routes[STATUS_PATH] = auth.tell_status
+    app.routes.add_probe(auth.tell_status, STATUS_PATH)
     return router, auth

@@ -17,11 +17,11 @@ from pdproxy.app.observing import start_observing
 from pdproxy.app.pool_manager import PoolManager
 from pdproxy.app.storing import start_storing
 from pdproxy.billing.usage_file import UsageFile
-from pdproxy.config import ConfigError, compat
+from pdproxy.config import ConfigError
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.settings import FlowSettings
-from pdproxy.front import models
+from pdproxy.front import models, other_routers
 from pdproxy.front.admin import AdminAccess, admin_app
 from pdproxy.front.listener import Listener
 from pdproxy.front.routes import Routes
@@ -30,8 +30,6 @@ from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.state import fleet_state
 from pdproxy.pipeline import Auth, Observer, Pipeline, Preparer
 from pdproxy.settings import Settings
-
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 log = structlog.get_logger()
 
@@ -57,16 +55,14 @@ class App:
         self.usage_file: UsageFile | None = None
         self.lost_records = False
         """It has stopped with usage records that neither the file nor the log would take."""
-        self.client_routes = Routes()
+        self.routes = Routes()
         self.registry = CollectorRegistry()
         self.pool_manager = PoolManager(
             self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.labels(*labels).inc()
         )
         admin_access = AdminAccess(settings)
         self.admin = admin_app(admin_access, self.pool_manager.edits, self.state)
-        compat.add_routes(self.admin, self.pool_manager.edits, self.state)
-        self.routes: dict[str, Handler] = dict.fromkeys(compat.PROBES, self._answer_probe)
-        """Those of the client listener that are not the clients' own."""
+        other_routers.add_routes(self.admin, self.pool_manager.edits, self.state)
         self.on_listening: list[Callable[[], Awaitable[None]]] = []
         """Called once both listeners are open and their ports are known."""
         self.on_reload: list[Callable[[Settings], None]] = [admin_access.configure]
@@ -126,8 +122,8 @@ class App:
             from pdproxy.app.regions import start_regions
 
             regions, auth = start_regions(self, gate, stack)
-        routes, pools, limits = self.client_routes, self.pools, self.pool_manager.limits
-        routes.by_prefix[models.PREFIX] = models.models_route(pools, gate.visible)
+        routes, pools, limits = self.routes, self.pools, self.pool_manager.limits
+        routes[models.PREFIX] = models.models_route(pools, gate.visible)
         self.clients = Pipeline(
             self.settings,
             limits,
@@ -158,7 +154,7 @@ class App:
 
     async def _open_clients(self, stack: AsyncExitStack) -> None:
         settings = self.settings
-        listener = Listener(self._handle, settings.client_timeout_s)
+        listener = Listener(self.clients.handle, settings.client_timeout_s)
         try:
             self.port = await listener.start(
                 settings.host, settings.port, _tls(settings), reuse_port=bool(self.worker)
@@ -166,12 +162,6 @@ class App:
         except OSError as error:
             raise listen_error(settings.host, settings.port, "--port", error) from None
         stack.push_async_callback(listener.close)
-
-    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        return self.routes.get(request.path, self.clients.handle)(request)
-
-    def _answer_probe(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-        return self.clients.handle(request.clone(rel_url=compat.PROBES[request.path]))
 
 
 def listen_error(host: str, port: int, flag: str, error: OSError) -> ConfigError:

@@ -29,16 +29,16 @@ def start_storing(
 ) -> None:
     if not app.settings.store_responses:
         app.preparers.append(prepare_without_storing)
-        app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(None)
+        app.routes[routes.PREFIX] = routes.responses_route(None)
         return
     store, body_reader = _open_store(app.settings, stack), app.clients.body_reader
     others: dict[str, Store] = {}
     if regions is not None:
         others = {name: in_region.RegionStore(peer) for name, peer in regions.peers.items()}
-        app.client_routes.exact[in_region.PATH] = in_region.regions_route(store, body_reader)
+        app.routes[in_region.PATH] = in_region.regions_route(store, body_reader)
     stored = StoredResponses(store, others, regions, app.clients.memory.hold, check_limits)
     app.preparers.append(stored.prepare)
-    app.client_routes.by_prefix[routes.PREFIX] = routes.responses_route(stored)
+    app.routes[routes.PREFIX] = routes.responses_route(stored)
 
 
 def _open_store(settings: Settings, stack: AsyncExitStack) -> Store:

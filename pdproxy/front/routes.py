@@ -9,9 +9,12 @@ from pdproxy.apis import APIS, Api
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.attempts import count_input, forward
 from pdproxy.flow.context import RequestContext
+from pdproxy.front.socket_writer import SocketWriter
 
 Handler = Callable[[RequestContext, web.BaseRequest], Awaitable[bytes]]
 """Answers an authenticated request with JSON, or raises a Refusal."""
+Probe = Callable[[web.BaseRequest, SocketWriter], Awaitable[None]]
+"""Answers a request that needs no client's key and gets no access record, such as a health check."""
 
 
 class Route(NamedTuple):
@@ -22,19 +25,25 @@ class Route(NamedTuple):
     methods: tuple[str, ...] = ("POST",)
     handler: Handler | None = None
     """None for a route that engines serve."""
+    probe: Probe | None = None
 
 
-class Routes:
+class Routes(dict[str, Route]):
+    """By path. One that ends in a slash stands for all the paths under it, and for itself without it."""
+
     def __init__(self) -> None:
-        self.exact = {path: Route(path, _api_of(path)) for path in (*APIS, *forward.PATHS, count_input.PATH)}
-        self.by_prefix: dict[str, Route] = {}
-        """Each prefix ends in a slash, and also stands for the path without it."""
+        super().__init__(
+            {path: Route(path, _api_of(path)) for path in (*APIS, *forward.PATHS, count_input.PATH)}
+        )
+
+    def add_probe(self, probe: Probe, *paths: str) -> None:
+        self.update({path: Route(path, _api_of(path), probe=probe) for path in paths})
 
     def find(self, request: web.BaseRequest) -> Route:
         path = request.path.rstrip("/")
-        if (route := self.exact.get(path)) is not None:
+        if (route := self.get(path)) is not None:
             return route
-        found = (route for prefix, route in self.by_prefix.items() if f"{path}/".startswith(prefix))
+        found = (route for start, route in self.items() if start[-1] == "/" and f"{path}/".startswith(start))
         route = next(found, None) or Route("other", _api_of(path), ())
         if route.api.name == "chat" and "anthropic-version" in request.headers:
             return route._replace(api=APIS["/v1/messages"])  # Both SDKs call /v1/models.

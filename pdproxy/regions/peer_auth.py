@@ -57,8 +57,7 @@ class PeerAuth:
     def leave(self, context: RequestContext) -> None:
         self._clients.leave(context)
 
-    async def tell_status(self, request: web.BaseRequest) -> web.StreamResponse:
-        writer = SocketWriter(request, {})
+    async def tell_status(self, request: web.BaseRequest, writer: SocketWriter) -> None:
         try:
             await self._used.add(self._signer.accept(request.headers, STATUS_PATH))
             body = msgspec.json.encode(self._status(_seconds(request.query.get("within_s", ""))))
@@ -67,7 +66,6 @@ class PeerAuth:
             )
         except Refusal as refusal:
             writer.reply(refusal.status, Chat().error_body(refusal))
-        return writer.close()
 
     def _status(self, within_s: float) -> Status:
         pools = [flow.pool for flow in self._pools.flows.values()]
