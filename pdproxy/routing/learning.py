@@ -132,7 +132,9 @@ class Learning:
 
     def _apply_speed(self, endpoint: Endpoint) -> None:
         """A speed near the pool's usual one is rounded to it, or noise would draw traffic to one endpoint."""
-        usual = self._speeds[endpoint.spec.role].tokens_per_s(_TOKENS_PER_TARGET / self.settings.ttft_target)
+        usual = self._speeds[PREFILL].tokens_per_s(_TOKENS_PER_TARGET / self.settings.ttft_target)
+        if endpoint.spec.role is DECODE:
+            usual = self._speeds[DECODE].tokens_per_s(usual)
         own = endpoint.speed.tokens_per_s(usual)
         learned = usual if _ALIKE < own / usual < 1 / _ALIKE else own
         endpoint.tokens_per_s = endpoint.spec.tokens_per_s or learned

@@ -51,15 +51,15 @@ class Pacing:
         is_quiet = not job.warmed and now - self._last_arrivals[0] > tuning.QUIET * self._target_s
         if not job.sliceable or not self.can_slice(endpoint, now) or (is_quiet and not endpoint.long.tenants):
             return None
-        size = self.slice_tokens(endpoint)
-        if len(endpoint.ranks) > 1:
-            size *= min(tuning.MOST_SLICES, 1 + endpoint.waiting(endpoint.long)[0])
+        size = self.slice_tokens(endpoint) * min(tuning.MOST_SLICES, 1 + endpoint.waiting(endpoint.long)[0])
         return cached + size if job.prompt.tokens - cached > tuning.SHORT_SLICES * size else None
 
     def slice_tokens(self, endpoint: Endpoint) -> int:
         """The size of a slice: a whole number of the engine's steps, if their size is known."""
         per_target = self._target_s * endpoint.tokens_per_s
         size = per_target * (tuning.LOCKSTEP_SLICE if len(endpoint.ranks) > 1 else tuning.SLICE)
+        if not endpoint.spec.tokens_per_s:
+            size = max(size, tuning.LEAST_SLICE_TOKENS)
         step = self._settings.step_tokens or endpoint.spec.step_tokens
         if not step or step > _LONGEST_STEP * per_target:
             step = _USUAL_STEP

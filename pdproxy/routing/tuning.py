@@ -20,8 +20,10 @@ SLICE = 0.15
 """The work in one slice. It is what a short request may have to wait for."""
 LOCKSTEP_SLICE = 1.0
 """The same in lockstep, where a step or two are lost between slices."""
-MOST_SLICES = 3
-"""Those steps are also lost to the long prompts that wait, so each adds to a slice, up to this size."""
+MOST_SLICES = 2
+"""The pause between slices also delays the long prompts that wait, so then this many go as one."""
+LEAST_SLICE_TOKENS = 4096
+"""A learned speed includes each slice's overhead. Smaller slices would lower it, and so shrink further."""
 SHORT_SLICES = 1.5
 """Work of up to this many slices is short."""
 QUIET = 12.0
