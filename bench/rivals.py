@@ -69,7 +69,7 @@ CASES = {
 def pdproxy(disaggregate: str):
     def command(case: Case, speed: float, admin_port: int) -> list[str]:
         # Its times keep their default length in the fleet's time.
-        times = {"ttft_target": 5, "tpot_target": 0.05, "max_wait_s": 60, "admission_wait_s": 240}
+        times = {"ttft_target": 5, "tpot_target": 0.05, "max_wait_s": 3600}
         flags = f"serve --engine {case.engine} --disaggregate {disaggregate} --admin-port {admin_port}"
         flags += "".join(f" --{name.replace('_', '-')} {seconds / speed}" for name, seconds in times.items())
         return [*PDPROXY, *flags.split()]
@@ -258,14 +258,13 @@ def row(case: Case, router: str, args: argparse.Namespace) -> list:
     def mean(name: str) -> float:
         return fmean(math.inf if result[name] is None else result[name] for result in results)
 
-    times = [mean(f"ttft_{name}_s") for name in ("p50", "p99", "max")]
+    times = [mean(f"ttft_{name}_s") for name in ("mean", "p99", "max")]
     return [
         f"{case.title}, {args.load or case.load:g} conversations",
         f"`{router}`",
-        f"{mean('attainment'):.1%}",
         f"{mean('served_per_s'):.2f}",
-        f"{mean('cache_hits'):.1%}",
         *("never" if seconds == math.inf else f"{seconds:.1f}" for seconds in times),
+        *(f"{mean(name):.1%}" for name in ("over_a_minute", "attainment", "cache_hits")),
         sum(sum(result["failures"].values()) for result in results),
         f"{max(mean('client_lag_p99_s'), mean('engine_lag_p99_s')):.2f}",
     ]
@@ -285,17 +284,8 @@ def main() -> None:
     add("--no-sessions", dest="sessions", action="store_false", help="send no session header")
     add("--jsonl", type=Path, help="append each run's figures here")
     args = parser.parse_args()
-    columns = [
-        "Engines",
-        "Router",
-        "In target",
-        "Requests/s",
-        "Cache hits",
-        "TTFT p50 (s)",
-        "p99",
-        "Max",
-        "Failed",
-    ]
+    columns = ["Engines", "Router", "Requests/s", "Mean TTFT (s)", "p99", "Max", "Over a minute"]
+    columns += ["In target", "Cache hits", "Failed"]
     cases = [CASES[name] for name in args.cases]
     rows = (row(case, router, args) for case in cases for router in args.routers or case.routers)
     print_table([*columns, "Timer lag p99 (s)"], rows)
