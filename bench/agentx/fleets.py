@@ -41,7 +41,7 @@ FLEETS = {
     ),
     "decode-bound": Fleet(
         (Timing(20_000, 3_000_000),),
-        (replace(DECODE, step_s=0.04, max_requests=3),) * 2,
+        (replace(DECODE, prefill_tokens_per_s=20_000, step_s=0.04, max_requests=3),) * 2,
         24,
         ("vllm-router-sticky", "smg-least"),
     ),
