@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from pdproxy.common.tasks import Tasks
-from pdproxy.engines.vitals import Expiries, total_expiries
+from pdproxy.engines.vitals import Expiries, Vitals, total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.health import State
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pdproxy.fleet.pool import Pool
 
 _LOOKS_PER_LEASE = 30
+_TRIES = 3
+"""A busy server can be slow to give its metrics, and doing without them costs a whole attempt."""
 
 
 class Lease:
@@ -30,7 +32,7 @@ class Lease:
         self.prefill = prefill
         self.length_s = length_s
         self.has_counters = True
-        """False once the prefill has been asked for its counters in vain."""
+        """False once the prefill has answered without them."""
         self._pool = pool
         self._began_at = monotonic()
         self._vitals = prefill.server.vitals
@@ -68,8 +70,9 @@ class Lease:
         return health.state is State.UP and (health.changed_at or 0.0) <= self._began_at
 
     async def _read(self) -> Expiries | None:
-        reading = await _read_expiries(self._pool, self.prefill.server)
-        self.has_counters = reading is not None
+        readings = await _read_vitals(self._pool, self.prefill.server)
+        reading = total_expiries(readings or ())
+        self.has_counters = readings is None or reading is not None
         return reading
 
 
@@ -101,7 +104,8 @@ class AbandonedLeases:
                     due := [cache for cache, (each, _) in watched.items() if has_left or each.may_have_ended]
                 ):
                     continue
-                asked_at, reading = monotonic(), await _read_expiries(self._pool, server)
+                asked_at = monotonic()
+                reading = total_expiries(await _read_vitals(self._pool, server) or ())
                 for cache in due:
                     lease, ended_by = watched[cache]
                     if not (is_sound := lease.outlived(reading)):
@@ -112,6 +116,12 @@ class AbandonedLeases:
             del self._watched[server]
 
 
-async def _read_expiries(pool: "Pool", server: Server) -> Expiries | None:
-    prober = pool.registry.probers.get(server.url)
-    return total_expiries(await prober.vitals()) if prober and prober.server is server else None
+async def _read_vitals(pool: "Pool", server: Server) -> list[Vitals] | None:
+    """Empty if the server publishes no counters, and None if it does not answer."""
+    for _ in range(_TRIES):
+        prober = pool.registry.probers.get(server.url)
+        if prober is None or prober.server is not server:
+            break
+        if (readings := await prober.vitals()) or not prober.has_vitals:
+            return readings
+    return None

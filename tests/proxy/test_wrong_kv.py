@@ -98,6 +98,17 @@ async def test_without_counters_a_late_answer_is_computed_again_by_decode_alone(
         assert (report.retries, report.prefill) == (["lease"], None)
 
 
+@pytest.mark.parametrize(("failed_reads", "retries"), [(1, []), (6, ["lease"])])
+async def test_counters_that_do_not_answer_are_asked_again_and_the_request_stays_split(failed_reads, retries):
+    async with ShortLease(probe_interval_s=60) as rig:
+        rig.prefill.settings.lease_s = 30
+        rig.prefill.inject("refuse", status=503, path="/metrics", times=failed_reads)
+        rig.decode.inject("delay", seconds=1.2 * LEASE_S, after_tokens=2)
+        assert await rig.is_right(CHAT, request(CHAT))
+        report = await rig.report()
+        assert (report.retries, report.mode) == (retries, "split")
+
+
 async def test_a_leg_that_arrives_after_its_client_left_spoils_no_answer_on_any_replica(redis_server):
     async with ShortLease(redis_url=redis_server.url) as rig:
         other = Rig(prefills=0, decodes=0, redis_url=redis_server.url, disaggregate="always")
