@@ -13,6 +13,7 @@ import trustme
 from pdproxy.app import reloading
 from pdproxy.config import ConfigError, Source
 from tests.fleet.site import QUICK
+from tests.replicas.processes import CHAT, Client, chat, eventually
 from tests.support.rig import until
 
 
@@ -92,7 +93,7 @@ async def test_the_file_is_watched_and_a_bad_one_leaves_the_old_settings(site, t
 
 
 async def test_sighup_reloads_a_real_process(site, tmp_path):
-    engine = await site.engine("whole")
+    engine, other = await site.engine("whole"), await site.engine("whole")
     file = tmp_path / "pdproxy.yaml"
     file.write_text(f"port: 0\nadmin_port: 0\nunsplit: [{engine.url}]\nengine_ca_file: ca.pem")
     (ca_file := tmp_path / "ca.pem").write_bytes(trustme.CA().cert_pem.bytes())
@@ -104,13 +105,25 @@ async def test_sighup_reloads_a_real_process(site, tmp_path):
             pass
         return line
 
+    async def serves():
+        """A request's status, and how many each engine has had by then."""
+        async with site.http.post(proxy.url + CHAT, json=chat("Hello")) as response:
+            await response.read()
+        return response.status, *(
+            sum(sent.path == CHAT for sent in each.requests) for each in (engine, other)
+        )
+
     try:
-        await logged("listening")
-        file.write_text(file.read_text() + "\nmax_wait_s: 9")
-        assert (await logged("config_reloaded"))["changed"] == ["max_wait_s"]
+        proxy = Client(site.http, f"http://127.0.0.1:{(await logged('listening'))['port']}")
+        await eventually(proxy.ready)
+        assert await serves() == (200, 1, 0)
+        file.write_text(file.read_text().replace(engine.url, other.url))
+        assert (await logged("config_reloaded"))["changed"] == ["unsplit"]
+        assert await serves() == (200, 1, 1)
         ca_file.unlink()  # The file itself does not change, so only the signal can reveal this.
         process.send_signal(signal.SIGHUP)
         assert "engine_ca_file" in (await logged("config_rejected"))["problem"]
+        assert await serves() == (200, 1, 2)
     finally:
         process.terminate()
         assert await process.wait() == 0

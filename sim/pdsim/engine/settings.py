@@ -16,53 +16,48 @@ def _setting(default: Any, meaning: str) -> Any:
     return field(default=default, metadata={"help": meaning})
 
 
-def _keyword(default: Any, meaning: str) -> Any:
-    """Every new setting is one of these, so that the released ones keep their positions."""
-    return field(default=default, metadata={"help": meaning}, kw_only=True)
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
     model: str = _setting("sim", "the served model name")
     api_key: str = _setting("", "the bearer key that requests must carry")
     max_model_len: int = _setting(300_000, "the longest prompt, in tokens")
     answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
-    reasoning_tokens: int = _keyword(0, "the words in a think block that starts every answer")
-    special_token_at: int = _keyword(0, "which token of every answer is a special one that clients never see")
-    most_output_tokens: int = _keyword(0, "the server's own limit on every answer; 0 means none")
-    default_penalty: float = _keyword(0.0, "the server's own presence penalty, which counts only new output")
-    reasoning_parser: str = _keyword("none", "none; shown, to send reasoning apart from the text; or hidden")
-    final_message: str = _keyword(
+    reasoning_tokens: int = _setting(0, "the words in a think block that starts every answer")
+    special_token_at: int = _setting(0, "which token of every answer is a special one that clients never see")
+    most_output_tokens: int = _setting(0, "the server's own limit on every answer; 0 means none")
+    default_penalty: float = _setting(0.0, "the server's own presence penalty, which counts only new output")
+    reasoning_parser: str = _setting("none", "none; shown, to send reasoning apart from the text; or hidden")
+    final_message: str = _setting(
         "open",
         "how the template renders an assistant message that is to be continued: open; trimmed; closed, as "
         "DeepSeek's renderer does; or rewritten, with an ended think block before it, as Qwen3's does",
     )
-    drops_old_reasoning: bool = _keyword(
+    drops_old_reasoning: bool = _setting(
         False, "the template keeps reasoning only after the last message from a person, as Qwen3's does"
     )
 
     speed: float = _setting(math.inf, "how many times faster than real time to run; inf never waits")
     prefill_tokens_per_s: float = _setting(0.0, "prefill rate; 0 means 10,160, or 8,660 on a decode engine")
     prefill_overhead_s: float = _setting(0.02, "the fixed cost of each prefill step")
-    step_tokens: int = _keyword(0, "the prompt tokens of one rank's step; 0 computes a whole prompt in each")
-    scheduling: str = _keyword(
+    step_tokens: int = _setting(0, "the prompt tokens of one rank's step; 0 computes a whole prompt in each")
+    scheduling: str = _setting(
         "arrival",
         "which prompts get a step's tokens: arrival, the oldest; shortest, those with the least work left; "
         "or capped, the oldest, with at most prompt_step_tokens each while others wait",
     )
-    prompt_step_tokens: int = _keyword(1024, "the cap of `capped`: vLLM's --long-prefill-token-threshold")
+    prompt_step_tokens: int = _setting(1024, "the cap of `capped`: vLLM's --long-prefill-token-threshold")
     step_s: float = _setting(0.02, "the fixed cost of a decode step")
     step_per_request_s: float = _setting(0.00015, "what each running request adds to a decode step")
     tokens_per_step: int = _setting(1, "tokens in each step and event, as under speculative decoding")
     event_gap_s: float = _setting(0.015, "steps shorter than this, in real time, share an event")
     transfer_tokens_per_s: float = _setting(700_000.0, "KV transfer rate")
     kv_tokens: int = _setting(0, "one rank's KV capacity; 0 means 686,000, or 1,370,000 on a decode engine")
-    max_requests: int = _keyword(0, "the most requests in a decode batch; 0 means any number")
-    host_kv_tokens: int = _keyword(0, "one rank's KV capacity in host memory, with its copy of the GPU's")
-    host_tokens_per_s: float = _keyword(850_000.0, "the rate at which KV is loaded from host memory")
+    max_requests: int = _setting(0, "the most requests in a decode batch; 0 means any number")
+    host_kv_tokens: int = _setting(0, "one rank's KV capacity in host memory, with its copy of the GPU's")
+    host_tokens_per_s: float = _setting(850_000.0, "the rate at which KV is loaded from host memory")
     block_tokens: int = _setting(16, "the size of a prefix cache block")
     ranks: int = _setting(1, "data-parallel ranks of vLLM or SGLang, each with a prefix cache of its own")
-    lockstep: bool = _keyword(True, "the ranks wait for each other at every prefill step")
+    lockstep: bool = _setting(True, "the ranks wait for each other at every prefill step")
     slots: int = _setting(4, "llama.cpp's slots")
     shared_dir: str = _setting("", "the folder that holds llama.cpp's slot files, or vLLM's shared store")
     auth_key: str = _setting("", "the key with which TensorRT-LLM's handoffs must be signed")
@@ -74,14 +69,14 @@ class Settings:
     carries_cached: bool = _setting(False, "decode reports prefill's cached tokens, not the whole prompt")
     reports_cached: bool = _setting(True, "usage includes cached tokens")
     reports_capacity: bool = _setting(True, "/metrics and /server_info give the KV capacity")
-    reports_tiers: bool = _keyword(True, "metrics, server info and usage show that there is a host tier")
-    kv_offloading_size: float = _keyword(0.0, "as vLLM's flag, which replaces its transfer connector")
-    log_stats: bool = _keyword(True, "vLLM has metrics of its own, as without --disable-log-stats")
-    first_rank: int = _keyword(0, "the number of vLLM's first rank in a group that spans servers")
-    rust_frontend: bool = _keyword(False, "vLLM wants a rank's number in the group, and not in the server")
-    scale_out: bool = _keyword(False, "vLLM has its render routes, as with --enable-scale-out")
-    dev_mode: bool = _keyword(False, "vLLM has /server_info, as with VLLM_SERVER_DEV_MODE=1")
-    answers_alone: bool = _keyword(True, "SGLang's prefill answers a one-token request that names no decode")
+    reports_tiers: bool = _setting(True, "metrics, server info and usage show that there is a host tier")
+    kv_offloading_size: float = _setting(0.0, "as vLLM's flag, which replaces its transfer connector")
+    log_stats: bool = _setting(True, "vLLM has metrics of its own, as without --disable-log-stats")
+    first_rank: int = _setting(0, "the number of vLLM's first rank in a group that spans servers")
+    rust_frontend: bool = _setting(False, "vLLM wants a rank's number in the group, and not in the server")
+    scale_out: bool = _setting(False, "vLLM has its render routes, as with --enable-scale-out")
+    dev_mode: bool = _setting(False, "vLLM has /server_info, as with VLLM_SERVER_DEV_MODE=1")
+    answers_alone: bool = _setting(True, "SGLang's prefill answers a one-token request that names no decode")
     log_size: int = _setting(256, "how many received requests to remember")
 
     def __post_init__(self) -> None:
