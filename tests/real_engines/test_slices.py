@@ -24,10 +24,10 @@ OPENING_TOKENS = 5
 # These make pdproxy treat the engines as it would older or plainer ones, which saves starting those.
 WITHOUT_RENDER = """
 from pdproxy.flow import tokenizer
-ask = tokenizer._ask
+ask = tokenizer.ask
 async def refusing(endpoint, leg):
     return None if leg.path.endswith("/render") else await ask(endpoint, leg)
-tokenizer._ask = refusing
+tokenizer.ask = refusing
 """
 SPLIT_SLICES = "from pdproxy.engines.sglang import Sglang; Sglang.slices_alone = lambda *_: False"
 SETUPS = {
