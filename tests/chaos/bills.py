@@ -29,13 +29,15 @@ def problem_with(result, records):
         return "was billed twice"
     if not records:
         # A replica that is killed has no record of open requests, and a client may leave before it is read.
-        was_open = result.verdict != "ok" and getattr(result.replica, "killed", False)
+        was_open = result.verdict in ("on_killed_replica", "hung_up") and getattr(
+            result.replica, "killed", False
+        )
         return "was not billed" if (result.verdict == "ok" or result.seen_tokens) and not was_open else None
     record = records[0]
     billed = Counts(record["input_tokens"], record["cached_tokens"], record["output_tokens"])
     if record["tenant"] != result.tenant or Decimal(record["cost"]) != _cost(billed):
         return "has the wrong tenant or cost"
-    if result.verdict in ("failed", "out_of_cpu", "poisoned", "over_its_limit"):
+    if result.verdict in ("failed", "poisoned", "over_its_limit"):
         return "got nothing, and was billed" if any(billed) else None
     return _problem_with_counts(result, billed, record["estimated"])
 
@@ -45,6 +47,8 @@ def _problem_with_counts(result, billed, estimated):
     prompt_slack, output_slack = (_ESTIMATE_SLACK * right.prompt, _TOOL_CALL_TOKENS) if estimated else (0, 0)
     if billed.cached > right.cached + _ESTIMATE_SLACK * right.prompt * (right.cached > right.prompt / 2):
         return "has a cache hit that only its own attempts can have given it"
+    if result.verdict == "ok" and not estimated and billed.cached < result.least_cached:
+        return f"was not given its cache hit of {result.least_cached}"
     if billed.prompt > right.prompt + prompt_slack or billed.output > right.output + output_slack:
         return "was billed too much"
     least_output = right.output - output_slack if result.verdict == "ok" else result.seen_tokens

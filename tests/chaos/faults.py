@@ -74,6 +74,8 @@ class Faults:
 
     async def break_streams(self):
         """Single requests fail or stall, streamed or not, on engines that serve the others well."""
+        for asked in traffic.resumable_streams(next(self._numbers)):
+            await self._cut_once(asked)
         for _ in range(max(4, self.chaos.clients // 4)):
             kind = self.rng.choice(["reset", "eof", "error", "abort", "stall"])
             path = CHAT if kind == "abort" else None  # SGLang's Messages hides an abort from everybody.
@@ -82,6 +84,18 @@ class Faults:
             await self.chaos.more_requests(12)
         for engine in self.main.engines:  # Faults that no request has met would pile up on a later one.
             self.site.cure(engine)
+
+    async def _cut_once(self, asked):
+        """Whichever engine gets it cuts it, so that every run has streams that must be resumed."""
+        cut = {"after_tokens": 5, "containing": asked.id, "streams_only": True}
+        faults = [engine.inject("reset", **cut) for engine in self.site.engines]
+        reached = [asyncio.ensure_future(fault.reached.wait()) for fault in faults]
+        request = self.chaos.send(asked)
+        await asyncio.wait([request, *reached], return_when=asyncio.FIRST_COMPLETED)
+        for fault, waiting in zip(faults, reached, strict=True):
+            fault.containing = "no later request"
+            waiting.cancel()
+        await request
 
     async def withhold_tokens(self):
         """A tool parser holds back a long argument for longer than a stream may be silent."""

@@ -19,12 +19,17 @@ from tests.chaos.site import Site
 from tests.replicas.processes import eventually
 from tests.support.redis import RedisServer
 
-EXPECTED = ("ok", "hung_up", "over_its_limit", "poisoned", "unresumable", "on_killed_replica", "out_of_cpu")
-MUST_BE_ZERO = ("wrong", "misbilled", "hung", "failed", "disconnected", "leaked")
+EXPECTED = ("ok", "hung_up", "over_its_limit", "poisoned", "unresumable", "on_killed_replica")
+MUST_BE_ZERO = ("wrong", "misbilled", "hung", "failed", "not_resumed", "disconnected", "leaked")
 PATIENCE_S = 600
 """In the fleet's time, a request that is open for longer has hung."""
 _MAX_LOOP_LAG_S = 0.03
 _AFTER_A_STALL_S = 10
+_BROKEN = ("unresumable", "not_resumed")
+_BAD_LUCK = ("engines_failed", "no_token_ids", "server_defaults", "limit_reached")
+"""The reasons for not resuming a stream that a second fault, or the moment of the first, can give."""
+_MOST_OUT_OF_CPU = 0.05
+"""The share of the requests whose failure a stall of the machine can excuse."""
 
 
 class Chaos:
@@ -35,6 +40,8 @@ class Chaos:
         self.timeline = []
         """For each fault: its name, the requests so far, and the oldest replica's memory in MB."""
         self.asked = 0
+        self.out_of_cpu = set()
+        """The ids of the requests that failed just after a stall."""
         self._unrecovered = []
         self._stalled_at = float("-inf")
 
@@ -53,6 +60,7 @@ class Chaos:
         self.leaked = await self.site.held()
         await self.site.stop_replicas()
         self._find_cut_tool_calls()
+        self._find_true_hits()
         self.misbilled = bills.misbilled(self.results, self.site.usage_file)
 
     def _find_cut_tool_calls(self):
@@ -63,6 +71,16 @@ class Chaos:
         for result in self.results:
             if result.kind == traffic.HELD_BACK and result.id in timed_out:
                 result.verdict = "failed"
+
+    def _find_true_hits(self):
+        """After a failed attempt, the hit to bill is the one that it would have had, which no engine saw."""
+        lines = self.site.logged("request")
+        undisturbed = {line["request_id"] for line in lines} - {
+            line["request_id"] for line in lines if "attempts" in line
+        }
+        for result in self.results:
+            if result.id in undisturbed:
+                result.least_cached = self.site.hits.get(result.id, 0)
 
     async def play(self, faults, requests=0):
         """One fault at a time, until each has come once and there have been that many requests."""
@@ -102,7 +120,7 @@ class Chaos:
 
     def send(self, asked):
         """A request of a fault's own, beside the clients'."""
-        self._requests.create_task(self._ask(self.site.replicas[0], asked))
+        return self._requests.create_task(self._ask(self.site.replicas[0], asked))
 
     async def _ask(self, replica, asked):
         fault = self.timeline[-1][0] if self.timeline else "no fault"
@@ -110,8 +128,11 @@ class Chaos:
         result = await traffic.ask(self.site.http, replica.url, asked, PATIENCE_S / self.site.speed)
         if result.verdict == "disconnected" and replica.killed:
             result.verdict = "on_killed_replica"
-        elif result.verdict == "failed" and self._stalled_at > began - _AFTER_A_STALL_S / self.site.speed:
-            result.verdict = "out_of_cpu"
+        elif result.verdict == "unresumable" and asked.can_be_resumed(self.site.engine):
+            result.verdict = "not_resumed"
+        after_a_stall = self._stalled_at > began - _AFTER_A_STALL_S / self.site.speed
+        if after_a_stall and result.verdict in ("failed", "not_resumed"):
+            self.out_of_cpu.add(result.id)
         result.replica, result.began_under = replica, fault
         self.results.append(result)
 
@@ -120,9 +141,23 @@ class Chaos:
         counts = Counter(result.verdict for result in self.results)
         return counts + Counter(misbilled=len(self.misbilled), leaked=self.leaked)
 
+    def excused(self):
+        """The ids of the failures that do not count. Each excuse covers none if it is needed too often."""
+        stalled = self.out_of_cpu if len(self.out_of_cpu) <= _MOST_OUT_OF_CPU * len(self.results) else set()
+        # The fault that broke a stream can also take the engines that would have resumed it.
+        reasons, resumed = self._reasons(), sum(count for count, _ in self.resumes().values())
+        unlucky = {
+            each.id
+            for each in self.results
+            if each.verdict == "not_resumed" and reasons.get(each.id) in _BAD_LUCK and each.id not in stalled
+        }
+        return stalled | (unlucky if len(unlucky) <= max(2, resumed // 4) else set())
+
     def problems(self, most=10):
         """What must not happen, each with the fault that it began under and what the replicas logged."""
-        bad = [(each, each.detail) for each in self.results if each.verdict in MUST_BE_ZERO]
+        excused = self.excused()
+        wrong = (each for each in self.results if each.verdict in MUST_BE_ZERO and each.id not in excused)
+        bad = [(each, each.detail) for each in wrong]
         found = bad[:most] + self.misbilled[:most]
         lines = self.site.logged("attempt_failed") + self.site.logged("request") if found else []
         problems = [f"{self.leaked} things are still booked or open"] if self.leaked else []
@@ -140,16 +175,19 @@ class Chaos:
         resumed = Counter(
             each.kind for each in self.results if each.verdict == "ok" and each.id in resumed_ids
         )
-        broken = resumed + Counter(each.kind for each in self.results if each.verdict == "unresumable")
+        broken = resumed + Counter(each.kind for each in self.results if each.verdict in _BROKEN)
         return {kind: (resumed[kind], count) for kind, count in sorted(broken.items())}
 
     def reasons_not_resumed(self):
         """For each kind of answer and each reason in the replicas' logs: how many streams it ended."""
-        kinds = {each.id: each.kind for each in self.results if each.verdict == "unresumable"}
+        reasons = self._reasons()
+        broken = (each for each in self.results if each.verdict in _BROKEN)
+        return Counter((each.kind, reasons.get(each.id, "no reason logged")) for each in broken)
+
+    def _reasons(self):
         # Of a spilled request's two lines, the one from the region that served it comes last and counts.
         lines = sorted(self.site.logged("request"), key=lambda line: bool(line.get("from_region")))
-        reasons = {line["request_id"]: line["not_resumed"] for line in lines if line.get("not_resumed")}
-        return Counter((kind, reasons.get(request, "no reason logged")) for request, kind in kinds.items())
+        return {line["request_id"]: line["not_resumed"] for line in lines if line.get("not_resumed")}
 
 
 async def _engines_have_cpu():
@@ -175,6 +213,8 @@ def _summary(chaos):
     return [
         "Faults: " + ", ".join(f"{count} {name}" for name, count in faults.items()),
         *(f"{verdict:>18} {chaos.verdicts[verdict]}" for verdict in EXPECTED + MUST_BE_ZERO),
+        f"Failures that are excused: {len(chaos.excused())}; just after a stall: {len(chaos.out_of_cpu)}",
+        f"Hits compared with the engines' own: {sum(bool(each.least_cached) for each in chaos.results)}",
         "Requests by path: " + ", ".join(f"{name} {count}" for name, count in paths.items()),
         "Resumed, of the streams that broke: "
         + "; ".join(f"{kind} {a}/{b}" for kind, (a, b) in chaos.resumes().items()),
@@ -194,9 +234,9 @@ async def main(args):
             problems, summary = chaos.problems(), _summary(chaos)
     heading = f"{args.engine}, seed {args.seed}: {chaos.asked} requests in {time.monotonic() - began:.0f} s"
     print(*problems, heading, *summary, sep="\n")
-    if chaos.verdicts["out_of_cpu"]:
+    if chaos.out_of_cpu:
         print("The machine was too busy for this run to count. Use a quiet one, or lower --speed.")
-    return bool(problems or chaos.verdicts["out_of_cpu"])
+    return bool(problems or chaos.out_of_cpu)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -45,6 +46,8 @@ class Site(contextlib.AsyncExitStack):
         self.engine, self.speed = engine, speed
         self.main, self.other = self.regions = Region("main", 3), Region("other", 1)
         self.retired = []
+        self.hits = {}
+        """By request id: the smallest cache hit that an engine really had for its prompt."""
 
     @property
     def replicas(self):
@@ -74,7 +77,20 @@ class Site(contextlib.AsyncExitStack):
     async def _engine(self, role):
         engine = await self.enter_async_context(SimEngine(self.engine, role, speed=self.speed, log_size=0))
         self.cure(engine)
+        self._note_hits(engine.dialect.gpu)
         return engine
+
+    def _note_hits(self, gpu):
+        """An engine that has restarted is no longer watched."""
+        compute = gpu.prefill
+
+        async def prefill(call, choice, **options):
+            await compute(call, choice, **options)
+            if number := re.search(rb" (\d+) is new", choice.prompt):
+                request_id = f"q{int(number[1])}"
+                self.hits[request_id] = min(choice.cached_tokens, self.hits.get(request_id, sys.maxsize))
+
+        gpu.prefill = prefill
 
     def cure(self, engine):
         """End the engine's faults. Poisoned requests still fail on it."""

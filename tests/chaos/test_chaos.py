@@ -20,6 +20,8 @@ async def test_no_fault_gives_a_wrong_answer_a_wrong_bill_a_hang_a_failure_or_a_
         await chaos.play(FAULTS, requests=300)
         assert not chaos.problems(), "\n".join(chaos.problems())
         assert chaos.verdicts["ok"] > 200
+        assert any(resumed for resumed, _ in chaos.resumes().values())
+        assert any(each.least_cached for each in chaos.results)
 
 
 async def test_the_judge_notices_a_wrong_text_and_a_cut_one():
@@ -52,3 +54,6 @@ def test_the_judge_notices_wrong_bills():
     ]
     for records in ([], [record(), record()], *([each] for each in wrong)):
         assert bills.problem_with(result, records), records
+    result.least_cached = 32
+    assert bills.problem_with(result, [record(cached=32)]) is None
+    assert bills.problem_with(result, [record(cached=16)])

@@ -50,6 +50,11 @@ class Question:
         sampling = "greedy" if "temperature" in self.body else "sampled"
         return f"{sampling} tool call" if "tools" in self.body else f"{sampling} text"
 
+    def can_be_resumed(self, engine):
+        """Whether docs/resuming.md promises to resume it, while an engine is left."""
+        continued = (COMPLETIONS, CHAT) if engine == "vllm" else (COMPLETIONS,)
+        return self.kind.startswith("greedy") or (self.kind == "sampled text" and self.path in continued)
+
     @property
     def right_parts(self):
         text = expected_text(self.path, self.body)
@@ -73,6 +78,8 @@ class Result:
     detail: str = ""
     replica: object = None
     began_under: str = ""
+    least_cached: int = 0
+    """The hit that an engine really had, if nothing disturbed the request."""
 
 
 def question(seed, number):
@@ -113,6 +120,18 @@ def long_tool_call(number):
     body = body_for(CHAT, name, 4000, stream=True, **FORCED_CALL[CHAT])
     right = Counts(expected_prompt_tokens(CHAT, body), _TEMPLATE_TOKENS, 64)
     return Question(name, CHAT, body, right=right, is_held_back=True)
+
+
+def resumable_streams(number):
+    """One that can be continued, and those that must be replayed."""
+    kinds = [(COMPLETIONS, {}), *((path, {"temperature": 0}) for path in (MESSAGES, RESPONSES))]
+    kinds.append((CHAT, {"temperature": 0, **FORCED_CALL[CHAT]}))
+    for position, (path, fields) in enumerate(kinds):
+        name = f"cut-{number}-{position}"
+        body = body_for(path, f"{name} is to be cut. " * 40, 24, stream=True, **fields)
+        yield Question(
+            name, path, body, right=Counts(expected_prompt_tokens(path, body), _TEMPLATE_TOKENS, 24)
+        )
 
 
 async def ask(http, url, asked, patience_s):

@@ -76,10 +76,17 @@ class Case:
     tokens: int = 12
     options: dict = field(default_factory=dict)
     strikes: tuple[Strike, ...] = ()
+    patience: int = 1
+    """What the short deadlines of a case with stalls are multiplied by."""
 
     @property
     def stalls(self):
         return any(strike.kind == "stall" for strike in self.strikes)
+
+    @property
+    def may_be_silent(self):
+        """Whether a working engine can send nothing for the whole length of the answer."""
+        return not self.stream or "tools" in self.options or "include_reasoning" in self.options
 
     @property
     def undisturbed(self):

@@ -82,8 +82,9 @@ class Deployment(AsyncExitStack):
         await eventually(self._is_ready)
 
     async def shorten_deadlines(self):
+        deadlines = {name: seconds * self.case.patience for name, seconds in _SHORT_DEADLINES.items()}
         for app, settings in zip(self.apps, self._given, strict=True):
-            await app.reload(Settings(**settings | _SHORT_DEADLINES))
+            await app.reload(Settings(**settings | deadlines))
 
     async def engine(self, role, region=None):
         """The engines of one region share a folder for their KV."""

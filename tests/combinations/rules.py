@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 from tests.combinations import answers
 from tests.combinations.answers import Counts, Malformed
@@ -21,7 +22,15 @@ async def check(case):
     if case.warm:  # What is cached depends on routing, so only a second run can tell.
         twin = await play(case.undisturbed) if seen.strikes else seen
         right = right._replace(cached=_billed(twin).cached if twin.records else 0)
-    return list(broken(case, seen, right)), seen.features | {_outcome(seen)}
+    sentences = list(broken(case, seen, right))
+    if (
+        case.stalls
+        and case.patience == 1
+        and [each.partition(":")[0] for each in sentences] == ["needless error"]
+    ):
+        # Its short deadlines may also pass because the machine is busy, so it gets one more try.
+        return await check(replace(case, patience=5))
+    return sentences, seen.features | {_outcome(seen)}
 
 
 async def check_all(cases, at_once=4, on_checked=lambda case, sentences: None):
@@ -91,10 +100,10 @@ def _check_answer(case, seen, said):
 
 def _must_succeed(case, seen, said):
     """One fault is hidden if there is a spare, unless it breaks a stream that cannot be resumed."""
-    if case.stalls:
-        return False  # Its short deadlines may also pass because the machine is busy.
     if not seen.strikes:
         return True
+    if case.stalls and case.may_be_silent and "did not answer in time" in str(said.error):
+        return False  # Its stall looks like a long answer until after the short request_timeout_s.
     if len(seen.strikes) > 1 or not case.spares:
         return False
     if case.choices * case.prompts > 1:  # Even an event for a token without text commits such a stream.
