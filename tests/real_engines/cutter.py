@@ -19,6 +19,7 @@ class Cutter(ThreadingHTTPServer):
         self.passes_posts = threading.Event()
         """While it is clear, POSTs are held up on their way to the engine."""
         self.passes_posts.set()
+        self.posted: list[bytes] = []
 
 
 class _Relay(BaseHTTPRequestHandler):
@@ -29,6 +30,7 @@ class _Relay(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         if self.command == "POST":
+            self.server.posted.append(body)
             self.server.passes_posts.wait()
         engine = http.client.HTTPConnection("127.0.0.1", self.server.engine_port, timeout=120)
         with contextlib.closing(engine), contextlib.suppress(ConnectionError):

@@ -1,5 +1,6 @@
 """Decode legs are held up for longer than real vLLM keeps their KV, while other prompts take the blocks."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.real_engines.clients import STORY, Client, post, user
@@ -38,7 +39,9 @@ def test_kv_that_is_read_after_its_lease_reaches_no_client(vllm_pair):
             assert prefill.metric(LATE_READS) == late_reads + 2
             assert proxy.metric("pdproxy_retries_total", "lease") >= 2
             assert [ask(proxy.url, stream) for stream in salts] == [right, right]
-    assert right not in [ask(decode.url, stream) for stream in salts]  # Its cache is indeed spoiled.
+    for late_leg in network.posted[:2]:  # Under the salts that they carried, the cache is indeed spoiled.
+        salts[False]["cache_salt"] = json.loads(late_leg)["cache_salt"]
+        assert ask(decode.url, False) != right
     wait_until(lambda: not prefill.metric("vllm:kv_cache_usage_perc"), "prefill to free its blocks")
 
 
