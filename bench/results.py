@@ -170,12 +170,13 @@ def ablations() -> None:
 def condition_row(what: str, multiple: float, for_all: dict, for_us: dict) -> list:
     case = on("small-cache")
     load = multiple * case.knee
-    ours, (rival, theirs) = case.at(PDPROXY, load, **for_all, **for_us), case.best_rival(load, **for_all)
+    ours = case.at(PDPROXY, load, SEEDS[:1], **for_all, **for_us)
+    rival, theirs = case.best_rival(load, SEEDS[:1], **for_all)
     return [what, ours["load"], f"`{rival}`", *pairs(ours, theirs)]
 
 
 def conditions() -> None:
-    """`small-cache` with one thing changed."""
+    """`small-cache` with one thing changed, and one seed."""
     changes = [
         ("`disaggregate: auto`", {"disaggregate": "auto"}, {}),
         ("No session headers", {"sessions": False}, {}),
@@ -267,7 +268,7 @@ def cloudflare() -> None:
     print_table(["Engines", "Time per token p90", "Longest gap p99", "Cache hits"], rows)
 
 
-_TABLES = (fleets, flagged_fleets, flags, ablations, conditions, other_traffic, floods, rivals, cloudflare)
+_TABLES = (fleets, ablations, flags, flagged_fleets, conditions, other_traffic, floods, rivals, cloudflare)
 SECTIONS = {table.__name__: table for table in _TABLES}
 
 

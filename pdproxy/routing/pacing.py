@@ -12,6 +12,7 @@ from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Scheduling
 from pdproxy.routing.learning import Learning
 
+_LET_SHORT_WORK_PASS = (Scheduling.INTERLEAVED, Scheduling.SHORTEST_FIRST)
 _USUAL_STEP = 1024  # Engines' steps are multiples of this, so a slice that is one too wastes least.
 _LONGEST_STEP = 0.8  # In TTFT targets. A slice is less than a step if a full step would take longer.
 _NO_SLICES = 60.0  # In TTFT targets: how long an endpoint gets no slices after it has lost one.
@@ -38,7 +39,13 @@ class Pacing:
         """How much work may be booked first, with the endpoint still having room. Negative: it has none."""
         window = tuning.LOCKSTEP_WINDOW if len(endpoint.ranks) > 1 else tuning.WINDOW
         spare = (window * self._target_s - endpoint.backlog_s(now)) * endpoint.tokens_per_s
-        return max(0.0, spare) if not is_long and endpoint.load.requests < tuning.FEW_REQUESTS else spare
+        if spare >= 0:
+            return spare
+        load, passes = endpoint.load, self.scheduling(endpoint) in _LET_SHORT_WORK_PASS
+        if load.requests >= (tuning.FEW_REQUESTS_PASSING if passes else tuning.FEW_REQUESTS):
+            return spare
+        # Behind short work alone a long prompt has the same chance, or a stream of that would starve it.
+        return spare if is_long and self.is_long(endpoint, load.work // max(1, load.requests)) else 0.0
 
     def holds_back(self, endpoint: Endpoint) -> bool:
         """Whether the long work that waits there could start only by evicting other prompts."""

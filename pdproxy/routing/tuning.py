@@ -16,6 +16,8 @@ LOCKSTEP_WINDOW = 2.5
 """The same for ranks that step together. Work that just misses a step there waits out two."""
 FEW_REQUESTS = 4
 """With fewer in flight, short work goes even past the window. The engine may let it pass a long prompt."""
+FEW_REQUESTS_PASSING = 32
+"""The same for an engine that is known to let it pass."""
 SLICE = 0.15
 """The work in one slice. It is what a short request may have to wait for."""
 LOCKSTEP_SLICE = 1.0

@@ -45,17 +45,19 @@ def test_without_admission_cold_prompts_take_turns():
     assert (answered(True), answered(False)) == (1, 0)
 
 
-def test_a_long_prompt_is_served_although_short_ones_alone_overload_the_engine():
-    rig, count = Rig(specs(1)), 0
+@pytest.mark.parametrize("scheduling", ["auto", "shortest_first"])
+@pytest.mark.parametrize("tokens", [2000, 10_000])
+def test_a_long_prompt_is_served_although_short_ones_alone_overload_the_engine(tokens, scheduling):
+    rig, count = Rig(specs(1), engine_scheduling=scheduling), 0
 
     def arrive():
         nonlocal count
-        while count < 1.2 * rig.now * SPEED / 2000:
-            rig.submit_tokens(count := count + 1, 2000)
+        while count < 1.2 * rig.now * SPEED / tokens:
+            rig.submit_tokens(count := count + 1, tokens)
 
     play(rig, 10, arrive)
     long = rig.submit_tokens("long", 100_000, sliceable=True)
-    assert long in play(rig, 200, arrive)
+    assert long in play(rig, 900, arrive)
 
 
 def full_cache(**settings):
