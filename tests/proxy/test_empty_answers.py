@@ -57,7 +57,7 @@ async def test_an_answer_that_was_cut_by_preemption_is_not_a_success(stream):
     choice = {"index": 0, "finish_reason": "stop", "stop_reason": "recomputed"}
     async with Rig(disaggregate="always") as rig:
         if stream:
-            start = wire.chunk(expected_text(CHAT, body)[:4])
+            start = wire.chunk(delta={"role": "assistant"}) + wire.chunk(expected_text(CHAT, body)[:4])
             rig.decode.inject(
                 "raw", chunks=[start, wire.event({"choices": [choice | {"delta": {}}]}), wire.DONE]
             )

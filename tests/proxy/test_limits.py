@@ -151,6 +151,7 @@ async def test_an_event_over_the_limit_breaks_the_stream(monkeypatch):
 )
 async def test_values_of_the_wrong_type_are_the_engines_to_judge(fields):
     async with Rig() as rig:
-        rig.prefill.inject("refuse", status=400)
+        for engine in rig.engines:  # One that decode is sure to refuse gets no prefill.
+            engine.inject("refuse", status=400)
         assert (await rig.post(CHAT, body_for(CHAT) | fields)).status == 400
-        assert len(rig.prefill.requests) == 1
+        assert sum(len(engine.requests) for engine in rig.engines) == 1

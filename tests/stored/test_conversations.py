@@ -200,7 +200,7 @@ async def test_a_retry_keeps_the_session_and_simultaneous_branches_part_at_their
 async def test_a_resumed_stream_is_stored_whole_and_a_failed_one_not_at_all(site, redis_server):
     client = await start(site, redis_url=redis_server.url, redis_prefix="cut", max_attempts=2)
     site.decode.inject("reset", after_tokens=3)
-    resumed = await respond(client, "One.", stream=True)
+    resumed = await respond(client, "One.", stream=True, temperature=0)
     assert (await client.responses.retrieve(resumed.id)).output_text == answer_to("One.")
     site.decode.inject("reset", after_tokens=3, times=None, streams_only=True)
     failed = await site.replicas[0].post(
