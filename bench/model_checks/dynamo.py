@@ -84,6 +84,7 @@ def fitted_scenario(kv_tokens: int) -> Scenario:
         (Hardware(speed, kv_tokens, short_s - BLOCK / speed),) * PREFILLS,
         (Hardware(speed, 20_000 * BLOCK, 1e-5, 0),) * 4,
         batch_tokens=BATCH_TOKENS,
+        overlap=False,  # Dynamo's model of the engine plans one step at a time.
         page_tokens=BLOCK,
         tokenize_tokens_per_s=1e12,
         transfer_tokens_per_s=1e12,

@@ -117,9 +117,8 @@ class Chooser:
             requests, tokens = endpoint.waiting(line)
             if not tokens:
                 continue
-            delay_s = (
-                (requests + 1) * work / speed
-            )  # Of two jobs, the shorter goes first and delays the other.
+            # Of two jobs, the shorter goes first and delays the other.
+            delay_s = (requests + 1) * work / speed
             if line is endpoint.short and line.tenants:
                 delay_s = max(delay_s, line.lead_s(line.entry(job, work, work / speed)))
             wait_s += min(delay_s, tokens / speed)

@@ -1,4 +1,4 @@
-"""Every number that steers routing, with its reason.
+"""The numbers that steer routing, each with its reason. The estimators keep their own.
 
 Times are multiples of `ttft_target`, so 0.4 is 2 s by default. Prices are in tokens of waiting.
 """

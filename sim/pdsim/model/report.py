@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+from pdproxy.common.table import table as aligned
 from pdsim.model.rivals import RIVALS
 from pdsim.model.simulation import LIMIT, PDPROXY, POLICIES
 from pdsim.model.study import Result, Study
@@ -73,9 +74,8 @@ def table(study: Study, load: float, results: Sequence[Result]) -> str:
             form.format(figures[name]) if figures[name] < math.inf else "never" for _, name, form in _COLUMNS
         ]
         rows.append([result.policy, *cells, *([f"{result.goodput:.4g}"] if searched else [])])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{_title(study)} (simulated), {study.workload.unit}: {load:g}, seeds: {len(study.seeds)}", ""]
-    lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines += aligned(rows, "", numbers_from=1)
     found = {result.policy: result.by_load[load] for result in results}
     if PDPROXY in found and (rivals := [name for name in RIVALS if found.get(name, {}).get("served_per_s")]):
         best = max(rivals, key=lambda name: found[name]["served_per_s"])
