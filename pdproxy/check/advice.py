@@ -1,12 +1,10 @@
 """Engine flags that would let a working pool serve more. docs/results.md has the figures behind them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
-from pdproxy.apis.events import Json
-from pdproxy.apis.usage import count
 from pdproxy.check.findings import Finding, some, tip
 from pdproxy.engines.base import Facts
 from pdproxy.fleet.endpoint import Endpoint
@@ -18,14 +16,10 @@ _NO_TIER = (
     "reports no KV tier beyond the GPU. When the conversations outgrow that cache, most of their prompts "
     "are computed again."
 )
-_INTERLEAVING = (
-    "pdproxy slices long prompts to let short ones pass, but the engine can do that at every step."
-)
 
 
 class _Advice(NamedTuple):
-    applies: Callable[[Facts, Json], bool]
-    """Gets a server's facts, and its configuration if it is a vLLM that shows it."""
+    applies: Callable[[Facts], bool]
     text: str
     fix: str
 
@@ -33,34 +27,30 @@ class _Advice(NamedTuple):
 _FOR_PREFILL = {
     "sglang": (
         _Advice(
-            lambda facts, _: not facts.offloads,
+            lambda facts: not facts.offloads,
             _NO_TIER,
             "Add --enable-hierarchical-cache, with the largest --hicache-ratio that host memory allows.",
         ),
         _Advice(
-            lambda facts, _: facts.interleaves is False,
-            f"finishes a long prompt before it starts a short one. {_INTERLEAVING}",
+            lambda facts: facts.interleaves is False,
+            "finishes a long prompt before it starts a short one. pdproxy slices long prompts to let short "
+            "ones pass, but the engine can do that at every step.",
             "Add --schedule-policy shortest-prefill-first.",
         ),
     ),
     "vllm": (
         _Advice(
-            lambda facts, _: not facts.offloads,
+            lambda facts: not facts.offloads,
             _NO_TIER,
             "Unless it has a tier already, make its kv_connector a MultiConnector over the one that it has "
             "and OffloadingConnector. docs/engines/vllm.md has the config.",
-        ),
-        _Advice(
-            lambda _, vllm: not count(vllm.get("scheduler_config"), "long_prefill_token_threshold"),
-            f"by default finishes a long prompt before it starts a short one. {_INTERLEAVING}",
-            "Add --long-prefill-token-threshold 1024, unless it has that flag.",
         ),
     ),
 }
 
 
-async def examine(pool: Pool, prefills: Mapping[Endpoint, Json]) -> list[Finding]:
-    """`prefills` has one endpoint for each prefill server that works, with its vLLM configuration."""
+async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
+    """`prefills` has one endpoint for each prefill server that works."""
     maker = pool.settings.engine.partition("-")[0]
     findings = list(_from_facts(maker, prefills))
     if maker == "vllm" and (urls := [each.server.url for each in prefills if not await _renders(pool, each)]):
@@ -72,11 +62,11 @@ async def examine(pool: Pool, prefills: Mapping[Endpoint, Json]) -> list[Finding
     return findings
 
 
-def _from_facts(maker: str, prefills: Mapping[Endpoint, Json]) -> Iterator[Finding]:
+def _from_facts(maker: str, prefills: Sequence[Endpoint]) -> Iterator[Finding]:
     # A server that reports no capacity has told us nothing, so its defaults are no evidence.
     informed = [each for each in prefills if each.facts.capacity_tokens]
     for advice in _FOR_PREFILL.get(maker, ()):
-        if urls := [each.server.url for each in informed if advice.applies(each.facts, prefills[each])]:
+        if urls := [each.server.url for each in informed if advice.applies(each.facts)]:
             yield tip(f"prefill {some(urls)}", advice.text, advice.fix)
 
 

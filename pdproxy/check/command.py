@@ -72,7 +72,7 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     for finding in (*verdicts, *doubts, *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
-    prefills = {each: config for each, config in working.items() if each.role is Role.PREFILL}
+    prefills = [each for each in working if each.role is Role.PREFILL]
     for finding in await advice.examine(pool, prefills):
         printout.add(finding)
 

@@ -166,8 +166,8 @@ async def test_a_model_that_would_be_free(pair, run):
         ("sglang", {"scheduling": "shortest"}, ["--enable-hierarchical-cache", "shortest-prefill-first"]),
         (
             "vllm",
-            {"scheduling": "capped", "scale_out": True},
-            ["MultiConnector", "--long-prefill-token-threshold", "--enable-scale-out"],
+            {"scale_out": True},
+            ["MultiConnector", "--enable-scale-out"],
         ),
     ],
 )
