@@ -13,6 +13,7 @@ from pdproxy.routing.jobs import Job, Scheduling
 from pdproxy.routing.learning import Learning
 
 _LET_SHORT_WORK_PASS = (Scheduling.INTERLEAVED, Scheduling.SHORTEST_FIRST)
+_NEVER_LONG = 256  # So little work is not worth a slice on any engine.
 _USUAL_STEP = 1024  # Engines' steps are multiples of this, so a slice that is one too wastes least.
 _LONGEST_STEP = 0.8  # In TTFT targets. A slice is less than a step if a full step would take longer.
 _NO_SLICES = 60.0  # In TTFT targets: how long an endpoint gets no slices after it has lost one.
@@ -33,7 +34,7 @@ class Pacing:
         return endpoint.spec.scheduling if setting == "auto" else Scheduling(setting)
 
     def is_long(self, endpoint: Endpoint, work: int) -> bool:
-        return work > _USUAL_STEP and work > tuning.SHORT_SLICES * self.slice_tokens(endpoint)
+        return work > _NEVER_LONG and work > tuning.SHORT_SLICES * self.slice_tokens(endpoint)
 
     def spare_tokens(self, endpoint: Endpoint, now: float, *, is_long: bool) -> float:
         """How much work may be booked first, with the endpoint still having room. Negative: it has none."""
@@ -68,7 +69,7 @@ class Pacing:
         if not endpoint.spec.tokens_per_s:
             size = max(size, tuning.LEAST_SLICE_TOKENS)
         step = self._settings.step_tokens or endpoint.spec.step_tokens
-        if not step or step > _LONGEST_STEP * per_target:
+        if not step or step > max(_LONGEST_STEP * per_target, _USUAL_STEP):
             step = _USUAL_STEP
         return max(2 * endpoint.spec.page_tokens, step * max(1, round(size / step)))
 

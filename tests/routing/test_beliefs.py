@@ -58,6 +58,7 @@ def test_long_prompts_are_sliced_unless_the_engine_interleaves(scheduling):
         ({"step_tokens": 8192}, 8192),
         ({"step_tokens": 2048}, 8192),
         ({"step_tokens": 256, "tokens_per_s": 100}, 256),
+        ({"step_tokens": 256, "tokens_per_s": 60}, 256),
         ({"step_tokens": 4096, "tokens_per_s": 3500}, 4096),
         ({"step_tokens": 4096, "tokens_per_s": 3500, "server": "one"}, 16_384),
         ({"step_tokens": 131_072}, 7168),
