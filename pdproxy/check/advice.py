@@ -1,12 +1,10 @@
 """Engine flags that would let a working pool serve more. docs/results.md has the figures behind them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
 from pdproxy.check.findings import Finding, some, tip
-from pdproxy.engines.base import Facts
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.tokenizer import tokenize
@@ -18,41 +16,21 @@ _NO_TIER = (
 )
 
 
-class _Advice(NamedTuple):
-    applies: Callable[[Facts], bool]
-    text: str
-    fix: str
-
-
-_FOR_PREFILL = {
-    "sglang": (
-        _Advice(
-            lambda facts: not facts.offloads,
-            _NO_TIER,
-            "Add --enable-hierarchical-cache, with the largest --hicache-ratio that host memory allows.",
-        ),
-        _Advice(
-            lambda facts: facts.interleaves is False,
-            "finishes a long prompt before it starts a short one. pdproxy slices long prompts to let short "
-            "ones pass, but the engine can do that at every step.",
-            "Add --schedule-policy shortest-prefill-first.",
-        ),
-    ),
-    "vllm": (
-        _Advice(
-            lambda facts: not facts.offloads,
-            _NO_TIER,
-            "Unless it has a tier already, make its kv_connector a MultiConnector over the one that it has "
-            "and OffloadingConnector. docs/engines/vllm.md has the config.",
-        ),
-    ),
+_ADD_A_TIER = {
+    "sglang": "Add --enable-hierarchical-cache, with the largest --hicache-ratio that host memory allows.",
+    "vllm": "Unless it has a tier already, make its kv_connector a MultiConnector over the one that it has "
+    "and OffloadingConnector. docs/engines/vllm.md has the config.",
 }
 
 
 async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
     """`prefills` has one endpoint for each prefill server that works."""
     maker = pool.settings.engine.partition("-")[0]
-    findings = list(_from_facts(maker, prefills))
+    findings = []
+    # A server that reports no capacity has told us nothing, so its defaults are no evidence.
+    urls = [each.server.url for each in prefills if each.facts.capacity_tokens and not each.facts.offloads]
+    if urls and maker in _ADD_A_TIER:
+        findings.append(tip(f"prefill {some(urls)}", _NO_TIER, _ADD_A_TIER[maker]))
     if maker == "vllm" and (urls := [each.server.url for each in prefills if not await _renders(pool, each)]):
         text = (
             "gives no token ids for Messages and Responses. Their long prompts can be sliced only at a few "
@@ -60,14 +38,6 @@ async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
         )
         findings.append(tip(f"prefill {some(urls)}", text, "Add --enable-scale-out."))
     return findings
-
-
-def _from_facts(maker: str, prefills: Sequence[Endpoint]) -> Iterator[Finding]:
-    # A server that reports no capacity has told us nothing, so its defaults are no evidence.
-    informed = [each for each in prefills if each.facts.capacity_tokens]
-    for advice in _FOR_PREFILL.get(maker, ()):
-        if urls := [each.server.url for each in informed if advice.applies(each.facts)]:
-            yield tip(f"prefill {some(urls)}", advice.text, advice.fix)
 
 
 async def _renders(pool: Pool, prefill: Endpoint) -> bool:

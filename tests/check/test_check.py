@@ -163,7 +163,7 @@ async def test_a_model_that_would_be_free(pair, run):
 @pytest.mark.parametrize(
     ("engine", "tuned", "flags"),
     [
-        ("sglang", {"scheduling": "shortest"}, ["--enable-hierarchical-cache", "shortest-prefill-first"]),
+        ("sglang", {}, ["--enable-hierarchical-cache"]),
         (
             "vllm",
             {"scale_out": True},
