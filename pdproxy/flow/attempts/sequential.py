@@ -155,7 +155,8 @@ class Sequential(GenerationAttempt):
         context = self.context
         await self.pool.is_dead(unreachable)
         context.avoid_endpoints([unreachable.name])
-        if all(endpoint.name in context.job.avoid for endpoint in self._partners_like(unreachable)):
+        barred = context.job.avoid | context.job.excluded
+        if all(endpoint.name in barred for endpoint in self._partners_like(unreachable)):
             raise failure
         self.dispatcher.finish(self.placement)
         job = Job(
@@ -165,6 +166,7 @@ class Sequential(GenerationAttempt):
             avoid=context.job.avoid,
             group=unreachable.pairing,
             priority=2**31,
+            excluded=context.job.excluded,
         )
         try:
             self.placement = await self.dispatcher.place(job, split=False, wait_s=_OTHER_DECODE_WAIT_S)
