@@ -172,7 +172,8 @@ async def test_a_stream_is_continued_after_an_outage_that_takes_idle_engines_too
             raw += await response.read()
         said = answers.read(COMPLETIONS, raw, stream=True)
         assert (said.error, said.parts) == (None, {(0, "text"): expected_text(COMPLETIONS, body)})
-        assert (await rig.report()).resumes == ["continue"]
+        # A continuation may meet an engine whose death is not yet known, and then needs another.
+        assert set((await rig.report()).resumes) == {"continue"}
 
 
 async def test_a_replay_that_says_something_else_ends_the_stream():

@@ -152,7 +152,8 @@ async def test_other_weights_never_write_the_rest_of_an_answer():
         rig.pool.endpoints[new.url].models["sim"]["root"] = "/models/next"
         rig.pool.set_drained(frozenset([new.url]))
         assert b'"error"' in await break_stream_by_killing(rig, old)
-        assert not new.requests
+        # It may be asked to free prefill's KV, which generates nothing.
+        assert {each.body["model"] for each in new.requests} <= {"pdproxy-release-kv"}
 
 
 async def test_the_choices_of_one_request_come_from_one_group():
