@@ -249,7 +249,15 @@ class Pipeline:
             if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
                 context.body, context.hides_usage = with_usage, True
         elif context.wants_heartbeat:
-            writer.keep_reply_alive(self._settings.keep_alive_s)
+            writer.keep_reply_alive(self._settings.keep_alive_s, partial(self._output_so_far, context))
+
+    def _output_so_far(self, context: RequestContext) -> int:
+        """An estimate for an unstreamed answer: the time that decode has had it, at the target's pace."""
+        last, flow = context.attempts[-1] if context.attempts else None, self._pools.flows.get(context.pool)
+        if last is None or flow is None or last.kind != "generate" or context.retries:
+            return 0
+        began_at = last.prefilled_at if last.prefill else last.began_at
+        return int((monotonic() - began_at) / flow.pool.settings.tpot_target) if began_at else 0
 
     async def _serve(self, context: RequestContext) -> None:
         model = self._pools.resolve_alias(context)

@@ -82,7 +82,7 @@ class Settings(
             raise ValueError(f"aliases.{chained[0]}: it names an alias; name the model itself")
         for name, pool in self.pool_settings().items():
             pool.check(f"pools.{name}." if self.pools else "")
-            if not make_handshake(pool).honours_cache_salt:
+            if make_handshake(pool).honours_cache_salt is False:
                 self._check_one_cache(pool)
         return self
 

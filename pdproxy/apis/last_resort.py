@@ -9,6 +9,7 @@ from typing import Any
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.rawjson import loads
+from pdproxy.apis.unseen import TEMPLATE_FIELDS, embedded_tokens
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_MEDIA = 1000
@@ -22,8 +23,8 @@ def prompt_tokens(api: Api, body: Body) -> int:
     """One token for every four bytes of text, and never more than the body has bytes."""
     if token_ids := api.token_ids(body):
         return token_ids
-    size_bytes = 0
-    for field in (*api.prompt_fields, *(() if "input" in api.prompt_fields else ("input",))):
+    size_bytes = embedded_tokens(body) * BYTES_PER_TOKEN
+    for field in {*api.prompt_fields, *TEMPLATE_FIELDS, "input"}:
         if raw := body.raw(field):
             try:
                 size_bytes += _prompt_bytes(loads(raw), is_schema=field == "tools")

@@ -13,10 +13,14 @@ from stringzilla import contains, find  # They search ten times as fast as the m
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
+from pdproxy.apis.unseen import TEMPLATE_FIELDS, embedded_tokens
 
 SALT_FIELDS = ("cache_salt", "extra_key", "lora_path")
 """Requests that differ in any of these share no cache."""
 _NO_SALT = b"," * len(SALT_FIELDS)
+_UNSEEN_FIELDS = (*TEMPLATE_FIELDS, "prompt_embeds")
+_SWITCHES_BYTES = 256
+"""Template arguments up to this size are switches, such as `enable_thinking`, that keep most of a prefix."""
 
 # Inside a JSON string every quote is escaped, so patterns with a bare quote match structure only.
 _MARKER = b'"cache_control"'
@@ -48,6 +52,8 @@ class PromptText(NamedTuple):
 def read_prompt(api: Api, body: Body) -> PromptText:
     parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
     text, media = _without_media(b"".join(parts))
+    if media or not body.fields.keys().isdisjoint(_UNSEEN_FIELDS):
+        text = _unseen_text(body, parts[-1] if media else b"") + text
     if api.turns_field is not None:
         media += _count_links(api, text)
     salt = _NO_SALT
@@ -66,6 +72,14 @@ def strip_billing_line(api: Api, body: Body) -> Body:
 def truncates(body: Body) -> bool:
     """Whether the engine may cut the prompt short, so that its count says nothing about the text sent."""
     return bool(body.raw("truncate_prompt_tokens")) or body.text("truncation") == "auto"
+
+
+def _unseen_text(body: Body, turns: bytes) -> bytes:
+    """A template's own text, and four bytes of a digest for each token that is given as a tensor."""
+    texts = [raw for field in TEMPLATE_FIELDS if len(raw := body.raw(field) or b"") > _SWITCHES_BYTES]
+    return b"".join(texts) + xxhash.xxh32_digest(body.raw("prompt_embeds") or b"") * embedded_tokens(
+        body, turns
+    )
 
 
 def _count_links(api: Api, text: bytes) -> int:

@@ -141,8 +141,9 @@ class Handshake(ABC):
     """Whether it refuses a prompt that fits the context alone, but not together with the output limit."""
     pins_ranks = False
     """Whether its legs name `Peer.rank`, so that each rank can be an endpoint of its own."""
-    honours_cache_salt = True
-    """Whether requests that differ in `cache_salt` share no cached prefix. Tenants' isolation needs that."""
+    honours_cache_salt: bool | None = None
+    """Whether requests that differ in `cache_salt` share no cached prefix. Tenants' isolation needs that.
+    None if it depends on the engine, which then has to be one that is known to."""
     private_fields: frozenset[str] = frozenset()
     """Removed from clients' requests and from answers, like those in `private.py`."""
     undecoded_field = ""

@@ -37,6 +37,7 @@ _NOT_IN_THE_IDS = (
 
 
 class Sglang(Handshake):
+    honours_cache_salt = True
     concurrent = True
     serves_whole = False
     reserves_output = True

@@ -35,6 +35,7 @@ class TrtllmOptions(Options):
 
 
 class Trtllm(Handshake):
+    honours_cache_salt = True
     """The engine refuses any field that it does not know, so only those of every release are made up here."""
 
     options_type = TrtllmOptions

@@ -40,6 +40,7 @@ _LIMIT_TOO_HIGH = re.compile(r"max_\w+=\d+ cannot be greater than max_model_len"
 
 
 class Vllm(Handshake):
+    honours_cache_salt = True
     pins_ranks = True
     undecoded_field = _PROMPT_IDS
     facts_path = "/metrics"

@@ -4,6 +4,9 @@ Once a lease has ended, vLLM's decode reads whatever lies in those blocks, and a
 proxy sees neither the lease's start nor the read. So a lease is timed from the moment the prefill leg is
 sent until decode gives output. If that takes longer than the lease, the prefill's own counters must show
 that the KV was kept.
+
+An engine may have been given a shorter lease than its default, and reports that nowhere. So its counters are
+read once the shortest possible lease has passed, and the default is relied on only if they tell nothing.
 """
 
 import asyncio
@@ -18,6 +21,8 @@ from pdproxy.fleet.health import State
 if TYPE_CHECKING:
     from pdproxy.fleet.pool import Pool
 
+SHORTEST_LEASE_S = 1.0
+"""vLLM takes a whole number of seconds."""
 _LOOKS_PER_LEASE = 30
 _TRIES = 3
 """A busy server can be slow to give its metrics, and doing without them costs a whole attempt."""
@@ -38,8 +43,14 @@ class Lease:
         self._vitals = prefill.server.vitals
 
     @property
-    def may_have_ended(self) -> bool:
+    def is_overdue(self) -> bool:
         return monotonic() - self._began_at >= self.length_s
+
+    @property
+    def may_have_ended(self) -> bool:
+        if monotonic() - self._began_at < min(SHORTEST_LEASE_S, self.length_s):
+            return False
+        return self.is_overdue or total_expiries(self._vitals) is not None
 
     async def is_running(self) -> bool:
         """Whether it is known not to have ended by now."""
@@ -58,7 +69,9 @@ class Lease:
 
     def outlived(self, reading: Expiries | None) -> bool:
         """Whether no lease at all had ended on its prefill by the time of this reading."""
-        return reading is not None and self._is_current() and reading.leases == self._before.leases
+        if reading is None or not self._is_current():
+            return not self.is_overdue
+        return reading.leases == self._before.leases
 
     @property
     def _before(self) -> Expiries:
@@ -108,7 +121,7 @@ class AbandonedLeases:
                 reading = total_expiries(await _read_vitals(self._pool, server) or ())
                 for cache in due:
                     lease, ended_by = watched[cache]
-                    if not (is_sound := lease.outlived(reading)):
+                    if not (is_sound := not has_left and lease.outlived(reading)):
                         self._pool.spoil(cache)
                     if not is_sound or asked_at > ended_by:
                         del watched[cache]

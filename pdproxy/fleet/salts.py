@@ -5,25 +5,30 @@ be told to forget a prompt, but a new `cache_salt` makes all that was cached bef
 """
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from pdproxy.apis.body import Body
 
-_MAX_CACHES = 1024
+OWNER_LENGTH = 32
+"""A salt's first characters say whose cache it is. A tenant's client can choose only the rest."""
 EVERY_CACHE = "*"
+_MAX_CACHES = 1024
 
 
 def cache_of(url: str, body: Body) -> str:
-    """Names the part of a server's cache that a request uses, so that other tenants can keep theirs."""
-    return xxh3_64_hexdigest(url.encode() + b" " + ascii(body.get("cache_salt") or None).encode())
+    """Names the part of a server's cache that a request uses, as `OWNER/PART`, so that others keep theirs."""
+    salt = body.get("cache_salt") or None
+    owner = salt[:OWNER_LENGTH] if isinstance(salt, str) else None
+    return "/".join(xxh3_64_hexdigest(ascii(each).encode()) for each in (owner, (url, salt)))
 
 
 class Salts:
     def __init__(self) -> None:
         self.spoiled_at_ms: dict[str, int] = {}
-        """By cache. Replicas share these times, and agree by keeping the latest."""
+        """By cache, by owner, or for every cache. Replicas share these times, and keep the latest."""
 
     def salted(self, url: str, body: Body) -> Body:
         """The body to send to this decode server."""
@@ -36,12 +41,20 @@ class Salts:
         self.merge({cache: max(time.time_ns() // 1_000_000, self._of(cache) + 1)})
 
     def merge(self, spoiled_at_ms: Mapping[str, int]) -> None:
+        """When there are too many, the owner with the most loses all its caches, and so needs one entry."""
+        self._add(spoiled_at_ms)
+        while len(times := self.spoiled_at_ms) > _MAX_CACHES:
+            ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
+            self._add({owner if count > 1 else EVERY_CACHE: max(times.values()) + 1})
+
+    def _add(self, spoiled_at_ms: Mapping[str, int]) -> None:
         times = self.spoiled_at_ms
         times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > self._of(cache)}
-        if len(times) > _MAX_CACHES:
-            times[EVERY_CACHE] = max(times.values()) + 1
-        floor = times.get(EVERY_CACHE, 0)
-        self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= floor}
+        self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
 
     def _of(self, cache: str) -> int:
-        return max(self.spoiled_at_ms.get(cache, 0), self.spoiled_at_ms.get(EVERY_CACHE, 0))
+        return max(self.spoiled_at_ms.get(name, 0) for name in (cache, _owner(cache), EVERY_CACHE))
+
+
+def _owner(cache: str) -> str:
+    return cache.partition("/")[0]

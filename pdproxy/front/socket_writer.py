@@ -85,15 +85,21 @@ class SocketWriter(ResponseWriter):
             quiet_s, self.keep_stream_alive, quiet_s, make_signs
         )
 
-    def keep_reply_alive(self, quiet_s: float, due: bool = False) -> None:
+    def keep_reply_alive(
+        self, quiet_s: float, output: Callable[[], int], told: int = 0, silent_s: float = 0.0
+    ) -> None:
         """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
         if self.state is DONE or not self._chunked:
             return
-        if due:
+        if (tokens := max(told, output())) > told or silent_s >= quiet_s:
+            signs = deferred.TOKEN * max(1, tokens - told) if tokens else deferred.HEARTBEAT
             head = b"" if self._deferred else self._head(200, deferred.HEADERS)
-            self._deferred = True
-            self._send(head + b"1\r\n%b\r\n" % deferred.HEARTBEAT)
-        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_reply_alive, quiet_s, True)
+            self._deferred, silent_s = True, 0.0
+            self._send(head + b"%x\r\n%b\r\n" % (len(signs), signs))
+        pause_s = min(quiet_s, deferred.PROGRESS_EVERY_S)
+        self._timer = asyncio.get_running_loop().call_later(
+            pause_s, self.keep_reply_alive, quiet_s, output, tokens, silent_s + pause_s
+        )
 
     @property
     def unread_bytes(self) -> int:

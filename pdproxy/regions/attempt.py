@@ -191,9 +191,9 @@ class PeerAttempt(Attempt):
             return
         expected = self._history.expected_hit(context.read_first_prompt(), now := monotonic())
         context.meter.disturbed(expected, may_have_computed=False)
-        if isinstance(error, asyncio.CancelledError) and exchange.sent and not context.retries:
-            unseen = not context.stream
-            context.meter.abandoned_share = unseen or now - self.record.began_at > generation.FREE_HANG_UP_S
+        has_begun = not context.stream or now - self.record.began_at > generation.FREE_HANG_UP_S
+        if isinstance(error, asyncio.CancelledError) and exchange.sent and has_begun and not context.retries:
+            context.meter.abandoned(1.0, None, deferred.output_so_far(exchange.body))
 
 
 def no_room() -> Refusal:

@@ -10,7 +10,7 @@ from pdproxy.flow.pools import Pools
 from pdproxy.front.keys import Keyring
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.concurrency import ConcurrencyLimiter
-from pdproxy.tenants.isolation import isolating_edits
+from pdproxy.tenants.isolation import check_engines, isolating_edits
 from pdproxy.tenants.limits import RateLimiter
 from pdproxy.tenants.settings import TenantSettings
 
@@ -101,16 +101,12 @@ class TenantAuth:
         self.concurrency.leave(context)
 
     def _check_isolation(self, context: RequestContext) -> None:
-        """The settings do not say which engine an unsplit pool has, so this cannot be checked at start."""
+        """The settings do not name every pool's engine, so this cannot be checked at start."""
         flows, aliases = self._pools.flows.values(), self._pools.aliases
         model = context.body.text("model") or ""
-        for models in (flow.pool.models for flow in flows):
-            has_one_cache = any(entry.get("owned_by") == "llamacpp" for entry in models.values())
-            if has_one_cache and (len(flows) == 1 or aliases.get(model, model) in models):
-                names = [*models, *(alias for alias, name in aliases.items() if name in models)]
+        for pool in (flow.pool for flow in flows if flow.pool.handshake.honours_cache_salt is None):
+            if len(flows) == 1 or aliases.get(model, model) in pool.models:
+                names = [*pool.models, *(alias for alias, name in aliases.items() if name in pool.models)]
                 if len(self._settings.kept_apart(names)) > 1:
-                    message = (
-                        "This model's engine cannot keep tenants' cached prompts apart. The operator must "
-                        "give each a pool of its own, or let them share a cache with `cache_salt: false`."
-                    )
-                    raise Refusal(500, "cache_not_isolated", message, headers={"X-Should-Retry": "false"})
+                    cards = (card for each in pool.endpoints.values() for card in each.models.values())
+                    check_engines({str(card.get("owned_by")) for card in cards}, self._settings)

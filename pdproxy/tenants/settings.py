@@ -81,6 +81,11 @@ class TenantSettings(BaseModel):
         description="Define tenants by name. A tenant is a client with its own keys, priority and rate "
         "limits.",
     )
+    trust_cache_salt: bool = Field(
+        False,
+        description="Say that engines which pdproxy does not know keep apart the cached prompts of requests "
+        "that differ in `cache_salt`. Otherwise such an engine serves only tenants that share a cache.",
+    )
 
     def caches(self) -> dict[str, Cache]:
         """By tenant. The keys under `api_keys` have the empty name."""

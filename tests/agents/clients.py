@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -146,3 +147,11 @@ class AgentsSdk(Agent):
 
     def delegate(self, task):
         return calls("helper", input=task)
+
+
+class VercelSdk(AgentsSdk):
+    def command(self, prompt, resume):
+        """Each line of the prompt is a turn."""
+        (self.work / "node_modules").symlink_to(install.vercel_sdk())
+        program = shutil.copy(Path(__file__).with_name("vercel_program.mjs"), self.work)
+        return [shutil.which("node"), program, *prompt.splitlines()]

@@ -1,26 +1,28 @@
-"""Install pinned versions of the coding agents and the Agents SDK into a cache outside the checkout."""
+"""Install pinned versions of the coding agents, the SDKs and SGLang into a cache outside the checkout."""
 
 import platform
 import shutil
 
-from tests.real_engines.install import Venv, cached, run
+from tests.real_engines.install import Venv, cached, model, run, sglang
 
 CLAUDE_CODE_VERSION = "2.1.358"
 CODEX_VERSION = "0.177.3"
 OPENCODE_VERSION = "1.19.5"
 AGENTS_SDK_VERSION = "0.28.0"
+VERCEL_SDK_VERSION = "6.0.347"
+VERCEL_OPENAI_VERSION = "3.0.141"
 
 _CPU = "arm64" if platform.machine() == "aarch64" else "x64"
 
 
-def _npm(name, package, version):
+def _npm(name, package, version, *more):
     """Install scripts are skipped, so no code of an agent runs while the network is there."""
 
     def build(folder):
         if not shutil.which("npm"):
             raise SystemExit("make test-agents needs npm; install Node.js first")
         options = ("--ignore-scripts", "--no-audit", "--no-fund")
-        run("npm", "install", "--prefix", folder, *options, f"{package}@{version}")
+        run("npm", "install", "--prefix", folder, *options, f"{package}@{version}", *more)
 
     return cached(f"{name}-{version}", build) / "node_modules"
 
@@ -49,6 +51,11 @@ def agents_sdk():
     )
 
 
+def vercel_sdk():
+    """The `node_modules` that has it."""
+    return _npm("vercel-ai", "ai", VERCEL_SDK_VERSION, f"@ai-sdk/openai@{VERCEL_OPENAI_VERSION}")
+
+
 if __name__ == "__main__":
-    for install in (claude_code, codex, opencode, agents_sdk):
+    for install in (claude_code, codex, opencode, agents_sdk, vercel_sdk, model, sglang):
         install()

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import pytest
 
+from pdproxy.apis.body import Body
 from pdsim.engine.faults import Fault
-from tests.agents.clients import KEY, MODEL, AgentsSdk, ClaudeCode, Codex, OpenCode
+from tests.agents.clients import KEY, MODEL, AgentsSdk, ClaudeCode, Codex, OpenCode, VercelSdk
 from tests.agents.model import Says, scripted
 from tests.sim.legs import CHAT, RESPONSES
 from tests.support.rig import Rig, until
@@ -30,7 +31,7 @@ class World:
 
     async def start(self, **settings):
         sim = {"model": MODEL, "answer_tokens": 8}
-        settings |= {"store_responses": self._client is AgentsSdk, "disaggregate": "always"}
+        settings |= {"store_responses": issubclass(self._client, AgentsSdk), "disaggregate": "always"}
         self.rig = await self._stack.enter_async_context(Rig(prefills=3, decodes=2, sim=sim, **settings))
         self.agent = self._client(self.rig.url, self._folder)
         return self.agent
@@ -207,3 +208,18 @@ async def test_codex_leaves_websockets_at_the_first_refusal(world):
     agent.provider_options = "supports_websockets = true"
     world.assert_done(await agent.ask("Hello."))
     assert [record.status for record in world.rig.reports if record.route == RESPONSES] == [426, 200]
+
+
+@pytest.mark.parametrize("world", [VercelSdk], indirect=True)
+async def test_vercels_sdk_refers_to_stored_items_in_a_tool_loop(world, monkeypatch):
+    bodies, parse = [], Body.parse
+    monkeypatch.setattr(Body, "parse", lambda raw: bodies.append(raw) or parse(raw))
+    agent = await world.start()
+    world.script = lambda prompt: (
+        world.use_a_tool(prompt) if "Run the command." in prompt else Says("FIRST-ANSWER")
+    )
+    world.assert_done(await agent.ask("Hello.\nRun the command.\nThank you."))
+    world.assert_tool_ran_once()
+    assert [record.status for record in world.rig.reports] == [200] * 4
+    assert sum(b'"item_reference"' in body for body in bodies) == 3
+    assert all(text in world.prompts[-1] for text in ("FIRST-ANSWER", "tee -a ran.txt", "RESULT-42", DONE))

@@ -1,10 +1,11 @@
 """What routing sees of a prompt stays the same from turn to turn."""
 
+import base64
 import json
 
 import pytest
 
-from pdproxy.apis import APIS
+from pdproxy.apis import APIS, last_resort
 from pdproxy.apis.body import Body
 from pdproxy.apis.prompt import read_prompt
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -65,6 +66,35 @@ def test_token_ids_are_counted_and_salts_differ():
     assert (
         read(COMPLETIONS, {"prompt": "a", "cache_salt": "x"}).salt != read(COMPLETIONS, {"prompt": "a"}).salt
     )
+
+
+def tensor(shape):
+    """The start of what `torch.save` writes for a tensor, given the pickle of its shape."""
+    head = b"PK\x03\x04" + bytes(26) + b"archive/data.pkl\x80\x02ctorch._utils\n_rebuild_tensor_v2\n"
+    return base64.b64encode(head + b"tq\x05QK\x00" + shape + bytes(60_000)).decode()
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "tokens"),
+    [
+        (COMPLETIONS, {"prompt_embeds": tensor(b"M,\x01M\x00\x10\x86")}, 300),
+        (COMPLETIONS, {"prompt_embeds": [tensor(b"K\x01Jp\x11\x01\x00K\x08\x87")] * 2}, 140_000),
+        (COMPLETIONS, {"prompt_embeds": "A" * 1024_000}, 1000),
+        (CHAT, {"messages": [], "chat_template_kwargs": {"context": "word" * 5000}}, 5000),
+        (CHAT, {"messages": [], "chat_template": "word" * 5000}, 5000),
+        (RESPONSES, {"input": "", "chat_template_kwargs": {"context": ["word" * 5000]}}, 5000),
+    ],
+)
+def test_tensors_and_a_templates_text_are_counted(path, fields, tokens):
+    assert len(read(path, fields).text) / 4 == pytest.approx(tokens, rel=0.01)
+    assert last_resort.prompt_tokens(APIS[path], Body.parse(json.dumps(fields).encode())) == tokens
+
+
+def test_a_tensor_in_a_message_is_counted_and_a_templates_switch_keeps_the_prefix():
+    part = {"type": "prompt_embeds", "data": tensor(b"M\x00\x20M\x00\x10\x86")}
+    assert len(read(CHAT, {"messages": [{"role": "user", "content": [part]}]}).text) // 4 >= 8192
+    plain = {"messages": [{"role": "user", "content": "Hello."}]}
+    assert read(CHAT, plain | {"chat_template_kwargs": {"enable_thinking": False}}) == read(CHAT, plain)
 
 
 URL = "https://example.com/cat.png"

@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
 from pdproxy.fleet.salts import Salts, cache_of
+from pdproxy.tenants.isolation import isolating_edits
 from tests.handshakes.rigs import request, rig_for, right_text
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, post, prefill_params
 from tests.support.redis import RedisServer
@@ -48,6 +50,18 @@ async def test_a_decode_that_reads_after_the_lease_is_not_believed_then_or_later
         assert rig.prefill.counters["stale_reads"] == 1
         assert (await rig.report()).retries[0] == "lease"
         assert await rig.is_right(path, body)
+
+
+@STREAMS
+async def test_an_engine_that_was_given_a_shorter_lease_than_its_default_is_not_believed_either(stream):
+    async with Rig(sim={"lease_s": 1}, disaggregate="always") as rig:
+        hold, body = rig.decode.inject("hold"), request(CHAT, stream=stream)
+        answer = rig.start(CHAT, body)
+        await until(lambda: rig.prefill.counters["expired"])
+        hold.release.set()
+        assert (await answer).text == right_text(rig, CHAT, body)
+        assert (rig.prefill.counters["stale_reads"], (await rig.report()).retries[0]) == (1, "lease")
+        assert (await rig.post(CHAT, body)).text == right_text(rig, CHAT, body)
 
 
 async def test_kv_that_expired_while_prefills_answer_was_held_up_is_not_offered_to_decode():
@@ -156,9 +170,24 @@ def test_only_the_spoiled_cache_gets_a_new_salt_until_there_are_too_many():
         salts.spoil(cache_of("d1", ours))
         seen.add(salts.salted("d1", ours).text("cache_salt"))
     assert salts.salted("d1", theirs) is theirs and salts.salted("d2", ours) is ours
-    salts.merge({str(number): 1 for number in range(2000)})
+    salts.merge({f"{number}/0": 1 for number in range(2000)})
     assert len(salts.spoiled_at_ms) == 1
     assert len(seen | {salts.salted("d1", each).text("cache_salt") for each in (ours, theirs)}) == 5
+
+
+def test_a_tenant_that_spoils_too_many_salts_loses_only_its_own_caches():
+    def request_of(tenant, own_salt):
+        body = Body({}).edited({"cache_salt": own_salt})
+        return body.edited(isolating_edits((True, tenant), APIS[CHAT], body))
+
+    salts, spoiled, sound = Salts(), request_of("b", "spoiled"), request_of("b", "sound")
+    salts.spoil(cache_of("d1", spoiled))
+    before = salts.salted("d1", spoiled).text("cache_salt")
+    flood = [request_of("a", str(number)) for number in range(3000)]
+    salts.merge({cache_of("d1", body): 1 for body in flood})
+    assert len(salts.spoiled_at_ms) == 2
+    assert all(salts.salted("d1", body) is not body for body in flood)
+    assert salts.salted("d1", sound) is sound and salts.salted("d1", spoiled).text("cache_salt") == before
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm-mooncake", "sglang", "declared"])

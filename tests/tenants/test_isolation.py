@@ -54,6 +54,16 @@ async def test_an_unsplit_engine_that_turns_out_not_to_isolate_serves_only_tenan
             assert (await rig.post(CHAT, body_for(CHAT, model=model), A)).status == status
 
 
+@pytest.mark.parametrize(
+    ("maker", "settings", "status"),
+    [("vllm", {}, 200), ("acme", {}, 500), ("acme", {"trust_cache_salt": True}, 200)],
+)
+async def test_an_unknown_engine_is_not_taken_to_honour_the_salt(maker, settings, status):
+    async with Rig("vllm", 0, 0, wholes=2, tenants=tenants(a={}, b={}), **settings) as rig:
+        rig.pool.endpoints[rig.engines[0].url].models["sim"]["owned_by"] = maker
+        assert (await rig.post(CHAT, body_for(CHAT), A)).status == status
+
+
 @pytest.mark.parametrize("key", ['"uuid"', r'"\u0075u\u0069d" '])
 def test_a_media_id_is_its_tenants_own_and_text_about_one_is_left_alone(key):
     parts = '{"type":"image_url",%s: "logo"},{"type":"text","text":"{\\"uuid\\": \\"x\\"}"}' % key  # noqa: UP031
