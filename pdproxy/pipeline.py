@@ -18,7 +18,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, cast
 
 import structlog
 from aiohttp import web
@@ -33,11 +33,12 @@ from pdproxy.common.tasks import Tasks
 from pdproxy.engines.private import without_private_fields
 from pdproxy.flow import counting, resume
 from pdproxy.flow.attempt import Destination
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import Client, RequestContext, open_context, replace
 from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.ending import Ending, build_record
 from pdproxy.flow.failure import AttemptFailed
 from pdproxy.flow.pools import Pools
-from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord, Ending, build_record
+from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.writer import DONE
 from pdproxy.front import headers
@@ -48,28 +49,15 @@ from pdproxy.front.refusals import send_refusal
 from pdproxy.front.routes import Probe, Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
+from pdproxy.regions.peer_auth import PeerAuth
+from pdproxy.regions.router import RegionRouter
+from pdproxy.tenants.auth import TenantAuth
 
-if TYPE_CHECKING:
-    from pdproxy.regions.router import RegionRouter
-
-Preparer = Callable[[RequestContext], Awaitable[None]]
+Preparer = Callable[[RequestContext], Awaitable[RequestContext]]
 """Changes a request after its body has been read, and before it is checked and admitted."""
 Observer = Callable[[AccessRecord], None]
 
 log = structlog.get_logger()
-
-
-class Auth(Protocol):
-    """Keys and limits. The first two methods raise a Refusal for a request that may not go on."""
-
-    async def let_in(self, context: RequestContext) -> None:
-        """Find the tenant from the headers and check its limits, before the request has cost anything."""
-
-    async def admit(self, context: RequestContext) -> None:
-        """Put the tenant's terms on the request, and reserve its tokens."""
-
-    def leave(self, context: RequestContext) -> None:
-        """Nothing is held for the request any more."""
 
 
 async def run_attempts(context: RequestContext, destination: Destination) -> None:
@@ -78,7 +66,7 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
     A fan-out's choices and a resume's helper calls are requests too, and come through here again.
     """
     writer = context.writer
-    await destination.enter(context)
+    context = await destination.enter(context)
     try:
         while not writer.answered:  # A slice succeeds without answering, so the loop goes on after it.
             attempt = await destination.schedule(context, run_attempts)
@@ -86,7 +74,7 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
                 await attempt.run()
             except AttemptFailed as failure:
                 await destination.check_retry(context, attempt, failure)
-                context.retries.append(failure.cause)
+                context.progress.retries.append(failure.cause)
                 if not writer.can_restart:
                     await destination.plan_resume(context, run_attempts)
     except Refusal as refusal:
@@ -103,9 +91,10 @@ class Pipeline:
         settings: FrontSettings,
         limits: FlowSettings,
         routes: Routes,
-        auth: Auth,
+        auth: TenantAuth,
+        peer_auth: PeerAuth | None,
         pools: Pools,
-        regions: "RegionRouter | None",
+        regions: RegionRouter | None,
         preparers: list[Preparer],
         observers: list[Observer],
         usage_file: UsageFile | None,
@@ -117,6 +106,7 @@ class Pipeline:
         self._limits = limits
         self._routes = routes
         self._auth = auth
+        self._peer_auth = peer_auth
         self._pools = pools
         self._regions = regions
         self._preparers = preparers
@@ -136,9 +126,9 @@ class Pipeline:
     def ready(self) -> bool:
         return self.accepting and self._pools.ready
 
-    def open_records(self, wanted: Callable[[RequestContext], bool] = bool) -> Iterator[AccessRecord]:
+    def open_records(self) -> Iterator[AccessRecord]:
         """What has happened so far to the requests that are still open."""
-        return map(build_record, filter(wanted, list(self.drain.open.values())))
+        return map(build_record, list(self.drain.open.values()))
 
     async def close(self) -> None:
         """Requests whose tokens are still being counted get their records now, with estimates."""
@@ -154,13 +144,7 @@ class Pipeline:
             elif request.method == "OPTIONS" and self._settings.cors_origins:
                 writer.reply(204, b"")
             else:
-                context = self._open_context(request, route, writer)
-                try:
-                    await self._live(request, route, context, writer)
-                    if writer.congested:
-                        await self._hold_unread(context, writer)
-                finally:
-                    self._auth.leave(context)
+                await self._live(request, route, writer)
             await writer.wait_for_client()  # The connection's next request must not add to what is unread.
         finally:
             response = writer.close()
@@ -176,23 +160,25 @@ class Pipeline:
         finally:
             self.memory.release(context)
 
-    async def _live(
-        self, request: web.BaseRequest, route: Route, context: RequestContext, writer: SocketWriter
-    ) -> None:
+    async def _live(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
-        task = cast("asyncio.Task[Any]", asyncio.current_task())
+        task, context = cast("asyncio.Task[Any]", asyncio.current_task()), self._open(request, route, writer)
         ending, recorded = None, False
         try:
-            self.drain.admit(task, context)
-            await self._auth.let_in(context)
-            context.estimator = self._pools.estimators[context.tenant]
-            check_method(route, request)
-            if route.handler is not None:
-                writer.reply(200, await route.handler(context, request))
-            else:
-                await self._read(request, context)
-                await self._admit(context, writer)
-                await self._serve(context)
+            try:
+                self.drain.admit(task, context)
+                from_peer = self._peer_auth and await self._peer_auth.identify(context)
+                context = self.drain.open[task] = from_peer or self._auth.identify(context)
+                await self._auth.let_in(context)
+                check_method(route, request)
+                if route.handler is not None:
+                    writer.reply(200, await route.handler(context, request))
+                else:
+                    context = await self._read(request, context)
+                    for prepare in self._preparers:
+                        context = await prepare(context)
+                    context = self.drain.open[task] = await self._admit(context, writer)
+                    await self._serve(context)
                 if writer.holds_ending:  # The client sees its answer complete only once that is on record.
                     last = await context.finalize(writer.held) if context.finalize else writer.held
                     if self._usage_file is not None:
@@ -200,67 +186,75 @@ class Pipeline:
                         await self._record_now(context)
                         await self._usage_file.wait_until_kept()
                     _complete(context, last)
-        except Refusal as refusal:
-            ending = _refuse(context, writer, refusal)
-        except (asyncio.CancelledError, ConnectionError):
-            if context.cut_short is None:
-                if writer.state is not DONE:
-                    ending = Ending(monotonic(), 499, CLIENT_CLOSED)
-                raise
-            ending = _refuse(context, writer, context.cut_short)
-        except Exception:
-            log.exception("internal_error", request_id=context.id)
-            failed = Refusal(500, "internal_error", "The proxy failed. Its log has the cause.")
-            ending = _refuse(context, writer, failed)
+            except (asyncio.CancelledError, ConnectionError):
+                if context.progress.cut_short is None:
+                    ending = None if writer.state is DONE else Ending(monotonic(), 499, CLIENT_CLOSED)
+                    raise
+                ending = _refuse(context, writer, context.progress.cut_short)
+            except Exception as error:
+                ending = _refuse(context, writer, error)
+            finally:
+                self.drain.open.pop(task, None)
+                if not recorded:
+                    self._end(context, ending or Ending(monotonic()))
+            if writer.congested:
+                await self._hold_unread(context, writer)
         finally:
-            self.drain.open.pop(task, None)
-            if not recorded:
-                self._end(context, ending or Ending(monotonic()))
+            self._auth.leave(context)
 
-    async def _read(self, request: web.BaseRequest, context: RequestContext) -> None:
+    async def _read(self, request: web.BaseRequest, context: RequestContext) -> RequestContext:
         raw = await self.body_reader.read(request, context)
         body = await asyncio.to_thread(Body.parse, raw) if len(raw) > HUGE_BYTES else Body.parse(raw)
         if context.check_body is not None:
             context.check_body(raw)
-        context.body = body
-        context.headers = headers.forwarded(request.headers)
-        if context.generates:
-            context.stream = context.deadlines.streamed = body.flag("stream")
-            if not context.from_region and (name := headers.session_name(request.headers, body)):
-                context.session_name = name
-                context.session = headers.session(
-                    name, request.headers, context.tenant, body.text("model") or ""
-                )
+        stream = context.deadlines.streamed = context.generates and body.flag("stream")
+        name, session = None, context.session
+        if context.generates and not context.from_region:
+            name = headers.session_name(request.headers, body)
+        if name:
+            session = headers.session(name, request.headers, context.tenant, body.text("model") or "")
+        return replace(
+            context,
+            body=body,
+            headers=headers.forwarded(request.headers),
+            stream=stream,
+            session=session,
+            session_name=name,
+            estimator=self._pools.estimators[context.tenant],
+        )
 
-    async def _admit(self, context: RequestContext, writer: SocketWriter) -> None:
-        for prepare in self._preparers:
-            await prepare(context)
-        check_sizes(context.api, context.body, generates=context.generates)
+    async def _admit(self, context: RequestContext, writer: SocketWriter) -> RequestContext:
+        api = context.api
+        check_sizes(api, context.body, generates=context.generates)
         if context.generates:
-            context.api.check(context.body)
-        context.body = without_private_fields(context.api, context.body)
-        await self._auth.admit(context)
+            api.check(context.body)
+        context = await self._auth.admit(replace(context, body=without_private_fields(api, context.body)))
         writer.holds_ending = context.finalize is not None
         if self._usage_file is not None and context.is_metered and not context.from_region:
             self._usage_file.check()
             writer.holds_ending = True
         if context.stream:
             writer.keep_stream_alive(self._settings.keep_alive_s, partial(_keep_alive_for, context))
-            if context.needs_usage and (with_usage := context.api.with_usage(context.body)):
-                context.body, context.hides_usage = with_usage, True
+            if context.needs_usage and (with_usage := api.with_usage(context.body)):
+                context, context.events.hide_usage = replace(context, body=with_usage), True
         elif context.wants_heartbeat:
             writer.keep_reply_alive(self._settings.keep_alive_s, partial(self._output_so_far, context))
+        return self._pools.without_alias(context)
 
     def _output_so_far(self, context: RequestContext) -> int:
         """An estimate for an unstreamed answer: the time that decode has had it, at the target's pace."""
-        last, flow = context.attempts[-1] if context.attempts else None, self._pools.flows.get(context.pool)
-        if last is None or flow is None or last.kind != "generate" or context.retries:
+        progress = context.progress
+        last, flow = (
+            progress.attempts[-1] if progress.attempts else None,
+            self._pools.flows.get(progress.pool),
+        )
+        if last is None or flow is None or last.kind != "generate" or progress.retries:
             return 0
         began_at = last.prefilled_at if last.prefill else last.began_at
         return int((monotonic() - began_at) / flow.pool.settings.tpot_target) if began_at else 0
 
     async def _serve(self, context: RequestContext) -> None:
-        model = self._pools.resolve_alias(context)
+        model = self._pools.model_of(context)
         if self._regions is None:
             return await run_attempts(context, self._pools.choose(context, model))
         plan = self._regions.plan(context, model)
@@ -294,14 +288,15 @@ class Pipeline:
         if not (meter.needs_counting(completed=completed, hung_up=hung_up) and context.is_metered):
             return False
         if not context.needs_usage:  # No money depends on it, so routing's estimate will do for the logs.
-            meter.counted = Usage(context.prompt.tokens if context.prompt else None)
-        return context.needs_usage and bool(context.attempts)
+            meter.add_counts(Usage(context.progress.prompt.tokens if context.progress.prompt else None))
+        return context.needs_usage and bool(context.progress.attempts)
 
     async def _count_and_record(self, context: RequestContext, ending: Ending) -> None:
         try:
-            flow = self._pools.flows.get(context.pool) or self._pools.flow_for(context, context.model)
+            flow = self._pools.tokenizer_for(context)
+            in_pool = partial(run_attempts, destination=flow) if flow is not None else None
             in_region = self._regions.counter_for(context) if self._regions is not None else None
-            await counting.count_tokens(context, flow, in_region, completed=ending.outcome == OK)
+            await counting.count_tokens(context, in_pool, in_region, completed=ending.outcome == OK)
         finally:
             self._record(context, ending)
 
@@ -309,13 +304,13 @@ class Pipeline:
         self.memory.release(context)
         record = build_record(context, ending)
         self._pools.learn(context)
-        for observe in (*context.on_end, *self._observers):
+        for observe in (*context.progress.on_end, *self._observers):
             try:
                 observe(record)
             except Exception:  # One observer's bug must not cost the others their record, or us the bill.
                 log.exception("internal_error", request_id=context.id)
-        context.on_end.clear()  # A hook that refers to the context would keep the prompt in memory.
-        context.rewrite = context.finalize = None
+        context.progress.on_end.clear()  # A hook that refers to the context would keep the prompt in memory.
+        context.editor.rewrite = None
 
     def _open_writer(self, request: web.BaseRequest) -> SocketWriter:
         writer = SocketWriter(request, {"X-Request-Id": headers.request_id(request.headers)})
@@ -325,22 +320,11 @@ class Pipeline:
             writer.keep_alive = False
         return writer
 
-    def _open_context(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> RequestContext:
-        now, request_id = monotonic(), writer.headers["X-Request-Id"]
-        deadlines = Deadlines(self._limits, now)
-        return RequestContext(
-            request_id,
-            route.label,
-            route.api,
-            now,
-            writer,
-            deadlines,
-            self._pools.estimators[""],
-            request.method,
-            request.path,
-            request.remote or "",
-            request.headers,
-        )
+    def _open(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> RequestContext:
+        client = Client(request.method, request.path, request.remote or "", request.headers)
+        request_id, deadlines = writer.headers["X-Request-Id"], Deadlines(self._limits, monotonic())
+        estimator = self._pools.estimators[""]
+        return open_context(request_id, route.label, route.api, client, deadlines, estimator, writer)
 
 
 def _health_check(passes: Callable[[], bool]) -> Probe:
@@ -355,7 +339,7 @@ def _keep_alive_for(context: RequestContext) -> KeepAlive:
     if context.from_region:  # The region that has the client gives it the signs of life.
         return KeepAlive()
     sent = 0 if context.writer.can_restart else context.events.position
-    return keep_alive_for(context.api, context.body.text("model") or "", sent, time(), context.rewrite)
+    return keep_alive_for(context.api, context.body.text("model") or "", sent, time(), context.editor.rewrite)
 
 
 def _complete(context: RequestContext, last: bytes) -> None:
@@ -366,7 +350,10 @@ def _complete(context: RequestContext, last: bytes) -> None:
         context.writer.reply(200, last)
 
 
-def _refuse(context: RequestContext, writer: SocketWriter, refusal: Refusal) -> Ending | None:
+def _refuse(context: RequestContext, writer: SocketWriter, error: Exception) -> Ending | None:
+    if not isinstance(refusal := error, Refusal):
+        log.exception("internal_error", request_id=context.id)
+        refusal = Refusal(500, "internal_error", "The proxy failed. Its log has the cause.")
     if writer.state is DONE:
         return None
     send_refusal(context, writer, refusal)

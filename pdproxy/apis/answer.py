@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from pdproxy.apis.base import Api
+from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError, Json, raise_if_error
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.rawjson import dumps, loads, loads_except
@@ -67,13 +68,18 @@ class Editor(Struct, eq=False):
     """Removes the handshake's fields from an engine's answer, and writes the meter's counts into it."""
 
     api: Api
-    private: frozenset[str]
     meter: UsageMeter
+    private: frozenset[str] = frozenset()
     rewrite: Callable[[Json], bool] | None = None
     """Makes any further changes to an event or an answer, and says whether it made one."""
     prefill_answer: Any = None
     kv_tokens: int | None = None
     """The length of the prompt whose KV this attempt's decode was given. Its own count must be the same."""
+
+    def start(self, body: Body, private: frozenset[str]) -> None:
+        """Begin on a destination that gets this request, and whose answers may hold these fields."""
+        self.private, self.prefill_answer, self.kv_tokens = private, None, None
+        self.meter.start(body)
 
     def edit(self, payload: Json, usage: Json | None) -> bool:
         """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
@@ -115,7 +121,7 @@ class Editor(Struct, eq=False):
         answer, usage = read_answer(self.api, raw, for_client=True)
         if isinstance(answer, list):
             self.check_prompt(usage)
-        self.meter.answer = answer
+        self.meter.keep_answer(answer)
         try:
             if not isinstance(answer, list):
                 return dumps(answer) if self.edit(answer, self.api.find_usage(answer)) else raw

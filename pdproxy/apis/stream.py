@@ -49,20 +49,12 @@ class Stream:
     """
 
     __slots__ = (
-        *("_api", "_emit", "_frames", "_held", "_held_bytes", "_hide_usage", "_sent_bytes", "_splice"),
-        *("_splitter", "_template", "backlog", "editor", "ended", "position", "prefill_pending"),
-        *("_answered", "saw_activity", "transcript"),
-        *("_count", "_count_base", "_hide_running_usage"),
+        *("_answered", "_api", "_count", "_count_base", "_emit", "_frames", "_held", "_held_bytes"),
+        *("_parsed", "_sent_bytes", "_splice", "_splitter", "_template", "backlog", "editor", "ended"),
+        *("hide_running_usage", "hide_usage", "position", "prefill_pending", "transcript"),
     )
 
-    def __init__(
-        self,
-        editor: Editor,
-        emit: Callable[[bytes, bool], None],
-        *,
-        hide_usage: bool = False,
-        hide_running_usage: bool = False,
-    ) -> None:
+    def __init__(self, editor: Editor, emit: Callable[[bytes, bool], None]) -> None:
         """`emit` takes whole events, and whether they are the last."""
         self.editor = editor
         self.position = 0
@@ -70,11 +62,13 @@ class Stream:
         self.ended = False
         self.transcript: Transcript | None = Transcript()
         """None once the stream cannot be resumed."""
+        self.hide_usage = False
+        """The engine was asked for a usage event that the client did not ask for."""
+        self.hide_running_usage = False
+        """The same for a usage on every event."""
         self._api = editor.api
         self._emit = emit
-        self._hide_usage = hide_usage
-        self._hide_running_usage = hide_running_usage
-        self._sent_bytes = self._frames = self._count_base = 0
+        self._sent_bytes = self._parsed = self._frames = self._count_base = 0
         self._count: int | bytes | None = None
         self.begin()
 
@@ -84,8 +78,6 @@ class Stream:
         """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
         self.backlog: list[bytes] | None = None
         """The events that wait for that."""
-        self.saw_activity = True
-        """Set by every event, sent or not, but not by keep-alive comments. Whoever watches clears it."""
         self._answered = False
         """This attempt has given a token or a finish reason."""
         self._splice = splice
@@ -101,6 +93,10 @@ class Stream:
         if isinstance(counted, bytes):
             counted = int(found[1]) if (found := _OUTPUT_COUNT.search(counted)) else None
         return None if counted is None else self._count_base + counted
+
+    def activity(self) -> int:
+        """Grows with every event, sent or not, but not with keep-alive comments."""
+        return self.position + self._parsed
 
     def output_estimate(self) -> int:
         """Tokens sent so far: one an event, or more for the long events of speculative decoding."""
@@ -164,7 +160,7 @@ class Stream:
         except ValueError:  # More differs than the text.
             return None
         self.position += 1
-        self.saw_activity, self._count = True, usage
+        self._count = usage
         if template.channel is not None:
             template.channel += text
         return raw if template.edited_head is None else template.edited_head + literal + template.edited_tail
@@ -188,7 +184,7 @@ class Stream:
             if usage is not None and payload.get("choices"):
                 generated = count(usage, "completion_tokens")
                 # Only the final usage has the cache's counts.
-                if has_running_usage := self._hide_running_usage and not usage.get("prompt_tokens_details"):
+                if has_running_usage := self.hide_running_usage and not usage.get("prompt_tokens_details"):
                     if event.kind is not FRAME:
                         self.editor.check_prompt(self._api.read_usage(usage))
                     usage = None
@@ -196,17 +192,18 @@ class Stream:
             if usage is not None:
                 if self.prefill_pending:
                     return False
-                self.editor.meter.sent_output = self.position - self._frames
+                self.editor.meter.sent(self.position - self._frames)
             changed = self.editor.edit(payload, usage) or has_running_usage
-        kind, self.saw_activity, self._template = event.kind, True, None
+        kind, self._template = event.kind, None
+        self._parsed += 1
         if kind is FRAME:
-            if usage is not None and self._hide_usage and not event.pieces:
+            if usage is not None and self.hide_usage and not event.pieces:
                 return True
         elif kind is not END:
             self._answered = True
         elif not self._answered and "response" not in payload:
             raise EngineError("the stream ended with no answer in it")
-        if usage is not None and self._hide_usage:
+        if usage is not None and self.hide_usage:
             del payload["usage"]
             changed = True
         if self._splice is not None:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
-from pdproxy.pipeline import Auth
 from pdproxy.regions.peer import STATUS_PATH
 from pdproxy.regions.peer_auth import PeerAuth
 from pdproxy.regions.router import RegionRouter
@@ -23,11 +22,11 @@ def make_router(app: "App") -> RegionRouter:
         raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
 
 
-def start_regions(app: "App", clients: Auth, stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
+def start_regions(app: "App", stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
     router = app.pools.regions = make_router(app)
     tasks = Tasks()
     tasks.keep_running(lambda: router.watch(app.pool_manager.session), "regions")
     stack.push_async_callback(tasks.close)
-    auth = PeerAuth(clients, router, app.pools, UsedTokens(app.ledgers), app.settings.keep_alive_s)
+    auth = PeerAuth(router, app.pools, UsedTokens(app.ledgers), app.settings.keep_alive_s)
     app.routes.add_probe(auth.tell_status, STATUS_PATH)
     return router, auth

@@ -15,6 +15,7 @@ from pdproxy import __version__
 from pdproxy.app.accounting import start_accounting
 from pdproxy.app.observing import start_observing
 from pdproxy.app.pool_manager import PoolManager
+from pdproxy.app.regions import start_regions
 from pdproxy.app.storing import start_storing
 from pdproxy.billing.usage_file import UsageFile
 from pdproxy.config import ConfigError
@@ -28,7 +29,7 @@ from pdproxy.front.routes import Routes
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.state import fleet_state
-from pdproxy.pipeline import Auth, Observer, Pipeline, Preparer
+from pdproxy.pipeline import Observer, Pipeline, Preparer
 from pdproxy.settings import Settings
 
 log = structlog.get_logger()
@@ -116,19 +117,15 @@ class App:
 
     async def _start_pipeline(self, stack: AsyncExitStack) -> None:
         gate = await start_accounting(self, stack)
-        auth: Auth = gate
-        regions = None
-        if self.settings.regions:
-            from pdproxy.app.regions import start_regions
-
-            regions, auth = start_regions(self, gate, stack)
+        regions, peer_auth = start_regions(self, stack) if self.settings.regions else (None, None)
         routes, pools, limits = self.routes, self.pools, self.pool_manager.limits
         routes[models.PREFIX] = models.models_route(pools, gate.visible)
         self.clients = Pipeline(
             self.settings,
             limits,
             routes,
-            auth,
+            gate,
+            peer_auth,
             pools,
             regions,
             self.preparers,

@@ -42,6 +42,5 @@ async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
 
 async def _renders(pool: Pool, prefill: Endpoint) -> bool:
     body = _QUESTION.edited({"model": next(iter(prefill.models), "")})
-    timeout_s = pool.settings.probe_timeout_s
-    tokens = await tokenize(pool.handshake, prefill, APIS["/v1/messages"], body, timeout_s=timeout_s)
+    tokens = await tokenize(pool.handshake, prefill, APIS["/v1/messages"], body)
     return tokens is not None and tokens.ids is not None

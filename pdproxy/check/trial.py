@@ -14,10 +14,11 @@ from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import Client, open_context, replace
 from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.ending import Ending, build_record
 from pdproxy.flow.pool_flow import Flow
-from pdproxy.flow.record import AccessRecord, Ending, build_record
+from pdproxy.flow.record import AccessRecord
 from pdproxy.flow.writer import BufferWriter
 from pdproxy.pipeline import run_attempts
 from pdproxy.routing.prompts import Estimator
@@ -56,14 +57,15 @@ class Trial:
 
 async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: str, route: str) -> Trial:
     pool, ends = flow.pool, [each for each in (prefill, decode) if each is not None]
-    name, now = f"pdproxy-check-{secrets.token_hex(4)}", monotonic()
-    deadlines = Deadlines(flow.limits, now)
-    context = RequestContext(name, route, APIS[route], now, BufferWriter(), deadlines, Estimator())
-    context.body = Body.parse(dumps(_request(_model(flow, ends), prompt, route)))
-    context.avoid = frozenset(pool.endpoints) - {each.name for each in ends}
-    context.group = decode.pairing
+    name, deadlines = f"pdproxy-check-{secrets.token_hex(4)}", Deadlines(flow.limits, monotonic())
     exchanges: dict[Endpoint, list[Exchange]] = {each: [] for each in ends}
-    context.on_exchange = lambda endpoint, exchange: exchanges.get(endpoint, []).append(exchange)
+    context = replace(
+        open_context(name, route, APIS[route], Client(), deadlines, Estimator(), BufferWriter()),
+        body=Body.parse(dumps(_request(_model(flow, ends), prompt, route))),
+        group=decode.pairing,
+        on_exchange=lambda endpoint, exchange: exchanges.get(endpoint, []).append(exchange),
+    )
+    context.progress.avoid.update(pool.endpoints.keys() - {each.name for each in ends})
     try:
         await run_attempts(context, flow)
     except Refusal as refusal:

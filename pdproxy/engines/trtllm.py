@@ -35,9 +35,9 @@ class TrtllmOptions(Options):
 
 
 class Trtllm(Handshake):
-    honours_cache_salt = True
     """The engine refuses any field that it does not know, so only those of every release are made up here."""
 
+    honours_cache_salt = True
     options_type = TrtllmOptions
     lease_s = 60.0
     refuses_expired_kv = True

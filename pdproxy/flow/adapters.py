@@ -5,6 +5,7 @@ Rights, prices and routing all go by the name that `/v1/models` lists, so the en
 
 from typing import Any
 
+from pdproxy.apis import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.fleet.catalogue import Models
@@ -38,14 +39,13 @@ def _is_adapter(name: object, models: Models) -> bool:
     return isinstance(name, str) and name in models and bool(models[name].get("parent"))
 
 
-def naming_adapter(context: RequestContext, entry: dict[str, Any]) -> Body:
-    """The request's body, in the form in which the engine serves `context.model`, which `entry` describes."""
-    body, adapter = context.body, context.model
+def naming_adapter(api: Api, body: Body, adapter: str, entry: dict[str, Any]) -> Body:
+    """The body in the form in which the engine serves the model or adapter that `entry` describes."""
     if not (parent := entry.get("parent")):
         return body
     if entry.get("owned_by") != "sglang":
         edits = {"model": adapter}
-    elif context.api.name == "generate":  # This route ignores `model`.
+    elif api.name == "generate":  # This route ignores `model`.
         edits = {"lora_path": adapter}
     else:  # SGLang lists an adapter by its own name, but answers to that name with the base model.
         edits = {"model": f"{parent}:{adapter}"}

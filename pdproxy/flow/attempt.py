@@ -13,6 +13,7 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import AttemptFailed, Cause, Failure
 from pdproxy.flow.legs import Legs
 from pdproxy.flow.record import CLIENT_CLOSED, OK, AttemptRecord
+from pdproxy.flow.silence import Silence
 from pdproxy.flow.watch import AttemptWatch
 
 _TIMER_SLACK_S = 0.01
@@ -20,13 +21,15 @@ _TIMER_SLACK_S = 0.01
 
 RunAttempts = Callable[[RequestContext, "Destination"], Awaitable[None]]
 """The retry loop, for the parts that make requests of their own."""
+Serve = Callable[[RequestContext], Awaitable[None]]
+"""The same on one destination."""
 
 
 class Destination(Protocol):
     """A pool in this region, or another region. Any method may raise the Refusal that ends the request."""
 
-    async def enter(self, context: RequestContext) -> None:
-        """Make the request ready for its attempts here. If this returns, `leave` must follow."""
+    async def enter(self, context: RequestContext) -> RequestContext:
+        """The request, made ready for its attempts here. If this returns, `leave` must follow."""
 
     async def schedule(self, context: RequestContext, run: RunAttempts) -> "Attempt":
         """Wait until there is room for the next attempt. The caller must run it at once."""
@@ -43,14 +46,17 @@ class Destination(Protocol):
 class Attempt(ABC):
     """One try at a request. Unless it is a slice, it succeeds by completing the answer in the writer."""
 
+    _deadline: asyncio.TimerHandle | None = None
+    _silence: Silence | None = None
+
     def __init__(self, context: RequestContext, record: AttemptRecord) -> None:
         self.context = context
         self.record = record
 
     async def run(self) -> None:
         """Raises AttemptFailed or a Refusal. However it ends, its connections and bookings are given up."""
-        record = self.record
-        self.context.attempts.append(record)
+        record, progress = self.record, self.context.progress
+        progress.attempts.append(record)
         try:
             await self._carry_out()
         except BaseException as error:
@@ -61,7 +67,12 @@ class Attempt(ABC):
                     return
                 raise
             _note_error(record, error)
-            await self._end_unanswered(error)
+            # After a failure of ours, a client pays only for what engines have reported.
+            is_our_fault = progress.retries or progress.cut_short
+            if isinstance(error, asyncio.CancelledError) and not is_our_fault and self._has_unseen_work():
+                await self._end_abandoned(error)
+            else:
+                await self._end_unanswered(error)
             raise
         else:
             record.outcome = OK
@@ -72,12 +83,24 @@ class Attempt(ABC):
     @abstractmethod
     async def _carry_out(self) -> None: ...
 
+    def _has_unseen_work(self) -> bool:
+        """Whether a client that hangs up now has caused work that no engine will report."""
+        return False
+
+    async def _end_abandoned(self, error: BaseException) -> None:
+        """Charge for that work. Without a way to tell how much it was, it is the whole prompt."""
+        self._end(error)
+        self.context.meter.abandoned()
+
     async def _end_unanswered(self, error: BaseException) -> None:
         self._end(error)
 
-    @abstractmethod
     def _end(self, error: BaseException | None) -> None:
         """Give up all that the attempt holds."""
+        for timer in (self._deadline, self._silence):
+            if timer is not None:
+                timer.cancel()
+        self._deadline = self._silence = None  # A cycle would keep the prompt in memory.
 
 
 class EngineAttempt(Attempt):
@@ -113,11 +136,24 @@ class EngineAttempt(Attempt):
         """End the attempt from outside. `run` raises the first error that it was given."""
         self._legs.fail(error)
 
+    async def charge_refusal(self, refusal: Refusal, endpoint: Endpoint) -> None:
+        """An invalid request pays for the work that was done before it was refused.
+
+        A broken engine refuses requests too, so this one must show that it serves others.
+        """
+        context = self.context
+        is_due = refusal.is_invalid and context.needs_usage and context.meter.has_work
+        if is_due and await self.pool.monitor.passes_probe(endpoint, quickly=True):
+            context.meter.blame_request()
+
+    def _has_unseen_work(self) -> bool:
+        return self._legs.reached_engine
+
     def _end(self, error: BaseException | None) -> None:
-        self._deadline.cancel()
+        super()._end(error)
         self._legs.close()
         self._watch.ended(error)
-        del self._watch, self._legs, self._deadline  # A cycle would keep the prompt in memory.
+        del self._watch, self._legs  # A cycle would keep the prompt in memory.
 
     def _on_deadline(self) -> None:
         deadlines = self.context.deadlines

@@ -1,6 +1,6 @@
 """How long a request may wait, at each step. Every kind of attempt asks here."""
 
-from copy import copy
+import math
 from time import monotonic
 
 from msgspec import Struct
@@ -19,10 +19,7 @@ class Deadlines(Struct, gc=False):
     """Whether the client asked for a stream. A helper call is unstreamed, but has the stream's limits."""
     queued_s: float = 0.0
     """The time spent in queues, over all slices and retries, since the client last got output."""
-
-    def for_sample(self) -> "Deadlines":
-        """The same limits for one choice of a fan-out. The choices wait side by side, not in turn."""
-        return copy(self)
+    longest_attempt_s: float = math.inf
 
     def queue_left_s(self) -> float:
         left_s = self.settings.max_wait_s - self.queued_s
@@ -31,7 +28,7 @@ class Deadlines(Struct, gc=False):
     def attempt_s(self, prompt_tokens: int) -> float:
         """How long an attempt may take to finish its prefill leg, or to give a stream's first token."""
         allowed_s = self.settings.first_token_timeout_s * (1 + prompt_tokens / _TOKENS_PER_TIMEOUT)
-        return allowed_s if self.streamed else min(allowed_s, self.request_left_s())
+        return min(allowed_s, self.longest_attempt_s if self.streamed else self.request_left_s())
 
     def request_left_s(self) -> float:
         return self.arrived_at + self.settings.request_timeout_s - monotonic()

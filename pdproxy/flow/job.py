@@ -5,24 +5,21 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.routing.jobs import Job
 
 
-def make_job(context: RequestContext, pool: Pool, split: bool) -> Job:
-    api, body, prompt = context.api, context.body, context.read_prompt()
-    limit = api.limit(body)
+def make_job(context: RequestContext, pool: Pool) -> Job:
+    api, body, prompt, split = context.api, context.body, context.read_prompt(), context.progress.splittable
+    limit, parent = api.limit(body), context.job
     job = Job(
         prompt,
         context.session,
         limit if limit is not None and 0 < limit < 2**31 else None,
         split,
-        split and not prompt.media and pool.handshake.can_slice(api, body),
-        context.avoid,
-        context.group,
+        split and not (prompt.media or context.is_helper) and pool.handshake.can_slice(api, body),
+        parent.avoid,
+        parent.group or context.group,
         context.tenant,
         context.priority,
         context.share,
-        excluded=pool.lacking.get(context.model, frozenset()),
+        excluded=parent.excluded.union(pool.lacking.get(context.progress.model, ())),
     )
-    if (parent := context.parent_job) is not None:
-        job.avoid, job.arrived_at, job.sliceable = parent.avoid, parent.arrived_at, False
-        job.excluded |= parent.excluded
-        job.reason = parent.reason
+    job.arrived_at, job.reason = parent.arrived_at, parent.reason  # A helper call keeps its parent's place.
     return job

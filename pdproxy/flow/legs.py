@@ -39,13 +39,18 @@ class Legs(Struct, eq=False):
         self.check()
         context = self._context
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
-        fresh = bool(context.retries)  # A pooled connection may be what failed.
+        fresh = bool(context.progress.retries)  # A pooled connection may be what failed.
         exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=fresh)
         self._exchanges.append(exchange)
         self._last[endpoint] = exchange
         self._watch.sent(endpoint)
         if context.on_exchange is not None:
             context.on_exchange(endpoint, exchange)
+        return exchange
+
+    async def call(self, endpoint: Endpoint, leg: Leg) -> Exchange:
+        """Send a leg, and wait for its outcome."""
+        await self.outcome(exchange := self.send(endpoint, leg), endpoint)
         return exchange
 
     def last_to(self, endpoint: Endpoint) -> Exchange:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 def is_close_to_limit(context: RequestContext, pool: Pool) -> bool:
     """Whether a request that has not been sent to any engine yet may be too long."""
-    if context.attempts or not (endpoints := _readers(pool)):
+    if context.progress.attempts or not (endpoints := _readers(pool)):
         return False
     limit, job = endpoints[0].facts.context_tokens, context.job
     return bool(limit and job.prompt.tokens >= _CLOSE_SHARE * (limit - (job.max_output or 0)))
@@ -64,7 +64,7 @@ def _readers(pool: Pool) -> Sequence[Endpoint]:
 def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int, int]:
     """Ask an endpoint that has the model and the longest context, and spread the calls among those."""
     return (
-        endpoint.name not in context.avoid,
+        endpoint.name not in context.progress.avoid,
         endpoint.facts.context_tokens or 0,
         hash((endpoint.name, context.id)),
     )

@@ -8,8 +8,8 @@ from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.prompt import truncates
 from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.fleet.catalogue import Models
-from pdproxy.flow.adapters import listed_name, naming_adapter, with_lora_path
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.adapters import listed_name, with_lora_path
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.ledger.store import Ledgers
@@ -70,30 +70,40 @@ class Pools:
             if (listed := listed_name(name, models))
         }
 
-    def resolve_alias(self, context: RequestContext) -> str:
-        """The model that a request asks for. An alias in its body is replaced."""
+    def without_alias(self, context: RequestContext) -> RequestContext:
+        if not self.aliases or context.from_region:
+            return context
+        model = self.aliases.get(context.body.text("model") or "")
+        return replace(context, body=context.body.edited({"model": model})) if model else context
+
+    def model_of(self, context: RequestContext) -> str:
+        """The model or adapter that a request asks for."""
         model = context.body.text("model") or ""
-        if model in self.aliases and not context.from_region:
-            model = self.aliases[model]
-            context.body = context.body.edited({"model": model})
         return with_lora_path(model, context, self.models()) if context.body.raw("lora_path") else model
 
     def choose(self, context: RequestContext, model: str) -> Flow:
         if (flow := self.flow_for(context, model)) is None:
             raise self.unknown_model()
-        context.model = listed_name(model, flow.pool.models) or ""
-        if context.model and context.is_metered:
-            context.body = naming_adapter(context, flow.pool.models[context.model])
+        context.progress.model = listed_name(model, flow.pool.models) or ""
+        return flow
+
+    def tokenizer_for(self, context: RequestContext) -> Flow | None:
+        """The pool that can count the tokens of a request that has ended."""
+        progress = context.progress
+        flow = self.flows.get(progress.pool) or self.flow_for(context, progress.model)
+        if flow and progress.attempts[-1].region and not listed_name(progress.model, flow.pool.models):
+            return None  # Its engines might answer, but with another model's tokenizer.
         return flow
 
     def learn(self, context: RequestContext) -> None:
         """Remember the length that an engine reported for a request's prompt."""
-        meter, prompt = context.meter, context.prompt
+        meter, prompt = context.meter, context.progress.prompt
         tokens = meter.reported().prompt
         if not (prompt and tokens) or meter.saw_impossible:
             return
         if context.api.prompts(context.body) > 1:
-            self.history.note(context.read_first_prompt(), 0, context.arrived_at, context.tenant)
+            first = replace(context, body=meter.body).read_first_prompt()
+            self.history.note(first, 0, context.arrived_at, context.tenant)
             return
         if not truncates(context.body) and (prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS):
             context.estimator.learn(prompt, tokens)

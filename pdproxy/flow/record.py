@@ -3,20 +3,13 @@
 It is built when the request has ended, and nothing that serves a request reads it.
 """
 
-from time import monotonic
-
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
-from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import FREE, UNKNOWN, Charge, Usage
-from pdproxy.flow.context import RequestContext
 from pdproxy.routing.prompts import Prompt
 
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
-_MAX_PATH_LENGTH = 200
-_MAX_ATTEMPTS = 64
-_QUOTING_AN_ENGINE = ("engine_refused", "request_failed")
 
 
 class AttemptRecord(Struct, gc=False):
@@ -142,90 +135,5 @@ class AccessRecord(Struct, gc=False):
         return began_at - self.arrived_at, prefilled_at - began_at, self.first_token_at - prefilled_at
 
 
-class Ending(Struct, gc=False):
-    """How a request ended, for its client."""
-
-    at: float
-    status: int = 200
-    outcome: str = OK
-    message: str = ""
-
-    @classmethod
-    def refused(cls, refusal: Refusal) -> "Ending":
-        ours = refusal.engine_body is None and refusal.reason not in _QUOTING_AN_ENGINE
-        return cls(monotonic(), refusal.status, refusal.reason, _printable(refusal.message) if ours else "")
-
-
-def _printable(text: str) -> str:
-    """A client's text may hold lone surrogates, which no encoder takes, and a terminal's control codes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def session_tag(name: str) -> str:
     return xxh3_64_hexdigest(name.encode(errors="surrogatepass"))
-
-
-def build_record(context: RequestContext, ending: Ending | None = None) -> AccessRecord:
-    """Without an `ending`, the record of a request that is still open."""
-    ending = ending or Ending(monotonic(), 0, OPEN)
-    meter, name = context.meter, context.session_name
-    record = AccessRecord(
-        context.id,
-        context.route,
-        context.arrived_at,
-        context.method,
-        _printable(context.path[:_MAX_PATH_LENGTH]),
-        context.client_address,
-        context.key_id,
-        context.tenant,
-        context.pool,
-        context.model,
-        context.session,
-        None if name is None else session_tag(name),
-        context.stream,
-        context.trace_id,
-        context.from_region,
-        attempts=context.attempts,
-        retries=context.retries,
-        resumes=context.resumes,
-        not_resumed=context.not_resumed,
-        anomalies=[*context.anomalies, "impossible_usage"] if meter.saw_impossible else context.anomalies,
-        waited_s=context.waited_s,
-        ended_at=ending.at,
-        prompt=context.prompt if context.pool else None,
-        events_sent=context.events_sent,
-        status=ending.status,
-        outcome=ending.outcome,
-        error_message=ending.message,
-    )
-    if context.attempts:
-        _summarize_attempts(record)
-        if context.is_metered and ending.outcome != OPEN:
-            completed, hung_up = ending.outcome == OK, ending.outcome == CLIENT_CLOSED
-            record.usage, record.charge = meter.final(completed=completed, hung_up=hung_up)
-            record.usage_is_estimate = record.charge.estimated
-    return record
-
-
-def _summarize_attempts(record: AccessRecord) -> None:
-    attempts = record.attempts
-    last = first_there = attempts[0]
-    for attempt in attempts:
-        if attempt.kind in ("measure", "fanout"):
-            continue
-        last = attempt
-        if (attempt.prefill or attempt.decode) != (first_there.prefill or first_there.decode):
-            first_there = attempt
-        record.slices += attempt.kind == "slice" and attempt.prefilled_at is not None
-        if record.first_token_at is None:
-            record.first_token_at = attempt.first_token_at
-            if (prefilled_at := attempt.prefilled_at) is not None:
-                record.prefill_s += prefilled_at - attempt.began_at
-                if attempt.kind != "slice" and prefilled_at <= (attempt.first_token_at or prefilled_at):
-                    record.prefilled_at = prefilled_at
-    record.prefill, record.decode, record.mode = last.prefill, last.decode, last.mode
-    record.to_region = last.region if not record.pool else ""
-    record.placement = first_there.placement
-    record.expected_cached_tokens = first_there.expected_cached_tokens
-    if len(attempts) > _MAX_ATTEMPTS:
-        record.attempts = attempts[: _MAX_ATTEMPTS // 2] + attempts[-_MAX_ATTEMPTS // 2 :]

@@ -6,7 +6,6 @@ docs/resuming.md has the rules, and apis/continuation.py the proof. This file ma
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 import structlog
 
@@ -18,15 +17,13 @@ from pdproxy.apis.splice import Splice, Transcript, is_repeatable
 from pdproxy.apis.usage import Usage
 from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Request, one_token
-from pdproxy.flow.attempt import RunAttempts
+from pdproxy.fleet.pool import Pool
+from pdproxy.flow.attempt import Serve
+from pdproxy.flow.attempts.count_input import as_prompt, tokenize_in_pool
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import broken_stream
-from pdproxy.flow.pool_tokenizer import tokenize_in_pool
 from pdproxy.flow.tokenizer import ask
 from pdproxy.flow.writer import BufferWriter
-
-if TYPE_CHECKING:
-    from pdproxy.flow.pool_flow import Flow
 
 _TOKENIZE_TIMEOUT_S = 10.0
 _MAX_LOGGED_FIELD_LENGTH = 64
@@ -43,33 +40,30 @@ class NotResumed(Refusal):
         self.why = why
 
 
-def ask_for_counts(context: RequestContext, handshake: Handshake) -> None:
+def needs_counts(context: RequestContext, handshake: Handshake, body: Body) -> bool:
     """A stream can be continued only if each of its events says how many tokens have been generated."""
-    api, body = context.api, context.body
-    if not (context.deadlines.settings.resume and handshake.can_continue(api) and context.splittable):
-        return
-    if (
-        api.prompts(body) > 1
-        or continuation.field_in_the_way(body)
-        or not handshake.counts_cheaply(api, body)
+    api = context.api
+    if not (
+        context.deadlines.settings.resume and handshake.can_continue(api) and context.progress.splittable
     ):
-        return
-    if counted := api.with_running_usage(body):
-        context.body, context.hides_running_usage = counted, True
+        return False
+    if api.prompts(body) > 1 or continuation.field_in_the_way(body):
+        return False
+    return handshake.counts_cheaply(api, body)
 
 
 def ending_of(context: RequestContext, refusal: Refusal) -> Refusal:
     """The error for a client that already has output. The reason goes into the request's log line."""
-    if context.splice is not None and not isinstance(refusal, NotResumed):
+    if context.progress.splice is not None and not isinstance(refusal, NotResumed):
         if refusal.status < 500:  # The request that the engine refused was ours, not the client's.
             refusal = NotResumed(Reason.UNSUPPORTED)
         elif refusal.reason == "stream_broken":
             refusal = NotResumed(Reason.DIVERGED)
-    context.not_resumed = refusal.why if isinstance(refusal, NotResumed) else Reason.ENGINES_FAILED
+    context.progress.not_resumed = refusal.why if isinstance(refusal, NotResumed) else Reason.ENGINES_FAILED
     return refusal
 
 
-async def plan_resume(context: RequestContext, flow: "Flow", run: RunAttempts) -> None:
+async def plan_resume(context: RequestContext, pool: Pool, serve: Serve) -> None:
     """Set the request up for its next attempt, or raise the Refusal that ends the stream."""
     api, body, transcript = context.api, context.body, context.events.transcript
     if not context.deadlines.settings.resume:
@@ -81,33 +75,31 @@ async def plan_resume(context: RequestContext, flow: "Flow", run: RunAttempts) -
     if transcript is None:
         raise NotResumed(Reason.TOO_LONG)
     try:
-        await _Continuation(context, flow, run, transcript).plan()
+        await _Continuation(context, pool, serve, transcript).plan()
     except NotProven as doubt:
         replays = is_repeatable(body, transcript)
         field = doubt.field and doubt.field[:_MAX_LOGGED_FIELD_LENGTH]
         log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
         if not replays:
             raise NotResumed(doubt.reason) from None
-        context.splice, context.engine_body = Splice(api, transcript), body
-        context.meter.resumed_output = 0
-        context.resumes.append("replay")
+        context.progress.splice, context.progress.continued = Splice(api, transcript), None
+        context.meter.resumed(0)
+        context.progress.resumes.append("replay")
     else:
-        context.resumes.append("continue")
+        context.progress.resumes.append("continue")
 
 
 class _Continuation:
-    def __init__(
-        self, context: RequestContext, flow: "Flow", run: RunAttempts, transcript: Transcript
-    ) -> None:
+    def __init__(self, context: RequestContext, pool: Pool, serve: Serve, transcript: Transcript) -> None:
         self._context = context
-        self._flow = flow
-        self._run = run
+        self._pool = pool
+        self._serve = serve
         self._transcript = transcript
 
     async def plan(self) -> None:
         """Raises NotProven, having changed nothing that a replay depends on."""
         context = self._context
-        if not self._flow.pool.handshake.can_continue(context.api):
+        if not self._pool.handshake.can_continue(context.api):
             raise NotProven(Reason.UNSUPPORTED)
         text = continuation.plain_text(context.body, self._transcript)
         body = self._continued(text)
@@ -136,14 +128,16 @@ class _Continuation:
             raise NotProven(Reason.LIMIT_REACHED)
         continued, _ = await self._probe(body)
         continuation.check_continued_prompt(original, continued, lead_ids)
-        context.meter.resumed_output = len(lead_ids)
-        context.splice = Splice(api, self._transcript, lead)
-        context.engine_body = body if limit is None else api.with_limit(body, limit - len(lead_ids))
+        context.meter.resumed(len(lead_ids))
+        context.progress.splice = Splice(api, self._transcript, lead)
+        context.progress.continued = body if limit is None else api.with_limit(body, limit - len(lead_ids))
 
     async def _check_defaults(self) -> None:
         """A server's own penalties and output limit would start again at the break."""
-        context, pool = self._context, self._flow.pool
-        decode = pool.endpoints.get(context.attempts[-1].decode or "")  # It has just answered the probe.
+        context, pool = self._context, self._pool
+        decode = pool.endpoints.get(
+            context.progress.attempts[-1].decode or ""
+        )  # It has just answered the probe.
         request = Request(context.api, context.body, random_id())
         with suppress(TimeoutError):
             async with asyncio.timeout(min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))):
@@ -159,12 +153,9 @@ class _Continuation:
 
     async def _token_ids(self, text: str) -> list[int]:
         context = self._context
-        body = Body({}).edited(
-            {"model": context.body.raw("model"), "prompt": text, "add_special_tokens": False}
-        )
-        timeout_s = min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))
-        api = APIS["/v1/completions"]
-        tokens = await tokenize_in_pool(context, self._flow.dispatcher, api, body, timeout_s=timeout_s)
+        timeout_s = 2 * min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))
+        api, body = APIS["/v1/completions"], as_prompt(context.body, text)
+        tokens = await tokenize_in_pool(context, self._serve, api, body, timeout_s)
         if not (tokens and tokens.ids):
             raise NotProven(Reason.NO_TOKEN_IDS)
         return tokens.ids
@@ -174,9 +165,9 @@ class _Continuation:
         api, writer = self._context.api, BufferWriter()
         helper = self._context.helper(one_token(api, body).edited(continuation.PROBE_FIELDS), writer)
         try:
-            await self._run(helper, self._flow)
+            await self._serve(helper)
         except Refusal as refusal:
             if refusal.reason == "engine_refused":
                 raise NotProven(Reason.UNSUPPORTED) from None
             raise
-        return continuation.read_probe(writer.body), helper.meter.usage
+        return continuation.read_probe(writer.body), helper.meter.reported()

@@ -123,7 +123,7 @@ class RetryPolicy:
     def _note_outage(self, context: RequestContext, failed: FailedAttempt, dead: list[Endpoint]) -> None:
         """A request that seems to kill or hang the engines that it reaches must not reach them all."""
         state, endpoint = context.retry, failed.endpoint
-        context.avoid_endpoints(each.name for each in dead or [endpoint])
+        context.progress.avoid.update(each.name for each in dead or [endpoint])
         if not dead and endpoint.health.state not in (Standing.SUSPECT, Standing.ASLEEP):
             state.hangs.append(failed)
         hung = {each.endpoint.server for each in state.hangs if each.endpoint.role is endpoint.role}
@@ -140,7 +140,9 @@ class RetryPolicy:
     def _note_failure(self, context: RequestContext, attempt: EngineAttempt, failed: FailedAttempt) -> None:
         state, endpoint, monitor = context.retry, failed.endpoint, self._pool.monitor
         # The failed endpoint's partner may have the prompt cached, so it is avoided only at a second failure.
-        context.avoid_endpoints(each.name for each in (failed.suspects if state.attempts > 1 else [endpoint]))
+        context.progress.avoid.update(
+            each.name for each in (failed.suspects if state.attempts > 1 else [endpoint])
+        )
         if failed.cause is Cause.REFUSED and context.generates:
             context.job.sliceable = False  # The peer would compute every slice before it refused too.
         if not context.is_metered:  # A route that an engine lacks says nothing about its health.
@@ -189,7 +191,9 @@ class RetryPolicy:
         return len(common) < len(alike[-1].suspects) or len(alike) >= _SAME_FAILURES
 
     def _has_untried(self, context: RequestContext, endpoint: Endpoint) -> bool:
-        barred = context.avoid.union(self._pool.lacking.get(context.model, ()), [endpoint.name])
+        barred = context.progress.avoid.union(
+            self._pool.lacking.get(context.progress.model, ()), [endpoint.name]
+        )
         return any(each.name not in barred for each in self._pool.usable[endpoint.role])
 
     def _is_alone_in_failing(self, failed: FailedAttempt) -> bool:

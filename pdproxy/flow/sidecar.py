@@ -30,14 +30,14 @@ class Sidecar:
 
     async def steer(self, context: RequestContext) -> None:
         """Without the header, the pool's own prefill endpoints serve; with none of those, decode alone."""
-        url = self._read(context.client_headers.get(HEADER, ""))
+        url = self._read(context.client.headers.get(HEADER, ""))
         self._note(url, monotonic())
         if url is not None:
             await self._first_probe(url)
         prefills = [each for each in self._pool.endpoints.values() if each.role is Role.PREFILL]
         chosen = [each for each in prefills if (each.server.url == url if url else each.source != "header")]
-        context.avoid |= {each.name for each in prefills if each not in chosen}
-        context.decode_only = not chosen
+        context.progress.avoid.update(each.name for each in prefills if each not in chosen)
+        context.progress.decode_only = not chosen
 
     def _read(self, header: str) -> str | None:
         """A scheduler may list several, its best first."""

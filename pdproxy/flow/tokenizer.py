@@ -1,7 +1,7 @@
 """Asking an endpoint about a request's tokens. This books nothing, and costs the engine no GPU work."""
 
 import asyncio
-import os
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from pdproxy.apis.events import EngineError
 from pdproxy.apis.prompt import truncates
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import Usage
+from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Leg, Request, Tokens, only
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.failure import verdict
@@ -26,15 +27,9 @@ _MARGIN = 1.2
 _TIMEOUT_S = 10.0
 
 
-async def tokenize(
-    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, *, timeout_s: float = _TIMEOUT_S
-) -> Tokens | None:
-    """None if the engine has no way to say, refuses the request, fails, or takes longer than `timeout_s`."""
-    request = Request(api, body, os.urandom(16).hex())
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            return await handshake.tokenize(request, endpoint.peer, partial(ask, endpoint))
-    return None
+async def tokenize(handshake: Handshake, endpoint: Endpoint, api: Api, body: Body) -> Tokens | None:
+    """None if the engine has no way to say, refuses the request, fails, or takes too long."""
+    return await handshake.tokenize(Request(api, body, random_id()), endpoint.peer, partial(ask, endpoint))
 
 
 async def refuse_if_too_long(
@@ -45,7 +40,7 @@ async def refuse_if_too_long(
     Engines log each request that they refuse, so only one that seems too long is put to them. An engine that
     then computes the prompt has it in its cache. The usage is returned, so that this is not billed as a hit.
     """
-    request, limit = Request(api, body, os.urandom(16).hex()), endpoint.facts.context_tokens
+    request, limit = Request(api, body, random_id()), endpoint.facts.context_tokens
     if not limit or truncates(body):
         return None
     room = limit - max(1, (handshake.reserves_output and api.limit(body)) or 0)
@@ -68,11 +63,8 @@ async def _count(handshake: Handshake, endpoint: Endpoint, request: Request, roo
         return None
 
     async def count(api: Api, body: Body) -> Tokens | None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_TIMEOUT_S):
-                question = request._replace(api=api, body=body)
-                return await handshake.count_tokens(question, endpoint.peer, partial(ask, endpoint))
-        return None
+        question = request._replace(api=api, body=body)
+        return await handshake.count_tokens(question, endpoint.peer, partial(ask, endpoint))
 
     if tokens := await count(api, body):
         return tokens
@@ -86,32 +78,33 @@ async def _count(handshake: Handshake, endpoint: Endpoint, request: Request, roo
 
 
 async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg: Leg) -> Usage | None:
-    with suppress(TimeoutError, EngineError):
-        async with asyncio.timeout(_TIMEOUT_S):
-            exchange = await _send(endpoint, leg)
-        error = verdict(exchange, endpoint)
-        if isinstance(error, Refusal) and (error.overflow or handshake.refuses_limit(error.message)):
-            raise error
+    if (exchange := await send_aside(endpoint, leg)) is None:
+        return None
+    error = verdict(exchange, endpoint)
+    if isinstance(error, Refusal) and (error.overflow or handshake.refuses_limit(error.message)):
+        raise error
+    with suppress(EngineError):
         return None if error else read_answer(api, exchange.body)[1]
     return None
 
 
-async def ask(endpoint: Endpoint, leg: Leg) -> Any:
-    if leg.path in endpoint.server.disabled_routes:
-        return None
-    exchange = await _send(endpoint, leg)
-    if exchange.status == 403:  # Each further call would be one more error in the engine's metrics.
-        endpoint.server.disabled_routes.add(leg.path)
-    if exchange.error is None and exchange.status == 200:
-        with suppress(ValueError):
-            return loads(exchange.body)
+Send = Callable[[Endpoint, Leg], Awaitable[Exchange | None]]
+
+
+async def send_aside(endpoint: Endpoint, leg: Leg) -> Exchange | None:
+    """A call whose failure does not fail an attempt. None if it takes too long."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_TIMEOUT_S):
+            return await endpoint.origin.call(leg.path, leg.headers, leg.body.parts())
     return None
 
 
-async def _send(endpoint: Endpoint, leg: Leg) -> Exchange:
-    exchange = endpoint.origin.post(leg.path, leg.headers, leg.body.parts())
-    try:
-        await exchange.wait()
-    finally:
-        exchange.abort()
-    return exchange
+async def ask(endpoint: Endpoint, leg: Leg, send: Send = send_aside) -> Any:
+    """The JSON of an endpoint's answer, or None if it gives none."""
+    if leg.path in endpoint.server.disabled_routes or (exchange := await send(endpoint, leg)) is None:
+        return None
+    if exchange.status == 403:  # Each further call would be one more error in the engine's metrics.
+        endpoint.server.disabled_routes.add(leg.path)
+    with suppress(ValueError):
+        return loads(exchange.body) if exchange.succeeded else None
+    return None

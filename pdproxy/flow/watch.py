@@ -16,7 +16,6 @@ from pdproxy.flow.failure import Cause, Failure
 if TYPE_CHECKING:
     from pdproxy.flow.attempt import EngineAttempt
 
-_LOOKS_PER_SILENCE = 4
 _SLOWEST_TPOT_IN_TARGETS = 40
 
 
@@ -26,7 +25,6 @@ class AttemptWatch(Struct, eq=False):
     _pool: Pool
     _attempt: "EngineAttempt"
     _calls: dict[Endpoint, Call] = {}
-    _timer: asyncio.TimerHandle | None = None
 
     # For the attempt
 
@@ -47,7 +45,7 @@ class AttemptWatch(Struct, eq=False):
 
         A broken or wrongly configured engine answers 400 just as a sound one does to a bad request.
         """
-        is_unknown_model = refusal.status == 404 and not self._attempt.context.model
+        is_unknown_model = refusal.status == 404 and not self._attempt.context.progress.model
         if is_unknown_model or refusal.overflow:
             return False
         return any(each is not endpoint for each in self._pool.usable[endpoint.role])
@@ -66,16 +64,11 @@ class AttemptWatch(Struct, eq=False):
             endpoint.health.progress.closed(call)
 
     def first_token(self) -> None:
-        """The stream has begun. From here on the attempt has no deadline, other than what is set here."""
         self._served()
-        if not self._attempt.context.events.ended:
-            self._look(0)
 
     def ended(self, error: BaseException | None) -> None:
         """`error` is None, a Failure, a Refusal, or a CancelledError if the client has hung up."""
         attempt = self._attempt
-        if self._timer is not None:
-            self._timer.cancel()
         if error is not None:
             self._ended_badly(error)
         elif attempt.flowing and attempt.context.stream and attempt.decode is not None:
@@ -124,7 +117,7 @@ class AttemptWatch(Struct, eq=False):
     def looks_like_a_hang(self, call: Call) -> bool:
         context = self._attempt.context
         roles = (endpoint.role for endpoint, each in self._calls.items() if each is call)
-        return bool(context.retries) and any(map(context.retry.looks_like_a_hang, roles))
+        return bool(context.progress.retries) and any(map(context.retry.looks_like_a_hang, roles))
 
     def leave(self, endpoint_name: str) -> None:
         self._attempt.abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
@@ -173,7 +166,7 @@ class AttemptWatch(Struct, eq=False):
             self._answered(endpoint)
         if prefill is not None and decode is not None:
             self._pool.transfer_succeeded(prefill, decode)
-        if context.retries:
+        if context.progress.retries:
             context.retry.served_by(prefill, decode)
 
     def _ended_badly(self, error: BaseException) -> None:
@@ -195,16 +188,3 @@ class AttemptWatch(Struct, eq=False):
                 self._pool.monitor.abandoned(endpoint, call, decode if decode in self._calls else None)
             elif attempt.context.stream and (prefill is None or attempt.record.prefilled_at):
                 self._pool.monitor.abandoned(endpoint, call, prefill)
-
-    def _look(self, quiet_looks: int) -> None:
-        """Look for silence a few times in each `silence_timeout_s`, which costs nothing for each token."""
-        attempt = self._attempt
-        context, events, decode = attempt.context, attempt.context.events, attempt.decode
-        # While the client is slow we do not read, and the engine is not to blame.
-        quiet_looks = 0 if events.saw_activity or context.writer.congested else quiet_looks + 1
-        events.saw_activity = False
-        if quiet_looks < _LOOKS_PER_SILENCE or (decode is not None and self.keeps_waiting(decode)):
-            pause_s = context.deadlines.settings.silence_timeout_s / _LOOKS_PER_SILENCE
-            self._timer = asyncio.get_running_loop().call_later(pause_s, self._look, quiet_looks)
-        elif decode is not None:
-            attempt.abort(Failure(Cause.TIMEOUT, decode))

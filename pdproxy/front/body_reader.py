@@ -59,11 +59,11 @@ class BodyReader:
         pieces = []
         for piece in compression.decompress(raw, encoding):
             pieces.append(piece)
-            if context.buffered_bytes + len(piece) > self._settings.max_body_bytes:
+            if context.progress.buffered_bytes + len(piece) > self._settings.max_body_bytes:
                 raise self._too_large()
             self._memory.hold(context, len(piece))
             await asyncio.sleep(0)
-        huge = context.buffered_bytes > HUGE_BYTES
+        huge = context.progress.buffered_bytes > HUGE_BYTES
         return await asyncio.to_thread(b"".join, pieces) if huge else b"".join(pieces)
 
     def _too_large(self) -> Refusal:

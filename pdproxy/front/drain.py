@@ -36,7 +36,7 @@ class Drain:
             await asyncio.sleep(_LOOK_S)
         self.cut = True
         for task, context in self.open.items():
-            context.cut_short = shutting_down()
+            context.progress.cut_short = shutting_down()
             task.cancel()
         if self.open:
             await asyncio.wait(list(self.open), timeout=2)

@@ -5,36 +5,36 @@ from collections import Counter
 from typing import Any
 
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import Progress, RequestContext
 
 
 class Memory:
     def __init__(self, limit_bytes: int) -> None:
         self.held_bytes = 0
         self._limit_bytes = limit_bytes
-        self._holders: dict[RequestContext, asyncio.Task[Any] | None] = {}
+        self._holders: dict[Progress, tuple[RequestContext, asyncio.Task[Any] | None]] = {}
 
     def hold(self, context: RequestContext, size_bytes: int) -> None:
         """Count more bytes, until the request is released. Call it from the request's own task.
 
         If they do not fit, other requests are cancelled to make room, or else this raises a Refusal.
         """
-        context.buffered_bytes += size_bytes
+        context.progress.buffered_bytes += size_bytes
         self.held_bytes += size_bytes
-        if context not in self._holders:
-            self._holders[context] = asyncio.current_task()
+        if context.progress not in self._holders:
+            self._holders[context.progress] = context, asyncio.current_task()
         while self.held_bytes > self._limit_bytes:
             shed = self._least_entitled(context)
-            if shed is context or (task := self._holders[shed]) is None:
+            if shed.progress is context.progress or (task := self._holders[shed.progress][1]) is None:
                 raise _memory_full()
-            shed.cut_short = _memory_full()
+            shed.progress.cut_short = _memory_full()
             task.cancel()
             self.release(shed)
 
     def release(self, context: RequestContext) -> None:
-        self.held_bytes -= context.buffered_bytes
-        context.buffered_bytes = 0
-        self._holders.pop(context, None)
+        self.held_bytes -= context.progress.buffered_bytes
+        context.progress.buffered_bytes = 0
+        self._holders.pop(context.progress, None)
 
     def _least_entitled(self, asking: RequestContext) -> RequestContext:
         """The newest request of the tenant that holds most for its share, among the lowest priority.
@@ -42,21 +42,21 @@ class Memory:
         A request that has reached an engine is spared, unless its tenant holds over half of all the bytes.
         """
         held: Counter[str] = Counter()
-        for each in self._holders:
-            held[each.tenant] += each.buffered_bytes
+        for each, _ in self._holders.values():
+            held[each.tenant] += each.progress.buffered_bytes
 
         def may_go(each: RequestContext) -> bool:
             if each.tenant == asking.tenant:
-                return each is asking
-            return not each.attempts or 2 * held[each.tenant] > self._limit_bytes
+                return each.progress is asking.progress
+            return not each.progress.attempts or 2 * held[each.tenant] > self._limit_bytes
 
-        running = (each for each, task in self._holders.items() if task and not task.done())
+        running = (each for each, task in self._holders.values() if task and not task.done())
         return max(
             filter(may_go, running),
             key=lambda each: (
                 -each.priority,
                 held[each.tenant] / each.share,
-                not each.attempts,
+                not each.progress.attempts,
                 each.arrived_at,
             ),
             default=asking,

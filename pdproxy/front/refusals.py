@@ -21,9 +21,9 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     if refusal.reason == "engine_refused":
         refusal = refusal_for_client(refusal, context.body)
     if writer.state is not IDLE:
-        if context.client_headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
+        if context.client.headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
             refusal = _for_opencode(refusal)
-        writer.write(api.error_event(refusal, context.events_sent), last=True)
+        writer.write(api.error_event(refusal, context.progress.events_sent), last=True)
         return
     if refusal.reason in _BODY_UNREAD:
         writer.keep_alive = False

@@ -16,7 +16,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from pdproxy import __version__
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.record import AccessRecord
 
 _FLUSH_TIMEOUT_S = 2.0
@@ -32,7 +32,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("pdproxy", __version__)
         self._w3c = TraceContextTextMapPropagator()
 
-    async def begin(self, context: RequestContext) -> None:
+    async def begin(self, context: RequestContext) -> RequestContext:
         """Open the request's span, and make it the parent of the engines' spans."""
         span = self._tracer.start_span(
             f"POST {context.route}",
@@ -42,9 +42,10 @@ class Tracing:
         )
         context.headers.pop("tracestate", None)  # It is void if the client's traceparent was.
         self._w3c.inject(context.headers, set_span_in_context(span))
-        if span.is_recording():
-            context.trace_id = f"{span.get_span_context().trace_id:032x}"
-            context.on_end.append(partial(self._end, span))
+        if not span.is_recording():
+            return context
+        context.progress.on_end.append(partial(self._end, span))
+        return replace(context, trace_id=f"{span.get_span_context().trace_id:032x}")
 
     def _end(self, span: Span, record: AccessRecord) -> None:
         epoch_ns, parent = _epoch_ns(), set_span_in_context(span)

@@ -14,6 +14,7 @@ from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
+from pdproxy.flow.silence import Silence
 from pdproxy.front import deferred
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import PeerToken, body_digest
@@ -26,7 +27,7 @@ _NO_ROOM = 421
 _PASSED_HEADERS = ("Retry-After", "X-Should-Retry")
 _KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
 _BYTES_PER_TOKEN = 4
-_LOOKS_PER_SILENCE = 3
+_SILENCE_IN_KEEP_ALIVES = 3
 
 
 class _StaleConnection(AttemptFailed):
@@ -43,9 +44,10 @@ class PeerDestination:
         self.history = history
         self.must_queue = must_queue
 
-    async def enter(self, context: RequestContext) -> None:
-        context.pool = ""
-        context.start_answer(frozenset())
+    async def enter(self, context: RequestContext) -> RequestContext:
+        context.progress.pool = ""
+        context.editor.start(context.body, frozenset())
+        return context
 
     async def schedule(self, context: RequestContext, run: RunAttempts) -> Attempt:
         return PeerAttempt(context, self)
@@ -62,7 +64,6 @@ class PeerDestination:
 
 class PeerAttempt(Attempt):
     _exchange: Exchange
-    _silence: asyncio.TimerHandle | None = None
 
     def __init__(self, context: RequestContext, destination: PeerDestination) -> None:
         self._peer = peer = destination.peer
@@ -72,18 +73,16 @@ class PeerAttempt(Attempt):
         self._history = destination.history
         self._must_queue = destination.must_queue
         self._relay = Relay(context.events, context.writer, self._on_progress)
-        self._keep_alive_s = peer.status.keep_alive_s
+        # That region sends something every keep_alive_s, so a connection that brings nothing is dead.
+        self._silence_s = _SILENCE_IN_KEEP_ALIVES * peer.status.keep_alive_s
         self._overdue = False
 
     async def _carry_out(self) -> None:
         context, deadlines = self.context, self.context.deadlines
         self._exchange = exchange = self._send()
         allowed_s = deadlines.attempt_s(context.body.size_bytes // _BYTES_PER_TOKEN)
-        # That region sends something every keep_alive_s, so a connection that brings nothing is dead.
-        self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
-        if context.stream:
-            self._silence_s = min(self._silence_s, allowed_s)
-        self._listen(-1, 0)
+        silence_s = min(self._silence_s, allowed_s) if context.stream else self._silence_s
+        self._silence = Silence(silence_s, exchange.reads, context.writer, self._on_silence)
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         else:  # No first token shows, so the limit is that of the whole answer.
@@ -115,26 +114,21 @@ class PeerAttempt(Attempt):
         headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
         context.events.begin()
         on_events = self._relay.feed if context.stream else None
-        exchange = peer.origin.post(context.route, headers, parts, on_events, fresh=bool(context.retries))
+        exchange = peer.origin.post(
+            context.route, headers, parts, on_events, fresh=bool(context.progress.retries)
+        )
         self._relay.attach(exchange)
         peer.on_silence.add(exchange.abort)
         return exchange
 
     def _on_progress(self, tokens: int) -> None:
-        if self.record.first_token_at is None:
-            self.record.first_token_at = monotonic()
+        if self.record.first_token_at is None and self._deadline and self._silence:
+            self.record.first_token_at, self._silence.limit_s = monotonic(), self._silence_s
             self._deadline.cancel()
-            self._silence_s = _LOOKS_PER_SILENCE * self._keep_alive_s
 
-    def _listen(self, quiet_looks: int, reads_before: int) -> None:
-        reads = self._exchange.reads()
-        quiet_looks = 0 if reads != reads_before or self.context.writer.congested else quiet_looks + 1
-        if quiet_looks < _LOOKS_PER_SILENCE:
-            pause_s = self._silence_s / _LOOKS_PER_SILENCE
-            self._silence = asyncio.get_running_loop().call_later(pause_s, self._listen, quiet_looks, reads)
-        else:
-            self._peer.origin.close_idle()  # Whatever cut this connection has probably cut those too.
-            self._exchange.abort()
+    def _on_silence(self) -> None:
+        self._peer.origin.close_idle()  # Whatever cut this connection has probably cut those too.
+        self._exchange.abort()
 
     def _on_deadline(self) -> None:
         self._overdue = True
@@ -177,23 +171,26 @@ class PeerAttempt(Attempt):
     def _failed(self) -> Refusal:
         return _region_failed() if self.context.writer.can_restart else broken_stream()
 
+    def _has_unseen_work(self) -> bool:
+        context = self.context
+        has_begun = not context.stream or monotonic() - self.record.began_at > generation.FREE_HANG_UP_S
+        return context.generates and context.needs_usage and self._exchange.sent and has_begun
+
+    async def _end_abandoned(self, error: BaseException) -> None:
+        self._end(error)
+        self.context.meter.abandoned(output=deferred.output_so_far(self._exchange.body))
+
     def _end(self, error: BaseException | None) -> None:
         context, exchange = self.context, self._exchange
         self._peer.on_silence.discard(exchange.abort)
-        for timer in (self._deadline, self._silence):
-            if timer is not None:
-                timer.cancel()
+        super()._end(error)
         self._relay.detach()
         exchange.abort()
         exchange.error = None
         del self._relay  # A cycle would keep the prompt in memory.
-        if not (context.generates and context.needs_usage) or (error is None and not context.lost_its_usage):
-            return
-        expected = self._history.expected_hit(context.read_first_prompt(), now := monotonic())
-        context.meter.disturbed(expected, may_have_computed=False)
-        has_begun = not context.stream or now - self.record.began_at > generation.FREE_HANG_UP_S
-        if isinstance(error, asyncio.CancelledError) and exchange.sent and has_begun and not context.retries:
-            context.meter.abandoned(1.0, None, deferred.output_so_far(exchange.body))
+        if context.generates and context.needs_usage and (error is not None or context.lost_its_usage):
+            expected = self._history.expected_hit(context.read_first_prompt(), monotonic())
+            context.meter.disturbed(expected, may_have_computed=False)
 
 
 def no_room() -> Refusal:

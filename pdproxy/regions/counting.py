@@ -9,7 +9,6 @@ from pdproxy.apis.usage import count
 from pdproxy.engines.base import only, unstreamed
 from pdproxy.flow.context import RequestContext
 from pdproxy.regions.peer import Peer
-from pdproxy.regions.tokens import PeerToken, body_digest
 
 _TOKENIZE_FIELDS = ("model", "prompt", "add_special_tokens", "messages", "tools", "chat_template_kwargs")
 _COUNTING_ROUTES = {
@@ -28,15 +27,8 @@ async def count_in_region(peer: Peer, context: RequestContext, route: str, body:
     if APIS[route].name == "completions" and not (body.raw("prompt") or b"").startswith(b'"'):
         return None  # /tokenize gives no single count for a list of prompts.
     parts = (only(body, *_TOKENIZE_FIELDS) if path == "/tokenize" else unstreamed(body)).parts()
-    token = PeerToken(
-        peer.signer.region, peer.name, context.tenant, insist=True, path=path, body_sha256=body_digest(parts)
-    )
-    exchange = peer.origin.post(path, peer.signer.headers(token) | {"X-Request-Id": context.id}, parts)
-    try:
-        await exchange.wait()
-    finally:
-        exchange.abort()
-    if exchange.error is None and exchange.status == 200:
+    exchange = await peer.call(path, context.tenant, parts, {"X-Request-Id": context.id})
+    if exchange.succeeded:
         with suppress(ValueError):
             return count(loads(exchange.body), "count" if path == "/tokenize" else "input_tokens") or None
     return None

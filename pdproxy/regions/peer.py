@@ -1,7 +1,7 @@
 """Another region: whether it is up, what it serves, and the connections to it."""
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -14,7 +14,8 @@ from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
 from pdproxy.fleet.health import Health, Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.regions.spilled import OVERLAP_S, SpilledSessions
-from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer
+from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer, body_digest
+from pdproxy.upstream.exchange import Exchange
 from pdproxy.upstream.origin import Origin
 
 STATUS_PATH = "/pdproxy/v1/region"
@@ -62,6 +63,14 @@ class Peer:
             "models": sorted(self.status.serving),
             "open_requests": len(self.on_silence),
         }
+
+    async def call(
+        self, path: str, tenant: str, body: Sequence[bytes], headers: dict[str, str], *, fresh: bool = False
+    ) -> Exchange:
+        """A signed call of the proxy's own, which that region serves even if it has no room."""
+        digest = body_digest(body)
+        token = PeerToken(self.signer.region, self.name, tenant, insist=True, path=path, body_sha256=digest)
+        return await self.origin.call(path, self.signer.headers(token) | headers, body, fresh=fresh)
 
     async def watch(self, session: aiohttp.ClientSession, spilled: SpilledSessions) -> None:
         told_at = -1e9

@@ -2,14 +2,13 @@
 
 import math
 from time import monotonic
-from typing import Protocol
 
 import msgspec
 from aiohttp import web
 
 from pdproxy.apis import Chat
 from pdproxy.apis.errors import Refusal
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.pools import Pools
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.regions.peer import STATUS_PATH, Status
@@ -17,45 +16,35 @@ from pdproxy.regions.router import RegionRouter
 from pdproxy.regions.tokens import HEADER, SIGNATURE, UsedTokens
 
 
-class ClientAuth(Protocol):
-    async def let_in(self, context: RequestContext) -> None: ...
-
-    async def admit(self, context: RequestContext) -> None: ...
-
-    def leave(self, context: RequestContext) -> None: ...
-
-
 class PeerAuth:
     """Lets a request with a peer token in without a key or a rate limit: its own region has seen to those."""
 
-    def __init__(
-        self, clients: ClientAuth, regions: RegionRouter, pools: Pools, used: UsedTokens, keep_alive_s: float
-    ) -> None:
+    def __init__(self, regions: RegionRouter, pools: Pools, used: UsedTokens, keep_alive_s: float) -> None:
         self._used = used
-        self._clients = clients
         self._regions = regions
         self._signer = regions.signer
         self._pools = pools
         self._keep_alive_s = keep_alive_s
 
-    async def let_in(self, context: RequestContext) -> None:
-        if HEADER not in context.client_headers:
-            await self._clients.let_in(context)
-            return
-        token = self._signer.accept(context.client_headers, context.path)
+    async def identify(self, context: RequestContext) -> RequestContext | None:
+        """The request on the terms in its token. None if it has no token."""
+        if HEADER not in context.client.headers:
+            return None
+        token = self._signer.accept(context.client.headers, context.client.path)
         await self._used.add(token)
-        context.from_region, context.tenant, context.session = token.origin, token.tenant, token.session
-        context.priority, context.share, context.group = token.priority, token.share, token.group
-        context.must_queue, context.check_body = token.insist, token.check_body
-        context.wants_heartbeat = token.heartbeat
-        context.meter.entry_region_bills = True
-
-    async def admit(self, context: RequestContext) -> None:
-        if not context.from_region:
-            await self._clients.admit(context)
-
-    def leave(self, context: RequestContext) -> None:
-        self._clients.leave(context)
+        context.meter.leave_bill_to_entry_region()
+        return replace(
+            context,
+            from_region=token.origin,
+            tenant=token.tenant,
+            session=token.session,
+            priority=token.priority,
+            share=token.share,
+            group=token.group,
+            must_queue=token.insist,
+            wants_heartbeat=token.heartbeat,
+            check_body=token.check_body,
+        )
 
     async def tell_status(self, request: web.BaseRequest, writer: SocketWriter) -> None:
         try:

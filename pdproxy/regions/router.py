@@ -91,7 +91,7 @@ class RegionRouter:
 
     def counter_for(self, context: RequestContext) -> Count | None:
         """What counts tokens in the other region that had the request last, if one did."""
-        peer = self.peers.get(context.attempts[-1].region)
+        peer = self.peers.get(context.progress.attempts[-1].region)
         return None if peer is None else partial(count_in_region, peer, context)
 
     def home(self, session: str | None) -> str:
@@ -137,7 +137,7 @@ class RegionPlan:
                     context.meter.disturbed(expected, may_have_computed=False)
             if self._region != router.here:
                 peer = router.peers[self._region]
-                context.model = listed_name(self._model, peer.status.models) or ""
+                context.progress.model = listed_name(self._model, peer.status.models) or ""
                 return PeerDestination(peer, pools.history, must_queue=must_queue)
             flow = pools.choose(context, self._model)
             if must_queue or (flow.pool.can_serve and not flow.dispatcher.overloaded):
@@ -159,7 +159,7 @@ class RegionPlan:
             self._turns.append((self._region, True))
         if self._turns:
             crowded = refusal.reason in (REGION_BUSY, "line_full")
-            self._context.retries.append(REGION_BUSY if crowded else REGION_FAILED)
+            self._context.progress.retries.append(REGION_BUSY if crowded else REGION_FAILED)
         return bool(self._turns)
 
     def served(self) -> None:

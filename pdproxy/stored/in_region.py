@@ -12,9 +12,8 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.routes import Route
 from pdproxy.regions.peer import Peer
-from pdproxy.regions.tokens import PeerToken, body_digest
 from pdproxy.stored.store import Found, Saved, Store, unavailable
-from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
+from pdproxy.upstream.exchange import Fault, UpstreamError
 
 PATH = "/pdproxy/v1/responses"
 TIMEOUT_S = 10.0
@@ -55,26 +54,16 @@ class RegionStore:
         body = msgspec.msgpack.encode(call)
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                exchange = await self._post(tenant, body, fresh=False)
+                exchange = await self._peer.call(PATH, tenant, [body], {})
                 if isinstance(exchange.error, UpstreamError) and exchange.error.fault is Fault.STALE:
-                    exchange = await self._post(tenant, body, fresh=True)
-            if exchange.error is None and exchange.status == 200:
+                    exchange = await self._peer.call(PATH, tenant, [body], {}, fresh=True)
+            if exchange.succeeded:
                 return msgspec.msgpack.decode(exchange.body, type=answer_type)
         except TimeoutError:
             self._peer.origin.close_idle()  # Whatever silenced this connection may have silenced those.
         except msgspec.DecodeError:
             pass  # A page from a balancer in front of that region.
         raise unavailable()
-
-    async def _post(self, tenant: str, body: bytes, *, fresh: bool) -> Exchange:
-        peer = self._peer
-        token = PeerToken(peer.signer.region, peer.name, tenant, path=PATH, body_sha256=body_digest([body]))
-        exchange = peer.origin.post(PATH, peer.signer.headers(token), [body], fresh=fresh)
-        try:
-            await exchange.wait()
-        finally:
-            exchange.abort()
-        return exchange
 
 
 def regions_route(store: Store, body_reader: BodyReader) -> Route:

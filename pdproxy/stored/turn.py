@@ -12,7 +12,7 @@ from pdproxy.apis.body import REMOVE
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 from pdproxy.apis.rawjson import dumps, loads
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.regions.router import RegionRouter
 from pdproxy.stored.chain import MAX_LENGTH, Chain, input_items, new_id, region_tag, tag_of
 from pdproxy.stored.items import ItemNamer, by_id, references, with_items
@@ -67,32 +67,31 @@ class StoredResponses:
         self._hold(context, sum(map(len, found.records)))
         return Chain(found)
 
-    async def prepare(self, context: RequestContext) -> None:
+    async def prepare(self, context: RequestContext) -> RequestContext:
         """Replace `previous_response_id` with the input it stands for, and arrange to store the answer."""
         if context.api.name != "responses" or context.from_region:
-            return
+            return context
         body = context.body
         stores = context.generates and (body.raw("store") is None or body.flag("store"))
         chain = await self._previous(context)
         refers = b'"item_reference"' in (body.raw("input") or b"")
-        if not (
-            chain.ids or refers or (stores and body.raw("input"))
-        ):  # The engine refuses an empty request.
-            return
+        if not (chain.ids or refers or (stores and body.raw("input"))):
+            return context  # The engine refuses an empty request.
         items = await self._without_references(context, input_items(body))
         full_input = chain.full_input(items)
         self._hold(context, len(full_input))
-        context.body = body.edited({"input": full_input, _PREVIOUS: REMOVE, "store": False})
+        context = replace(context, body=body.edited({"input": full_input, _PREVIOUS: REMOVE, "store": False}))
         if not context.generates:
-            return
+            return context
         model = body.raw("model") or b""
-        context.session = context.session or self._session(chain, model)
+        context = replace(context, session=context.session or self._session(chain, model))
         # A conversation stays in the store of the region where it began.
         response_id = new_id((chain.ids and tag_of(chain.ids[-1])) or self._tag)
         turn = _Turn(
             context, chain, response_id, model, items, self.store_of(response_id) if stores else None
         )
-        context.rewrite, context.finalize = turn.rewrite, turn.finalize if stores else None
+        context.editor.rewrite = turn.rewrite
+        return replace(context, finalize=turn.finalize if stores else None)
 
     async def _previous(self, context: RequestContext) -> Chain:
         if context.body.raw(_PREVIOUS) in (None, b'""'):
@@ -174,7 +173,7 @@ class _Turn:
         response["store"] = True
         if (outcome := await self._save(response)) is not Saved.YES:
             response["store"] = False
-            self._context.anomalies.append("not_stored")
+            self._context.progress.anomalies.append("not_stored")
             log.warning("response_not_stored", request_id=self._context.id, cause=str(outcome))
         if not self._context.stream:
             return dumps(payload)
@@ -197,17 +196,18 @@ class _Turn:
         return await self._store.save(context.tenant, [self._id] if alone else [*chain.ids, self._id], record)
 
 
-async def prepare_without_storing(context: RequestContext) -> None:
+async def prepare_without_storing(context: RequestContext) -> RequestContext:
     """For a proxy that stores nothing: SGLang answers `store: true` by default, which would be untrue."""
     if context.api.name != "responses":
-        return
-    context.rewrite = _deny_storing
+        return context
+    context.editor.rewrite = _deny_storing
     if references(context.body.raw("input") or b""):
         message = (
             "`item_reference` works only if pdproxy runs with --store-responses. Without it, send the "
             "items themselves. The AI SDK does so with the provider option `store: false`."
         )
         raise Refusal(400, "unsupported", message, param="input")
+    return context
 
 
 def _deny_storing(payload: Json) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.adapters import ADAPTER_FIELDS, listed_name
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.pools import Pools
 from pdproxy.front.keys import Keyring
 from pdproxy.ledger.store import Ledgers
@@ -19,7 +19,7 @@ _UNLIMITED_ROUTES = ("/v1/models", "other")
 
 
 class TenantAuth:
-    """The methods from `let_in` on are in the order in which a request meets them."""
+    """The methods from `identify` on are in the order in which a request meets them."""
 
     def __init__(
         self, settings: TenantSettings, pools: Pools, ledgers: Ledgers, *, needs_usage: bool = False
@@ -48,24 +48,28 @@ class TenantAuth:
             return models
         return {name: entry for name, entry in models.items() if terms.may_use(name, entry.get("parent"))}
 
+    def identify(self, context: RequestContext) -> RequestContext:
+        """The request on the terms of the tenant that owns its key."""
+        name, key_id = self._keyring.owner(context.client.headers)
+        tenant = self._tenants.get(name)
+        priority, share = (tenant.priority, tenant.share) if tenant else (0, 1.0)
+        return replace(context, tenant=name, key_id=key_id, priority=priority, share=share)
+
     async def let_in(self, context: RequestContext) -> None:
-        """Find the tenant that owns the request's key, and check its limits, before the body is read."""
-        context.tenant, context.key_id = self._keyring.owner(context.client_headers)
-        if (tenant := self._tenants.get(context.tenant)) is None:
-            return
-        context.priority, context.share = tenant.priority, tenant.share
-        if context.route in _UNLIMITED_ROUTES:
+        """Check the tenant's limits, before the body is read."""
+        tenant = self._tenants.get(context.tenant)
+        if tenant is None or context.from_region or context.route in _UNLIMITED_ROUTES:
             return
         if tenant.max_concurrent_requests:
             await self.concurrency.enter(context, tenant.max_concurrent_requests)
         await self.limiter.count_request(context, tenant)
 
-    async def check_model(self, context: RequestContext) -> None:
+    async def check_model(self, context: RequestContext) -> RequestContext:
         """Another tenant's model looks like one that does not exist. Only listed names pass, since some
         engines answer to any name."""
         tenant = self._tenants.get(context.tenant)
         if tenant is None or tenant.models is None or context.from_region:
-            return
+            return context
         name = context.body.text("model") or ""
         models = self._pools.models()
         listed = listed_name(name, models)
@@ -74,18 +78,20 @@ class TenantAuth:
         if field := next(filter(context.body.raw, ADAPTER_FIELDS), None):
             message = f"This key may choose an adapter only by `model`, not `{field}`."
             raise Refusal(400, "unsupported", message, param=field)
+        return context
 
     def check_tokens(self, context: RequestContext) -> None:
         """Raises a Refusal if the tenant has run out of tokens since the request was let in."""
         if not context.from_region and (tenant := self._tenants.get(context.tenant)):
             self.limiter.check_tokens(context, tenant)
 
-    async def admit(self, context: RequestContext) -> None:
+    async def admit(self, context: RequestContext) -> RequestContext:
         """Put the tenant's terms on the request, and reserve its tokens."""
-        context.needs_usage |= self._needs_usage
+        if context.from_region:
+            return context
         name = context.tenant
         if not (name or self._tenants):
-            return
+            return replace(context, needs_usage=self._needs_usage)
         if name not in self._caches:
             raise Refusal(401, "invalid_api_key", "The key was revoked a moment ago.")
         # The engines have queues too, where a client's own priority would pass other tenants.
@@ -93,9 +99,14 @@ class TenantAuth:
         if self._salting and context.is_metered:
             self._check_isolation(context)
             edits |= isolating_edits(self._caches[name], context.api, context.body)
-        context.body = context.body.edited(edits)
-        if tenant := self._tenants.get(name):  # After the edits, so that the prompt is read only once.
+        tenant = self._tenants.get(name)
+        is_limited = bool(tenant and tenant.tokens_per_minute) and context.is_metered
+        context = replace(
+            context, body=context.body.edited(edits), needs_usage=self._needs_usage or is_limited
+        )
+        if tenant:  # After the edits, so that the prompt is read only once.
             await self.limiter.reserve_tokens(context, tenant)
+        return context
 
     def leave(self, context: RequestContext) -> None:
         self.concurrency.leave(context)

@@ -14,7 +14,7 @@ from contextlib import suppress
 import structlog
 
 from pdproxy.apis.errors import busy
-from pdproxy.flow.context import RequestContext
+from pdproxy.flow.context import Progress, RequestContext
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
@@ -49,7 +49,7 @@ end
 return granted
 """
 
-_Asker = tuple[RequestContext, "asyncio.Future[None]"]
+_Asker = tuple[Progress, "asyncio.Future[None]"]
 
 log = structlog.get_logger()
 
@@ -58,7 +58,7 @@ class ConcurrencyLimiter:
     def __init__(self, ledgers: Ledgers) -> None:
         self._ledgers = ledgers
         self._replica = secrets.token_hex(8)
-        self._open: defaultdict[str, set[RequestContext]] = defaultdict(set)
+        self._open: defaultdict[str, set[Progress]] = defaultdict(set)
         """By tenant. A tenant stays until Redis has been told that it has no open request here."""
         self._limits: dict[str, int] = {}
         self._asking: defaultdict[str, list[_Asker]] = defaultdict(list)
@@ -84,23 +84,23 @@ class ConcurrencyLimiter:
                 raise busy(429, "concurrency_limit", message)
 
     def leave(self, context: RequestContext) -> None:
-        if context in self._open.get(context.tenant, ()):
-            self._open[context.tenant].remove(context)
+        if context.progress in self._open.get(context.tenant, ()):
+            self._open[context.tenant].remove(context.progress)
             self._due.set()
 
     async def _try(self, context: RequestContext, limit: int) -> bool:
-        tenant = context.tenant
+        tenant, request = context.tenant, context.progress
         if self._ledgers.client is not None and not self._loop.failing and len(self._open[tenant]) < limit:
             answered = asyncio.get_running_loop().create_future()
-            self._asking[tenant].append((context, answered))
+            self._asking[tenant].append((request, answered))
             self._due.set()
             await answered
-            if context in self._open[tenant] or not self._loop.failing:
-                return context in self._open[tenant]
+            if request in self._open[tenant] or not self._loop.failing:
+                return request in self._open[tenant]
         # Without Redis, each replica allows its share.
         if len(self._open[tenant]) < math.ceil(limit / self._ledgers.replicas):
-            self._open[tenant].add(context)
-        return context in self._open[tenant]
+            self._open[tenant].add(request)
+        return request in self._open[tenant]
 
     async def _exchange(self) -> None:
         self._due.clear()

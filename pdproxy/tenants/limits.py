@@ -51,8 +51,7 @@ class RateLimiter:
             prompt, output = self._most_tokens(context, tokens)
             self.rates.spend(tokens, prompt + output, monotonic())
             self._reserved_output[tokens.name] += output
-            context.on_end.append(partial(self._correct, tokens, prompt, output))
-            context.needs_usage = True
+            context.progress.on_end.append(partial(self._correct, tokens, prompt, output))
 
     async def _confirm_room(self, bucket: Bucket) -> None:
         self._check(bucket)

@@ -62,6 +62,10 @@ class Exchange(Struct, eq=False):
             self._chunks = [b"".join(self._chunks)]
         return self._chunks[0]
 
+    @property
+    def succeeded(self) -> bool:
+        return self.done and self.error is None and self.status == 200
+
     async def wait(self) -> None:
         if not self.done:
             self._waiter = asyncio.get_running_loop().create_future()

@@ -54,6 +54,17 @@ class Origin:
             exchange.connecting = self._tasks.spawn(self._connect(exchange, request), "connect")
         return exchange
 
+    async def call(
+        self, path: str, headers: Mapping[str, str], body: Sequence[bytes], *, fresh: bool = False
+    ) -> Exchange:
+        """The same, but it waits for the whole response. A caller that is cancelled aborts the request."""
+        exchange = self.post(path, headers, body, fresh=fresh)
+        try:
+            await exchange.wait()
+        finally:
+            exchange.abort()
+        return exchange
+
     def reads(self) -> int:
         """Grows whenever the server sends anything."""
         return self._closed_reads + sum(connection.reads for connection in self._open)

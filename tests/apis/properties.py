@@ -51,10 +51,12 @@ def _use(body):
         plain_text(body, transcript)
 
 
-def new_stream(api, **options):
-    editor, out = Editor(api, ANSWER_FIELDS, UsageMeter(api, Body({}))), []
+def new_stream(api, hide_usage=False):
+    editor, out = Editor(api, UsageMeter(api), ANSWER_FIELDS), []
     editor.meter.add_prefill(Usage(1000, 3, 1, 1))
-    return Stream(editor, lambda events, last: out.append(events), **options), out
+    stream = Stream(editor, lambda events, last: out.append(events))
+    stream.hide_usage = hide_usage
+    return stream, out
 
 
 def relayed(api, reads, **options):

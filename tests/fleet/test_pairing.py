@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from pdproxy.common.rendezvous import rank_by_hash
+from pdproxy.flow.context import replace
 from tests.support.rig import until
 
 LONG = "The orchard was planted before the war. " * 60
@@ -51,7 +52,7 @@ async def test_a_call_that_names_a_group_stays_in_it_or_is_refused(site):
     replica = await site.replica(**grouped(old=old, new=new), groups={"old": 1}, outage_wait_s=0)
 
     async def name_the_group(context):
-        context.group = "new"
+        return replace(context, group="new")
 
     replica.app.preparers.append(name_the_group)
     assert legs(await replica.chat()) == urls(new)

@@ -7,6 +7,7 @@ from time import monotonic
 import pytest
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.flow.context import replace
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.tokens import PeerToken, Signer, body_digest
 from pdsim.engine import expected_prompt_tokens, expected_text
@@ -63,7 +64,7 @@ async def test_a_regions_refusal_keeps_its_status_and_its_advice(site, slowly):
             await asyncio.sleep(0.2 * slowly)
             raise Refusal(502, "engines_died", "Two engines died.", headers={"X-Should-Retry": "false"})
 
-        context.finalize = give_up
+        return replace(context, finalize=give_up)
 
     world["eu"].app.preparers.append(refuse)
     url, headers = world["us"].url + CHAT, {"x-session-id": session}

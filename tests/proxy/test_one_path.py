@@ -7,6 +7,7 @@ import pytest
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow import writer
+from pdproxy.flow.context import replace
 from pdsim.engine import expected_text
 from tests.sim.legs import CHAT, COMPLETIONS, body_for
 from tests.support.rig import Rig
@@ -46,7 +47,7 @@ async def test_an_answer_whose_ending_is_refused_ends_in_that_error(stream):
         raise Refusal(503, "engine_busy", "It could not be stored.")
 
     async def prepare(context):
-        context.finalize = refuse
+        return replace(context, finalize=refuse)
 
     async with Rig() as rig:
         rig.app.preparers.append(prepare)

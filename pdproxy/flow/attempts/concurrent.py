@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import UNKNOWN
@@ -20,15 +21,11 @@ class Concurrent(GenerationAttempt):
     _late_prefill: asyncio.TimerHandle | None = None
 
     async def _carry_out(self) -> None:
-        handshake, request, (prefill, decode) = self._handshake, self._request, self._pair()
-        leg = handshake.decode_leg(request, prefill.peer, decode.peer, None)
-        assert leg is not None
-        first = self._first = self._legs.send(
-            prefill, handshake.prefill_leg(request, prefill.peer, decode.peer)
-        )
-        first.on_done = self._on_prefill
+        prefill, decode = self._pair()
+        send_decode = partial(self._send_decode, on_stopped=self._wait_no_longer)
+        first, second = self._send_together(send_decode)
+        self._first, first.on_done = first, self._on_prefill
         try:
-            second = self._send_decode(decode, leg, self._wait_no_longer)
             try:
                 await self._legs.outcome(second, decode)
             except Failure as failure:
@@ -65,9 +62,8 @@ class Concurrent(GenerationAttempt):
     def _settle_prefill(self, prefill: Endpoint) -> None:
         if self._first.error is not None and self.flowing:
             # The KV arrived and only the answer is lost, so decode's text is good.
-            self.context.anomalies.append("prefill_answer_lost")
-            self.context.meter.prefill_lost = True
-            self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
+            self.context.progress.anomalies.append("prefill_answer_lost")
+            self.context.meter.lost_prefill(self._expected_hit())
             self.dispatcher.prefilled(self.placement, UNKNOWN)
         elif error := self._legs.verdict(self._first, prefill):
             raise error

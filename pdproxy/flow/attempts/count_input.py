@@ -1,18 +1,29 @@
-"""`/v1/responses/input_tokens`: the length of a Responses request's prompt, by an engine's tokenizer."""
+"""A prompt in an engine's tokens, for `/v1/responses/input_tokens` and for the proxy's own needs."""
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from time import monotonic
 
-from pdproxy.apis import APIS
+from pdproxy.apis import APIS, Api
 from pdproxy.apis.as_chat import responses_as_chat
+from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.usage import count
-from pdproxy.engines.base import Leg, Request
+from pdproxy.engines.base import Leg, Request, Tokens, only
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.attempt import Serve
 from pdproxy.flow.attempts.forward import Forward
+from pdproxy.flow.context import Progress, RequestContext, open_context, replace
+from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.failure import Cause, Failure
+from pdproxy.flow.tokenizer import ask
+from pdproxy.flow.writer import BufferWriter
+from pdproxy.upstream.exchange import Exchange
 
 PATH = "/v1/responses/input_tokens"
+_NO_SUCH_ROUTE = (403, 404, 405, 501)
 
 
 class CountInput(Forward):
@@ -22,29 +33,53 @@ class CountInput(Forward):
     async def _carry_out(self) -> None:
         context = self.context
         context.api.check(context.body)
-        tokens = await self._count(Request(context.api, context.body, context.id))
-        if tokens is None:
-            tokens = count(await self._ask(Leg(PATH, context.body)), "input_tokens")
-        if tokens is None and (as_chat := await asyncio.to_thread(responses_as_chat, context.body)):
-            tokens = await self._count(Request(APIS["/v1/chat/completions"], as_chat, context.id))
-        if tokens is None:
+        if (tokens := await self._tokenize(context.api, context.body)) is None:
+            if context.is_helper and self._legs.reached_engine and not context.progress.retries:
+                raise Failure(Cause.ERROR, self._endpoint, 404)  # Another may have a route that it lacks.
             raise self._refusal or Refusal(400, "unsupported", "This model's engine cannot count this input.")
-        context.writer.reply(200, dumps({"object": "response.input_tokens", "input_tokens": tokens}))
+        answer = {"object": "response.input_tokens", "input_tokens": tokens.count}
+        context.writer.reply(200, dumps([*tokens] if context.is_helper else answer))
 
-    async def _count(self, request: Request) -> int | None:
-        tokens = await self.pool.handshake.tokenize(request, self._endpoint.peer, self._ask)
-        return tokens.count if tokens else None
+    async def _tokenize(self, api: Api, body: Body) -> Tokens | None:
+        endpoint, request = self._endpoint, Request(api, body, self.context.id)
+        ask_endpoint = partial(ask, endpoint, send=self._send)
+        tokens = await self.pool.handshake.tokenize(request, endpoint.peer, ask_endpoint)
+        if tokens is not None or api.name != "responses":
+            return tokens
+        if (length := count(await ask_endpoint(Leg(PATH, body)), "input_tokens")) is not None:
+            return Tokens(length, None)
+        as_chat = await asyncio.to_thread(responses_as_chat, body)  # Most engines can tokenize only that.
+        return await self._tokenize(APIS["/v1/chat/completions"], as_chat) if as_chat else None
 
-    async def _ask(self, leg: Leg) -> Any:
-        exchange = self._legs.send(self._endpoint, leg)
+    async def _send(self, endpoint: Endpoint, leg: Leg) -> Exchange:
+        exchange = self._legs.send(endpoint, leg)
         await exchange.wait()
-        if exchange.error is None and exchange.status in (403, 404, 405, 501):
-            return None
         try:
-            await self._legs.outcome(exchange, self._endpoint)
+            if exchange.error is not None or exchange.status not in _NO_SUCH_ROUTE:
+                await self._legs.outcome(exchange, endpoint)
         except Refusal as refusal:
             self._refusal = self._refusal or refusal
-            return None
-        with suppress(ValueError):
-            return loads(exchange.body)
-        return None
+        return exchange
+
+
+async def tokenize_in_pool(
+    context: RequestContext, serve: Serve, api: Api, body: Body, timeout_s: float
+) -> Tokens | None:
+    """Tokenize with a request of the proxy's own, in which each endpoint gets half of the time.
+
+    It has its own retries and leaves no record, so it also serves a request that has ended.
+    """
+    own, writer = context.progress, BufferWriter()
+    deadlines = Deadlines(context.deadlines.settings, monotonic(), True, longest_attempt_s=timeout_s / 2)
+    helper = open_context(context.id, PATH, api, context.client, deadlines, context.estimator, writer)
+    progress = Progress([*own.attempts], model=own.model, avoid=set(own.avoid))
+    with suppress(Refusal, TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await serve(replace(helper, progress=progress, body=body, tenant=context.tenant, is_helper=True))
+        return Tokens(*loads(writer.body))
+    return None
+
+
+def as_prompt(body: Body, text: str) -> Body:
+    """A completions request that tokenizes to just this text, on the model of `body`."""
+    return only(body, "model").edited({"prompt": text, "add_special_tokens": False})

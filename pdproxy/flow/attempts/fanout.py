@@ -1,13 +1,12 @@
 """`n` choices from an engine that can only split one at a time: a request for each, merged."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.merge import StreamMerger, merge_answers
-from pdproxy.flow.attempt import Attempt
+from pdproxy.flow.attempt import Attempt, Serve
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.writer import BufferWriter
@@ -18,7 +17,7 @@ MAX_CHOICES = 128
 class FanOut(Attempt):
     """Each choice goes through the retry loop on its own. The first that gives up ends them all."""
 
-    def __init__(self, context: RequestContext, serve: Callable[[RequestContext], Awaitable[None]]) -> None:
+    def __init__(self, context: RequestContext, serve: Serve) -> None:
         super().__init__(context, AttemptRecord("fanout", now := monotonic(), now))
         self._serve = serve
         self._choices = context.api.choices(context.body)
@@ -42,11 +41,11 @@ class FanOut(Attempt):
             raise refusals.exceptions[0] from None
         finally:
             context.meter.add_samples([sample.meter for sample in samples])
-            context.events_sent = sum(sample.events_sent for sample in samples)
-            context.waited_s = max(sample.waited_s for sample in samples)
+            context.progress.events_sent = sum(sample.progress.events_sent for sample in samples)
+            context.progress.waited_s = max(sample.progress.waited_s for sample in samples)
             if writer.can_restart:
-                context.meter.sent_output = 0
-        usage = context.meter.usage
+                context.meter.sent(0)
+        usage = context.meter.reported()
         if context.stream:
             writer.write(self._merger.close(usage), last=True)
         else:

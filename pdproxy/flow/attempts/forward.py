@@ -12,10 +12,10 @@ from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.flow.attempt import EngineAttempt
-from pdproxy.flow.context import EMBEDDINGS, RequestContext
+from pdproxy.flow.context import EMBEDDINGS, Progress, RequestContext
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.failure import classified
-from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.record import OK, AttemptRecord
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.routing.claims import Role
 
@@ -26,7 +26,7 @@ PATHS = frozenset(
 
 class Forward(EngineAttempt):
     def __init__(self, context: RequestContext, dispatcher: Dispatcher) -> None:
-        self._endpoint = endpoint = least_busy(dispatcher, context.avoid, context.model)
+        self._endpoint = endpoint = _choose(dispatcher, context.progress)
         prefill, decode = (endpoint, None) if endpoint.role is Role.PREFILL else (None, endpoint)
         record = AttemptRecord("measure" if context.is_helper else "forward", now := monotonic(), now)
         record.prefill, record.decode = prefill.name if prefill else None, decode.name if decode else None
@@ -34,21 +34,11 @@ class Forward(EngineAttempt):
 
     async def _carry_out(self) -> None:
         context, endpoint = self.context, self._endpoint
-        exchange = self._legs.send(endpoint, Leg(context.route, context.body))
-        await self._legs.outcome(exchange, endpoint)
+        exchange = await self._legs.call(endpoint, Leg(context.route, context.body))
         try:
             deliver(context, exchange.body)
         except EngineError as error:
             raise classified(error, endpoint) from None
-
-    def _end(self, error: BaseException | None) -> None:
-        if (
-            isinstance(error, asyncio.CancelledError)
-            and self._legs.reached_engine
-            and not self.context.retries
-        ):
-            self.context.meter.abandoned_share = 1.0  # Embeddings are billed even if the client has left.
-        super()._end(error)
 
 
 class Outage(PoolListener):
@@ -79,14 +69,23 @@ class Outage(PoolListener):
         context.waited(monotonic() - now)
 
 
-def least_busy(dispatcher: Dispatcher, avoid: frozenset[str], model: str = "") -> Endpoint:
-    """Among the endpoints that serve `model`, which may be an adapter that only some of them hold."""
-    pool, loads = dispatcher.pool, dispatcher.ledger.mirror.loads
-    lacking = pool.lacking.get(model, ())
+def _choose(dispatcher: Dispatcher, progress: Progress) -> Endpoint:
+    """The least busy endpoint that has the model, which may be an adapter that only some of them hold.
+
+    A dead endpoint looks idle, so one that has just answered this request comes first.
+    """
+    pool, loads, attempts = dispatcher.pool, dispatcher.ledger.mirror.loads, progress.attempts
+    lacking = pool.lacking.get(progress.model, ())
     usable = [each for endpoints in pool.usable.values() for each in endpoints if each.name not in lacking]
     if not usable:
         raise busy(503, "no_endpoint", "No engine is available for this model.", 2)
-    return min(usable, key=lambda each: (each.name in avoid, loads[each.name].requests, each.open_calls))
+    avoid = {*progress.avoid, *(each.failed_endpoint for each in attempts)}
+    alive = {each.decode or each.prefill for each in attempts if each.first_token_at or each.outcome == OK}
+
+    def rank(each: Endpoint) -> tuple[bool, bool, int, int]:
+        return each.name in avoid, each.name not in alive, loads[each.name].requests, each.open_calls
+
+    return min(usable, key=rank)
 
 
 def deliver(context: RequestContext, raw: bytes) -> None:

@@ -1,6 +1,5 @@
 """An attempt on endpoints that routing has booked: the steps that every order of legs is made of."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -18,15 +17,17 @@ from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Leg, Request
 from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.progress import Call
 from pdproxy.fleet.salts import cache_of
 from pdproxy.fleet.work_done import Witness
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
-from pdproxy.flow.failure import Cause, Failure, classified, verdict
+from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
+from pdproxy.flow.silence import Silence
 from pdproxy.routing.jobs import Placement
 from pdproxy.upstream.exchange import Exchange
 
@@ -56,15 +57,23 @@ class GenerationAttempt(EngineAttempt):
         self._relay: Relay | None = None
         context.editor.kv_tokens = None
         if decode is not None:
-            context.meter.context_tokens = decode.facts.context_tokens
+            context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
         self._expected_cached = placement.expected_cached
         self._handshake = pool.handshake
-        self._request = Request(context.api, context.engine_body, random_id())
+        self._request = Request(context.api, context.progress.continued or context.body, random_id())
 
     def _pair(self) -> tuple[Endpoint, Endpoint]:
         assert self.prefill is not None and self.decode is not None
         return self.prefill, self.decode
+
+    def _send_together(self, send_decode: Callable[[Endpoint, Leg], Exchange]) -> tuple[Exchange, Exchange]:
+        """Send both legs at once. Each would wait minutes for the other, so a failure must end them both."""
+        handshake, request, (prefill, decode) = self._handshake, self._request, self._pair()
+        leg = handshake.decode_leg(request, prefill.peer, decode.peer, None)
+        assert leg is not None
+        first = self._legs.send(prefill, handshake.prefill_leg(request, prefill.peer, decode.peer))
+        return first, send_decode(decode, leg)
 
     # Prefill's answer
 
@@ -90,7 +99,7 @@ class GenerationAttempt(EngineAttempt):
         if self.dispatcher.events is not None and usage.prompt:
             # SGLang's Messages leaves out a count of 0.
             cached = max(0, (usage.cached or 0) - meter.sliced_computed)
-            took_s = record.prefilled_at - context.attempts[0].began_at
+            took_s = record.prefilled_at - context.progress.attempts[0].began_at
             self.dispatcher.events.prefilled(
                 prefill.name, context.job.prompt.chain, usage.prompt, cached, took_s
             )
@@ -100,7 +109,7 @@ class GenerationAttempt(EngineAttempt):
 
     def _note_no_handoff(self) -> None:
         self.record.mode, self.context.editor.kv_tokens = "fallback", None
-        self.context.anomalies.append("no_handoff")
+        self.context.progress.anomalies.append("no_handoff")
 
     # Decode's answer
 
@@ -119,11 +128,11 @@ class GenerationAttempt(EngineAttempt):
         if not context.stream:
             self._decodes_vitals = decode.server.vitals
             return self._legs.send(decode, leg)
-        context.events.begin(context.splice, prefill_pending=on_stopped is not None)
+        context.events.begin(context.progress.splice, prefill_pending=on_stopped is not None)
         self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
         exchange = self._legs.send(decode, leg, self._relay.feed)
         self._relay.attach(exchange)
-        if context.retries.count(Cause.TAKEN_BACK) < _MOST_TAKEN_BACK:
+        if context.progress.retries.count(Cause.TAKEN_BACK) < _MOST_TAKEN_BACK:
             take_back = partial(self.abort, Failure(Cause.TAKEN_BACK, decode))
             self.dispatcher.engine_queues.unstarted[self.placement] = monotonic(), take_back
         return exchange
@@ -146,38 +155,51 @@ class GenerationAttempt(EngineAttempt):
         if self.record.first_token_at is None:
             self.record.first_token_at, self.flowing = monotonic(), True
             self.context.deadlines.queued_s = 0.0
-            self._deadline.cancel()
             self._watch.first_token()
+            self._time_silence()
             if self.prefill is None:
                 self.dispatcher.prefilled(self.placement, UNKNOWN)
             elif not self._handshake.concurrent:
                 self._watch.let_go(self.prefill)
         self.dispatcher.decoded(self.placement, output_tokens)
 
+    def _time_silence(self) -> None:
+        """From its first token on, a stream has no other deadline."""
+        context, limit_s = self.context, self.context.deadlines.settings.silence_timeout_s
+        if self._deadline is not None:
+            self._deadline.cancel()
+        if not context.events.ended:
+            self._silence = Silence(limit_s, context.events.activity, context.writer, self._on_silence)
+
+    def _on_silence(self) -> None:
+        if self.decode is not None and not self._watch.keeps_waiting(self.decode):
+            self.abort(Failure(Cause.TIMEOUT, self.decode))
+
     # The end
 
-    async def _end_unanswered(self, error: BaseException) -> None:
-        """Find out what work the client has caused, since no engine will report it."""
-        context = self.context
+    def _worker(self) -> tuple[Endpoint, Call] | None:
+        """The endpoint that has the request now, if its work is billed."""
         worker = self.prefill if self.prefill and self.record.prefilled_at is None else self.decode
-        call = self._watch.call_on(worker) if worker and context.needs_usage else None
-        if worker and call and isinstance(error, asyncio.CancelledError) and self._has_unseen_work:
-            await self._end_abandoned(error, Witness(self.pool, worker, call))
-            return
+        call = self._watch.call_on(worker) if worker and self.context.needs_usage else None
+        return (worker, call) if worker and call else None
+
+    async def _end_unanswered(self, error: BaseException) -> None:
+        worker = self._worker()
         self._end(error)
-        if worker and call and isinstance(error, Refusal) and error.is_invalid and context.meter.has_work:
-            # A broken engine refuses requests too, so this one must show that it serves others.
-            context.meter.at_fault = await self.pool.monitor.passes_probe(worker, quickly=True)
+        if worker and isinstance(error, Refusal):
+            await self.charge_refusal(error, worker[0])
 
-    @property
     def _has_unseen_work(self) -> bool:
-        """After a failure of ours, a client pays only for what engines have reported."""
         is_shown = self.flowing or (self.context.stream and self.record.prefilled_at is not None)
-        is_our_fault = self.context.retries or self.context.cut_short
-        return self._legs.reached_engine and not (is_shown or is_our_fault)
+        return self._legs.reached_engine and not is_shown
 
-    async def _end_abandoned(self, error: BaseException, witness: Witness) -> None:
+    async def _end_abandoned(self, error: BaseException) -> None:
+        """The engine's counters tell how much work it was."""
+        if (worker := self._worker()) is None:
+            self._end(error)
+            return
         context, prompt_tokens = self.context, self.context.job.prompt.tokens
+        witness = Witness(self.pool, *worker)
         tokens = self.placement.slice_tokens or prompt_tokens
         prefilled = self.record.prefilled_at is not None
         decodes = not (context.stream or self.placement.slice_tokens) and (prefilled or self.prefill is None)
@@ -198,7 +220,7 @@ class GenerationAttempt(EngineAttempt):
     def _take_late_answer(self, endpoint: Endpoint) -> bool:
         """Meter a leg that has answered while the counters were read, and that they no longer show."""
         exchange, meter = self._legs.last_to(endpoint), self.context.meter
-        if not exchange.done or exchange.streaming or verdict(exchange, endpoint) is not None:
+        if not exchange.succeeded or exchange.streaming:
             return False
         try:
             usage = self._read(exchange, endpoint)[1]
@@ -223,8 +245,8 @@ class GenerationAttempt(EngineAttempt):
                     self._note_mismatch()
             elif self.context.lost_its_usage:
                 self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
-            elif self.prefill is None:
-                usage = self._own_usage()
+            elif self.prefill is None and (usage := self.context.meter.uncorrected()):
+                self.record.cached_tokens = usage.cached
             if self._relay is not None:
                 self._relay.detach()
                 self._relay = None
@@ -232,18 +254,9 @@ class GenerationAttempt(EngineAttempt):
         finally:
             self.dispatcher.finish(self.placement, usage)
 
-    def _own_usage(self) -> Usage | None:
-        """Decode's counts, unless the meter has had to correct them."""
-        meter = self.context.meter
-        if meter.prefill is not None or meter.sliced_computed or meter.expected_hit or meter.saw_impossible:
-            return None
-        usage = meter.reported()
-        self.record.cached_tokens = usage.cached
-        return usage
-
     def _note_mismatch(self) -> None:
         context, (prefill, decode) = self.context, self._pair()
-        context.anomalies.append("prompt_mismatch")
+        context.progress.anomalies.append("prompt_mismatch")
         context.events.transcript = None  # The text so far rests on the wrong KV.
         self.pool.spoil(cache_of(decode.server.url, self._request.body))
         # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
@@ -252,7 +265,7 @@ class GenerationAttempt(EngineAttempt):
             fix = "start both with the same model, tokenizer and chat template"
             log.error("pair_unlike", request_id=context.id, prefill=prefill.name, decode=decode.name, fix=fix)
         elif self.pool.can_fall_back:
-            context.splittable = False
+            context.progress.splittable = False
 
     def _expected_hit(self) -> ExpectedHit:
         """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""

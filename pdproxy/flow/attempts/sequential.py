@@ -1,8 +1,6 @@
 """Prefill, and then decode with what prefill answered."""
 
-import asyncio
 import math
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -18,13 +16,10 @@ from pdproxy.fleet.leases import Lease
 from pdproxy.fleet.salts import cache_of
 from pdproxy.flow.attempts.gate import Gate
 from pdproxy.flow.attempts.generation import GenerationAttempt
-from pdproxy.flow.failure import Cause, Failure, classified, verdict
-from pdproxy.routing.claims import Role
-from pdproxy.routing.jobs import Job
+from pdproxy.flow.failure import Cause, Failure, classified
+from pdproxy.flow.handoff import Handoff
 from pdproxy.upstream.exchange import Exchange
 
-_OTHER_DECODE_WAIT_S = 1.0
-_RELEASE_TIMEOUT_S = 5.0
 _MAY_READ_LATE = (Cause.LEASE, Cause.SILENT, Cause.TIMEOUT)
 
 
@@ -39,22 +34,25 @@ class Sequential(GenerationAttempt):
         return self._leased and not self.flowing
 
     async def _carry_out(self) -> None:
-        handshake, (prefill, decode) = self._handshake, self._pair()
+        context, handshake, (prefill, decode) = self.context, self._handshake, self._pair()
+        if (handoff := context.progress.handoff) is not None:  # The last attempt did not reach its decode.
+            self._request, self._lease = handoff.request, handoff.lease
+            self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
+            return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
             self._lease = Lease(self.pool, prefill, handshake.lease_s)
         first = self._legs.send(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
-        try:
-            if not await self._prefilled(first, prefill):
-                self.dispatcher.prefilled(self.placement, UNKNOWN)
-                return await self._answer(decode, self._without_kv(prefill, decode))
-            answer = self._take_prefill(first, prefill)
-            if (final := self._final_answer(prefill, answer)) is not None:
-                self._end_in_prefill(prefill, final)
-            else:
-                await self._hand_over(prefill, decode, answer)
-        finally:
-            if self._second is None or not self._second.sent:
-                self._free_unclaimed_kv(first)
+        handoff = Handoff(self.pool, self._request, prefill, decode, first, self._lease)
+        context.progress.handoff = handoff
+        if not await self._prefilled(first, prefill):
+            self.dispatcher.prefilled(self.placement, UNKNOWN)
+            return await self._answer(decode, self._without_kv(prefill, decode))
+        handoff.answer, handoff.kv_tokens = self._take_prefill(first, prefill), context.editor.kv_tokens
+        # Decode needs time to take the request, so only the first half of the lease is used.
+        handoff.usable_until = math.inf if handshake.lease_s is None else monotonic() + handshake.lease_s / 2
+        if (final := self._final_answer(prefill, handoff.answer)) is not None:
+            return self._end_in_prefill(prefill, final)
+        return await self._hand_over(handoff, decode)
 
     async def _prefilled(self, first: Exchange, prefill: Endpoint) -> bool:
         """False if prefill may have failed only on its one token, so that decode can still serve it whole."""
@@ -69,28 +67,17 @@ class Sequential(GenerationAttempt):
             return False
         return True
 
-    async def _hand_over(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> None:
-        lease_s = self._handshake.lease_s
-        # Decode needs time to take the request, so only the first half of the lease is used.
-        usable_until = math.inf if lease_s is None else monotonic() + lease_s / 2
-        while monotonic() < usable_until:
-            leg = self._decode_leg(prefill, decode, answer)
-            lease = self._lease if leg is not None else None
-            if lease is not None and not await lease.is_running():
-                break
-            self._leased = leg is not None and lease_s is not None
-            self._second = self._send_decode(decode, leg or self._without_kv(prefill, decode))
-            try:
-                if lease is not None:
-                    await self._vet(self._second, decode, lease)
-                await self._legs.outcome(self._second, decode)
-            except Failure as failure:
-                if failure.cause is not Cause.UNREACHABLE:
-                    raise
-                decode = await self._other_decode(decode, failure)
-            else:
-                return self._deliver(self._second, decode)
-        raise self._too_late(decode)
+    async def _hand_over(self, handoff: Handoff, decode: Endpoint) -> None:
+        leg = self._decode_leg(handoff.prefill, decode, handoff.answer)
+        lease = self._lease if leg is not None else None
+        if monotonic() >= handoff.usable_until or (lease is not None and not await lease.is_running()):
+            raise self._too_late(decode)
+        self._leased = leg is not None and self._handshake.lease_s is not None
+        self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
+        if lease is not None:
+            await self._vet(self._second, decode, lease)
+        await self._legs.outcome(self._second, decode)
+        self._deliver(self._second, decode)
 
     async def _vet(self, second: Exchange, decode: Endpoint, lease: Lease) -> None:
         """Wait for the decode leg. Raises a Failure, before the client has any of it, if it read too late."""
@@ -105,11 +92,15 @@ class Sequential(GenerationAttempt):
 
     def _too_late(self, decode: Endpoint) -> Failure:
         if self._lease is not None and not self._lease.has_counters and self.pool.can_fall_back:
-            self.context.splittable = False  # Another handoff would take as long, and be as much in doubt.
+            self.context.progress.splittable = (
+                False  # Another handoff would take as long, and be as much in doubt.
+            )
         return Failure(Cause.LEASE, decode)
 
     def _end(self, error: BaseException | None) -> None:
         second, lease, decode = self._second, self._lease, self.decode
+        if second and second.sent:
+            self.context.progress.handoff = None
         if error is not None and lease and decode and second and second.sent and self.holds_kv_lease:
             cache = cache_of(decode.server.url, self._request.body)
             failure = error if isinstance(error, Failure) and error.endpoint is decode else None
@@ -142,61 +133,10 @@ class Sequential(GenerationAttempt):
         self.record.first_token_at, self.record.decode = monotonic(), None
         try:
             if context.stream:
-                context.events.begin(context.splice)
+                context.events.begin(context.progress.splice)
                 context.events.feed(as_events(answer, self._request.body))
                 context.events.close()
             else:
                 context.writer.reply(200, context.editor.edit_whole(dumps(answer)))
         except Exception as error:
             raise classified(error, prefill) from None
-
-    async def _other_decode(self, unreachable: Endpoint, failure: Failure) -> Endpoint:
-        """No decode has seen the params, so another can have them without a second prefill."""
-        context = self.context
-        await self.pool.is_dead(unreachable)
-        context.avoid_endpoints([unreachable.name])
-        barred = context.job.avoid | context.job.excluded
-        if all(endpoint.name in barred for endpoint in self._partners_like(unreachable)):
-            raise failure
-        self.dispatcher.finish(self.placement)
-        job = Job(
-            context.job.prompt,
-            context.job.session,
-            context.job.max_output,
-            avoid=context.job.avoid,
-            group=unreachable.pairing,
-            priority=2**31,
-            excluded=context.job.excluded,
-        )
-        try:
-            self.placement = await self.dispatcher.place(job, split=False, wait_s=_OTHER_DECODE_WAIT_S)
-        except Refusal:
-            raise failure from None
-        self._watch.let_go(unreachable)
-        self.decode = self.pool.endpoints[self.placement.decode or ""]
-        self.record.decode = self.decode.name
-        self.context.retries.append(failure.cause)
-        return self.decode
-
-    def _partners_like(self, decode: Endpoint) -> list[Endpoint]:
-        """The usable decode endpoints that can take the same KV."""
-        return [each for each in self.pool.usable[Role.DECODE] if each.pairing == decode.pairing]
-
-    def _free_unclaimed_kv(self, first: Exchange) -> None:
-        """Prefill keeps the KV until its lease ends, unless a decode tells it not to."""
-        prefill, decode = self._pair()
-        if self._handshake.lease_s is None or not first.done or verdict(first, prefill) is not None:
-            return
-        partners = self._partners_like(decode)
-        decode = decode if decode in partners or not partners else partners[0]
-        with suppress(Failure, Refusal):
-            answer, _ = self._read(first, prefill)
-            if self._final_answer(prefill, answer) or not (leg := self._decode_leg(prefill, decode, answer)):
-                return
-            release = self._handshake.release_leg(leg) if partners else None
-            self.context.anomalies.append("kv_released" if release else "kv_stranded")
-            if release:
-                # If it reads the KV, and too late, no other request may find that in decode's cache.
-                body = release.body.edited({"cache_salt": self._request.id} if self._lease else {})
-                exchange = decode.origin.post(release.path, release.headers, body.parts())
-                asyncio.get_running_loop().call_later(_RELEASE_TIMEOUT_S, exchange.abort)

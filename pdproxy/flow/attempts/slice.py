@@ -18,7 +18,8 @@ class Slice(GenerationAttempt):
     """If the slice cannot be made, or the engine refuses it, the rest of the prompt is sent in full."""
 
     async def _carry_out(self) -> None:
-        prefill, placement, job, slicer = self.prefill, self.placement, self.context.job, self.context.slicer
+        prefill, placement, job = self.prefill, self.placement, self.context.job
+        slicer = self.context.progress.slicer
         assert prefill is not None and placement.slice_tokens is not None and slicer is not None
         if not slicer.has_asked and (usage := await self._examine(prefill, slicer)) is not None:
             return self._done(usage, job.prompt.tokens)
@@ -55,21 +56,16 @@ class Slice(GenerationAttempt):
     async def _compute(self, prefill: Endpoint, leg: Leg) -> Usage:
         self._request = self._request._replace(api=APIS.get(leg.path, self._request.api), body=leg.body)
         if self.decode is None:
-            exchange = self._legs.send(prefill, leg)
-            await self._legs.outcome(exchange, prefill)
+            exchange = await self._legs.call(prefill, leg)
         else:
             exchange = await self._send_split(prefill, self.decode)
         return self._read(exchange, prefill)[1]
 
     async def _send_split(self, prefill: Endpoint, decode: Endpoint) -> Exchange:
         """Send the slice as an ordinary request with concurrent legs. Returns prefill's exchange."""
-        handshake, peers = self._handshake, (prefill.peer, decode.peer)
-        decode_leg = handshake.decode_leg(self._request, *peers, None)
-        assert decode_leg is not None
-        first = self._legs.send(prefill, handshake.prefill_leg(self._request, *peers))
-        second = self._legs.send(decode, decode_leg)
+        first, second = self._send_together(self._legs.send)
 
-        def end_if_decode_failed() -> None:  # Prefill would wait minutes for it.
+        def end_if_decode_failed() -> None:
             if not first.done and (error := self._legs.verdict(second, decode)):
                 self._legs.fail(error)
 

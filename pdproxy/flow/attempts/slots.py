@@ -37,8 +37,7 @@ class BySlots(GenerationAttempt):
         handshake, request = self._handshake, self._request
         source = await self._book(prefill)
         self.record.began_at = monotonic()
-        first = self._legs.send(prefill, handshake.prefill_leg(request, source, decode.peer))
-        await self._legs.outcome(first, prefill)
+        first = await self._legs.call(prefill, handshake.prefill_leg(request, source, decode.peer))
         answer = self._take_prefill(first, prefill)
 
         target = await self._book(decode)
@@ -55,10 +54,8 @@ class BySlots(GenerationAttempt):
 
     async def _ask(self, endpoint: Endpoint, leg: Leg) -> Any:
         """None if the engine refuses the call. Decode then computes the prompt itself."""
-        exchange = self._legs.send(endpoint, leg)
         try:
-            await self._legs.outcome(exchange, endpoint)
-            return loads(exchange.body)
+            return loads((await self._legs.call(endpoint, leg)).body)
         except Failure as failure:
             if failure.cause is not Cause.ERROR:
                 raise
