@@ -9,10 +9,11 @@ import sys
 
 import uvloop
 
-from bench.overhead import overload, race, scale, scheduling
+from bench.overhead import calls, overload, race, scale, scheduling
 
 PARTS = {
     "race": race.race,
+    "calls": calls.calls,
     "memory": lambda args: scale.memory(),
     "delays": lambda args: scale.delays(6 * args.seconds),
     "sizes": lambda args: scale.sizes(),

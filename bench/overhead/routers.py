@@ -34,8 +34,9 @@ http {{
 }}
 """
 # The proxy as users run it, with a stopwatch on the garbage collector that runs only when that does.
+# It counts its calls from one SIGUSR1 to the next.
 PDPROXY = """
-import gc, sys, time
+import cProfile, gc, os, signal, sys, time
 from pdproxy.cli import main
 pauses = open(sys.argv.pop(1), "w", buffering=1)
 def stopwatch(phase, info, began=[0.0]):
@@ -44,6 +45,11 @@ def stopwatch(phase, info, began=[0.0]):
     else:
         print(time.thread_time() - began[0], file=pauses)
 gc.callbacks.append(stopwatch)
+def stop_counting(*_):
+    profile.dump_stats(pauses.name + ".part")
+    os.rename(pauses.name + ".part", pauses.name + ".profile")
+profile = cProfile.Profile()
+signal.signal(signal.SIGUSR1, lambda *_: (signal.signal(signal.SIGUSR1, stop_counting), profile.enable()))
 sys.exit(main())
 """
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
+from pdproxy.app.parts import Parts
 from pdproxy.billing.biller import Biller
 from pdproxy.billing.journal import Journal
 from pdproxy.billing.route import get_usage
@@ -27,11 +27,8 @@ from pdproxy.settings import Settings
 from pdproxy.tenants.auth import TenantAuth
 from pdproxy.tenants.shared import SharedRates
 
-if TYPE_CHECKING:
-    from pdproxy.app.replica import App
 
-
-async def start_accounting(app: "App", stack: AsyncExitStack) -> TenantAuth:
+async def start_accounting(app: Parts, stack: AsyncExitStack) -> TenantAuth:
     accounting = _Accounting(app)
     stack.push_async_callback(accounting.close)
     accounting.start(app.settings)
@@ -40,7 +37,7 @@ async def start_accounting(app: "App", stack: AsyncExitStack) -> TenantAuth:
 
 
 class _Accounting(Collector):
-    def __init__(self, app: "App") -> None:
+    def __init__(self, app: Parts) -> None:
         settings = app.settings
         self._app = app
         self._billing = bool(settings.prices or settings.usage_file)

@@ -3,13 +3,13 @@
 import socket
 import time
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
 from pdproxy import __version__
+from pdproxy.app.parts import Parts
 from pdproxy.config import ConfigError
 from pdproxy.observe import page
 from pdproxy.observe.fleet_view import FleetView
@@ -19,11 +19,8 @@ from pdproxy.observe.reports import Replica
 from pdproxy.observe.request_log import log_request
 from pdproxy.observe.search import Search
 
-if TYPE_CHECKING:
-    from pdproxy.app.replica import App
 
-
-async def start_observing(app: "App", stack: AsyncExitStack) -> None:
+async def start_observing(app: Parts, stack: AsyncExitStack) -> None:
     app.observers.append(log_request)
     await _serve_metrics(app, stack)
     _serve_page(app, stack)
@@ -31,7 +28,7 @@ async def start_observing(app: "App", stack: AsyncExitStack) -> None:
         _trace(app, stack, app.settings.otel_url)
 
 
-async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
+async def _serve_metrics(app: Parts, stack: AsyncExitStack) -> None:
     app.observers.append(app.metrics.observe)
     app.on_reload.append(lambda settings: app.metrics.keep_tenants(settings.tenants))
     registry = app.registry
@@ -50,7 +47,7 @@ async def _serve_metrics(app: "App", stack: AsyncExitStack) -> None:
     app.admin.router.add_get("/metrics", get_metrics)
 
 
-def _serve_page(app: "App", stack: AsyncExitStack) -> None:
+def _serve_page(app: Parts, stack: AsyncExitStack) -> None:
     started_at = time.monotonic()
 
     def condition(name: str) -> Replica:
@@ -96,7 +93,7 @@ def _json(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
-def _trace(app: "App", stack: AsyncExitStack, url: str) -> None:
+def _trace(app: Parts, stack: AsyncExitStack, url: str) -> None:
     try:
         from pdproxy.observe.tracing import Tracing
     except ImportError:

@@ -1,8 +1,8 @@
 """Wires up the other regions."""
 
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
+from pdproxy.app.parts import Parts
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.regions.peer import STATUS_PATH
@@ -10,11 +10,8 @@ from pdproxy.regions.peer_auth import PeerAuth
 from pdproxy.regions.router import RegionRouter
 from pdproxy.regions.tokens import UsedTokens
 
-if TYPE_CHECKING:
-    from pdproxy.app.replica import App
 
-
-def make_router(app: "App") -> RegionRouter:
+def make_router(app: Parts) -> RegionRouter:
     settings = app.settings
     try:
         return RegionRouter(settings, settings, app.pools, app.ledgers)
@@ -22,7 +19,7 @@ def make_router(app: "App") -> RegionRouter:
         raise ConfigError(f"region_ca_file: {settings.region_ca_file} holds no PEM certificate") from None
 
 
-def start_regions(app: "App", stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
+def start_regions(app: Parts, stack: AsyncExitStack) -> tuple[RegionRouter, PeerAuth]:
     router = app.pools.regions = make_router(app)
     tasks = Tasks()
     tasks.keep_running(lambda: router.watch(app.pool_manager.session), "regions")

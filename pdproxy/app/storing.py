@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
+from pdproxy.app.parts import Parts
 from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
 from pdproxy.flow.context import RequestContext
@@ -15,14 +15,11 @@ from pdproxy.stored.in_redis import RedisStore
 from pdproxy.stored.store import Limits, Store
 from pdproxy.stored.turn import StoredResponses, prepare_without_storing
 
-if TYPE_CHECKING:
-    from pdproxy.app.replica import App
-
 _SWEEP_INTERVAL_S = 60.0
 
 
 def start_storing(
-    app: "App",
+    app: Parts,
     regions: RegionRouter | None,
     check_limits: Callable[[RequestContext], None],
     stack: AsyncExitStack,

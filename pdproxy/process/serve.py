@@ -12,8 +12,9 @@ from time import monotonic
 import structlog
 import uvloop
 
+from pdproxy.app.parts import Worker
 from pdproxy.app.reloading import Reloader
-from pdproxy.app.replica import App, Worker, listen_error
+from pdproxy.app.replica import App, listen_error
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
 from pdproxy.observe import logs
