@@ -54,8 +54,8 @@ class Api(ABC):
 
     def with_limit(self, body: Body, limit: int) -> Body:
         sampling = self.sampling(body)
-        edits = {field: limit for field in self.limit_fields if sampling.raw(field)}
-        return self.with_sampling(body, edits or {self.limit_fields[-1]: limit})
+        fields = [*filter(sampling.raw, self.limit_fields)] or self.limit_fields[-1:]
+        return self.with_sampling(body, dict.fromkeys(fields, b"%d" % limit))
 
     def choices(self, body: Body) -> int:
         """How many answers each prompt gets."""
@@ -105,7 +105,7 @@ class Api(ABC):
 
     def find_usage(self, payload: Json) -> Json | None:
         usage = payload.get("usage")
-        return usage if isinstance(usage, dict) else None
+        return usage if type(usage) is dict else None
 
     def read_usage(self, usage: Json) -> Usage:
         details = usage.get(self.details_key)

@@ -1,6 +1,7 @@
 """A request body whose large values are never decoded."""
 
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any, Final
 
 from msgspec import Struct
@@ -18,6 +19,8 @@ HUGE_BYTES = 4 * 1024 * 1024
 """Each pass over a larger body takes milliseconds, so it is made in a thread, and tokens flow in between."""
 
 _MAX_DECODED_BYTES = 64 * 1024
+_REMEMBERED_BYTES = 128
+"""Short values, such as the model or the stream's options, are read often and repeat, so are decoded once."""
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 
 
@@ -55,16 +58,14 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def raw(self, key: str) -> bytes | None:
         """A field's JSON; None when it is absent or null."""
-        raw = self.fields.get(key)
-        return None if raw == b"null" else raw
+        return self.fields[key] if key in self.fields and self.fields[key] != b"null" else None
 
     def get(self, key: str) -> Any:
         """A small field's value. A large or unreadable one is the engine's to judge, and reads as None."""
-        raw = self.fields.get(key)
-        if raw is None or len(raw) > _MAX_DECODED_BYTES:
+        if key not in self.fields or (size := len(raw := self.fields[key])) > _MAX_DECODED_BYTES:
             return None
         try:
-            return loads(raw)
+            return _scalar(raw) if size <= _REMEMBERED_BYTES and raw[:1] not in b"[{" else loads(raw)
         except ValueError:
             return None
 
@@ -74,8 +75,8 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def flag(self, key: str) -> bool:
         """The engines also take 1 and "true" for true."""
-        if (raw := self.fields.get(key)) is None or raw == b"true":
-            return raw is not None
+        if key not in self.fields or self.fields[key] == b"true":
+            return key in self.fields
         value = self.get(key)
         return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
 
@@ -92,8 +93,9 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def child(self, key: str) -> "Body":
         """A field that holds an object; empty when it holds anything else."""
-        raw = self.fields.get(key)
-        return Body.parse(raw) if raw and raw.startswith(b"{") else Body({})
+        if key not in self.fields or (raw := self.fields[key])[:1] != b"{":
+            return EMPTY
+        return _small_object(raw) if len(raw) <= _REMEMBERED_BYTES else Body.parse(raw)
 
     def edited(self, edits: Edits) -> "Body":
         fields = self.fields.copy()
@@ -121,3 +123,8 @@ class Body(Struct, frozen=True, eq=False, gc=False):
         parts[1::2] = fields.values()
         parts[0] = b"{" + parts[0][1:]  # In place of the first comma.
         return parts
+
+
+EMPTY = Body({})
+_scalar = lru_cache(1024)(loads)
+_small_object = lru_cache(256)(Body.parse)

@@ -91,9 +91,10 @@ def plain_text(body: Body, transcript: Transcript) -> str:
 
 def field_in_the_way(body: Body) -> str | None:
     """A field of the request that rules out a continuation."""
-    return next(
-        (key for key in body.fields if key not in _HARMLESS_FIELDS and not _is_neutral(body, key)), None
-    )
+    for key in body.fields:
+        if key not in _HARMLESS_FIELDS and not _is_neutral(body, key):
+            return key
+    return None
 
 
 def _is_neutral(body: Body, field: str) -> bool:

@@ -14,9 +14,9 @@ MAX_TURNS = 100_000
 
 def check_sizes(api: Api, body: Body, *, generates: bool) -> None:
     """Raises a Refusal for a request over a limit, having read no further than that limit."""
-    if body.raw("model") and body.get("model") is None:
+    if body.get("model") is None and body.raw("model"):
         raise Refusal(400, "invalid_value", "`model` is far too long to be a model's name.", param="model")
-    for field in ("prompt", "text", "input_ids", "input"):
+    for field in body.fields.keys() & {"prompt", "text", "input_ids", "input"}:
         if is_batch(raw := body.raw(field)) and has_more_items(raw, MAX_PROMPTS):
             raise _too_many(field, f"`{field}` may hold at most {MAX_PROMPTS:,} prompts.")
     if api.turns_field and has_more_objects(body.raw(api.turns_field), MAX_TURNS):

@@ -25,7 +25,7 @@ UNKNOWN = Usage()
 
 def count(holder: Any, key: str) -> int | None:
     """A token count from an engine's answer, or None for anything else."""
-    value = holder.get(key) if isinstance(holder, dict) else None
+    value = holder[key] if type(holder) is dict and key in holder else None
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 

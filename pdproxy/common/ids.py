@@ -1,8 +1,8 @@
 """Random ids."""
 
-import secrets
+import os
 
 
 def random_id() -> str:
     """32 random hex digits."""
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()

@@ -16,6 +16,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 
 OPENAI_AND_ANTHROPIC = frozenset(APIS) - {"/generate"}
+_UNSTREAMED = {"stream": b"false", "stream_options": REMOVE}
 
 
 @dataclass(frozen=True, slots=True)
@@ -318,7 +319,7 @@ def kv_layout(**parts: object) -> dict[str, str]:
 
 
 def unstreamed(body: Body) -> Body:
-    return body.edited({"stream": b"false", "stream_options": REMOVE})
+    return body.edited(_UNSTREAMED)
 
 
 def only(body: Body, *fields: str) -> Body:
@@ -327,7 +328,7 @@ def only(body: Body, *fields: str) -> Body:
 
 def one_token(api: Api, body: Body) -> Body:
     """The request, unstreamed and for one token. `min_tokens` goes, since it may not exceed the limit."""
-    return api.with_limit(unstreamed(body), 1).without(["min_tokens"])
+    return api.with_limit(body.edited(_UNSTREAMED | {"min_tokens": REMOVE}), 1)
 
 
 def without_thinking_budget(body: Body) -> Body:

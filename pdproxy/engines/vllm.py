@@ -131,15 +131,13 @@ class Vllm(Handshake):
 
 def _has_bad_limits(api: Api, body: Body, facts: Facts) -> bool:
     """The prefill leg replaces all of these, so only decode would see that they are wrong."""
-    if any(body.raw(field) and body.integer(field) is None for field in (*api.limit_fields, "min_tokens")):
+    if None in map(body.integer, filter(body.raw, (*api.limit_fields, "min_tokens"))):
         return True
-    limit, longest = api.limit(body), facts.context_tokens or math.inf
+    limit, least, longest = api.limit(body), body.integer("min_tokens") or 0, facts.context_tokens or math.inf
     if limit is None:
-        return api.name == "messages" or not 0 <= (body.integer("min_tokens") or 0) <= longest
+        return api.name == "messages" or not 0 <= least <= longest
     budget = body.child("thinking").integer("budget_tokens") if api.name == "messages" else None
-    return not (
-        max(1, (budget or 0) + 1) <= limit <= longest and 0 <= (body.integer("min_tokens") or 0) <= limit
-    )
+    return not (max(1, (budget or 0) + 1) <= limit <= longest and 0 <= least <= limit)
 
 
 def _has_bad_stream_options(api: Api, body: Body) -> bool:

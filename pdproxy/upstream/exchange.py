@@ -71,6 +71,11 @@ class Exchange(Struct, eq=False):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
 
+    def wake(self) -> None:
+        """End a `wait`, even if the exchange goes on."""
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
     def collect(self, data: bytes) -> None:
         self._chunks.append(data)
         self._size_bytes += len(data)
@@ -108,7 +113,6 @@ class Exchange(Struct, eq=False):
             return
         on_done, self.done, self.error = self.on_done, True, error
         self.carrier = self.connecting = self.on_events = self.on_done = None
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        self.wake()
         if on_done is not None:
             on_done()

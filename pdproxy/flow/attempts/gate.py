@@ -1,6 +1,5 @@
 """Keeps decode's first output from the client until it is known to rest on the right KV."""
 
-import asyncio
 from collections.abc import Callable
 
 from pdproxy.fleet.leases import Lease
@@ -15,19 +14,16 @@ class Gate:
         self._exchange = exchange
         self._is_flowing = is_flowing
         self._held: list[bytes] = []
-        self._stirred = asyncio.Event()
         self._relay = exchange.on_events
         if self._relay is not None:
             exchange.on_events = self._feed
-        exchange.on_done = self._stirred.set
 
     async def wait(self) -> bool:
         """Wait for the leg's end. False, at once, if its output may rest on another request's KV."""
         exchange = self._exchange
         while self._held or not exchange.done:
             if not (count := len(self._held)):
-                self._stirred.clear()
-                await self._stirred.wait()
+                await exchange.wait()
                 continue
             # The counters say nothing about what arrives while they are read, unless a token came before.
             if not (self._is_flowing() or await self._lease.was_read_in_time()):
@@ -35,14 +31,14 @@ class Gate:
             data, self._held = b"".join(self._held[:count]), self._held[count:]
             exchange.set_paused(False)
             self._pass_on(data)
-        is_whole_answer = exchange.error is None and exchange.status == 200 and not exchange.streaming
+        is_whole_answer = not exchange.streaming and exchange.succeeded
         return not is_whole_answer or await self._lease.was_read_in_time()
 
     def _feed(self, data: bytes) -> None:
         if self._held or self._lease.may_have_ended:
             self._held.append(data)
             self._exchange.set_paused(True)
-            self._stirred.set()
+            self._exchange.wake()
         else:
             self._pass_on(data)
 
