@@ -14,9 +14,9 @@ from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 IDS, COUNT = "ids", "count"
 
 
-async def ask(rig, path, body, **options):
+async def ask(rig, path, body):
     (endpoint,) = rig.pool.usable[Role.PREFILL]
-    return await tokenize(rig.pool.handshake, endpoint, APIS[path], Body.parse(dumps(body)), **options)
+    return await tokenize(rig.pool.handshake, endpoint, APIS[path], Body.parse(dumps(body)))
 
 
 def real_ids(rig, path, body):
@@ -74,7 +74,8 @@ async def test_vllms_tokenize_is_given_what_the_chat_route_would_render(tmp_path
         *({"kind": "refuse", "status": 200, "body": body} for body in ("<", [], {"tokens": [1, "2"]})),
     ],
 )
-async def test_a_broken_tokenizer_gives_no_answer(fault, tmp_path):
+async def test_a_broken_tokenizer_gives_no_answer(fault, tmp_path, monkeypatch):
+    monkeypatch.setattr("pdproxy.flow.tokenizer._TIMEOUT_S", 0.1)
     async with rig_for("sglang", tmp_path) as rig:
         rig.prefill.inject(**fault, path="/tokenize")
-        assert await ask(rig, CHAT, request(CHAT), timeout_s=0.1) is None
+        assert await ask(rig, CHAT, request(CHAT)) is None
