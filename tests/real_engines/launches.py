@@ -19,12 +19,13 @@ KV_BYTES_PER_TOKEN = 46_080
 LLAMACPP_SLOTS = 2
 STORE_PORT = 50051  # free, since the store has a network namespace of its own
 TEMPLATE = Path(__file__).with_name("reasoning.jinja")
+IN_VLLM = Path(__file__).parents[2] / "bench/agentx/in_vllm"
 # The model reasons only if a request asks for it. This tool parser holds a forced call to its schema.
 PARSERS = """
     --tool-call-parser pythonic
     --reasoning-parser qwen3 --default-chat-template-kwargs '{"enable_thinking": false}'
 """
-PORT_NAMES = ("http", "transfer", "events", "replay")
+PORT_NAMES = ("http", "transfer", "events", "replay", "peer")
 
 Ports = dict[str, int]
 
@@ -84,6 +85,24 @@ def with_render_routes(ports: Ports) -> Launch:
     """The other vLLM prefill servers lack them, so that both ways of slicing are tested."""
     launch = vllm("NixlConnector", "kv_producer", ports)
     return launch._replace(command=[*launch.command, "--enable-scale-out"])
+
+
+def vllm_peer(role: str, ports: Ports) -> Launch:
+    """With a tier in host memory, from which other servers can pull."""
+    tier = {
+        "spec_module_path": "timed",  # vLLM's own TieringOffloadingSpec needs a GPU for its copies.
+        "spec_name": "HostTier",
+        "cpu_bytes_to_use": 2 * VLLM_CACHE_TOKENS * KV_BYTES_PER_TOKEN,
+        "secondary_tiers": [{"type": "p2p", "host": "127.0.0.1", "port": ports["peer"]}],
+    }
+    connectors = [
+        {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"},
+        {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": tier},
+    ]
+    launch = vllm("MultiConnector", "kv_both", ports, connectors=connectors)
+    return launch._replace(
+        environment=launch.environment | {"PYTHONHASHSEED": "0", "PYTHONPATH": str(IN_VLLM)}
+    )
 
 
 def vllm_deepseek(ports: Ports) -> Launch:
@@ -177,6 +196,8 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "vllm-prefill": with_render_routes,
     "vllm-decode": partial(vllm, "NixlConnector", "kv_consumer"),
     "vllm-doomed": partial(vllm, "NixlConnector", "kv_consumer"),
+    "peer-prefill-1": partial(vllm_peer, "kv_producer"),
+    "peer-prefill-2": partial(vllm_peer, "kv_producer"),
     "vllm-deepseek": vllm_deepseek,
     "sglang-prefill": partial(sglang, "prefill"),
     "sglang-decode": partial(sglang, "decode"),

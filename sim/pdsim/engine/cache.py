@@ -56,16 +56,16 @@ class Tiers:
     def __init__(self, gpu_tokens: int, host_tokens: int, block_tokens: int) -> None:
         self.block_tokens = block_tokens
         self.gpu = PrefixCache(gpu_tokens, block_tokens)
-        self._host = PrefixCache(host_tokens, block_tokens) if host_tokens else None
+        self.host = PrefixCache(host_tokens, block_tokens) if host_tokens else None
 
     def match(self, chain: list[int], prompt_tokens: int) -> Hit:
         on_gpu, corrupt = self.gpu.match(chain, prompt_tokens)
-        on_host, corrupt_on_host = self._host.match(chain, prompt_tokens) if self._host else (0, False)
+        on_host, corrupt_on_host = self.host.match(chain, prompt_tokens) if self.host else (0, False)
         if on_host > on_gpu:
             return Hit(on_host, on_host - on_gpu, corrupt or corrupt_on_host)
         return Hit(on_gpu, 0, corrupt)
 
     def store(self, chain: list[int], corrupt: bool = False) -> None:
         self.gpu.store(chain, corrupt)
-        if self._host:
-            self._host.store(chain, corrupt)
+        if self.host:
+            self.host.store(chain, corrupt)

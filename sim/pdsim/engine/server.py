@@ -99,6 +99,11 @@ class SimEngine:
         return self._side.port
 
     @property
+    def peer_port(self) -> int:
+        """What vLLM's peer tier would be started with. A rank listens on this plus its number."""
+        return self._side.port - self.settings.first_rank
+
+    @property
     def url(self) -> str:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 

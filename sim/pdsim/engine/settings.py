@@ -55,6 +55,9 @@ class Settings:
     max_requests: int = _setting(0, "the most requests in a decode batch; 0 means any number")
     host_kv_tokens: int = _setting(0, "one rank's KV capacity in host memory, with its copy of the GPU's")
     host_tokens_per_s: float = _setting(850_000.0, "the rate at which KV is loaded from host memory")
+    peer_tier: bool = _setting(
+        False, "vLLM pulls prefixes from the host tiers of its peers, and serves its own"
+    )
     block_tokens: int = _setting(16, "the size of a prefix cache block")
     ranks: int = _setting(1, "data-parallel ranks of vLLM or SGLang, each with a prefix cache of its own")
     lockstep: bool = _setting(True, "the ranks wait for each other at every prefill step")
@@ -89,6 +92,8 @@ class Settings:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}")
         if self.scheduling != "arrival" and not self.step_tokens:
             raise ValueError(f"scheduling {self.scheduling} needs step_tokens")
+        if self.peer_tier and not self.host_kv_tokens:
+            raise ValueError("peer_tier needs host_kv_tokens")
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not value >= 0:
                 raise ValueError(f"{name} must not be negative")

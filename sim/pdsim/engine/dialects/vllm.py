@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pdsim.engine.server import SimEngine
 
 _NEEDED_TO_PULL = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+_NEEDED_OF_PEER = ("kv_request_id", "remote_host", "remote_port")
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
 
 
@@ -111,6 +112,7 @@ class Vllm(Dialect):
         pulls = bool(params.get("do_remote_prefill"))
         if pulls and not all(key in params for key in _NEEDED_TO_PULL):
             raise self.crashed()
+        await self._pull_from_peer(call)
         heartbeat = self.in_background(self._keep_lease(params)) if pulls else None
         try:
             async with self.gpu.reserved(self.kv_needed(call)):
@@ -130,6 +132,33 @@ class Vllm(Dialect):
             handoffs = [self._pin(call, choice, prompt_kvs[choice.index]) for choice in call.choices]
             # Every sample of every prompt is pinned, but the answer names only one.
             call.handoff = {"kv_transfer_params": handoffs[call.samples - 1]}
+
+    async def _pull_from_peer(self, call: Call) -> None:
+        """A source that is closed or refuses costs nothing. One that is frozen is waited for without end."""
+        params, cache = call.body.get("kv_transfer_params"), self.gpu.caches[call.rank]
+        source = params.get("remote_kv_source") if isinstance(params, dict) else None
+        if not (source and cache.host and self.settings.peer_tier and all(map(source.get, _NEEDED_OF_PEER))):
+            return
+        for choice in call.choices:
+            chain, address = self.gpu.chain(call, choice), (source["remote_host"], source["remote_port"])
+            held = cache.match(chain, choice.prompt_tokens).tokens
+            if held + cache.block_tokens >= choice.prompt_tokens:
+                continue
+            with suppress(ConnectionError):
+                question = {"model": self.settings.model, "chain": chain, "tokens": choice.prompt_tokens}
+                found = await self.ask_peer(*address, "/p2p", question)
+                if (tokens := found["tokens"] - held) > 0:
+                    await self.gpu.spend(tokens / self.settings.transfer_tokens_per_s)
+                    cache.host.store(chain[: found["tokens"] // cache.block_tokens], found["corrupt"])
+                    self.counters["pulled_tokens"] += tokens
+
+    async def _on_peer(self, request: web.Request) -> web.Response:
+        """Only the first rank listens, and it offers only what is in host memory."""
+        question, host = await request.json(), self.gpu.caches[0].host
+        if not (host and self.settings.peer_tier and question["model"] == self.settings.model):
+            raise web.HTTPNotFound
+        tokens, corrupt = host.match(question["chain"], question["tokens"])
+        return json_response({"tokens": tokens, "corrupt": corrupt})
 
     def crashed(self) -> EngineError:
         self.engine.crash()
@@ -200,7 +229,10 @@ class Vllm(Dialect):
         }
 
     def side_routes(self) -> list[web.RouteDef]:
-        return [web.post("/nixl/{action:read|renew|release}", self._on_notice)]
+        return [
+            web.post("/nixl/{action:read|renew|release}", self._on_notice),
+            web.post("/p2p", self._on_peer),
+        ]
 
     async def _on_notice(self, request: web.Request) -> web.Response:
         notice, action = await request.json(), request.match_info["action"]
@@ -325,6 +357,8 @@ class Vllm(Dialect):
             samples.append(("vllm:engine_sleep_state", own | {"sleep_state": "awake"}, 0))
         if settings.host_kv_tokens and settings.reports_tiers:
             samples.append(("vllm:kv_offload_load_bytes_total", own, loaded_tokens))
+        if settings.peer_tier:
+            samples.append(("vllm:kv_offload_tiering_active_promotion_jobs", own | {"tier": "1:p2p"}, 0))
         if settings.reports_capacity:
             config = {
                 "engine": ranks[0],
