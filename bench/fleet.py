@@ -57,10 +57,10 @@ class Waiting:
     events_relayed, holds_kv_lease = 0, True
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._progress, self._call = endpoint.health.progress, Call(self, time.monotonic(), 100, 100)
+        self._progress, self._call = endpoint.progress, Call(self, time.monotonic(), 100, 100)
         self._progress.opened(self._call)
 
-    def looks_like_a_hang(self, call: Call) -> bool:
+    def looks_like_a_hang(self, role: str) -> bool:
         return False
 
     def leave(self, endpoint_name: str) -> None:
@@ -124,7 +124,7 @@ async def measure(urls: list[str], health_status: "Synchronized[int]") -> None:
             await until(lambda: not any(each.open_calls for each in pool.endpoints.values()))
         async with phase("All fail their health checks"):
             health_status.value = 503
-            await until(lambda: all(each.health.state == "down" for each in pool.endpoints.values()))
+            await until(lambda: all(each.server.health.state == "down" for each in pool.endpoints.values()))
         async with phase("All recover"):
             health_status.value = 200
             await until(lambda: usable() == len(urls))

@@ -55,7 +55,7 @@ class ListedPool(SimpleNamespace):
     def __init__(self):
         super().__init__(settings=PoolSettings.model_construct(), can_fall_back=False, specs=[], listeners=[])
         self.name, self.access = "bench", SimpleNamespace(tasks=SimpleNamespace(keep_running=lambda *_: None))
-        self.subscribe, self.avoided_pairs = self.listeners.append, lambda now: set()
+        self.subscribe, self.monitor = self.listeners.append, SimpleNamespace(avoided_pairs=lambda now: set())
 
     def use(self, specs):
         names = {role: {each.name for each in specs if each.role is role} for role in Role}

@@ -61,7 +61,7 @@ def _serve_page(app: Parts, stack: AsyncExitStack) -> None:
             len(app.clients.drain.open),
             app.config_state["problem"],
             app.config_state["needs_restart"],
-            [each.name for each in endpoints if not each.health.is_healthy(now)],
+            [each.name for each in endpoints if not each.health.is_healthy],
             [each.name for each in endpoints if each.draining],
         )
 

@@ -1,24 +1,54 @@
-"""What the health checks of engines and of other regions have in common."""
+"""How engines and other regions are asked about themselves."""
 
 import asyncio
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sized
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import aiohttp
 
+from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.common.repeat import repeat
+from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.health import Signal
 from pdproxy.upstream.origin import IDLE_S, Origin
 
 FETCH_ERRORS = (aiohttp.ClientError, TimeoutError)
+UNREADABLE = (*FETCH_ERRORS, *SHAPE_ERRORS)
+NO_SUCH_ROUTE = (404, 405)
 _MAX_BYTES = 16 * 1024 * 1024
+_STARTS_IN_A_TURN = 4
 
 
 class Fetched(NamedTuple):
     status: int
     body: bytes
     headers: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a pool's engines are reached."""
+
+    session: aiohttp.ClientSession
+    headers: Mapping[str, str]
+    tls: ssl.SSLContext | None
+    timeout_s: float
+    tasks: Tasks
+    servers: Sized
+    _routine: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
+    _urgent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
+
+    async def take_turn(self, *, routine: bool = False) -> None:
+        """Lets a few calls start in each turn of the event loop, so that hundreds of them cannot stall it.
+        Calls to an endpoint in doubt do not wait behind the routine ones."""
+        async with self._routine if routine else self._urgent:
+            await asyncio.sleep(0)
+
+    async def get(self, url: str, timeout_s: float | None = None) -> tuple[int, bytes]:
+        status, body, _ = await fetch(self.session, url, self.headers, self.tls, timeout_s or self.timeout_s)
+        return status, body
 
 
 async def keep_checking(

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from pdproxy.engines.base import Facts, Peer
-from pdproxy.engines.vitals import Vitals
-from pdproxy.fleet.health import Health, State
-from pdproxy.fleet.outliers import Results, Standing
-from pdproxy.fleet.progress import Progress, RoleSpeed
+from pdproxy.fleet.counters import Counters
+from pdproxy.fleet.health import EndpointHealth, ServerHealth
+from pdproxy.fleet.progress import Progress
 from pdproxy.fleet.settings import ROLES, EndpointSettings
 from pdproxy.upstream.origin import Origin
 
@@ -23,18 +22,16 @@ class EndpointSpec(NamedTuple):
 
 
 class Server:
-    def __init__(self, spec: EndpointSpec, origin: Origin, health: Health, role_speed: RoleSpeed) -> None:
+    def __init__(self, spec: EndpointSpec, origin: Origin, health: ServerHealth, counters: Counters) -> None:
         self.spec = spec
         self.url = spec.settings.url
         self.role = ROLES[spec.role_name]
         self.origin = origin
         self.health = health
         """What its health checks show. Each endpoint adds what its own requests show."""
-        self.role_speed = role_speed
+        self.counters = counters
         self.facts = Facts()
         self.disabled_routes: set[str] = set()
-        self.vitals: list[Vitals] = []
-        """Its counters as last read, by rank."""
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
         self.endpoints: dict[int | None, Endpoint] = {}
@@ -44,48 +41,6 @@ class Server:
 
     def peer(self, rank: int | None, facts: Facts) -> Peer:
         return Peer(self._host, self.spec.settings.bootstrap_port, facts, rank, self.url)
-
-
-class EndpointHealth:
-    """All that is known of an endpoint's health: its server's health checks, its results and its progress."""
-
-    def __init__(self, checks: Health, role_speed: RoleSpeed) -> None:
-        self.checks = checks
-        self.results = Results()
-        self.progress = Progress(role_speed)
-        self.in_service = False
-        """Whether routing may choose it, if only because nothing better is left."""
-        self.is_last_resort = False
-        """It is ejected, and in service all the same."""
-
-    @property
-    def state(self) -> State | Standing:
-        standing = self.results.standing
-        if self.checks.state is not State.UP or standing is Standing.GOOD:
-            return self.checks.state
-        return Standing.FAILING if standing is Standing.EJECTED and self.is_last_resort else standing
-
-    @property
-    def problem(self) -> str | None:
-        return (self.checks.state is State.UP and self.results.problem) or self.checks.problem
-
-    def is_healthy(self, now: float) -> bool:
-        return self.state in (State.UP, Standing.SUSPECT)
-
-    def weight(self, now: float) -> float:
-        return min(self.checks.weight(now), self.results.weight(now))
-
-    def describe(self, now: float) -> dict[str, Any]:
-        """For operators: the state, its cause, its age, and the time until an ejection is reviewed."""
-        state, results, checked_at = self.state, self.results, self.checks.changed_at
-        under_review = state in (Standing.EJECTED, Standing.FAILING)
-        return {
-            "healthy": self.is_healthy(now),
-            "state": state,
-            "problem": self.problem,
-            "since_s": 0.0 if checked_at is None else now - max(checked_at, results.changed_at),
-            "retry_in_s": max(0.0, results.recheck_at - now) if under_review else None,
-        }
 
 
 class Endpoint:
@@ -99,7 +54,8 @@ class Endpoint:
         self.role = server.role
         self.role_name = server.spec.role_name
         self.origin = server.origin
-        self.health = EndpointHealth(server.health, server.role_speed)
+        self.health = EndpointHealth(server.health)
+        self.progress = Progress()
         self.leaving = False
         """No source lists it any more. It stays until its open requests have ended."""
         self.draining = False
@@ -127,6 +83,13 @@ class Endpoint:
         return self.server.models
 
     @property
+    def steps_with(self) -> str:
+        """Names the ranks that may have to wait for each other at every step."""
+        return self.settings.lockstep_group or (
+            self.name if self.facts.lockstep is False else self.server.url
+        )
+
+    @property
     def peer(self) -> Peer:
         server, peer = self.server, self._peer
         if peer is None or peer.facts is not server.facts or self._peer_spec is not server.spec:
@@ -145,4 +108,4 @@ class Endpoint:
     @property
     def open_calls(self) -> int:
         """This replica's."""
-        return len(self.health.progress.calls)
+        return len(self.progress.calls)

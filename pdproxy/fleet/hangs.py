@@ -5,164 +5,185 @@ no progress has its counters read from 2.5 s, gets a one-token probe at 5 s, and
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Sequence
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from pdproxy.common.tasks import Tasks
 from pdproxy.engines.vitals import Vitals, of_rank
-from pdproxy.fleet.endpoint import Endpoint, Server
-from pdproxy.fleet.health import State
-from pdproxy.fleet.outliers import Event, Standing
-from pdproxy.fleet.token_probe import TokenProber
-from pdproxy.fleet.verdicts import Verdicts
+from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.health import Sign, State
+from pdproxy.fleet.monitor import Monitor
+from pdproxy.fleet.progress import Call
 from pdproxy.routing.claims import Role
 
-if TYPE_CHECKING:
-    from pdproxy.fleet.pool import Pool
-
+LOOK_EVERY = 0.05
 _READ_COUNTERS_AFTER = 0.25
-_READ_PAUSE = 0.05
 _PROBE_AFTER = 0.5
 _LAST_ENDPOINT_GRACE = 3.0
+
+SLOWEST_TOKENS_PER_S = 25.0
+"""A CPU's prefill speed. It is assumed until routing has measured one."""
+_FASTEST_TOKENS_PER_S = 2500.0
+"""Unreported cache hits, or a client's padding, can make any engine seem fast."""
+_MARGIN = 4.0
+_LARGEST_CHUNK_TOKENS = 32_768
+
 _LAGS_KEPT = 10
 _TURNS_FOR_A_PROBE = 40
-_MOVES_IN_A_TURN = 32
-_STOPPED = (Standing.HUNG, Standing.ASLEEP)
+_STEPS_IN_A_TURN = 32
+
+
+class Routing(Protocol):
+    """What hang detection needs to know from the parts that place requests."""
+
+    def has_other_way(self, role: Role) -> bool:
+        """Whether a request that leaves an endpoint of this role has somewhere to go."""
+
+    def prefill_tokens_per_s(self, role: Role) -> float | None:
+        """None until it has been measured."""
+
+    def prefill_tokens_elsewhere(self, name: str) -> int:
+        """The uncached prompt tokens that other replicas are waiting for on an endpoint."""
 
 
 class HangDetector:
-    def __init__(self, pool: "Pool", tasks: Tasks, verdicts: Verdicts, prober: TokenProber) -> None:
-        self._pool = pool
-        self._tasks = tasks
-        self._verdicts = verdicts
-        self._prober = prober
-        self._timeout_s = pool.settings.hang_timeout_s
+    def __init__(self, endpoints: Mapping[str, Endpoint], monitor: Monitor, routing: Routing) -> None:
+        self._endpoints = endpoints
+        self._monitor = monitor
+        self._routing = routing
+        self._timeout_s = monitor.prober.hang_timeout_s
         self._lags_s: deque[float] = deque(maxlen=_LAGS_KEPT)
-        self._reading: set[Server] = set()
-        self._allowances_s: dict[Endpoint | Server | str, float] = {}
-        """By endpoint, or by set of ranks. Kept for one round, since a whole fleet can hang at once."""
-
-    def begin_round(self, lag_s: float) -> None:
-        """`lag_s` is how late the event loop is in starting this pass over the endpoints."""
-        self._lags_s.append(lag_s)
-        self._allowances_s.clear()
-
-    def look(self, endpoint: Endpoint, now: float) -> bool:
-        """True if its calls may have to move."""
-        health = endpoint.health
-        progress, results = health.progress, health.results
-        if progress.calls:
-            if progress.streams_moved():
-                self._verdicts.progressed(endpoint, now)
-            progress.release_kv(self._timeout_s * _PROBE_AFTER)
-        elif health.checks.state is not State.UP:
-            return False
-        if health.checks.state is State.SILENT:
-            return True
-        quiet_s = 0.0 if progress.quiet_since is None else now - progress.quiet_since
-        if results.standing is Standing.ASLEEP or quiet_s >= self._timeout_s * _READ_COUNTERS_AFTER:
-            self._read_counters(endpoint.server)
-        if results.standing is Standing.ASLEEP:
-            return True
-        if quiet_s >= self._timeout_s * _PROBE_AFTER and self._prober.probe_if_rested(endpoint, now):
-            progress.probed_since = progress.probed_since or now
-        if progress.probed_since is not None and now - progress.probed_since >= self._probe_limit_s():
-            self._judge_silence(endpoint, quiet_s, now)
-        return results.standing in (Standing.SUSPECT, Standing.HUNG)
-
-    async def move_calls(self, endpoint: Endpoint) -> None:
-        health, pool = endpoint.health, self._pool
-        progress, standing, now = health.progress, health.results.standing, monotonic()
-        falls_back = endpoint.role is Role.PREFILL and pool.can_fall_back
-        elsewhere = not health.in_service and bool(pool.usable[endpoint.role] or falls_back)
-        if health.checks.state is State.SILENT or standing in _STOPPED:
-            # With nowhere else to go, waiting for a while is a request's best chance.
-            grace_s = self._timeout_s * _LAST_ENDPOINT_GRACE
-            everyone = elsewhere or (standing in _STOPPED and now - health.results.changed_at >= grace_s)
-            calls = [each for each in progress.calls if everyone or each.caller.holds_kv_lease]
-        elif standing is Standing.SUSPECT and elsewhere:
-            calls = progress.held_up(now)
-        else:
-            return
-        for number, call in enumerate(calls):
-            if number % _MOVES_IN_A_TURN == 0:
-                await asyncio.sleep(0)
-            if call in progress.calls:
-                call.caller.leave(endpoint.name)
+        self._readings: dict[Endpoint, list[Vitals]] = {}
+        """What each endpoint's counters were in the last round."""
 
     def is_working(self, endpoint: Endpoint) -> bool:
         """Whether a quiet call may still be making progress: the engine runs, and has not lost it."""
-        health = endpoint.health
-        idle_since = health.progress.idle_since
-        if idle_since is not None and monotonic() - idle_since >= self._timeout_s:
-            return False
-        return health.checks.state is not State.SILENT and health.results.standing not in _STOPPED
+        idle_since = endpoint.progress.idle_since
+        has_lost_it = idle_since is not None and monotonic() - idle_since >= self._timeout_s
+        return not (has_lost_it or endpoint.health.rule.is_stuck)
 
-    def may_be_quiet_s(self, endpoint: Endpoint) -> float:
-        """How long the prompts that it has, from all replicas, could rightly keep it quiet."""
-        if endpoint not in self._allowances_s:
-            elsewhere = self._pool.prefill_tokens_elsewhere(endpoint)
-            self._allowances_s[endpoint] = endpoint.health.progress.may_be_quiet_s(elsewhere)
-        return self._allowances_s[endpoint]
+    async def run(self) -> None:
+        pause_s = self._timeout_s * LOOK_EVERY
+        while True:
+            due_at = monotonic() + pause_s
+            await asyncio.sleep(pause_s)
+            self._lags_s.append(max(0.0, monotonic() - due_at))
+            await self._round(list(self._endpoints.values()))
 
-    def counters_read(self, server: Server, readings: Sequence[Vitals]) -> None:
-        now, verdicts = monotonic(), self._verdicts
-        for endpoint in list(server.endpoints.values()):
-            vitals, progress = of_rank(readings, endpoint.rank), endpoint.health.progress
-            if vitals is None:
-                continue
-            progress.step_tokens = endpoint.facts.step_tokens
-            if vitals.asleep:
-                verdicts.apply(endpoint, Event.FELL_ASLEEP, now, "its metrics say that it sleeps", "asleep")
-            elif verdicts.apply(endpoint, Event.WOKE, now):
-                progress.made(now)
-            elif progress.quiet_since is not None and progress.counters_moved(vitals, now):
-                verdicts.progressed(endpoint, now)
+    async def _round(self, endpoints: list[Endpoint]) -> None:
+        up = (each for each in endpoints if each.server.health.state is State.UP)
+        before, self._readings = self._readings, {each: each.server.counters.latest for each in up}
+        overdue = []
+        for number, endpoint in enumerate(endpoints, 1):
+            if (readings := self._readings.get(endpoint)) and readings is not before.get(endpoint):
+                self._counters_read(endpoint, of_rank(readings, endpoint.rank))
+            if self._is_overdue(endpoint):
+                overdue.append(endpoint)
+            if number % _STEPS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+        if overdue:
+            self._judge(overdue)
+        moves = [(each, call) for each in endpoints for call in self._calls_to_move(each)]
+        for number, (endpoint, call) in enumerate(moves):
+            if number % _STEPS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+            if call in endpoint.progress.calls:
+                call.caller.leave(endpoint.name)
 
-    def _read_counters(self, server: Server) -> None:
-        async def read() -> None:
-            try:
-                if prober := self._pool.registry.probers.get(server.url):
-                    self.counters_read(server, await prober.vitals())
-                await asyncio.sleep(self._timeout_s * _READ_PAUSE)
-            finally:
-                self._reading.remove(server)
+    # Looking for progress
 
-        if server not in self._reading:
-            self._reading.add(server)
-            self._tasks.spawn(read(), f"counters {server.url}")
-
-    def _probe_limit_s(self) -> float:
-        """While this process is short of CPU a probe takes longer, through no fault of the endpoint's."""
-        return self._timeout_s * (1 - _PROBE_AFTER) + _TURNS_FOR_A_PROBE * sum(self._lags_s) / _LAGS_KEPT
-
-    def _judge_silence(self, endpoint: Endpoint, quiet_s: float, now: float) -> None:
-        if endpoint.health.results.standing is Standing.HUNG:
+    def _counters_read(self, endpoint: Endpoint, vitals: Vitals | None) -> None:
+        now, monitor, progress = monotonic(), self._monitor, endpoint.progress
+        if vitals is None:
             return
-        allowed_s = self._with_its_ranks_s(endpoint)
-        if partners := self._prober.partners(endpoint):  # Its probe also waits for a partner.
-            allowed_s = max(allowed_s, min(map(self._with_its_ranks_s, partners)))
-        problem = f"it passes health checks, but made no progress for {quiet_s:.0f} s, even on a probe"
-        progress = endpoint.health.progress
-        if quiet_s < allowed_s and (endpoint.rank is not None or endpoint.settings.lockstep_group):
-            # When another rank's long step ends, its allowance goes, but this rank still needs a step.
-            progress.excused_until = now + min(allowed_s - quiet_s, self._probe_limit_s())
-        if quiet_s >= allowed_s and now >= progress.excused_until:
-            self._verdicts.apply(endpoint, Event.HANG_PROVED, now, problem, "hung")
-        else:
-            self._verdicts.apply(endpoint, Event.STALLED, now, f"{problem}; a long prefill may explain that")
+        if vitals.asleep:
+            monitor.worsen(endpoint, State.ASLEEP, "its metrics say that it sleeps")
+        elif monitor.recover(endpoint, Sign.RUNS):
+            progress.start_over(now)
+        elif progress.quiet_since is not None and progress.counters_moved(vitals, now):
+            monitor.progressed(endpoint, now)
 
-    def _with_its_ranks_s(self, endpoint: Endpoint) -> float:
-        """The longest allowance among the data-parallel ranks whose steps it may have to wait for."""
-        group = endpoint.settings.lockstep_group
-        if not group and endpoint.facts.lockstep is False:
-            return self.may_be_quiet_s(endpoint)
-        if (key := group or endpoint.server) not in self._allowances_s:
-            if group:
-                ranks = [e for e in self._pool.endpoints.values() if e.settings.lockstep_group == group]
+    def _is_overdue(self, endpoint: Endpoint) -> bool:
+        """Look harder the longer it is quiet. True once a probe has had its time too."""
+        now, progress, rule = monotonic(), endpoint.progress, endpoint.health.rule
+        if progress.streams_moved():
+            self._monitor.progressed(endpoint, now)
+        progress.release_kv(self._timeout_s * _PROBE_AFTER)
+        if endpoint.server.health.state is not State.UP and (rule.is_stuck or not progress.calls):
+            return False
+        quiet = progress.quiet_s(now) / self._timeout_s
+        if quiet >= _READ_COUNTERS_AFTER or rule.ended_by is Sign.RUNS:
+            endpoint.server.counters.refresh(self._timeout_s * LOOK_EVERY)
+        if quiet < _PROBE_AFTER or rule.ended_by is Sign.RUNS:
+            return False
+        if self._monitor.prober.probe_if_rested(endpoint, now):
+            progress.probed_since = progress.probed_since or now
+        # While this process is short of CPU a probe takes longer, through no fault of the endpoint's.
+        probe_s = self._timeout_s * (1 - _PROBE_AFTER) + _TURNS_FOR_A_PROBE * sum(self._lags_s) / _LAGS_KEPT
+        return not rule.is_stuck and now - (progress.probed_since or now) >= probe_s
+
+    # Telling a hang from a long prefill
+
+    def _judge(self, overdue: list[Endpoint]) -> None:
+        now, allowed_s = monotonic(), defaultdict[str, float](float)
+        for each in self._endpoints.values():  # Ranks that step together wait for the slowest.
+            allowed_s[each.steps_with] = max(allowed_s[each.steps_with], self._may_be_quiet_s(each))
+        for endpoint in overdue:
+            progress, partners = endpoint.progress, self._monitor.prober.partners(endpoint)
+            if progress.probed_since is None:
+                continue
+            for_partner_s = min((allowed_s[each.steps_with] for each in partners), default=0.0)
+            progress.allowed_s = max(progress.allowed_s, allowed_s[endpoint.steps_with], for_partner_s)
+            quiet_s = progress.quiet_s(now)
+            problem = f"it passes health checks, but made no progress for {quiet_s:.0f} s, even on a probe"
+            is_false_alarm = any(call.caller.looks_like_a_hang(endpoint.role) for call in progress.calls)
+            if quiet_s < progress.allowed_s or is_false_alarm:
+                self._monitor.worsen(endpoint, State.SUSPECT, f"{problem}; a long prefill may explain that")
             else:
-                ranks = list(endpoint.server.endpoints.values())
-            self._allowances_s[key] = max(map(self.may_be_quiet_s, ranks), default=0.0)
-        return self._allowances_s[key]
+                self._monitor.worsen(endpoint, State.HUNG, problem)
+
+    def _may_be_quiet_s(self, endpoint: Endpoint) -> float:
+        """An engine that works in arrival order answers nothing until its longest prompt is computed."""
+        progress = endpoint.progress
+        ahead = (_work(each) for each in progress.calls if not progress.is_behind_probe(each))
+        elsewhere = self._routing.prefill_tokens_elsewhere(endpoint.name)
+        return self.longest_prefill_s(endpoint, max(elsewhere, max(ahead, default=0)))
+
+    def longest_prefill_s(self, endpoint: Endpoint, tokens: int) -> float:
+        """Where counters move with each chunk of a prompt, a silence lasts for one chunk at most."""
+        chunk_tokens = math.inf
+        if endpoint.facts.step_tokens and endpoint.server.counters.latest:
+            chunk_tokens = 2 * endpoint.facts.step_tokens
+        elif endpoint.progress.counts_chunks:
+            chunk_tokens = _LARGEST_CHUNK_TOKENS
+        usual = endpoint.settings.tokens_per_s or self._routing.prefill_tokens_per_s(endpoint.role)
+        tokens_per_s = min(usual / _MARGIN, _FASTEST_TOKENS_PER_S) if usual else 0.0
+        return min(tokens, chunk_tokens) / max(tokens_per_s, SLOWEST_TOKENS_PER_S)
+
+    # Moving calls
+
+    def _calls_to_move(self, endpoint: Endpoint) -> list[Call]:
+        health, progress, now = endpoint.health, endpoint.progress, monotonic()
+        if not (progress.calls and (health.rule.is_stuck or health.state is State.SUSPECT)):
+            return []
+        can_move = not health.in_service and self._routing.has_other_way(endpoint.role)
+        if health.rule.is_stuck:
+            # With nowhere else to go, waiting for a while is a request's best chance.
+            has_waited = now - health.overall.changed_at >= self._timeout_s * _LAST_ENDPOINT_GRACE
+            everyone = can_move or (has_waited and not health.in_service)
+            return [each for each in progress.calls if everyone or each.caller.holds_kv_lease]
+        return [each for each in progress.calls if can_move and self._is_held_up(endpoint, each, now)]
+
+    def _is_held_up(self, endpoint: Endpoint, call: Call, now: float) -> bool:
+        """The call has no token yet, and its own request does not explain the silence."""
+        progress = endpoint.progress
+        is_long = self.longest_prefill_s(endpoint, _work(call)) > progress.quiet_s(now)
+        explains = is_long or call.caller.looks_like_a_hang(endpoint.role)
+        return call.answered_at is None and (progress.is_behind_probe(call) or not explains)
+
+
+def _work(call: Call) -> int:
+    """The margin on half of a prompt is enough for all of it, should the cache have lost it."""
+    return 0 if call.answered_at is not None else max(call.uncached_tokens, call.prompt_tokens // 2)

@@ -10,16 +10,14 @@ read once the shortest possible lease has passed, and the default is relied on o
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from pdproxy.common.tasks import Tasks
 from pdproxy.engines.vitals import Expiries, Vitals, total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.health import State
-
-if TYPE_CHECKING:
-    from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.monitor import Monitor
 
 SHORTEST_LEASE_S = 1.0
 """vLLM takes a whole number of seconds."""
@@ -31,16 +29,16 @@ _TRIES = 3
 class Lease:
     """Make it just before the prefill leg is sent."""
 
-    __slots__ = ("_began_at", "_pool", "_vitals", "has_counters", "length_s", "prefill")
+    __slots__ = ("_began_at", "_monitor", "_vitals", "has_counters", "length_s", "prefill")
 
-    def __init__(self, pool: "Pool", prefill: Endpoint, length_s: float) -> None:
+    def __init__(self, monitor: Monitor, prefill: Endpoint, length_s: float) -> None:
         self.prefill = prefill
         self.length_s = length_s
         self.has_counters = True
         """False once the prefill has answered without them."""
-        self._pool = pool
+        self._monitor = monitor
         self._began_at = monotonic()
-        self._vitals = prefill.server.vitals
+        self._vitals = prefill.server.counters.latest
 
     @property
     def is_overdue(self) -> bool:
@@ -62,7 +60,7 @@ class Lease:
             return True
         # The lease that ended may be another request's. Prefill also counts the reads that came too late,
         # but notices them only in its next step, which a probe brings about.
-        if not (self.has_counters and await self._pool.monitor.passes_probe(self.prefill)):
+        if not (self.has_counters and await self._monitor.passes_probe(self.prefill)):
             return False
         now = await self._read()
         return now is not None and self._is_current() and now.late_reads == self._before.late_reads
@@ -80,10 +78,10 @@ class Lease:
     def _is_current(self) -> bool:
         """The counters of a server that has restarted are new, and those of one that froze may lag."""
         health = self.prefill.server.health
-        return health.state is State.UP and (health.changed_at or 0.0) <= self._began_at
+        return health.state is State.UP and health.changed_at <= self._began_at
 
     async def _read(self) -> Expiries | None:
-        readings = await _read_vitals(self._pool, self.prefill.server)
+        readings = await _read_vitals(self.prefill.server)
         reading = total_expiries(readings or ())
         self.has_counters = readings is None or reading is not None
         return reading
@@ -92,8 +90,8 @@ class Lease:
 class AbandonedLeases:
     """Closing a connection does not stop a decode leg that is held up on its way, so it may yet read late."""
 
-    def __init__(self, pool: "Pool", tasks: Tasks) -> None:
-        self._pool = pool
+    def __init__(self, spoil: Callable[[str], None], tasks: Tasks) -> None:
+        self._spoil = spoil
         self._tasks = tasks
         self._watched: dict[Server, dict[str, tuple[Lease, float]]] = {}
         """By prefill and by decode's cache: the oldest lease, and the time by which the newest has ended."""
@@ -112,29 +110,26 @@ class AbandonedLeases:
         try:
             while watched:
                 await asyncio.sleep(pause_s)
-                has_left = server.url not in self._pool.registry.probers
+                has_left = not server.endpoints
                 if not (
                     due := [cache for cache, (each, _) in watched.items() if has_left or each.may_have_ended]
                 ):
                     continue
                 asked_at = monotonic()
-                reading = total_expiries(await _read_vitals(self._pool, server) or ())
+                reading = total_expiries(await _read_vitals(server) or ())
                 for cache in due:
                     lease, ended_by = watched[cache]
                     if not (is_sound := not has_left and lease.outlived(reading)):
-                        self._pool.spoil(cache)
+                        self._spoil(cache)
                     if not is_sound or asked_at > ended_by:
                         del watched[cache]
         finally:
             del self._watched[server]
 
 
-async def _read_vitals(pool: "Pool", server: Server) -> list[Vitals] | None:
+async def _read_vitals(server: Server) -> list[Vitals] | None:
     """Empty if the server publishes no counters, and None if it does not answer."""
     for _ in range(_TRIES):
-        prober = pool.registry.probers.get(server.url)
-        if prober is None or prober.server is not server:
-            break
-        if (readings := await prober.vitals()) or not prober.has_vitals:
+        if (readings := await server.counters.read()) or not server.counters.exist:
             return readings
     return None

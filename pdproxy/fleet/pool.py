@@ -3,27 +3,31 @@
 import asyncio
 import time
 from collections.abc import Collection, Iterable, Sized
+from functools import partial
 
 import aiohttp
 import structlog
 
+from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
 from pdproxy.common.tls import client_context
 from pdproxy.engines.settings import make_handshake
 from pdproxy.engines.vitals import total_expiries
 from pdproxy.fleet import catalogue
+from pdproxy.fleet.checking import Access
+from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.discovery import Discovery
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
-from pdproxy.fleet.health import LONGEST_EJECTION_S, Breaker, Health, State
+from pdproxy.fleet.hangs import LOOK_EVERY, HangDetector
+from pdproxy.fleet.health import Choice, ServerHealth, State
 from pdproxy.fleet.leases import AbandonedLeases
 from pdproxy.fleet.monitor import Monitor
-from pdproxy.fleet.outliers import Standing
 from pdproxy.fleet.pairing import Pairing, pair
-from pdproxy.fleet.probe import Access, Checked, Prober
-from pdproxy.fleet.progress import RoleSpeed
+from pdproxy.fleet.probe import Checked, Prober
 from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.salts import EVERY_CACHE, Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
+from pdproxy.fleet.token_probe import TokenProber
 from pdproxy.fleet.unlike import UnlikePairs
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
@@ -32,7 +36,6 @@ _LIVE = {*ROLES, "models", "shape", "groups", "ranks", "converts_kv", "start_emp
 """The settings that a running pool can take on."""
 _PAUSE_PER_REFRESH = 10
 """Refreshes take at most about a tenth of the event loop's time."""
-_PAIR_KEPT_S = 4 * LONGEST_EJECTION_S
 
 log = structlog.get_logger()
 
@@ -55,6 +58,10 @@ class PoolListener:
     def booked_endpoints(self) -> Collection[str]:
         """The endpoints that this replica has booked. They cannot leave yet."""
         return ()
+
+    def prefill_tokens_per_s(self, role: Role) -> float | None:
+        """The speed that routing has measured, if any."""
+        return None
 
     def prefill_tokens_elsewhere(self, name: str) -> int:
         """The uncached prompt tokens that other replicas are waiting for on an endpoint."""
@@ -79,12 +86,9 @@ class Pool:
         self.access = _access(settings, session, self._tasks, self.registry.probers)
         self._listeners: list[PoolListener] = []
         self._drained: frozenset[str] = frozenset()
-        self._pairs: dict[tuple[str, str], Breaker] = {}
-        """The circuit breakers of the prefill and decode pairs whose last transfer failed."""
         self.unlike_pairs = UnlikePairs()
         self.salts = Salts()
-        self.abandoned_leases = AbandonedLeases(self, self._tasks)
-        self._speeds = {role: RoleSpeed() for role in Role}
+        self.abandoned_leases = AbandonedLeases(self.spoil, self._tasks)
         self._all_failing: set[Role] = set()
         self._next_refresh: asyncio.TimerHandle | None = None
         self._may_refresh_at = 0.0
@@ -92,8 +96,13 @@ class Pool:
         """The endpoints, their models or their facts have changed since the last refresh."""
         self._started = self._mismatched = self._closed = self._changing = False
         self._discovery = Discovery(name, settings, session, self.set_source)
-        self.monitor = Monitor(self, self._tasks)
+        prober = TokenProber(self.endpoints, self.handshake, settings, self.access)
+        self.monitor = Monitor(name, self.endpoints, prober, self._tasks, self.refresh_soon)
+        self.hangs = HangDetector(self.endpoints, self.monitor, self)
         self.configure(settings)
+        review_s = settings.hang_timeout_s * LOOK_EVERY
+        self._tasks.keep_running(partial(repeat, self._review, review_s), f"review {name}")
+        self._tasks.keep_running(self.hangs.run, f"hangs {name}")
 
     def subscribe(self, listener: PoolListener) -> None:
         self._listeners.append(listener)
@@ -180,29 +189,20 @@ class Pool:
         prober = self.registry.probers.get(endpoint.server.url)
         return prober is None or await prober.is_dead()
 
-    def prefill_tokens_elsewhere(self, endpoint: Endpoint) -> int:
-        return sum(each.prefill_tokens_elsewhere(endpoint.name) for each in self._listeners)
+    def has_other_way(self, role: Role) -> bool:
+        return bool(self.usable[role]) or (role is Role.PREFILL and self.can_fall_back)
 
-    # Pairs that cannot transfer KV
+    def prefill_tokens_per_s(self, role: Role) -> float | None:
+        return next(filter(None, (each.prefill_tokens_per_s(role) for each in self._listeners)), None)
 
-    def avoided_pairs(self, now: float) -> set[tuple[str, str]]:
-        return {pair for pair, breaker in self._pairs.items() if breaker.is_open(now)}
+    def prefill_tokens_elsewhere(self, name: str) -> int:
+        return sum(each.prefill_tokens_elsewhere(name) for each in self._listeners)
 
     def spoil(self, cache: str) -> None:
         """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""
         self.salts.spoil(cache)
         for listener in self._listeners:
             listener.cache_spoiled(self)
-
-    def transfer_succeeded(self, prefill: Endpoint, decode: Endpoint) -> None:
-        if self._pairs:
-            self._pairs.pop((prefill.name, decode.name), None)
-
-    def transfer_failed(self, one: Endpoint, other: Endpoint) -> None:
-        prefill, decode = (one, other) if one.role is Role.PREFILL else (other, one)
-        if self._pairs.setdefault((prefill.name, decode.name), Breaker()).failed(time.monotonic()):
-            log.warning("pair_avoided", pool=self.name, prefill=prefill.name, decode=decode.name)
-            self.refresh_soon()
 
     # Working out what is usable
 
@@ -215,10 +215,11 @@ class Pool:
         else:
             self.refresh()
 
-    def refresh_if_changing(self) -> None:
-        """Slow starts and avoided pairs end by the clock, and leaving endpoints as their requests do."""
-        if self._changing or self._pairs or not self._started:
+    async def _review(self) -> None:
+        """Ejections, slow starts and avoided pairs end by the clock, and leaving endpoints as requests do."""
+        if self._changing or self.monitor.pairs or not self._started:
             self.refresh_soon()
+        self.monitor.review()
 
     def refresh(self) -> None:
         now, cpu_s = time.monotonic(), time.thread_time()
@@ -231,11 +232,6 @@ class Pool:
         self._changing = any(each.leaving for each in self.endpoints.values()) or any(
             each.health.weight(now) < 1 for usable in self.usable.values() for each in usable
         )
-        self._pairs = {
-            pair: breaker
-            for pair, breaker in self._pairs.items()
-            if now - breaker.failed_at < _PAIR_KEPT_S and self.endpoints.keys() >= set(pair)
-        }
         for listener in self._listeners:
             listener.endpoints_changed()
         for endpoint in left:
@@ -268,16 +264,16 @@ class Pool:
         for endpoint in self.endpoints.values():
             drained = endpoint.name in self._drained or endpoint.server.url in self._drained
             endpoint.draining = drained or endpoint.leaving or endpoint.settings.drain
-            endpoint.health.in_service = endpoint.health.is_last_resort = False
+            endpoint.health.in_service = False
             if not endpoint.draining:
                 enabled[endpoint.role].append(endpoint)
         for role, endpoints in enabled.items():
-            usable = self.usable[role] = _best(endpoints, role is Role.DECODE or not self.can_fall_back)
-            proved = [e.health.state is Standing.EJECTED and e.health.results.probe_failed for e in usable]
+            worst = Choice.SECOND if role is Role.PREFILL and self.can_fall_back else Choice.LAST
+            usable = self.usable[role] = _best(endpoints, worst)
+            proved = [e.health.overall.state is State.EJECTED and e.health.failed_probe for e in usable]
             (self._all_failing.add if proved and all(proved) else self._all_failing.discard)(role)
             for endpoint in usable:
                 endpoint.health.in_service = True
-                endpoint.health.is_last_resort = endpoint.health.state is Standing.EJECTED
 
     def _pair(self) -> None:
         usable = [*self.usable[Role.PREFILL], *self.usable[Role.DECODE]]
@@ -293,7 +289,8 @@ class Pool:
     def _start(self, spec: EndpointSpec) -> Prober:
         access, settings = self.access, self.settings
         origin = Origin(spec.settings.url, access.headers, access.tls, settings.connect_timeout_s)
-        server = Server(spec, origin, Health(slow_start=self._started), self._speeds[ROLES[spec.role_name]])
+        counters = Counters(spec.settings.url, self.handshake.vitals_paths, access)
+        server = Server(spec, origin, ServerHealth(slow_start=self._started), counters)
         return Prober(server, self.handshake, settings, access, self._checked)
 
     def _ranks(self, server: Server) -> int:
@@ -314,28 +311,19 @@ class Pool:
             say(f"endpoint_{state}", pool=self.name, endpoint=server.url, problem=server.health.problem)
         self._fleet_changed |= checked.learned or checked.restarted
         if checked.restarted or (changed and state is State.UP):
-            self.monitor.restarted(server)
-        if checked.vitals:
-            self.monitor.hangs.counters_read(server, checked.vitals)
-            expiries = total_expiries(checked.vitals)
+            self.monitor.came_up(server)
+        if checked.was_read and state is State.UP:
+            expiries = total_expiries(server.counters.latest)
             if expiries and expiries.late_reads > 0 and not self.salts.spoiled_at_ms:
                 self.spoil(EVERY_CACHE)  # A proxy that has since stopped may have known which cache it was.
         if changed or self._fleet_changed:
             self.refresh_soon()
 
 
-def _best(endpoints: list[Endpoint], last_resort: bool) -> list[Endpoint]:
-    """The endpoints of a role that get requests: the best kind that there is.
-
-    When all look bad they may have been judged wrongly, and the request has no better chance. So with
-    `last_resort` the ejected are used, and the silent, whose silence may be a fault of our own network.
-    Hung and sleeping endpoints are never used, since requests would only wait there.
-    """
-    kinds = [(State.UP, Standing.FAILING), (Standing.SUSPECT,)]
-    for kind in [*kinds, (Standing.EJECTED,), (State.SILENT,)] if last_resort else kinds:
-        if found := [each for each in endpoints if each.health.state in kind]:
-            return found
-    return []
+def _best(endpoints: list[Endpoint], worst: Choice) -> list[Endpoint]:
+    """The endpoints of a role that get requests: the best kind that there is."""
+    best = min((each.health.rule.choice for each in endpoints), default=Choice.NEVER)
+    return [each for each in endpoints if each.health.rule.choice is best] if best <= worst else []
 
 
 def _access(settings: PoolSettings, session: aiohttp.ClientSession, tasks: Tasks, servers: Sized) -> Access:
@@ -344,6 +332,5 @@ def _access(settings: PoolSettings, session: aiohttp.ClientSession, tasks: Tasks
         tls = client_context(ca_file) if ca_file else None
     except OSError:
         raise ValueError(f"engine_ca_file: {ca_file} holds no PEM certificate") from None
-    return Access(
-        session, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}, tls, tasks, servers
-    )
+    headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+    return Access(session, headers, tls, settings.probe_timeout_s, tasks, servers)

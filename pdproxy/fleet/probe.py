@@ -1,59 +1,41 @@
-"""A server's health checks, and the reading of its models, facts and counters. Nothing here generates."""
+"""A server's health checks, and the reading of its models and facts. Nothing here generates."""
 
 import asyncio
 import itertools
 import math
-import ssl
 import time
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import aiohttp
 import structlog
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
-from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Facts, Handshake
-from pdproxy.engines.vitals import Vitals, read_vitals
-from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
+from pdproxy.fleet.checking import (
+    FETCH_ERRORS,
+    NO_SUCH_ROUTE,
+    UNREADABLE,
+    Access,
+    diagnose,
+    fetch,
+    keep_checking,
+)
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
 
 _CHECKS_BETWEEN_READINGS = 5
-_STARTS_IN_A_TURN = 4
 _SERVERS_AT_FULL_RATE = 200
 """In a larger pool, servers that are up are checked less often, so that the cost stays the same."""
 _EXTRA_FACTS_EVERY_S = 120.0
 _QUICK_CHECK_S = 0.5
-_NO_SUCH_ROUTE = (404, 405)
-_UNREADABLE = (*FETCH_ERRORS, *SHAPE_ERRORS)
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class Access:
-    """How a pool's engines are reached, and what its probers share."""
-
-    session: aiohttp.ClientSession
-    headers: Mapping[str, str]
-    tls: ssl.SSLContext | None
-    tasks: Tasks
-    servers: Sized
-    _routine: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
-    _urgent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
-
-    async def take_turn(self, *, routine: bool = False) -> None:
-        """Lets a few calls start in each turn of the event loop, so that hundreds of them cannot stall it.
-        Calls to an endpoint in doubt do not wait behind the routine ones."""
-        async with self._routine if routine else self._urgent:
-            await asyncio.sleep(0)
 
 
 class Checked(NamedTuple):
@@ -64,8 +46,8 @@ class Checked(NamedTuple):
     restarted: bool = False
     learned: bool = False
     """Its models or facts are new."""
-    vitals: list[Vitals] | None = None
-    """Where they come with its facts."""
+    was_read: bool = False
+    """Its models and facts were asked for."""
 
 
 class Prober:
@@ -84,12 +66,9 @@ class Prober:
         self._on_checked = on_checked
         self._rounds = itertools.count()
         self._health_paths = list(handshake.health_paths)
-        self._vitals_paths = list(handshake.vitals_paths)
         self._was_refused = self._facts_settled = self._reader_failed = False
         self._extra_facts: bytes | None = None
         self._extra_facts_due_at = 0.0
-        self._vitals_in_facts: list[Vitals] | None = None
-        self._reading: asyncio.Task[list[Vitals]] | None = None
         self._quick_check: asyncio.Task[bool] | None = None
         self._task = access.tasks.keep_running(self._run, f"probe {server.url}")
 
@@ -97,6 +76,7 @@ class Prober:
         self._task.cancel()
         if self._quick_check is not None:
             self._quick_check.cancel()
+        self.server.counters.close()
         self.server.origin.close_idle()
 
     async def is_dead(self) -> bool:
@@ -107,45 +87,15 @@ class Prober:
         await asyncio.wait([check])
         return not check.cancelled() and check.result()
 
-    async def vitals(self) -> list[Vitals]:
-        """The engine's progress counters, by rank. Empty if it has none, or does not answer."""
-        await self._access.take_turn()
-        for path in list(self._vitals_paths):
-            with suppress(*_UNREADABLE):
-                status, raw = await self.get(path, self._settings.probe_timeout_s)
-                if status == 200 and (readings := self._read_vitals(path, raw)):
-                    return readings
-                if status in _NO_SUCH_ROUTE or (status == 200 and not self.server.vitals):
-                    self._vitals_paths.remove(path)
-        return []
-
-    async def shared_vitals(self) -> list[Vitals]:
-        """The same, but those who ask while a reading is on its way share it."""
-        if self._reading is None or self._reading.done():
-            self._reading = self._access.tasks.spawn(self.vitals(), f"counters {self.server.url}")
-        reading = self._reading
-        await asyncio.wait([reading])
-        return [] if reading.cancelled() else reading.result()
-
-    @property
-    def has_vitals(self) -> bool:
-        """False once it is known to publish no counters."""
-        return bool(self._vitals_paths)
-
-    def _read_vitals(self, path: str, raw: bytes) -> list[Vitals]:
-        readings = read_vitals(path, raw)
-        self.server.vitals = readings or self.server.vitals
-        return readings
-
     async def get_json(self, path: str) -> Any:
         """None if the engine has no such route, or does not answer."""
-        with suppress(*_UNREADABLE):
-            status, raw = await self.get(path, self._settings.probe_timeout_s)
+        with suppress(*UNREADABLE):
+            status, raw = await self.get(path)
             return loads(raw) if status == 200 else None
         return None
 
-    async def get(self, path: str, timeout_s: float) -> tuple[int, bytes]:
-        return await self._fetch(self.server.url + path, self._access.headers, timeout_s)
+    async def get(self, path: str, timeout_s: float | None = None) -> tuple[int, bytes]:
+        return await self._access.get(self.server.url + path, timeout_s)
 
     # Health checks
 
@@ -169,11 +119,10 @@ class Prober:
             restarted = self._was_refused and signal is Signal.OK
         if restarted:
             server.disabled_routes.clear()
-            self._vitals_paths = list(self._handshake.vitals_paths)
+            server.counters.restarted()
             self._extra_facts, self._extra_facts_due_at = None, 0.0
         learned = server.facts != facts or server.models.keys() != models
-        vitals, self._vitals_in_facts = self._vitals_in_facts, None
-        self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, vitals))
+        self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, read))
         if problem is None and (stretch := len(self._access.servers) / _SERVERS_AT_FULL_RATE) > 1:
             await asyncio.sleep(self._settings.probe_interval_s * (stretch - 1))
 
@@ -188,7 +137,7 @@ class Prober:
         """Returns the state before."""
         health = self.server.health
         before = health.state
-        health.probed(signal, problem, time.monotonic())
+        health.checked(signal, problem, time.monotonic())
         # One that was down before we first saw it up may still hold what other replicas sent it.
         if signal is Signal.OK or (signal is Signal.REFUSED and before is State.UP):
             self._was_refused = signal is Signal.REFUSED
@@ -202,13 +151,13 @@ class Prober:
             status, _ = await self.get(path, timeout_s)
         except FETCH_ERRORS as error:
             return diagnose(error, path)
-        if status in _NO_SUCH_ROUTE and path != self._health_paths[-1]:
+        if status in NO_SUCH_ROUTE and path != self._health_paths[-1]:
             self._health_paths = [each for each in self._health_paths if each != path]
             return await self._ask_health(timeout_s)
         return (Signal.OK, None) if status == 200 else (Signal.FAILED, _complaint(path, status))
 
     async def _answers(self) -> bool:
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             await self.get("/v1/models", self._settings.probe_timeout_s / 2)
             return True
         return False
@@ -217,16 +166,16 @@ class Prober:
 
     async def _read_about(self) -> str | None:
         """Refresh its models and facts. Returns the reason if it cannot be used."""
-        server = self.server
-        with suppress(*_UNREADABLE):
-            status, raw = await self.get("/v1/models", self._settings.probe_timeout_s)
+        server, access = self.server, self._access
+        with suppress(*UNREADABLE):
+            status, raw = await self.get("/v1/models")
             if status in (401, 403):
                 return _complaint("/v1/models", status)
             server.models = {str(model["id"]): model for model in loads(raw)["data"]}
         facts = server.facts
         try:
             facts = await self._read_facts()
-        except _UNREADABLE:
+        except UNREADABLE:
             pass
         except Exception:  # A bug in a handshake. Facts are optional, so it must not cost the endpoint.
             if not self._reader_failed:
@@ -237,9 +186,9 @@ class Prober:
             return f"cannot read {self._handshake.facts_path}; set its bootstrap port"
         if prefill and (url := self._handshake.bootstrap_url(server.peer(None, facts))):
             try:
-                status, raw = await self._fetch(url, {}, self._settings.probe_timeout_s)
+                status, raw, _ = await fetch(access.session, url, {}, access.tls, access.timeout_s)
                 facts = self._handshake.read_bootstrap(raw if status == 200 else b"", facts)
-            except _UNREADABLE:
+            except UNREADABLE:
                 # What it said last holds for as long as it stays up.
                 return None if server.health.state is State.UP else f"cannot read {url}; check bootstrap_port"
         limits = filter(None, (count(model, "max_model_len") for model in server.models.values()))
@@ -251,12 +200,11 @@ class Prober:
         handshake, path = self._handshake, self._handshake.facts_path
         if path is None:
             return Facts()
-        status, raw = await self.get(path, self._settings.probe_timeout_s)
-        self._facts_settled |= status in _NO_SUCH_ROUTE
+        status, raw = await self.get(path)
+        self._facts_settled |= status in NO_SUCH_ROUTE
         if status != 200:
             return self.server.facts
-        if path in handshake.vitals_paths:
-            self._vitals_in_facts = self._read_vitals(path, raw)
+        self.server.counters.take(path, raw)
         facts = handshake.read_facts(raw, prefill=self.server.role is Role.PREFILL)
         self._facts_settled = True
         if handshake.extra_facts_path is not None and time.monotonic() >= self._extra_facts_due_at:
@@ -270,16 +218,12 @@ class Prober:
 
     async def _read_extra_facts(self, path: str) -> None:
         """Rarely, and never twice at once: vLLM's /server_info runs a dozen subprocesses for a minute."""
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             status, raw = await self.get(path, _EXTRA_FACTS_EVERY_S)
-            if status in _NO_SUCH_ROUTE:
+            if status in NO_SUCH_ROUTE:
                 return
             self._extra_facts = raw if status == 200 else self._extra_facts
         self._extra_facts_due_at = time.monotonic() + _EXTRA_FACTS_EVERY_S
-
-    async def _fetch(self, url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[int, bytes]:
-        status, body, _ = await fetch(self._access.session, url, headers, self._access.tls, timeout_s)
-        return status, body
 
 
 def _complaint(path: str, status: int) -> str:

@@ -3,24 +3,23 @@
 import asyncio
 import heapq
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from pdproxy.apis import APIS
 from pdproxy.apis.answer import SHAPE_ERRORS, read_answer
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError
-from pdproxy.common.tasks import Tasks
 from pdproxy.engines.base import Handshake, Leg, Request
+from pdproxy.fleet.checking import Access
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.fleet.health import State
+from pdproxy.fleet.health import LONG_AGO, State
+from pdproxy.fleet.settings import PoolSettings
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.exchange import Exchange
-
-if TYPE_CHECKING:
-    from pdproxy.fleet.pool import Pool
 
 _WAIT_IN_HANG_TIMEOUTS = 2.0
 _REST_IN_HANG_TIMEOUTS = 0.1
@@ -45,6 +44,9 @@ class Outcome(IntEnum):
     PASSED = 5
 
 
+_NEVER_PROBED = LONG_AGO, Outcome.UNKNOWN
+
+
 class Result(NamedTuple):
     outcome: Outcome
     detail: str = ""
@@ -59,66 +61,80 @@ class _Ended(Exception):
 class TokenProber:
     """Sends one pool's probes. Those who ask for a probe while it is on its way share it."""
 
-    def __init__(self, pool: "Pool", tasks: Tasks, on_result: Callable[[Endpoint, Result], None]) -> None:
-        self.rest_s = pool.settings.hang_timeout_s * _REST_IN_HANG_TIMEOUTS
-        """The pause between an endpoint's probes."""
-        self._pool = pool
-        self._tasks = tasks
-        self._on_result = on_result
+    def __init__(
+        self, endpoints: Mapping[str, Endpoint], handshake: Handshake, settings: PoolSettings, access: Access
+    ) -> None:
+        self.hang_timeout_s = settings.hang_timeout_s
+        self.on_result: Callable[[Endpoint, Result], None] = lambda endpoint, result: None
+        self._endpoints = endpoints
+        self._handshake = handshake
+        self._models = settings.models
+        self._access = access
+        self._rest_s = settings.hang_timeout_s * _REST_IN_HANG_TIMEOUTS
         self._sent: dict[tuple[Endpoint, Endpoint | None], asyncio.Task[Result]] = {}
+        self._last: WeakKeyDictionary[Endpoint, tuple[float, Outcome]] = WeakKeyDictionary()
         self._partners: dict[tuple[Role, str], list[Endpoint]] = {}
-
-    def begin_round(self) -> None:
-        self._partners.clear()
-
-    def probe(self, endpoint: Endpoint, partner: Endpoint | None = None) -> asyncio.Task[Result]:
-        """With `partner`, it tests the transfer between the two as well."""
-        if (key := (endpoint, partner)) not in self._sent:
-            self._sent[key] = self._tasks.spawn(self._run(*key), f"token {endpoint.name}")
-        return self._sent[key]
+        self._partners_chosen_at = LONG_AGO
 
     def probe_if_rested(self, endpoint: Endpoint, now: float) -> bool:
-        if rested := now - endpoint.health.results.probed_at >= self.rest_s:
-            self.probe(endpoint)
+        if rested := now - self._last.get(endpoint, _NEVER_PROBED)[0] >= self._rest_s:
+            self._probe(endpoint, None)
         return rested
 
+    def has_just_passed(self, endpoint: Endpoint) -> bool:
+        at, outcome = self._last.get(endpoint, _NEVER_PROBED)
+        return outcome is Outcome.PASSED and monotonic() - at < self._rest_s
+
+    async def outcome(self, endpoint: Endpoint, partner: Endpoint | None, wait_s: float | None) -> Outcome:
+        """With `partner`, the probe tests the transfer between the two as well."""
+        task = self._probe(endpoint, None if self._handshake.uses_slots else partner)
+        await asyncio.wait([task], timeout=wait_s)
+        return task.result().outcome if task.done() and not task.cancelled() else Outcome.TIMED_OUT
+
     def partners(self, endpoint: Endpoint) -> list[Endpoint]:
-        """For a probe that must be split: the endpoints of the other role that last showed progress."""
-        if self._pool.handshake.serves_whole:
+        """For a probe that must be split: an endpoint on each of the servers that last showed progress."""
+        if self._handshake.serves_whole:
             return []
+        if monotonic() - self._partners_chosen_at > self._rest_s / 2:  # A whole fleet may ask at once.
+            self._partners, self._partners_chosen_at = {}, monotonic()
         if (key := (endpoint.role, endpoint.pairing)) not in self._partners:
-            others = (
+            others = [
                 each
-                for each in self._pool.endpoints.values()
+                for each in self._endpoints.values()
                 if each.role is not endpoint.role
                 and each.pairing == endpoint.pairing
-                and each.health.checks.state is State.UP
-            )
-            self._partners[key] = heapq.nlargest(
-                _MOST_PARTNERS,
-                others,
-                key=lambda each: (each.health.in_service, each.health.progress.made_at),
-            )
+                and each.server.health.state is State.UP
+            ]
+            best = {each.server: each for each in sorted(others, key=_promise)}
+            self._partners[key] = heapq.nlargest(_MOST_PARTNERS, best.values(), key=_promise)
         return self._partners[key]
 
+    def _probe(self, endpoint: Endpoint, partner: Endpoint | None) -> asyncio.Task[Result]:
+        if (key := (endpoint, partner)) not in self._sent:
+            self._sent[key] = self._access.tasks.spawn(self._run(*key), f"token {endpoint.name}")
+        return self._sent[key]
+
     async def _run(self, endpoint: Endpoint, partner: Endpoint | None) -> Result:
-        pool = self._pool
         try:
-            await pool.access.take_turn()
+            await self._access.take_turn()
             bases = [name for name, model in endpoint.models.items() if not model.get("parent")]
-            model = next(iter(bases or pool.models), "")
-            wait_s = pool.settings.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
+            model = next(iter(bases or self._models), "")
+            wait_s = self.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
             partners = [partner] if partner else self.partners(endpoint)
-            result = await _probe_with(pool.handshake, endpoint, partners, model, wait_s)
+            result = await _probe_with(self._handshake, endpoint, partners, model, wait_s)
         finally:
             del self._sent[endpoint, partner]
-            if partner is None:
-                endpoint.health.results.probed_at = monotonic()
+        if partner is None:
+            self._last[endpoint] = monotonic(), result.outcome
         # If the probe of one pair fails, that does not say which of the two is at fault.
         is_conclusive = partner is None or result.outcome is Outcome.PASSED
-        if is_conclusive and pool.endpoints.get(endpoint.name) is endpoint:
-            self._on_result(endpoint, result)
+        if is_conclusive and self._endpoints.get(endpoint.name) is endpoint:
+            self.on_result(endpoint, result)
         return result
+
+
+def _promise(endpoint: Endpoint) -> tuple[bool, float]:
+    return endpoint.health.in_service, endpoint.progress.made_at
 
 
 async def _probe_with(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pdproxy.engines.vitals import Vitals, of_rank
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State
-from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
+from pdproxy.fleet.settings import PoolSettings
 
 _PACE_WINDOW_S = 0.3
 _STEP_TOKENS = 8192
@@ -28,8 +28,8 @@ class WorkDone(NamedTuple):
 class Witness:
     """`look` must be awaited while the call is still open, and `look_again` after it has been closed."""
 
-    def __init__(self, pool: Pool, endpoint: Endpoint, call: Call) -> None:
-        self._pool = pool
+    def __init__(self, settings: PoolSettings, endpoint: Endpoint, call: Call) -> None:
+        self._settings = settings
         self.endpoint = endpoint
         self._call = call
         self._open_s = monotonic() - call.opened_at
@@ -42,8 +42,7 @@ class Witness:
         """
         endpoint, vitals = self.endpoint, await self._read()
         if vitals is None:
-            prober = self._pool.registry.probers.get(endpoint.server.url)
-            return WorkDone() if prober is None or prober.has_vitals else None
+            return WorkDone() if endpoint.server.counters.exist else None
         place = self._place(vitals)
         if vitals.asleep or place >= vitals.running:
             self._before_step = vitals if place < 1 or not vitals.waiting else None
@@ -53,7 +52,7 @@ class Witness:
 
     async def look_again(self, prompt_tokens: int) -> WorkDone | None:
         """Engines publish nothing during a step, so a prompt in its first step shows only when that ends."""
-        first, timeout_s = self._before_step, self._pool.settings.hang_timeout_s
+        first, timeout_s = self._before_step, self._settings.hang_timeout_s
         if first is None or first.begun_tokens is None:
             return None
         until, has_moved = monotonic() + timeout_s * _LONGEST_STEP, False
@@ -70,15 +69,15 @@ class Witness:
 
     def by_the_clock(self, free_s: float, *, decodes: bool) -> WorkDone:
         """For an engine without counters. It has begun unless it was known to stand still."""
-        began = (decodes or self._open_s > free_s) and self.endpoint.health.state is State.UP
+        began = (decodes or self._open_s > free_s) and self.endpoint.health.overall.state is State.UP
         return WorkDone(began, None, self._output_at_target() if decodes else 0)
 
     def _output_at_target(self) -> int:
-        return int(self._open_s / self._pool.settings.tpot_target)
+        return int(self._open_s / self._settings.tpot_target)
 
     def _place(self, vitals: Vitals) -> float:
         """Engines begin requests in the order of their arrival, and other replicas' lie among ours."""
-        calls = [each for each in self.endpoint.health.progress.calls if not each.keeps_kv]
+        calls = [each for each in self.endpoint.progress.calls if not each.keeps_kv]
         ahead = sum(each.opened_at < self._call.opened_at for each in calls)
         return (ahead + 0.5) * max(1.0, vitals.requests / max(1, len(calls)))
 
@@ -102,5 +101,4 @@ class Witness:
         return max(0, int(min(at_this_pace, in_all)))
 
     async def _read(self) -> Vitals | None:
-        prober = self._pool.registry.probers.get(self.endpoint.server.url)
-        return of_rank(await prober.shared_vitals(), self.endpoint.rank) if prober else None
+        return of_rank(await self.endpoint.server.counters.read(), self.endpoint.rank)

@@ -122,15 +122,10 @@ class EngineAttempt(Attempt):
         self.prefill = prefill
         self.decode = decode
         self.prompt_tokens = prompt_tokens
-        self._watch = AttemptWatch(pool, self)
+        self._watch = AttemptWatch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
         self._legs = Legs(pool, context, self._watch)
         allowed_s = context.deadlines.attempt_s(prompt_tokens)
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
-
-    @property
-    def holds_kv_lease(self) -> bool:
-        """Decode has transfer parameters that it may yet use, even after they have gone stale."""
-        return False
 
     def abort(self, error: Exception) -> None:
         """End the attempt from outside. `run` raises the first error that it was given."""

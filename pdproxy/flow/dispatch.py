@@ -141,7 +141,7 @@ class Dispatcher(PoolListener):
 
     def endpoints_changed(self) -> None:
         pool, now = self.pool, monotonic()
-        self.scheduler.fleet.avoid_pairs = pool.avoided_pairs(now)
+        self.scheduler.fleet.avoid_pairs = pool.monitor.avoided_pairs(now)
         if self.events is not None:
             self._follow(self.events)
         if (specs := usable_specs(pool, now)) == self._specs:

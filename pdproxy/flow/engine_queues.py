@@ -47,8 +47,7 @@ class EngineQueues:
 
     async def _read(self, server: Server) -> None:
         try:
-            prober = self._pool.registry.probers.get(server.url)
-            readings = await prober.shared_vitals() if prober else []
+            readings = await server.counters.read()
         finally:
             self._reading.remove(server)
         now, excess = monotonic(), dict[str | None, int]()

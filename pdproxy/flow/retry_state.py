@@ -1,26 +1,43 @@
 """What the retry policy remembers about one request, and whom its failures count against in the end."""
 
 import asyncio
-import math
 from typing import NamedTuple
 
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.fleet.outliers import Standing
-from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.health import State
+from pdproxy.fleet.monitor import Monitor
 from pdproxy.flow.failure import Cause
 from pdproxy.routing.claims import Role
 
+NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
 _BACK_AT_ONCE_S = 2.0
+_WHAT_HAPPENED = {
+    Cause.UNREACHABLE: "could not connect",
+    Cause.DROPPED: "lost its connection",
+    Cause.MALFORMED: "got a malformed answer",
+    Cause.TIMEOUT: "timed out",
+}
 
 
 class FailedAttempt(NamedTuple):
-    pool: Pool
+    monitor: Monitor
     endpoint: Endpoint
     partner: Endpoint | None
     """The other end of the KV transfer, if the fault may lie there."""
     cause: Cause
     status: int
+    gave_output: bool
+    began_at: float
     at: float
+
+    @property
+    def suspects(self) -> tuple[Endpoint, ...]:
+        return (self.endpoint, self.partner) if self.partner else (self.endpoint,)
+
+    @property
+    def is_made_good(self) -> bool:
+        """A server of its role has come up since, as one does at each step of a rolling restart."""
+        return self.monitor.last_start_at[self.endpoint.role] > self.at
 
     def is_like(self, other: "FailedAttempt") -> bool:
         """Either leg may be the first to refuse a request, or to report the failure of a transfer."""
@@ -28,75 +45,54 @@ class FailedAttempt(NamedTuple):
         same_leg = either_leg or self.endpoint.role is other.endpoint.role
         return same_leg and (self.cause, self.status) == (other.cause, other.status)
 
-    @property
-    def suspects(self) -> tuple[Endpoint, ...]:
-        return (self.endpoint, self.partner) if self.partner else (self.endpoint,)
-
-
-class Deaths:
-    """The servers that died while they had a request. The choices of a fan-out share one record.
-
-    Choices run side by side, so one outage can take several of their servers. The request is taken for the
-    cause only when another server dies under an attempt that began after the first death.
-    """
-
-    def __init__(self) -> None:
-        self.request_is_the_cause = False
-        self.a_choice_has_finished = asyncio.Event()
-        self._servers: list[str] = []
-        self._first_at = math.inf
-
-    def add(self, url: str, attempt_began_at: float, failed_at: float) -> bool:
-        """Returns whether this is another server than the first, lost in the same outage."""
-        if not self._servers:
-            self._first_at = failed_at
-        began_later = attempt_began_at > self._first_at
-        if url not in self._servers:
-            self._servers.append(url)
-            self.request_is_the_cause |= began_later
-        return not began_later and url != self._servers[0]
+    def blame(self, served_by: tuple[Endpoint | None, ...]) -> None:
+        endpoint, partner = self.endpoint, self.partner
+        what = _WHAT_HAPPENED.get(self.cause) or f"failed with status {self.status or 500}"
+        if partner is None or endpoint.health.failed_probe:
+            if endpoint not in served_by:
+                self.monitor.blame(endpoint, what, self.at)
+        elif endpoint not in served_by or partner not in served_by:
+            prefill, decode = (endpoint, partner) if endpoint.role is Role.PREFILL else (partner, endpoint)
+            self.monitor.blame_transfer(prefill, decode, what, self.at)
 
 
 class RetryState:
     """Made at a request's first failure or first helper call, so an ordinary request has none."""
 
     def __init__(self) -> None:
-        self.failures = 0
-        self.attempts = 0
-        """The failures that reached an engine."""
-        self.deaths = Deaths()
-        self.hangs: list[FailedAttempt] = []
+        self.failures: list[FailedAttempt] = []
         self.unexplained: list[FailedAttempt] = []
-        """Failures that may be the endpoints' fault or the request's."""
-        self.counted: set[Endpoint] = set()
-        """A request counts against an endpoint once, so that one bad request cannot eject it."""
-        self.stale: dict[Endpoint, Pool] = {}
+        """Those that may be the endpoints' fault or the request's."""
+        self.outages: list[FailedAttempt] = []
+        """Each names an endpoint that died or hung while it had the request, or another of its choices."""
+        self.a_choice_has_finished = asyncio.Event()
 
     def for_sample(self) -> "RetryState":
         """One choice of a fan-out has its own attempts, since one fault can fail all the choices at once."""
         state = RetryState()
-        state.deaths, state.counted = self.deaths, self.counted
+        state.outages, state.a_choice_has_finished = self.outages, self.a_choice_has_finished
         return state
+
+    @property
+    def attempts(self) -> int:
+        """The failures that count towards `max_attempts`."""
+        return sum(not (each.cause in NEVER_ARRIVED or each.is_made_good) for each in self.failures)
 
     def looks_like_a_hang(self, role: Role) -> bool:
         """An endpoint of this role that seemed hung worked again as soon as this request had left it."""
         return any(
-            (results := each.endpoint.health.results).standing is Standing.GOOD
-            and results.changed_at - each.at < _BACK_AT_ONCE_S
-            for each in self.hangs
-            if each.endpoint.role is role
+            (health := each.endpoint.health).state is State.UP
+            and health.changed_at - each.at < _BACK_AT_ONCE_S
+            for each in self.outages
+            if each.cause is Cause.SILENT and each.endpoint.role is role
         )
 
-    def served_by(self, *endpoints: Endpoint | None) -> None:
-        """The request is sound, so its failures count against the endpoints that did not serve it."""
-        failures, self.unexplained = self.unexplained, []
-        for failure in {each.suspects: each for each in failures}.values():
-            pool, endpoint, partner = failure.pool, failure.endpoint, failure.partner
-            if partner is None or endpoint.health.results.probe_failed:
-                if endpoint not in endpoints:
-                    pool.monitor.blame(endpoint, failure.at)
-            elif endpoint not in endpoints or partner not in endpoints:
-                pool.transfer_failed(endpoint, partner)
-                for one, other in ((endpoint, partner), (partner, endpoint)):
-                    if one not in endpoints:
-                        pool.monitor.blame(one, failure.at, other)
+    def served_by(self, *endpoints: Endpoint | None, to_the_end: bool) -> None:
+        """The request is sound, so its failures count against the endpoints that did not serve it.
+
+        A first token explains only the failures that came before any output.
+        """
+        proved = [each for each in self.unexplained if to_the_end or not each.gave_output]
+        self.unexplained = [each for each in self.unexplained if each not in proved]
+        for failure in {each.suspects: each for each in proved}.values():
+            failure.blame(endpoints)

@@ -1,30 +1,37 @@
 """What an attempt tells the fleet about its endpoints, and how the fleet stops an attempt that is stuck."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.prompt import truncates
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
+from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure
-
-if TYPE_CHECKING:
-    from pdproxy.flow.attempt import EngineAttempt
+from pdproxy.flow.record import AttemptRecord
+from pdproxy.routing.claims import Role
 
 _SLOWEST_TPOT_IN_TARGETS = 40
+_GIVEN_UP = (Cause.TIMEOUT, Cause.SILENT)
 
 
 class AttemptWatch(Struct, eq=False):
-    """One for each attempt on a pool. The attempt's methods are called in the order in which they stand."""
+    """One for each attempt on a pool. The attempt calls its methods in the order in which they stand."""
 
     _pool: Pool
-    _attempt: "EngineAttempt"
+    _context: RequestContext
+    _record: AttemptRecord
+    _prefill: Endpoint | None
+    _decode: Endpoint | None
+    _prompt_tokens: int
+    _abort: Callable[[Failure], None]
     _calls: dict[Endpoint, Call] = {}
+    holds_kv_lease: bool = False
+    """Decode has transfer parameters that it may yet use, even after they have gone stale."""
 
     # For the attempt
 
@@ -32,20 +39,19 @@ class AttemptWatch(Struct, eq=False):
         """A leg is on its way to this endpoint."""
         if endpoint in self._calls:
             return
-        attempt = self._attempt
         tokens = uncached = 0
-        if attempt.prompt_tokens and (endpoint is attempt.prefill or attempt.record.mode != "split"):
-            tokens, estimate = attempt.prompt_tokens, attempt.context.job.prompt.tokens
-            uncached = max(0, tokens - tokens * attempt.record.expected_cached_tokens // estimate)
+        if self._prompt_tokens and (endpoint is self._prefill or self._record.mode != "split"):
+            tokens, estimate = self._prompt_tokens, self._context.job.prompt.tokens
+            uncached = max(0, tokens - tokens * self._record.expected_cached_tokens // estimate)
         call = self._calls[endpoint] = Call(self, monotonic(), tokens, uncached)
-        endpoint.health.progress.opened(call)
+        endpoint.progress.opened(call)
 
     def needs_second_opinion(self, endpoint: Endpoint, refusal: Refusal) -> bool:
         """Whether a peer is asked before the client gets this 4xx.
 
         A broken or wrongly configured engine answers 400 just as a sound one does to a bad request.
         """
-        is_unknown_model = refusal.status == 404 and not self._attempt.context.progress.model
+        is_unknown_model = refusal.status == 404 and not self._context.progress.model
         if is_unknown_model or refusal.overflow:
             return False
         return any(each is not endpoint for each in self._pool.usable[endpoint.role])
@@ -61,27 +67,28 @@ class AttemptWatch(Struct, eq=False):
     def let_go(self, endpoint: Endpoint) -> None:
         """The attempt no longer depends on this endpoint."""
         if call := self._calls.pop(endpoint, None):
-            endpoint.health.progress.closed(call)
+            endpoint.progress.closed(call)
 
     def first_token(self) -> None:
+        self.holds_kv_lease = False
         self._served()
 
     def ended(self, error: BaseException | None) -> None:
         """`error` is None, a Failure, a Refusal, or a CancelledError if the client has hung up."""
-        attempt = self._attempt
-        if error is not None:
-            self._ended_badly(error)
-        elif attempt.flowing and attempt.context.stream and attempt.decode is not None:
-            attempt.decode.health.progress.made(monotonic())  # Its last tokens came after the last look.
-        elif attempt.context.is_metered:
-            if attempt.context.writer.answered:
+        context = self._context
+        if error is None and context.is_metered:
+            if self._decode is not None and self._record.first_token_at:
+                self._decode.progress.made(monotonic())  # Its last tokens came after the last look.
+            if context.writer.answered:
                 self._served()
-            elif attempt.prefill is not None and attempt.record.prefilled_at:  # A slice.
-                self._answered(attempt.prefill)
+            elif self._record.prefilled_at:  # A slice.
+                self._answered(self._prefill)
+        elif isinstance(error, asyncio.CancelledError) or (
+            isinstance(error, Failure) and error.cause in _GIVEN_UP
+        ):
+            self._given_up()
         for endpoint, call in self._calls.items():
-            if endpoint is not attempt.prefill:  # Its count comes with the end of its answer.
-                self._measure(endpoint, call)
-            endpoint.health.progress.closed(call)
+            endpoint.progress.closed(call)
         self._calls.clear()
 
     def call_on(self, endpoint: Endpoint) -> Call | None:
@@ -93,8 +100,7 @@ class AttemptWatch(Struct, eq=False):
         An unstreamed answer is silent until its end. So is a stream while a parser holds back a tool
         call's arguments or hides the model's reasoning, which can take many minutes.
         """
-        context = self._attempt.context
-        body = context.body
+        context, body = self._context, self._context.body
         holds_back = (body.raw("tools") or b"[]") not in (b"[]", b"null") or (
             body.get("include_reasoning") is False
         )
@@ -102,89 +108,47 @@ class AttemptWatch(Struct, eq=False):
             return False
         if context.deadlines.request_left_s() <= 0 or self._has_outlasted_its_limit():
             return False
-        return self._pool.monitor.hangs.is_working(endpoint)
+        return self._pool.hangs.is_working(endpoint)
 
     # For the fleet, as a `Caller`
 
     @property
     def events_relayed(self) -> int:
-        return self._attempt.context.events.position
+        return self._context.events.position
 
-    @property
-    def holds_kv_lease(self) -> bool:
-        return self._attempt.holds_kv_lease
-
-    def looks_like_a_hang(self, call: Call) -> bool:
-        context = self._attempt.context
-        roles = (endpoint.role for endpoint, each in self._calls.items() if each is call)
-        return bool(context.progress.retries) and any(map(context.retry.looks_like_a_hang, roles))
+    def looks_like_a_hang(self, role: Role) -> bool:
+        retry = self._context.progress.retry
+        return retry is not None and retry.looks_like_a_hang(role)
 
     def leave(self, endpoint_name: str) -> None:
-        self._attempt.abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
+        self._abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
 
     # Its own
 
     def _has_outlasted_its_limit(self) -> bool:
         """Even a very slow engine would have reached the request's output limit by now."""
-        attempt = self._attempt
-        context, deadlines = attempt.context, attempt.context.deadlines
+        context, deadlines = self._context, self._context.deadlines
         if not context.generates or context.job.max_output is None:
             return False
         output_s = context.job.max_output * _SLOWEST_TPOT_IN_TARGETS * self._pool.settings.tpot_target
-        allowed_s = (
-            deadlines.attempt_s(attempt.prompt_tokens) + output_s + deadlines.settings.silence_timeout_s
-        )
-        return monotonic() - attempt.record.began_at > allowed_s
+        allowed_s = deadlines.attempt_s(self._prompt_tokens) + output_s + deadlines.settings.silence_timeout_s
+        return monotonic() - self._record.began_at > allowed_s
 
-    def _answered(self, endpoint: Endpoint) -> None:
-        call = self._calls.get(endpoint)
-        if call is not None and call.answered_at is None:
+    def _answered(self, endpoint: Endpoint | None) -> None:
+        if endpoint and (call := self._calls.get(endpoint)) and call.answered_at is None:
             self._pool.monitor.answered(endpoint, call)
-            if endpoint is self._attempt.prefill:
-                self._measure(endpoint, call)
-
-    def _measure(self, endpoint: Endpoint, call: Call) -> None:
-        """Learn the endpoint's speed from the engine's own count. A client can inflate our estimate at will,
-        and would make the endpoint seem so fast that another tenant's long prompt passed for a hang."""
-        context, record = self._attempt.context, self._attempt.record
-        if not (call.uncached_tokens and call.answered_at) or record.kind == "slice":
-            return
-        tokens = context.meter.reported().prompt
-        if not (tokens or context.tenant or truncates(context.body)):  # A stream need not report its usage.
-            tokens = context.job.prompt.tokens
-        if tokens:
-            expected = tokens * call.uncached_tokens // call.prompt_tokens
-            computed = min(expected, tokens - (record.cached_tokens or 0))
-            endpoint.health.progress.prefill_times.measured(
-                computed, call.answered_at - call.opened_at, monotonic()
-            )
 
     def _served(self) -> None:
-        attempt = self._attempt
-        context, prefill, decode = attempt.context, attempt.prefill, attempt.decode
-        if (endpoint := decode or prefill) is not None:
-            self._answered(endpoint)
+        context, prefill, decode = self._context, self._prefill, self._decode
+        self._answered(decode or prefill)
         if prefill is not None and decode is not None:
-            self._pool.transfer_succeeded(prefill, decode)
-        if context.progress.retries:
-            context.retry.served_by(prefill, decode)
+            self._pool.monitor.transfer_succeeded(prefill, decode)
+        if context.progress.retry is not None:
+            context.progress.retry.served_by(prefill, decode, to_the_end=context.writer.answered)
 
-    def _ended_badly(self, error: BaseException) -> None:
-        hung_up = isinstance(error, asyncio.CancelledError)
-        if hung_up and not self._attempt.flowing:
-            self._abandoned()
-        if hung_up or (isinstance(error, Failure) and error.cause in (Cause.TIMEOUT, Cause.SILENT)):
-            for endpoint, call in self._calls.items():
-                self._pool.monitor.given_up(endpoint, call)
-
-    def _abandoned(self) -> None:
-        """Only a leg that should have answered soon counts: an unstreamed decode may be at work."""
-        attempt = self._attempt
-        prefill, decode = attempt.prefill, attempt.decode
+    def _given_up(self) -> None:
+        """Only a stream shows whether decode has its KV: an unstreamed answer may be well under way."""
+        awaits_kv = self._context.stream and self._record.prefilled_at and not self._record.first_token_at
         for endpoint, call in self._calls.items():
-            if call.answered_at is not None or not attempt.context.generates:
-                continue
-            if endpoint is prefill:
-                self._pool.monitor.abandoned(endpoint, call, decode if decode in self._calls else None)
-            elif attempt.context.stream and (prefill is None or attempt.record.prefilled_at):
-                self._pool.monitor.abandoned(endpoint, call, prefill)
+            kv_from = self._prefill if awaits_kv and endpoint is self._decode else None
+            self._pool.monitor.given_up(endpoint, call, kv_from)

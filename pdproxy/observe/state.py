@@ -53,7 +53,7 @@ class _PoolView:
             "tpot_target_s": pool.settings.tpot_target,
             "routing": self._beliefs,
             "ejections": dict(pool.monitor.ejections),
-            "avoided_pairs": sorted(pool.avoided_pairs(self._now)),
+            "avoided_pairs": sorted(pool.monitor.avoided_pairs(self._now)),
         }
 
     def endpoint(self, endpoint: Endpoint) -> dict[str, Any]:

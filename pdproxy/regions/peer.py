@@ -11,7 +11,7 @@ import structlog
 
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.checking import FETCH_ERRORS, diagnose, fetch, keep_checking
-from pdproxy.fleet.health import Health, Signal, State
+from pdproxy.fleet.health import ServerHealth, Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.regions.spilled import OVERLAP_S, SpilledSessions
 from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer, body_digest
@@ -43,7 +43,7 @@ class Peer:
         self.url = url
         self.signer = signer
         self.origin = Origin(url, {}, tls, settings.connect_timeout_s)
-        self.health = Health(slow_start=False)
+        self.health = ServerHealth(slow_start=False)
         self.status = Status()
         self.on_silence: set[Callable[[], None]] = set()
         """One for each request that it has now."""
@@ -52,7 +52,7 @@ class Peer:
 
     @property
     def is_up(self) -> bool:
-        return self.health.is_healthy(monotonic())
+        return self.health.state is State.UP and not self.health.breaker.is_open(monotonic())
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -90,7 +90,7 @@ class Peer:
 
     def _record(self, signal: Signal, problem: str | None) -> None:
         before = self.health.state
-        self.health.probed(signal, problem, monotonic())
+        self.health.checked(signal, problem, monotonic())
         if (state := self.health.state) is not before:
             say = log.info if state is State.UP else log.warning
             say(f"region_{state}", region=self.name, problem=problem)

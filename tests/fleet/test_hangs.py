@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from pdproxy.fleet import progress
+from pdproxy.fleet import hangs
 from pdsim.engine import expected_text
 from tests.fleet import sick_fleet
 from tests.handshakes.rigs import NAMES, rig_for
@@ -20,8 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {}}}]
 
 @pytest.fixture(autouse=True)
 def faster_prefills(monkeypatch):
-    for name in ("CPU_TOKENS_PER_S", "GPU_TOKENS_PER_S"):
-        monkeypatch.setattr(progress, name, 10 * getattr(progress, name))
+    monkeypatch.setattr(hangs, "SLOWEST_TOKENS_PER_S", 10 * hangs.SLOWEST_TOKENS_PER_S)
 
 
 async def together(story, *cases):

@@ -166,19 +166,6 @@ async def test_no_more_than_half_are_ejected_on_their_peers_word(monkeypatch):
         assert sorted(states(rig, rig.prefills)) == ["ejected", "ejected", "failing", "up"]
 
 
-async def test_clients_that_give_up_count_against_an_engine_whose_probes_pass():
-    async with Rig("vllm", 2, 1, hang_timeout_s=2, **IN_TURN) as rig:
-        rig.prefill.inject("stall", containing="question", times=None)
-        requests = [rig.start(CHAT, body_for(CHAT, "question", stream=True)) for _ in range(6)]
-        await until(lambda: rig.prefill.open_requests == 3)
-        requests += [rig.start(CHAT, body_for(CHAT, "question", stream=True)) for _ in range(2)]
-        await until(lambda: sum(each.done() for each in requests) == 4)
-        await asyncio.sleep(0.3)
-        for each in requests:
-            each.cancel()
-        await until(lambda: rig.pool.monitor.ejections["peers"])
-
-
 @pytest.mark.parametrize(
     ("message", "shown"),
     [

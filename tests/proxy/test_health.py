@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from pdproxy.fleet import health
 from pdsim.engine import expected_text
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
@@ -46,18 +45,6 @@ async def test_the_only_prefill_leaves_no_decode_waiting_while_it_fails_and_serv
         trial.cancel()
         assert (await rig.post(CHAT, BODY)).text == RIGHT
         assert rig.state_of(rig.prefill)["healthy"]
-
-
-def test_a_circuit_breaker_opens_for_longer_each_time_and_is_followed_by_a_slow_start():
-    endpoint = health.Health(slow_start=False)
-    endpoint.probed(health.Signal.OK, None, 0)
-    assert endpoint.weight(0) == 1
-    assert [endpoint.breaker.failed(0) for _ in range(3)] == [False, False, True]
-    assert (endpoint.is_healthy(1.9), endpoint.is_healthy(2)) == (False, True)
-    assert [endpoint.weight(now) for now in (2, 7, 12)] == [0.2, 0.5, 1]
-    assert endpoint.breaker.failed(20) and endpoint.breaker.open_until == 24
-    endpoint.breaker.succeeded()
-    assert not endpoint.breaker.failed(30)
 
 
 async def test_a_prefill_that_dies_before_the_transfer_is_not_blamed_on_decode():

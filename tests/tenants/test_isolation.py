@@ -105,8 +105,8 @@ async def test_a_prompt_that_only_looks_long_does_not_make_a_sound_engine_seem_h
             assert (
                 await rig.post(CHAT, raw.replace("}]", "}" + " " * 2_000_000 + "]").encode(), A)
             ).status == 200
-        times = rig.pool.endpoints[rig.engines[0].url].health.progress.prefill_times
-        assert times.longest_s(100_000, 100_000) > 100_000 / 8000
+        endpoint = rig.pool.endpoints[rig.engines[0].url]
+        assert rig.pool.hangs.longest_prefill_s(endpoint, 100_000) > 100_000 / 8000
 
 
 async def test_a_tenant_cannot_talk_down_the_time_that_its_own_prompts_are_allowed():
@@ -116,7 +116,7 @@ async def test_a_tenant_cannot_talk_down_the_time_that_its_own_prompts_are_allow
         hold = rig.prefill.inject("hold")
         dense = rig.start(CHAT, body_for(CHAT, "other " * 8000), A)
         await hold.reached.wait()
-        (call,) = rig.pool.endpoints[rig.prefill.url].health.progress.calls
+        (call,) = rig.pool.endpoints[rig.prefill.url].progress.calls
         hold.release.set()
         counted = (await dense).json["usage"]["prompt_tokens"]
         assert (await rig.report()).prompt.tokens < counted / 4 and call.uncached_tokens >= counted

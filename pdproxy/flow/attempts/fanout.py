@@ -56,7 +56,7 @@ class FanOut(Attempt):
 
     async def _serve_sample(self, sample: RequestContext) -> None:
         await self._serve(sample)
-        sample.retry.deaths.a_choice_has_finished.set()
+        sample.retry.a_choice_has_finished.set()
 
     def _sample(self, choice: int, buffer: BufferWriter) -> RequestContext:
         api, body = self.context.api, self.context.body

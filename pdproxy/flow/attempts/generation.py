@@ -126,7 +126,7 @@ class GenerationAttempt(EngineAttempt):
         if self.pool.salts.spoiled_at_ms and decode.facts.caches:
             leg = leg._replace(body=self.pool.salts.salted(decode.server.url, leg.body))
         if not context.stream:
-            self._decodes_vitals = decode.server.vitals
+            self._decodes_vitals = decode.server.counters.latest
             return self._legs.send(decode, leg)
         context.events.begin(context.progress.splice, prefill_pending=on_stopped is not None)
         self._relay = Relay(context.events, context.writer, self._on_progress, on_stopped)
@@ -199,7 +199,7 @@ class GenerationAttempt(EngineAttempt):
             self._end(error)
             return
         context, prompt_tokens = self.context, self.context.job.prompt.tokens
-        witness = Witness(self.pool, *worker)
+        witness = Witness(self.pool.settings, *worker)
         tokens = self.placement.slice_tokens or prompt_tokens
         prefilled = self.record.prefilled_at is not None
         decodes = not (context.stream or self.placement.slice_tokens) and (prefilled or self.prefill is None)

@@ -27,11 +27,6 @@ class Sequential(GenerationAttempt):
     _second: Exchange | None = None
     _lease: Lease | None = None
     """Set only if decode would read the KV after its lease, without an error."""
-    _leased = False
-
-    @property
-    def holds_kv_lease(self) -> bool:
-        return self._leased and not self.flowing
 
     async def _carry_out(self) -> None:
         context, handshake, (prefill, decode) = self.context, self._handshake, self._pair()
@@ -40,7 +35,7 @@ class Sequential(GenerationAttempt):
             self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
             return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
-            self._lease = Lease(self.pool, prefill, handshake.lease_s)
+            self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
         first = self._legs.send(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
         handoff = Handoff(self.pool, self._request, prefill, decode, first, self._lease)
         context.progress.handoff = handoff
@@ -72,7 +67,7 @@ class Sequential(GenerationAttempt):
         lease = self._lease if leg is not None else None
         if monotonic() >= handoff.usable_until or (lease is not None and not await lease.is_running()):
             raise self._too_late(decode)
-        self._leased = leg is not None and self._handshake.lease_s is not None
+        self._watch.holds_kv_lease = leg is not None and self._handshake.lease_s is not None
         self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
         if lease is not None:
             await self._vet(self._second, decode, lease)
@@ -101,7 +96,7 @@ class Sequential(GenerationAttempt):
         second, lease, decode = self._second, self._lease, self.decode
         if second and second.sent:
             self.context.progress.handoff = None
-        if error is not None and lease and decode and second and second.sent and self.holds_kv_lease:
+        if error is not None and lease and decode and second and second.sent and self._watch.holds_kv_lease:
             cache = cache_of(decode.server.url, self._request.body)
             failure = error if isinstance(error, Failure) and error.endpoint is decode else None
             if failure and failure.cause in _MAY_READ_LATE:
