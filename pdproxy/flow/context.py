@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import Editor
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import EMPTY, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.prompt import SALT_FIELDS, read_prompt
@@ -31,7 +31,6 @@ else:
     from msgspec.structs import replace as replace
 
 EMBEDDINGS = "/v1/embeddings"
-_NO_BODY = Body({})
 _NO_PROMPT = Prompt(0)
 
 
@@ -59,7 +58,7 @@ class Progress(Struct, eq=False):
     pool: str = ""
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of the prompt in `prompt_of`."""
-    prompt_of: Body = _NO_BODY
+    prompt_of: Body = EMPTY
     waited_s: float = 0.0
     """The time spent in queues before the first token."""
     events_sent: int = 0
@@ -121,7 +120,7 @@ class RequestContext(Struct, frozen=True, eq=False):
     writer: ResponseWriter
 
     # What is asked for
-    body: Body = _NO_BODY
+    body: Body = EMPTY
     """The client's request, with the proxy's own edits and without any handshake's."""
     headers: dict[str, str] = {}
     """What engines get on every leg."""
