@@ -40,7 +40,7 @@ async def fill(replicas, record):
             with patch.object(
                 activity, "monotonic", lambda at=now - timeline.KEPT_S * (1 - number / reports): at
             ):
-                kept.close_counts()
+                kept.close_counts(0)
         while any(stream.unsent for stream in kept.streams):
             await asyncio.sleep(0.1)
 

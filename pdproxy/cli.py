@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from pdproxy import __version__
-from pdproxy.commands import admin_client, drain, explain, status
+from pdproxy.commands import admin_client, compare, drain, explain, status
 from pdproxy.config import ConfigError, Source, compat, flags
 from pdproxy.fleet.settings import ROLES
 from pdproxy.settings import Settings
@@ -15,7 +15,7 @@ _TAKING_SETTINGS = {
     "serve": "Run the proxy.",
     "check": "Try the settings and the engines, and say what is wrong.",
 }
-_ASKING_A_PROXY = {"status": status, "drain": drain, "explain": explain}
+_ASKING_A_PROXY = {"status": status, "drain": drain, "explain": explain, "compare": compare}
 _ABOUT_SETTINGS = """
 A setting has one name as a flag (--ttft-target), as a variable (PDPROXY_TTFT_TARGET)
 and in the config file (ttft_target). A flag beats a variable, which beats the file.

@@ -7,6 +7,8 @@ A *destination* is a pool of engines in this region (`flow/pool_flow.py`), or an
 (`regions/attempt.py`). An *attempt* is one try there (`flow/attempts/`). Everything known about the request
 is in one `RequestContext`.
 
+With `old_router` set, most requests skip all that, and are passed on to it as they are (`migration/`).
+
 The way back has no task and no await of its own. The callback that reads an engine's socket passes the bytes
 to `flow/relay.py`. `apis/stream.py` finds the events in them, `apis/answer.py` removes the handshake's fields
 and writes in the usage meter's counts, and the response writer puts them on the client's socket. The attempt
@@ -15,7 +17,8 @@ closes its connections to the engines, which makes them stop.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic, time
 from typing import Any, cast
@@ -49,6 +52,8 @@ from pdproxy.front.refusals import send_refusal
 from pdproxy.front.routes import Probe, Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
+from pdproxy.migration.old_router import OldRouter
+from pdproxy.migration.passing import pass_on
 from pdproxy.regions.peer_auth import PeerAuth
 from pdproxy.regions.router import RegionRouter
 from pdproxy.tenants.auth import TenantAuth
@@ -95,6 +100,7 @@ class Pipeline:
         peer_auth: PeerAuth | None,
         pools: Pools,
         regions: RegionRouter | None,
+        old_router: OldRouter | None,
         preparers: list[Preparer],
         observers: list[Observer],
         usage_file: UsageFile | None,
@@ -109,6 +115,7 @@ class Pipeline:
         self._peer_auth = peer_auth
         self._pools = pools
         self._regions = regions
+        self._old_router = old_router
         self._preparers = preparers
         self._observers = observers
         self._usage_file = usage_file
@@ -124,11 +131,7 @@ class Pipeline:
 
     @property
     def ready(self) -> bool:
-        return self.accepting and self._pools.ready
-
-    def open_records(self) -> Iterator[AccessRecord]:
-        """What has happened so far to the requests that are still open."""
-        return map(build_record, list(self.drain.open.values()))
+        return self.accepting and (self._pools.ready or self._old_router is not None)
 
     async def close(self) -> None:
         """Requests whose tokens are still being counted get their records now, with estimates."""
@@ -170,11 +173,23 @@ class Pipeline:
                 from_peer = self._peer_auth and await self._peer_auth.identify(context)
                 context = self.drain.open[task] = from_peer or self._auth.identify(context)
                 await self._auth.let_in(context)
+                old_router = None if context.from_region else self._old_router
+                if old_router is not None:
+                    sent = await self.body_reader.receive(request, context)
+                    with suppress(Refusal):  # A body that we cannot read is the old router's to judge.
+                        raw = await self.body_reader.decompress(request, sent, context)
+                        context = self.drain.open[task] = await self._parse(request, raw, context)
+                    if old_router.takes(context):
+                        ending = await pass_on(old_router, context, request, sent, writer)
+                        return
                 check_method(route, request)
                 if route.handler is not None:
                     writer.reply(200, await route.handler(context, request))
                 else:
-                    context = await self._read(request, context)
+                    if old_router is None:
+                        context = await self._parse(
+                            request, await self.body_reader.read(request, context), context
+                        )
                     for prepare in self._preparers:
                         context = await prepare(context)
                     context = self.drain.open[task] = await self._admit(context, writer)
@@ -202,8 +217,7 @@ class Pipeline:
         finally:
             self._auth.leave(context)
 
-    async def _read(self, request: web.BaseRequest, context: RequestContext) -> RequestContext:
-        raw = await self.body_reader.read(request, context)
+    async def _parse(self, request: web.BaseRequest, raw: bytes, context: RequestContext) -> RequestContext:
         body = await asyncio.to_thread(Body.parse, raw) if len(raw) > HUGE_BYTES else Body.parse(raw)
         if context.check_body is not None:
             context.check_body(raw)
@@ -256,7 +270,12 @@ class Pipeline:
     async def _serve(self, context: RequestContext) -> None:
         model = self._pools.model_of(context)
         if self._regions is None:
-            return await run_attempts(context, self._pools.choose(context, model))
+            flow = self._pools.choose(context, model)
+            if (
+                context.session and flow.pool.unsplit
+            ):  # Its endpoint may be a router, with sessions of its own.
+                context.headers.update(headers.of_session(context.client.headers))
+            return await run_attempts(context, flow)
         plan = self._regions.plan(context, model)
         while not context.writer.answered:
             destination = plan.next_destination()

@@ -12,6 +12,7 @@ from pdproxy.fleet.settings import ROLES, PoolSettings
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.front.settings import FrontSettings
 from pdproxy.ledger.settings import RedisSettings
+from pdproxy.migration.settings import MigrationSettings
 from pdproxy.observe.settings import ObserveSettings
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.stored.settings import StoredResponsesSettings
@@ -24,6 +25,7 @@ _REDIS = RedisSettings.model_fields
 
 class Settings(
     BaseSettings,
+    MigrationSettings,
     StoredResponsesSettings,
     RegionSettings,
     ObserveSettings,
@@ -103,6 +105,7 @@ class Settings(
 
     def pool_settings(self) -> dict[str, PoolSettings]:
         shared = {field: getattr(self, field) for field in PoolSettings.model_fields}
+        shared["start_empty"] |= self.old_router is not None  # The pools get their engines later.
         if not self.pools:
             return {DEFAULT_POOL: PoolSettings.model_construct(**shared).resolved()}
         return {name: _inheriting(pool, shared).resolved() for name, pool in self.pools.items()}

@@ -63,6 +63,8 @@ class UsageMeter(Struct, eq=False, gc=False):
     """Output tokens that a resumed attempt was given as part of its prompt."""
     _expected_hit: ExpectedHit | None = None
     """Set once the request has been disturbed before any engine reported its cache hit."""
+    _found_hit: int | None = None
+    """What the engine then did find."""
     _warmed_own_cache: bool = False
     """An attempt that failed may have left this prompt in a cache."""
     _abandoned_share: float = 0.0
@@ -258,6 +260,10 @@ class UsageMeter(Struct, eq=False, gc=False):
         prefill = self._prefill._replace(prompt=self._prefill.prompt + self._resumed_output, output=None)
         return self._corrected(prefill)._replace(output=self._usage.output)
 
+    def found_hit(self, final: Usage) -> int | None:
+        """The cache hit that an engine really had, which is not always the one that is billed."""
+        return final.cached if self._found_hit is None else self._found_hit
+
     def needs_counting(self, *, completed: bool, hung_up: bool) -> bool:
         """Whether the request will be charged for something that no engine has counted."""
         if completed and self._has_all_counts():
@@ -351,6 +357,7 @@ class UsageMeter(Struct, eq=False, gc=False):
             before_slices = min(found, (self._sliced or UNKNOWN).cached or 0)
             cached = min(max(before_slices, found - self._sliced_computed), prompt)
         if self._expected_hit is not None and prompt:
+            self._found_hit = cached
             cached = self._undisturbed_hit(prompt, cached, self._expected_hit.of(prompt))
         if source.written is not None or written is not None:
             written = min((source.written or 0) + self._sliced_written, prompt - (cached or 0))

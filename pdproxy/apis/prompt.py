@@ -50,7 +50,7 @@ class PromptText(NamedTuple):
 
 
 def read_prompt(api: Api, body: Body) -> PromptText:
-    parts = [_without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
+    parts = [without_billing_line(raw) for field in api.prompt_fields if (raw := body.raw(field))]
     text, media = _without_media(b"".join(parts))
     if media or not body.fields.keys().isdisjoint(_UNSEEN_FIELDS):
         text = _unseen_text(body, parts[-1] if media else b"") + text
@@ -65,7 +65,7 @@ def read_prompt(api: Api, body: Body) -> PromptText:
 def strip_billing_line(api: Api, body: Body) -> Body:
     """Remove the first line of Claude Code's system prompt, which changes every turn and defeats caching."""
     return body.edited(
-        {key: _without_billing_line(raw) for key in api.prompt_fields if (raw := body.raw(key))}
+        {key: without_billing_line(raw) for key in api.prompt_fields if (raw := body.raw(key))}
     )
 
 
@@ -94,7 +94,7 @@ def _count_links(api: Api, text: bytes) -> int:
     return sum(1 for _ in islice(link.finditer(text), _MAX_MARKERS))
 
 
-def _without_billing_line(raw: bytes) -> bytes:
+def without_billing_line(raw: bytes) -> bytes:
     head = raw[:_BILLING_WITHIN_BYTES]
     if not contains(head, _BILLING):
         return raw

@@ -21,7 +21,7 @@ from pdproxy.billing.running import RunningTotals
 from pdproxy.billing.trace import Recorder
 from pdproxy.billing.usage_file import UsageFile
 from pdproxy.config import ConfigError
-from pdproxy.flow.record import AccessRecord
+from pdproxy.flow.record import OLD_ROUTER, AccessRecord
 from pdproxy.observe import logs
 from pdproxy.settings import Settings
 from pdproxy.tenants.auth import TenantAuth
@@ -117,14 +117,16 @@ class _Accounting(Collector):
 
     def _account(self, access: AccessRecord) -> None:
         # A request that was refused for its key or its rate gets no line, or anybody could fill the disk.
-        admitted = access.pool or access.to_region
+        admitted = access.pool not in ("", OLD_ROUTER) or access.to_region
         metered = access.route in APIS or access.charge.input_tokens
         if self._biller is not None and admitted and metered and not access.from_region:
             model = self._model(access)
             self._biller.bill(access, model, self._app.pools.models().get(model, {}).get("parent"))
 
     def _record(self, recorder: Recorder, access: AccessRecord) -> None:
-        if flow := self._app.pools.flows.get(access.pool):
+        if access.pool == OLD_ROUTER and (old_router := self._app.old_router):
+            recorder.record(access, access.model or access.unlisted_model, None, dict(old_router.servers))
+        elif flow := self._app.pools.flows.get(access.pool):
             used = (flow.pool.endpoints.get(name or "") for name in (access.prefill, access.decode))
             capacities = [
                 each.settings.capacity_tokens or each.facts.capacity_tokens for each in used if each

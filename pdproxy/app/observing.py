@@ -12,18 +12,20 @@ from pdproxy import __version__
 from pdproxy.app.parts import Parts
 from pdproxy.config import ConfigError
 from pdproxy.observe import page
+from pdproxy.observe.activity import Activity
 from pdproxy.observe.fleet_view import FleetView
 from pdproxy.observe.gauges import FLEET_WIDE
 from pdproxy.observe.merge import MergedMetrics
 from pdproxy.observe.reports import Replica
 from pdproxy.observe.request_log import log_request
 from pdproxy.observe.search import Search
+from pdproxy.observe.waits import open_waits
 
 
 async def start_observing(app: Parts, stack: AsyncExitStack) -> None:
+    _serve_page(app, stack)  # Its observer comes first, since it fills in the causes of cache misses.
     app.observers.append(log_request)
     await _serve_metrics(app, stack)
-    _serve_page(app, stack)
     if app.settings.otel_url:
         _trace(app, stack, app.settings.otel_url)
 
@@ -63,10 +65,12 @@ def _serve_page(app: Parts, stack: AsyncExitStack) -> None:
             app.config_state["needs_restart"],
             [each.name for each in endpoints if not each.health.is_healthy],
             [each.name for each in endpoints if each.draining],
+            waits=open_waits(app.clients.drain.open.values(), app.pools, app.settings, app.ledgers.replicas),
         )
 
-    view = FleetView(app.ledgers, app.state, condition, lambda: app.clients.open_records())
-    app.observers.append(view.activity.observe)
+    activity = Activity(app.pools, has_old_router=app.settings.old_router is not None)
+    view = FleetView(app.ledgers, activity, app.state, condition, lambda: app.clients.drain.open.values())
+    app.observers.append(activity.observe)
 
     async def join_fleet() -> None:
         worker = f" worker {app.worker.number}" if app.worker else ""

@@ -16,6 +16,7 @@ from pdproxy.front import other_routers
 from pdproxy.front.admin import AdminAccess, admin_app
 from pdproxy.front.routes import Routes
 from pdproxy.ledger.store import Ledgers
+from pdproxy.migration.old_router import OldRouter
 from pdproxy.observe.metrics import Metrics
 from pdproxy.observe.state import fleet_state
 from pdproxy.pipeline import Observer, Pipeline, Preparer
@@ -42,6 +43,7 @@ class Parts:
         self.observers: list[Observer] = []
         self.preparers: list[Preparer] = []
         self.usage_file: UsageFile | None = None
+        self.old_router: OldRouter | None = None
         self.lost_records = False
         """It has stopped with usage records that neither the file nor the log would take."""
         self.routes = Routes()
@@ -70,6 +72,7 @@ class Parts:
             "buffered_bytes": self.clients.memory.held_bytes,
             "region": self.settings.region,
             "regions": self.pools.regions.describe() if self.pools.regions else [],
+            "old_router": self.old_router and self.old_router.describe(),
             "config": self.config_state,
             "version": __version__,
         }

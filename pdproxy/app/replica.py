@@ -9,13 +9,14 @@ import structlog
 from aiohttp import web
 
 from pdproxy.app.accounting import start_accounting
+from pdproxy.app.migrating import start_migrating
 from pdproxy.app.observing import start_observing
 from pdproxy.app.parts import Parts
 from pdproxy.app.regions import start_regions
 from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError
 from pdproxy.front import models
-from pdproxy.front.listener import Listener
+from pdproxy.front.listener import MAX_HEADER_BYTES, Listener
 from pdproxy.pipeline import Pipeline
 from pdproxy.settings import Settings
 
@@ -41,6 +42,7 @@ class App(Parts):
             await self.open_pools(stack)
             await asyncio.gather(self.ledgers.start(), self.pool_manager.edits.start())
             await start_observing(self, stack)
+            await start_migrating(self, stack)
             await self._start_pipeline(stack)
             await self._open_admin(stack)
             await self._open_clients(stack)
@@ -66,6 +68,7 @@ class App(Parts):
             peer_auth,
             pools,
             regions,
+            self.old_router,
             self.preparers,
             self.observers,
             self.usage_file,
@@ -76,7 +79,9 @@ class App(Parts):
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:
         settings = self.settings
-        runner = web.AppRunner(self.admin, access_log=None, shutdown_timeout=1.0)
+        runner = web.AppRunner(
+            self.admin, access_log=None, shutdown_timeout=1.0, max_line_size=MAX_HEADER_BYTES
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:

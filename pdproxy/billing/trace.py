@@ -15,6 +15,8 @@ from pdproxy.routing.prompts import FINGERPRINT_BYTES
 _RANDOM_SALT = secrets.token_bytes(32)
 """Drawn before the workers fork, so that they share it."""
 
+_INVALID = (400, 401, 403, 404, 405, 413, 415, 422)
+
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**25)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
@@ -40,6 +42,8 @@ class Entry(msgspec.Struct, kw_only=True):
     decode: str | None = None
     kv_tokens: int | None = None
     """The smaller of the two endpoints' KV capacities."""
+    old_router: dict[str, int] | None = None
+    """Set if the old router served it: the number of its servers in each role, where it lists them."""
     plain: bool = False
     """It was neither retried nor sliced, so its times show the speed of the hardware."""
     waited_s: _Seconds = 0.0
@@ -54,10 +58,20 @@ class Recorder:
         key = sha256(salt.get_secret_value().encode()).digest() if salt else _RANDOM_SALT
         self._keyed = blake2b(key=key, digest_size=FINGERPRINT_BYTES)
 
-    def record(self, access: AccessRecord, model: str, kv_tokens: int | None) -> None:
+    def record(
+        self,
+        access: AccessRecord,
+        model: str,
+        kv_tokens: int | None,
+        old_router: dict[str, int] | None = None,
+    ) -> None:
         """Requests that were refused for overload count as demand, and are recorded. Invalid ones are not."""
         prompt, usage = access.prompt, access.usage
-        if prompt is None or access.outcome == "engine_refused":
+        if (
+            prompt is None
+            or access.outcome == "engine_refused"
+            or (old_router is not None and access.status in _INVALID)
+        ):
             return
         duration_s = access.ended_at - access.arrived_at
         entry = Entry(
@@ -68,13 +82,14 @@ class Recorder:
             session=self._name(access.session),
             outcome=access.outcome,
             input_tokens=usage.prompt or prompt.tokens,
-            cached_tokens=usage.cached,
+            cached_tokens=access.found_tokens,
             output_tokens=usage.output,
             size_bytes=prompt.size_bytes,
             blocks=self._blocks(prompt.chain),
             prefill=self._name(access.prefill),
             decode=self._name(access.decode),
             kv_tokens=kv_tokens,
+            old_router=old_router,
             plain=access.outcome == "ok" and not (access.retries or access.slices),
             waited_s=round(access.waited_s, 4),
             prefill_s=round(access.prefill_s, 4),

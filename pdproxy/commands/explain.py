@@ -88,7 +88,7 @@ def _explanation(request: Json) -> Iterator[str]:
     facts = {
         "Replica": request["replica"],
         "Path": f"{request['method']} {request['path']}" + (", streamed" if request["stream"] else ""),
-        "Model": request["model"],
+        "Model": request["model"] or request["unlisted_model"],
         "Pool": request["pool"],
         "Client": request["client"],
         "Tenant": request["tenant"],
@@ -97,6 +97,9 @@ def _explanation(request: Json) -> Iterator[str]:
         "From region": request["from_region"],
         "Trace": request["trace_id"],
         "Tokens": ", ".join(tokens) + (" (estimated)" if request["usage_is_estimate"] else ""),
+        "Not cached": request["why_missed"],
+        "Billed as cached": request["billed_cached_tokens"] != request["cached_tokens"]
+        and count(request["billed_cached_tokens"]),
         "First token": request["ttft_s"] and duration(request["ttft_s"]),
         "Per token": request["tpot_s"] and duration(request["tpot_s"]),
         "Resumed by": ", ".join(request["resumes"]),

@@ -1,9 +1,12 @@
 """`pdproxy status`: the status page, for a terminal."""
 
 import argparse
+import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from pdproxy.commands import compare
 from pdproxy.commands.admin_client import AdminClient
 from pdproxy.commands.text import count, duration, percent, plural, show, show_json
 from pdproxy.common.table import table
@@ -11,7 +14,16 @@ from pdproxy.common.table import table
 PURPOSE = "Show the fleet's health, traffic and endpoints."
 DETAILS = "The exit status is 1 when the headline is red, and 2 when the proxy cannot be asked."
 
-_FROM_ACTIVITY = ("headline", "problems", "coverage", "summary", "replicas", "open_requests")
+_FROM_ACTIVITY = (
+    "headline",
+    "since_s",
+    "problems",
+    "coverage",
+    "summary",
+    "replicas",
+    "open_requests",
+    "comparison",
+)
 _FROM_STATE = ("queued_requests", "endpoints", "ledger", "regions")
 _LEVELS = {"bad": "error", "warn": "warning"}
 
@@ -36,13 +48,22 @@ def run(arguments: argparse.Namespace, admin: AdminClient) -> int:
 def _lines(status: Json) -> Iterator[str]:
     summary, ledger = status["summary"], status["ledger"]
     store = f"Redis {ledger['state']}" if ledger["backend"] == "redis" else "ledger in memory"
-    yield f"{status['headline']['text']} ({plural(status['coverage']['replicas'], 'replica')}, {store})"
+    replicas = plural(status["coverage"]["replicas"], "replica")
+    yield f"{status['headline']['text']} ({replicas}, {store}){_since(status['since_s'])}"
     yield from (f"  {_LEVELS[problem['level']]}: {problem['text']}" for problem in status["problems"])
     yield ""
     yield (
         f"Now: {count(summary['requests_per_s'])} requests and {count(summary['output_tokens_per_s'])} "
         f"output tokens a second, {status['open_requests']:,} open, {status['queued_requests']:,} queued"
     )
+    for tenant, misses in summary["misses"].items():
+        causes = ", ".join(
+            f"{cause.replace('_', ' ')} {tokens:,}" for cause, tokens in Counter(misses).most_common()
+        )
+        yield f"Tokens not cached{tenant and f' for {tenant}'}, last 5 minutes: {causes}"
+    if status["comparison"]:
+        yield ""
+        yield from compare.lines(status["comparison"])
     for pool in status["pools"]:
         yield ""
         yield from _pool(pool, [each for each in status["endpoints"] if each["pool"] == pool["name"]])
@@ -50,6 +71,12 @@ def _lines(status: Json) -> Iterator[str]:
         yield ""
         yield "Replicas"
         yield from table([("NAME", "READY", "OPEN", "VERSION", "UPTIME"), *map(_replica, status["replicas"])])
+
+
+def _since(since_s: float | None) -> str:
+    if since_s is None:
+        return ""
+    return f", since {time.strftime('%H:%M:%S', time.localtime(time.time() - since_s))}"
 
 
 def _pool(pool: Json, endpoints: list[Json]) -> Iterator[str]:

@@ -25,6 +25,7 @@ _TITLES = {
     "ObserveSettings": "Logs and traces",
     "RegionSettings": "Regions",
     "StoredResponsesSettings": "Stored Responses",
+    "MigrationSettings": "Moving from another router",
 }
 """The heading for each class of settings, in the order in which a new user needs them."""
 

@@ -26,6 +26,7 @@ class Edits(PoolListener):
         self.pools: Mapping[str, Pool] = {}
         self._changes = Changes(ledgers, self._apply)
         self._drained: frozenset[str] = frozenset()
+        self._values: dict[str, Any] = {}
 
     async def start(self) -> None:
         await self._changes.start()
@@ -73,7 +74,7 @@ class Edits(PoolListener):
         await self._changes.sync()
         value = {"role": role, **settings.model_dump(exclude_defaults=True)}
         self._changes.set("endpoint", [pool.name, settings.url], value)
-        return await self._done("add", url=settings.url, pool=pool.name, role=role)
+        return await self.done("add", url=settings.url, pool=pool.name, role=role)
 
     async def remove(self, text: str) -> dict[str, Any]:
         await self._changes.sync()
@@ -87,7 +88,7 @@ class Edits(PoolListener):
         for subject in added:
             self._changes.set("endpoint", subject, None)
         self._undrain(url)
-        return await self._done("remove", url=url)
+        return await self.done("remove", url=url)
 
     async def drain(self, text: str, draining: bool) -> dict[str, Any]:
         """`text` is a server's URL, or `URL@RANK`."""
@@ -101,14 +102,23 @@ class Edits(PoolListener):
             self._find(name)
         # Something else may keep it drained: its config, or its pod's state.
         now_draining = any(each.draining for each in self._named(name))
-        return await self._done("drain", url=name, draining=now_draining)
+        return await self.done("drain", url=name, draining=now_draining)
 
-    async def _done(self, action: str, **what: Any) -> dict[str, Any]:
+    def value(self, name: str) -> Any:
+        """A setting that the admin API has changed for all replicas, or None."""
+        return self._values.get(name)
+
+    def set_value(self, name: str, value: Any) -> None:
+        self._changes.set("value", [name], value)
+
+    async def done(self, action: str, **what: Any) -> dict[str, Any]:
+        """Share the change, log it, and give the API's answer."""
         what["shared"] = await self._changes.sync()
         log.info("fleet_changed", action=action, **what)
         return what
 
     def _apply(self) -> None:
+        self._values = {str(subject[0]): value for subject, value in self._changes.items("value") if subject}
         self._drained = frozenset(str(subject[0]) for subject, _ in self._changes.items("drain") if subject)
         for pool in self.pools.values():
             self.apply_to(pool)

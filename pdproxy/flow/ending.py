@@ -5,6 +5,7 @@ from time import monotonic
 from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.outline import outline
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.record import CLIENT_CLOSED, OK, OPEN, AccessRecord, session_tag
 
@@ -52,6 +53,9 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.stream,
         context.trace_id,
         context.from_region,
+        unlisted_model=""
+        if progress.model
+        else _printable((context.body.text("model") or "")[:_MAX_PATH_LENGTH]),
         attempts=progress.attempts,
         retries=progress.retries,
         resumes=progress.resumes,
@@ -71,6 +75,10 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
             completed, hung_up = ending.outcome == OK, ending.outcome == CLIENT_CLOSED
             record.usage, record.charge = meter.final(completed=completed, hung_up=hung_up)
             record.usage_is_estimate = record.charge.estimated
+            if record.found_tokens is None:
+                record.found_tokens = meter.found_hit(record.usage)
+            if record.prompt is not None:
+                record.outline = outline(context.api, meter.body)
     return record
 
 
@@ -94,5 +102,7 @@ def _summarize_attempts(record: AccessRecord) -> None:
     record.to_region = last.region if not record.pool else ""
     record.placement = first_there.placement
     record.expected_cached_tokens = first_there.expected_cached_tokens
+    if record.retries and not record.resumes:
+        record.found_tokens = first_there.cached_tokens
     if len(attempts) > _MAX_ATTEMPTS:
         record.attempts = attempts[: _MAX_ATTEMPTS // 2] + attempts[-_MAX_ATTEMPTS // 2 :]

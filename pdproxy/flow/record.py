@@ -6,18 +6,21 @@ It is built when the request has ended, and nothing that serves a request reads 
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
+from pdproxy.apis.outline import Outline
 from pdproxy.apis.usage import FREE, UNKNOWN, Charge, Usage
 from pdproxy.routing.prompts import Prompt
 
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
+OLD_ROUTER = "(old router)"
+"""The pool of a request that was passed on to `old_router`."""
 
 
 class AttemptRecord(Struct, gc=False):
     """One attempt. Times are on the monotonic clock."""
 
     kind: str
-    """`generate`, `slice`, `resume`, `measure` (a helper call), `forward`, `region`, or `fanout`,
-    which is followed by the attempts of its choices."""
+    """`generate`, `slice`, `resume`, `measure` (a helper call), `forward`, `region`, `old_router`, or
+    `fanout`, which is followed by the attempts of its choices."""
     queued_at: float
     began_at: float
     mode: str = ""
@@ -66,6 +69,10 @@ class AccessRecord(Struct, gc=False):
     """The region that sent it here, and that counts and bills it."""
     to_region: str = ""
     """The region that served it. It is counted and billed here."""
+    unlisted_model: str = ""
+    """The start of the name that the client gave, if `model` is empty."""
+    group: str = ""
+    """That of its endpoints."""
 
     attempts: list[AttemptRecord] = []
     """In order. Of a very long list, the first and the last are kept."""
@@ -93,7 +100,12 @@ class AccessRecord(Struct, gc=False):
 
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of it. No text."""
+    outline: Outline | None = None
     expected_cached_tokens: int = 0
+    found_tokens: int | None = None
+    """The cache hit of the endpoint that computed the prompt. After a retry, `usage` has the billed one."""
+    misses: dict[str, int] = {}
+    """The rest of the prompt's tokens, by cause. `observe/misses.py` fills this in."""
     usage: Usage = UNKNOWN
     usage_is_estimate: bool = False
     charge: Charge = FREE

@@ -22,10 +22,14 @@ class BodyReader:
         self._settings = settings
 
     async def read(self, request: web.BaseRequest, context: RequestContext) -> bytes:
-        """The body as it was sent. The caller must release its memory, whether or not this raises."""
+        """The body, decompressed. The caller must release its memory, whether or not this raises."""
+        compression.check(request.headers.get("content-encoding"))
+        return await self.decompress(request, await self.receive(request, context), context)
+
+    async def receive(self, request: web.BaseRequest, context: RequestContext) -> bytes:
+        """The first half of `read`: the body as it was sent."""
         if (request.content_length or 0) > self._settings.max_body_bytes:
             raise self._too_large()
-        compression.check(encoding := request.headers.get("content-encoding"))
         content, chunks, size = request.content, [], 0
         if "Expect" in request.headers and request.transport is not None and not content.is_eof():
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -39,10 +43,7 @@ class BodyReader:
                 self._memory.hold(context, len(chunk))
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "invalid_http", "The body's chunking is broken.") from None
-        raw = await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
-        if encoding:
-            raw = await self._decompress(raw, encoding, context)
-        return raw
+        return await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
 
     async def _more(self, request: web.BaseRequest, context: RequestContext, size: int) -> bytes:
         """A sender is timed out both for a long pause and for sending too slowly."""
@@ -53,8 +54,11 @@ class BodyReader:
         except TimeoutError:
             raise Refusal(408, "slow_client", "The request's body came too slowly.") from None
 
-    async def _decompress(self, raw: bytes, encoding: str, context: RequestContext) -> bytes:
+    async def decompress(self, request: web.BaseRequest, raw: bytes, context: RequestContext) -> bytes:
         """A piece at a time, so that a body which expands hugely is stopped early, and stalls nobody."""
+        if not (encoding := request.headers.get("content-encoding")):
+            return raw
+        compression.check(encoding)
         self._memory.release(context)
         pieces = []
         for piece in compression.decompress(raw, encoding):

@@ -1,6 +1,6 @@
 """What pdproxy reads from a client's headers: its session, its request id, its origin."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import xxhash
 
@@ -16,9 +16,13 @@ _SESSION_HEADERS = (
 _MAX_ID_LENGTH = 256
 
 
-def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
-    given = filter(headers.get, _FORWARDED)
+def forwarded(headers: Mapping[str, str], names: Iterable[str] = _FORWARDED) -> dict[str, str]:
+    given = filter(headers.get, names)
     return {name: headers[name] for name in given if headers[name].isprintable()}
+
+
+def of_session(headers: Mapping[str, str]) -> dict[str, str]:
+    return forwarded(headers, (*_SESSION_HEADERS, "x-claude-code-agent-id"))
 
 
 def request_id(headers: Mapping[str, str]) -> str:

@@ -101,6 +101,17 @@ class SocketWriter(ResponseWriter):
             pause_s, self.keep_reply_alive, quiet_s, output, tokens, silent_s + pause_s
         )
 
+    def pass_head(self, status: int, reason: str, headers: list[tuple[str, str]]) -> None:
+        """Begin another server's response, with none of our own headers. `write` then takes its body."""
+        self._step("keep_alive")
+        has_body = not self._head_only and status not in (204, 304)
+        self._chunked &= has_body and all(name.lower() != "content-length" for name, _ in headers)
+        ours = [("Transfer-Encoding", "chunked")] * self._chunked + [("Connection", "close")] * (
+            not self.keep_alive
+        )
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers + ours)
+        self._send(f"HTTP/1.1 {status} {reason}\r\n{lines}\r\n".encode("utf-8", "surrogateescape"))
+
     @property
     def unread_bytes(self) -> int:
         return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pdproxy.flow.record import AccessRecord
+from pdproxy.common.repeat import repeat
+from pdproxy.common.tasks import Tasks
+from pdproxy.flow.context import RequestContext
+from pdproxy.flow.ending import build_record
 from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
@@ -18,13 +21,18 @@ from pdproxy.observe.redis_record import REPORT_EVERY_S, RedisRecord
 from pdproxy.observe.reports import Replica, Report, Request
 from pdproxy.observe.rows import REPLICA_SILENT, Row, make_row
 from pdproxy.observe.search import Search
-from pdproxy.observe.tally import total
-from pdproxy.observe.verdict import Coverage, verdict
+from pdproxy.observe.sides import compare
+from pdproxy.observe.timeline import KEPT_S
+from pdproxy.observe.verdict import Coverage, find_problems, verdict
+from pdproxy.observe.waits import sent_so_far
 
 SHOWN_REQUESTS = 100
 _TIMEOUT_S = 4.0
 """For a read or a write of the record. It is under the page's and the commands' own timeouts."""
 _SEARCHED_PER_TURN = 500
+_JUDGE_EVERY_S = 2.0
+_GAP_S = 10.0
+"""A problem that is back within this time has never been away."""
 
 
 class _Fleet(NamedTuple):
@@ -39,18 +47,22 @@ class FleetView:
     def __init__(
         self,
         ledgers: Ledgers,
+        activity: Activity,
         state: Callable[[], dict[str, Any]],
         condition: Callable[[str], Replica],
-        open_records: Callable[[], Iterable[AccessRecord]],
+        open_requests: Callable[[], Iterable[RequestContext]],
     ) -> None:
-        """`condition` describes this replica under a name. `open_records` begins with the oldest."""
-        self.activity = Activity()
+        """`condition` describes this replica under a name. `open_requests` begins with the oldest."""
+        self.activity = activity
         self._ledgers = ledgers
         self._state = state
         self._condition = condition
-        self._open_records = open_records
+        self._open_requests = open_requests
         self._record = RedisRecord(ledgers, self.activity.streams) if ledgers.client is not None else None
         self._writing = SideLoop("fleet view", self._write, timeout_s=_TIMEOUT_S)
+        self._judging = Tasks()
+        self._problems: dict[str, tuple[float, float]] = {}
+        """By headline: when this replica first and last saw each, whether or not anybody looked."""
         self._leaving = False
         self._one_read = asyncio.Lock()
         self._few_searches = asyncio.Semaphore(2)
@@ -58,9 +70,11 @@ class FleetView:
     def start(self, name: str) -> None:
         self.activity.name = name
         self._writing.start(REPORT_EVERY_S)
+        self._judging.keep_running(lambda: repeat(self._judge, _JUDGE_EVERY_S), "headline")
 
     async def close(self) -> None:
         """Write the last requests, and leave the list of replicas."""
+        await self._judging.close()
         await self._writing.close()
         self._leaving = True
         if self.activity.name and not self._writing.failing:
@@ -69,13 +83,17 @@ class FleetView:
     async def overview(self) -> dict[str, Any]:
         """The answer to /admin/activity."""
         fleet, activity = await self._read(searching=False), self.activity
-        activity.close_counts()
-        now, timeline = monotonic(), activity.timeline
+        self._close_counts()
+        now, timeline, state = monotonic(), activity.timeline, self._state()
         heard = [replica for replica in fleet.replicas if replica.silent_s is None]
         troubled = activity.troubled.newest(SHOWN_REQUESTS) + fleet.cut_off
+        uptime_s = max(replica.uptime_s for replica in heard)
+        unchanged_s = state["old_router"]["pool_percent_for_s"] if state["old_router"] else KEPT_S
+        compared_s = min(KEPT_S, uptime_s, unchanged_s)
         return {
-            **verdict(self._state(), heard, fleet.coverage, total(timeline.lately(now).values())),
-            **timeline.describe(now, max(replica.uptime_s for replica in heard)),
+            **verdict(find_problems(state, fleet.replicas, fleet.coverage, timeline), heard),
+            **timeline.describe(now, uptime_s),
+            "comparison": compare(state, activity.sides.last(compared_s, now), max(1.0, compared_s)),
             "coverage": fleet.coverage,
             "replica": activity.name,
             "replicas": fleet.replicas,
@@ -108,17 +126,36 @@ class FleetView:
             "coverage": fleet.coverage,
         }
 
+    async def _judge(self) -> None:
+        """Keep the age of each problem that this replica can see by itself."""
+        now, replica = monotonic(), self._condition(self.activity.name)
+        coverage = Coverage.of([replica], 1, self._writing.failing)
+        seen = {headline: times for headline, times in self._problems.items() if now - times[1] < _GAP_S}
+        for problem in find_problems(self._state(), [replica], coverage, self.activity.timeline):
+            seen[problem.headline] = seen.get(problem.headline, (now - problem.for_s,))[0], now
+        self._problems = seen
+
+    def _close_counts(self) -> None:
+        self.activity.close_counts(
+            sum(sent_so_far(each) for each in self._open_requests() if not each.writer.answered)
+        )
+
     async def _write(self) -> None:
-        self.activity.close_counts()
-        if self._record is not None:
-            await self._record.write(None if self._leaving else self._report)
-        else:
+        self._close_counts()
+        if self._record is None:
             for stream in self.activity.streams:
                 stream.unsent.clear()
+            return
+        await self._record.write(None if self._leaving else self._report)
+        if self._ledgers.replicas > 1 and not self._one_read.locked():
+            async with self._one_read:
+                await self._record.follow(self.activity.turns)
 
     def _report(self, most_open: int | None) -> Report:
-        still_open = map(self.activity.request_of, islice(self._open_records(), most_open))
-        return Report(self._condition(self.activity.name), list(still_open))
+        now, replica = monotonic(), self._condition(self.activity.name)
+        replica.problems_for_s = {headline: now - first for headline, (first, _) in self._problems.items()}
+        still_open = map(build_record, islice(self._open_requests(), most_open))
+        return Report(replica, list(map(self.activity.request_of, still_open)))
 
     async def _read(self, *, searching: bool) -> _Fleet:
         asked_at, others, redis_away = monotonic(), [], self._record is not None

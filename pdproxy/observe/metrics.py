@@ -70,6 +70,9 @@ class Metrics(Collector):
         self.anomalies = counter("anomalies", "Requests with something unexpected.", _KIND)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.", _MODEL)
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in a cache.", _MODEL)
+        self.missed_tokens = counter(
+            "missed_tokens", "Prompt tokens that were computed, by cause.", ("tenant", "pool", "cause")
+        )
         self.loaded_tokens = counter(
             "loaded_tokens", "Cached tokens that were not on the GPU.", ("pool", "tier")
         )
@@ -105,8 +108,8 @@ class Metrics(Collector):
         """End the series of all other tenants."""
         self._count_batch()
         self.tenants.values.intersection_update(tenants)
-        for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft):
-            _keep_only(of_tenants, {OTHERS, *self.tenants.values})
+        for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft, self.missed_tokens):
+            _keep_only(of_tenants, {"", OTHERS, *self.tenants.values})
 
     def _count_batch(self) -> None:
         batch, self._uncounted, self._uncounted_records = self._uncounted, defaultdict(list), 0
@@ -152,15 +155,21 @@ class Metrics(Collector):
             self.prompt_tokens.labels(*model).inc(sum(filter(None, prompt)))
             self.cached_tokens.labels(*model).inc(sum(filter(None, cached)))
             self.output_tokens.labels(*model).inc(sum(filter(None, output)))
+        missed: defaultdict[Labels, int] = defaultdict(int)
+        for record in records:
+            for cause, tokens in record.misses.items():
+                missed[record.tenant, cause] += tokens
+        for (tenant, cause), tokens in missed.items():
+            self.missed_tokens.labels(tenant and self.tenants(tenant), pool, cause).inc(tokens)
         for host, store in [hits for each in records for one in each.attempts if (hits := one.tier_hits)]:
             self.loaded_tokens.labels(pool, "host").inc(host)
             self.loaded_tokens.labels(pool, "store").inc(store)
         # Some engines leave the count of cached tokens out when it is 0.
         counts = [
-            (each.prompt.tokens, usage.prompt, each.expected_cached_tokens, usage.cached or 0)
+            (each.prompt.tokens, usage.prompt, each.expected_cached_tokens, each.found_tokens or 0)
             for each in records
             if (usage := each.usage).prompt and each.prompt is not None
-            if usage.cached is not None or not each.usage_is_estimate
+            if each.found_tokens is not None or not each.usage_is_estimate
         ]
         if counts:
             expected_prompt, real_prompt, expected_cached, real_cached = zip(*counts, strict=True)

@@ -169,6 +169,12 @@ class RedisRecord:
             await self._read_stream(key, stream, now - redis_ms / 1000)
         return reports
 
+    async def follow(self, stream: Stream[Any]) -> None:
+        """Read one stream's new entries now, although nobody is looking."""
+        seconds, microseconds = await self._redis.time()
+        key = next(key for key, each in self._streams.items() if each is stream)
+        await self._read_stream(key, stream, monotonic() - seconds - microseconds / 1e6)
+
     async def _read_open(self, replica_id: bytes, most: int, clock_s: float) -> list[Request]:
         requests = []
         with suppress(DecodeError):

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from pdproxy.flow.record import AccessRecord
 from pdproxy.observe.timeline import Step
+from pdproxy.observe.waits import Waits
 
 
 class Replica(Struct):
@@ -25,6 +26,10 @@ class Replica(Struct):
     draining_endpoints: list[str]
     silent_s: float | None = None
     """Set by the reader once reports have stopped: the time since the last, which the rest is from."""
+    waits: dict[str, Waits] = {}
+    """By pool."""
+    problems_for_s: dict[str, float] = {}
+    """How long it has been seeing each problem, by the problem's headline."""
 
 
 class Request(Struct, gc=False, omit_defaults=True):
@@ -43,6 +48,8 @@ class Counts(Struct):
 
     at: float
     pools: Step
+    sides: Step = {}
+    """Those of them that are compared, by `sides.side_of`."""
 
 
 class Report(NamedTuple):

@@ -12,7 +12,7 @@ from pdproxy.observe.rows import attempt_phases_s
 
 _ONLY_IF_SET = (
     *("tenant", "key_id", "session_tag", "slices", "retries", "resumes", "not_resumed", "anomalies"),
-    *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region"),
+    *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region", "misses"),
 )
 _optional_values = attrgetter(*_ONLY_IF_SET)
 _ATTEMPT_FIELDS = ("prefill", "decode", "region", "mode", "placement", "failed_endpoint", "engine_status")
@@ -50,6 +50,8 @@ def log_request(record: AccessRecord) -> None:
     }
     for name in compress(_ONLY_IF_SET, _optional_values(record)):
         line[name] = getattr(record, name)
+    if record.found_tokens != usage.cached:
+        line["found_tokens"] = record.found_tokens
     if attempts:
         line["phases_ms"] = _phases_ms(attempts[-1], record)
         if len(attempts) > 1 or record.outcome != "ok":  # Otherwise the line has said all of it.

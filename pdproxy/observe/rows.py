@@ -52,6 +52,7 @@ class Row(Struct, kw_only=True):
     tenant: str
     pool: str
     model: str
+    unlisted_model: str
     session: str | None
     session_tag: str | None
     stream: bool
@@ -70,6 +71,10 @@ class Row(Struct, kw_only=True):
     to_region: str
     prompt_tokens: int | None
     cached_tokens: int | None
+    """What its engine found. After a retry, the bill may have another figure."""
+    billed_cached_tokens: int | None
+    misses: dict[str, int]
+    why_missed: str
     output_tokens: int | None
     expected_cached_tokens: int
     usage_is_estimate: bool
@@ -109,9 +114,13 @@ def make_row(record: AccessRecord, replica: str, now: float) -> Row:
         duration_s=record.ended_at - record.arrived_at,
         status=record.status or None,
         failed=is_failure(record.status, record.outcome),
-        why=f"Sent to region {record.to_region}" if record.to_region else wording.reason(record.placement),
+        why=wording.why_there(record),
         prompt_tokens=record.usage.prompt,
-        cached_tokens=record.usage.cached,
+        cached_tokens=record.found_tokens,
+        billed_cached_tokens=record.usage.cached,
+        misses=record.misses,
+        why_missed=wording.misses(record.misses),
+        unlisted_model=record.unlisted_model,
         output_tokens=record.usage.output,
         attempts=[_attempt_row(attempt, record) for attempt in record.attempts],
         **{name: getattr(record, name) for name in _COPIED},

@@ -18,7 +18,8 @@ class Search(Struct, frozen=True):
     """A session's name or digest. Names are not kept, so a name is compared by its tag, a hash of it."""
     session_tag: str = ""
     text: str = ""
-    """A session's name, or any part of an id, digest, endpoint, model, tenant, pool, key id or outcome."""
+    """A session's name, or any part of an id, digest, endpoint, model, tenant, pool, key id, status,
+    outcome or cause of a cache miss."""
     text_tag: str = ""
     troubled: bool = False
     open: bool = False
@@ -58,5 +59,6 @@ def _words(request: AccessRecord) -> str:
     endpoints = "".join([f"\n{each.prefill or ''}\n{each.decode or ''}" for each in request.attempts])
     return (
         f"{request.id}\n{request.session or ''}\n{request.model}\n{request.tenant}\n{request.pool}\n"
+        f"{request.status}\n{request.unlisted_model}\n{' '.join(request.misses)}\n"
         f"{request.key_id}\n{request.outcome}\n{request.outcome.replace('_', ' ')}{endpoints}"
     )

@@ -5,16 +5,19 @@ before, which puts a percentile within 2% of its true value.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
 from pdproxy.flow.record import AccessRecord
 
 PHASES = ("waiting", "prefill", "handover")
 _BUCKETS_PER_E = 25
 _SHORTEST_S = 1e-5
+_BATCHES = 256
 _TENANT_LIMITS = ("request_rate", "token_rate", "concurrency_limit")
 
 Histogram = dict[int, int]
@@ -30,8 +33,6 @@ class Tally(Struct, omit_defaults=True):
     abandoned: int = 0
     """Requests whose client hung up before the first token."""
     with_session: int = 0
-    with_output: int = 0
-    """Requests whose number of output tokens is known."""
     output_tokens: int = 0
     with_cached: int = 0
     """Requests for which an engine reported cached tokens. The next two sums cover only these."""
@@ -46,6 +47,11 @@ class Tally(Struct, omit_defaults=True):
     handover_s: float = 0.0
     ttft: Histogram = {}
     tpot: Histogram = {}
+    misses: dict[str, int] = {}
+    """The prompt tokens that were computed, by `CAUSE TENANT`."""
+    batch_streams: dict[int, int] = {}
+    batch_ttft_s: dict[int, float] = {}
+    """Only for a comparison: the streams of each batch of conversations, and the sum of their TTFTs."""
 
     def count(self, record: AccessRecord) -> None:
         self.requests += 1
@@ -53,10 +59,11 @@ class Tally(Struct, omit_defaults=True):
             self._count_error(record)
         if record.session is not None:
             self.with_session += 1
-        prompt, cached, _, output = record.usage
-        if output is not None:
-            self.with_output += 1
-            self.output_tokens += output
+        prompt, cached = record.usage.prompt, record.found_tokens
+        self.output_tokens += record.usage.output or record.events_sent
+        for cause, tokens in record.misses.items():
+            key = f"{cause} {record.tenant}"
+            self.misses[key] = self.misses.get(key, 0) + tokens
         if prompt and cached is not None:
             self.with_cached += 1
             self.prompt_tokens += prompt
@@ -74,6 +81,14 @@ class Tally(Struct, omit_defaults=True):
             self.waiting_s += phases_s[0]
             self.prefill_s += phases_s[1]
             self.handover_s += phases_s[2]
+
+    def count_for_comparison(self, record: AccessRecord) -> None:
+        self.count(record)
+        if (ttft_s := record.ttft_s) is not None:
+            conversation = record.session or (record.outline and record.outline.opening) or record.id
+            batch = xxh3_64_intdigest(ascii(conversation).encode()) % _BATCHES
+            self.batch_streams[batch] = self.batch_streams.get(batch, 0) + 1
+            self.batch_ttft_s[batch] = self.batch_ttft_s.get(batch, 0.0) + ttft_s
 
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:
@@ -99,10 +114,19 @@ class Tally(Struct, omit_defaults=True):
     def hit_ratio(self) -> float | None:
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
 
-    def output_tokens_per_s(self, seconds: float) -> float | None:
-        """None if requests were answered and none of them said how long its answer was."""
-        answered = self.requests - self.refused - self.failed - self.abandoned
-        return None if answered and not self.with_output else self.output_tokens / seconds
+    @property
+    def answered(self) -> int:
+        return self.requests - self.refused - self.failed - self.abandoned
+
+    def misses_by_tenant(self) -> dict[str, dict[str, int]]:
+        tenants: dict[str, dict[str, int]] = {}
+        for key, tokens in sorted(self.misses.items()):
+            cause, _, tenant = key.partition(" ")
+            tenants.setdefault(tenant, {})[cause] = tokens
+        return tenants
+
+    def misses_by_cause(self) -> dict[str, int]:
+        return sum(map(Counter[str], self.misses_by_tenant().values()), Counter[str]())
 
     def describe(self) -> dict[str, Any]:
         sums = (self.waiting_s, self.prefill_s, self.handover_s)
@@ -160,6 +184,6 @@ def _note(histogram: Histogram, seconds: float) -> None:
     histogram[bucket] = histogram.get(bucket, 0) + 1
 
 
-def _add_counts(whole: dict[Key, int], part: dict[Key, int]) -> None:
+def _add_counts(whole: dict[Key, float], part: dict[Key, float]) -> None:
     for key, count in part.items():
         whole[key] = whole.get(key, 0) + count

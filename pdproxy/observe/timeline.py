@@ -39,10 +39,16 @@ class Timeline:
 
         So a quiet fleet whose latest requests failed does not look well 30 seconds later.
         """
-        newest = max((number for number, step in self._sums.items() if step), default=0)
+        newest = max(
+            (number for number, step in self._sums.items() if any(each.requests for each in step.values())),
+            default=0,
+        )
         if newest < step_at(now) - _SUMMARY_STEPS:
             return {}
         return self._last(_LATELY_STEPS, newest * STEP_S)
+
+    def last(self, seconds: float, now: float) -> Step:
+        return self._last(step_at(now) - step_at(now - seconds), now)
 
     def describe(self, now: float, uptime_s: float) -> dict[str, Any]:
         """`uptime_s` is that of the oldest replica. Nothing is known of the time before it started."""
@@ -59,17 +65,20 @@ class Timeline:
             "summary": {
                 **total_of_pools(pools.values()).describe(),
                 "requests_per_s": latest.requests / seconds,
-                "output_tokens_per_s": latest.output_tokens_per_s(seconds),
+                "output_tokens_per_s": max(0, latest.output_tokens) / seconds,
+                "misses": total(pools.values()).misses_by_tenant(),
             },
             "pools": {name: total_of_pools([tally]).describe() for name, tally in pools.items() if name},
             "history": {
                 "step_s": STEP_S,
                 "requests_per_s": [step.requests / length for step, length in timed],
                 "failures_per_s": [step.failed / length for step, length in timed],
-                "output_tokens_per_s": [step.output_tokens_per_s(length) for step, length in timed],
+                "output_tokens_per_s": [max(0, step.output_tokens) / length for step, length in timed],
                 "ttft_p90_s": [percentile(step.ttft, 90) for step in steps],
                 "tpot_p90_s": [percentile(step.tpot, 90) for step in steps],
                 "hit_ratio": [step.hit_ratio for step in steps],
+                "misses": [step.misses_by_cause() for step in steps],
+                "ended_s_ago": max(0.0, now - (numbers[-1] + 1) * STEP_S),
             },
         }
 

@@ -2,18 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from time import monotonic
 from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 
+from pdproxy.flow.record import OLD_ROUTER
 from pdproxy.observe.reports import Replica
-from pdproxy.observe.tally import Tally
+from pdproxy.observe.tally import Tally, percentile, total
+from pdproxy.observe.timeline import Timeline
+from pdproxy.observe.waits import Waits
 
 BAD, WARN, GOOD = "bad", "warn", "good"
 FAILING_SHARE = 0.02
 """The headline is red from this share of failed requests. The alert PdproxyErrors uses the same share."""
-_ENOUGH_TO_JUDGE_CLIENTS = 5
+_ENOUGH_TO_JUDGE = 5
 _LISTED = 5
+_RECENT_S = 30.0
+_LATE_SHARE = 0.1
+_FAR_TOO_LONG = 4
+"""In TTFT targets."""
 
 State = dict[str, Any]
 
@@ -42,29 +50,85 @@ class Coverage(Struct):
         return cls(problem is None, heard, [each.name for each in silent], problem)
 
 
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
     level: str
     headline: str
     text: str
+    for_s: float = 0.0
+    """It has lasted at least this long."""
 
 
-def verdict(state: State, replicas: Sequence[Replica], coverage: Coverage, lately: Tally) -> dict[str, Any]:
-    """The worst problem gives the headline. Of equally bad ones, the first below does."""
+def find_problems(
+    state: State, replicas: Sequence[Replica], coverage: Coverage, timeline: Timeline
+) -> list[Problem]:
+    """The worst first. Of equally bad ones, the first below is."""
+    now, heard = monotonic(), [each for each in replicas if each.silent_s is None]
+    recent, old_router = timeline.last(_RECENT_S, now), state["old_router"]
+    served = [*state["pools"], *([old_router | {"name": OLD_ROUTER}] if old_router else [])]
+    # Pools that wait for their engines, behind an old router, are no problem until they get requests.
+    in_use = state["pools"] if not old_router or old_router["pool_percent"] else []
     problems = [
-        *_of_requests(lately),
-        *(problem for pool in state["pools"] for problem in _of_pool(pool, state["endpoints"])),
-        *_of_replicas(state, replicas),
-        *_of_surroundings(state, coverage),
+        *_of_requests(total(timeline.lately(now).values())),
+        *_of_old_router(old_router),
+        *(problem for pool in in_use for problem in _of_pool(pool, state["endpoints"])),
+        *(
+            problem
+            for pool in served
+            for problem in _of_waits(pool, heard, recent.get(pool["name"], Tally()))
+        ),
+        *_of_replicas(state, heard),
+        *_of_surroundings(state, coverage, max((each.silent_s or 0 for each in replicas), default=0)),
+        *_of_drains(state["endpoints"]),
     ]
-    problems.sort(key=lambda problem: problem.level != BAD)
-    level, headline, _ = problems[0] if problems else (GOOD, "Ready", "")
-    return {
-        "headline": {"level": level, "text": headline},
-        "problems": [{"level": problem.level, "text": problem.text} for problem in problems],
-    }
+    return sorted(problems, key=lambda problem: problem.level != BAD)
 
 
-def _of_requests(lately: Tally) -> Iterator[_Problem]:
+def verdict(problems: Sequence[Problem], replicas: Sequence[Replica]) -> dict[str, Any]:
+    """The first problem gives the headline. Each is as old as any replica knows it to be."""
+
+    def age_s(problem: Problem) -> float:
+        return max(problem.for_s, *(each.problems_for_s.get(problem.headline, 0) for each in replicas))
+
+    listed = [{"level": each.level, "text": each.text, "since_s": age_s(each)} for each in problems]
+    level, text, *_ = problems[0] if problems else (GOOD, "Ready")
+    since_s = listed[0]["since_s"] if listed else None
+    return {"headline": {"level": level, "text": text}, "since_s": since_s, "problems": listed}
+
+
+def _of_waits(pool: State, replicas: Sequence[Replica], recent: Tally) -> Iterator[Problem]:
+    """Users wait too long if a tenth of them do, or any for several times the target."""
+    where = "the old router" if pool["name"] == OLD_ROUTER else f'pool "{pool["name"]}"'
+    ttft_target_s, tpot_target_s = pool["ttft_target_s"], pool["tpot_target_s"]
+    waits = [each.waits.get(pool["name"], Waits()) for each in replicas]
+    late, longest_s = sum(each.late for each in waits), max(each.longest_s for each in waits)
+    requests = recent.requests + sum(each.open for each in waits)
+    if late and (late >= _LATE_SHARE * requests or longest_s > _FAR_TOO_LONG * ttft_target_s):
+        text = (
+            f"Requests to {where} that have waited for over the target of {ttft_target_s:g} s: {late:,}, "
+            f"the oldest for {longest_s:.0f} s."
+        )
+        yield Problem(WARN, "Users wait too long", text, longest_s - ttft_target_s)
+    for headline, what, histogram, target_s in (
+        ("Users wait too long", "first token", recent.ttft, ttft_target_s),
+        ("Answers are slow", "time per token", recent.tpot, tpot_target_s),
+    ):
+        if (
+            sum(histogram.values()) >= _ENOUGH_TO_JUDGE
+            and (p90_s := percentile(histogram, 90) or 0) > target_s
+        ):
+            text = f"On {where}, the {what} has a p90 of {p90_s:.3g} s, against a target of {target_s:g} s."
+            yield Problem(WARN, headline, text)
+
+
+def _of_old_router(old_router: State | None) -> Iterator[Problem]:
+    if old_router and old_router["problem"]:
+        level = BAD if old_router["pool_percent"] < 100 else WARN
+        yield Problem(level, "The old router is out", f"{old_router['url']} is out: {old_router['problem']}.")
+    if old_router and old_router["obstacle"]:
+        yield Problem(WARN, "The old router gets everything", old_router["obstacle"])
+
+
+def _of_requests(lately: Tally) -> Iterator[Problem]:
     of_all = f"of the last {lately.requests:,} requests"
     if lately.failed:
         causes = _some(
@@ -72,78 +136,90 @@ def _of_requests(lately: Tally) -> Iterator[_Problem]:
         )
         text = f"{lately.failed:,} {of_all} failed: {causes}."
         if lately.failed >= FAILING_SHARE * lately.requests:
-            yield _Problem(BAD, "Requests are failing", text)
+            yield Problem(BAD, "Requests are failing", text)
         else:
-            yield _Problem(WARN, "A few requests failed", text)
-    most = max(_ENOUGH_TO_JUDGE_CLIENTS, lately.requests / 2)
+            yield Problem(WARN, "A few requests failed", text)
+    most = max(_ENOUGH_TO_JUDGE, lately.requests / 2)
     if lately.abandoned >= most:
         text = f"The clients of {lately.abandoned:,} {of_all} hung up before the first token."
-        yield _Problem(BAD, "Clients are giving up", text)
+        yield Problem(BAD, "Clients are giving up", text)
     if lately.refused >= most:
-        yield _Problem(WARN, "Most requests are refused", f"{lately.refused:,} {of_all} got a 4xx status.")
+        yield Problem(WARN, "Most requests are refused", f"{lately.refused:,} {of_all} got a 4xx status.")
 
 
-def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[_Problem]:
+def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[Problem]:
     name = pool["name"]
     own = [each for each in endpoints if each["pool"] == name]
     if not pool["can_serve"]:
         cause = pool["problem"] or "it lacks usable endpoints. Run pdproxy check to see why"
         text = f'The pool "{name}" cannot serve: {cause}.'
-        yield _Problem(BAD, "Cannot serve", text)
+        yield Problem(BAD, "Cannot serve", text)
     for role in dict.fromkeys(each["role"] for each in own):
         members = [each for each in own if each["role"] == role]
         serving = [each for each in members if not each["draining"]]
         sick = [each for each in serving if each["state"] not in ("up", "suspect") or not each["healthy"]]
         if len(sick) == len(serving):
             alone = " Decode computes the prompts itself." if role == "prefill" and pool["can_serve"] else ""
-            yield _Problem(
+            yield Problem(
                 BAD, f"No {role} endpoint is up", f'No {role} endpoint of pool "{name}" is up.{alone}'
             )
         elif sick:
             states = _some([f"{each['url']} is {each['state']}" for each in sick])
-            yield _Problem(
-                WARN, "Some endpoints are out", f'Among the {role} endpoints of pool "{name}", {states}.'
+            yield Problem(
+                WARN,
+                "Some endpoints are out",
+                f'Among the {role} endpoints of pool "{name}", {states}.',
+                max(each["since_s"] or 0 for each in sick),
             )
     if waiting := pool["routing"]["waiting_conversations"]:
         text = f'The caches of pool "{name}" are full. Conversations that wait for room: {waiting:,}.'
-        yield _Problem(WARN, "Conversations are waiting", text)
+        yield Problem(WARN, "Conversations are waiting", text)
     if problem := pool["discovery_problem"]:
-        yield _Problem(WARN, "Discovery fails", f'Discovery fails in pool "{name}": {problem}')
+        yield Problem(WARN, "Discovery fails", f'Discovery fails in pool "{name}": {problem}')
     if pairs := [" to ".join(pair) for pair in pool["avoided_pairs"]]:
         text = f'KV transfers fail in pool "{name}", so these pairs are avoided: {_some(pairs)}.'
-        yield _Problem(WARN, "KV transfers fail", text)
+        yield Problem(WARN, "KV transfers fail", text)
 
 
-def _of_replicas(state: State, replicas: Sequence[Replica]) -> Iterator[_Problem]:
+def _of_replicas(state: State, replicas: Sequence[Replica]) -> Iterator[Problem]:
     def names(chosen: Sequence[Replica]) -> str:
         return _some([each.name for each in chosen])
 
     if waiting := [each for each in replicas if not each.ready]:
         level = WARN if len(waiting) < len(replicas) else BAD
         headline = "A replica is not ready" if level == WARN else "Not ready"
-        yield _Problem(level, headline, f"Not ready for requests: {names(waiting)}.")
+        yield Problem(level, headline, f"Not ready for requests: {names(waiting)}.")
     for problem in sorted({each.config_problem for each in replicas if each.config_problem}):
         where = names([each for each in replicas if each.config_problem == problem])
-        yield _Problem(WARN, "Config rejected", f"The config file was not reloaded on {where}: {problem}")
+        yield Problem(WARN, "Config rejected", f"The config file was not reloaded on {where}: {problem}")
     if settings := sorted({name for each in replicas for name in each.needs_restart}):
-        yield _Problem(WARN, "Restart needed", f"These changes need a restart: {', '.join(settings)}.")
+        yield Problem(WARN, "Restart needed", f"These changes need a restart: {', '.join(settings)}.")
     healthy_here = {each["url"] for each in state["endpoints"] if each["healthy"] and not each["draining"]}
     if doubters := [each for each in replicas if healthy_here.intersection(each.unhealthy_endpoints)]:
         urls = sorted(healthy_here.intersection(url for each in doubters for url in each.unhealthy_endpoints))
         text = f"Up from here, but not from {names(doubters)}: {_some(urls)}."
-        yield _Problem(WARN, "Replicas disagree on health", text)
+        yield Problem(WARN, "Replicas disagree on health", text)
 
 
-def _of_surroundings(state: State, coverage: Coverage) -> Iterator[_Problem]:
+def _of_surroundings(state: State, coverage: Coverage, silent_s: float) -> Iterator[Problem]:
     if state["ledger"]["degraded"]:
         cause = state["ledger"]["problem"]
         text = f"Routing goes on without Redis, and does not see other replicas' load: {cause}"
-        yield _Problem(WARN, "Redis is away", text)
+        yield Problem(WARN, "Redis is away", text)
     if coverage.problem:
-        yield _Problem(WARN, "A replica is silent" if coverage.silent else "Partial view", coverage.problem)
+        yield Problem(
+            WARN, "A replica is silent" if coverage.silent else "Partial view", coverage.problem, silent_s
+        )
     for region in state["regions"]:
         if not region["healthy"] and region["problem"]:
-            yield _Problem(WARN, "A region is out", f"Region {region['name']} is out: {region['problem']}")
+            yield Problem(WARN, "A region is out", f"Region {region['name']} is out: {region['problem']}")
+
+
+def _of_drains(endpoints: Sequence[State]) -> Iterator[Problem]:
+    """A drain outlasts its engine, so the one that replaces it would stand idle unnoticed."""
+    if drained := [each["url"] for each in endpoints if each["draining"] and not each["inflight_requests"]]:
+        text = f"Drained and idle: {_some(drained)}. To use one again, run pdproxy drain URL --undo."
+        yield Problem(WARN, "An endpoint is drained", text)
 
 
 def _some(items: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """Routing's reasons and the causes of failures, in the words that the page and `pdproxy explain` show."""
 
-from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.record import OLD_ROUTER, AccessRecord, AttemptRecord
 
 REASONS = {
     "session": "Its session is there",
@@ -34,12 +34,36 @@ KINDS = {
     "forward": "forwarded call",
     "fanout": "one request for each choice",
     "region": "call to another region",
+    "old_router": "call to the old router",
+}
+MISSES = {
+    "new_conversation": "a new conversation",
+    "new_turn": "the new turn",
+    "tools_changed": "the tools changed",
+    "system_prompt_changed": "the system prompt changed",
+    "history_changed": "the history changed",
+    "evicted": "evicted from a full cache",
+    "moved": "moved to another endpoint",
+    "moved_or_evicted": "moved or evicted behind the old router",
+    "restarted": "the engine restarted",
+    "flushed": "the engine's cache was flushed",
 }
 _RESULTS = {"ok": "Succeeded", "open": "Under way", "client_closed": "The client hung up"}
 
 
 def reason(code: str) -> str:
     return REASONS.get(code) or _words(code)
+
+
+def why_there(record: AccessRecord) -> str:
+    if record.to_region:
+        return f"Sent to region {record.to_region}"
+    return "Passed to the old router" if record.pool == OLD_ROUTER else reason(record.placement)
+
+
+def misses(tokens: dict[str, int]) -> str:
+    """Such as "9,000 tokens: the system prompt changed; 40 tokens: the new turn"."""
+    return "; ".join(f"{count:,} tokens: {MISSES.get(cause, cause)}" for cause, count in tokens.items())
 
 
 def result(attempt: AttemptRecord) -> str:

@@ -15,7 +15,7 @@ from tests.observe.traffic import CHAT, admin, chat, once, read
 
 def record(ttft_s=0.1, usage=(100, 50, None, 10), **fields):
     times = {"first_token_at": 1 + ttft_s, "ended_at": 2 + ttft_s}
-    return AccessRecord("id", CHAT, 1.0, usage=Usage(*usage), **times | fields)
+    return AccessRecord("id", CHAT, 1.0, usage=Usage(*usage), found_tokens=usage[1], **times | fields)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -35,9 +35,9 @@ def test_percentiles_of_unequal_replicas_are_within_2_percent_of_the_true_ones(s
 def test_what_no_engine_reported_is_unknown_and_does_not_dilute_the_rest():
     tally = Tally()
     tally.count(record(usage=(1000, None, None, None)))
-    assert (tally.hit_ratio, tally.output_tokens_per_s(1)) == (None, None)
+    assert tally.hit_ratio is None
     tally.count(record(usage=(100, 91, None, 7)))
-    assert (tally.hit_ratio, tally.output_tokens_per_s(1), tally.with_cached) == (0.91, 7, 1)
+    assert (tally.hit_ratio, tally.output_tokens, tally.with_cached) == (0.91, 7, 1)
 
 
 def test_a_missing_cached_count_is_zero_only_in_a_pool_that_reports_others():

@@ -1,6 +1,7 @@
 """The status page in real Chromium. The stories share one browser, since it takes seconds to start."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager
 
 import pytest
@@ -171,7 +172,11 @@ async def test_a_killed_replica_stays_on_the_page_with_its_requests(browser):
         await fleet.http.post(mortal.url + CHAT, json=chat(), headers={"x-request-id": "cut-off"})
         async with status_page(browser, steady) as page:
             await expect(page.locator(".tile").first).to_contain_text("1 open")
+            await page.get_by_text("Open now").click()
+            await page.click(".opener")
             mortal.process.kill()
+            await expect(page.locator("#requests tbody tr").first).to_contain_text("cut-offreplica silent")
+            await page.get_by_text("Open now").click()
             await expect(page.locator("#headline .warn")).to_have_text("A replica is silent")
             await expect(page.locator("#problems")).to_contain_text(f":{mortal.url.rpartition(':')[2]} for")
             await expect(page.locator(".tile").first).to_contain_text("0 open")
@@ -208,3 +213,47 @@ async def test_each_pool_is_held_to_its_own_target_and_a_paused_page_still_tells
             await expect(page.locator(".opener")).to_have_count(1)
             await replica.stop()
             await expect(headline).to_have_text("No contact")
+
+
+async def test_an_overload_on_one_replica_turns_the_others_page_amber_and_says_since_when(browser):
+    async with Site() as site:
+        redis = site.enter_context(RedisServer())
+        one, other, prefill, _ = await two_replicas(site, redis_url=redis.url, ttft_target=0.5)
+        async with status_page(browser, one, viewport={"width": 1280, "height": 800}) as page:
+            await expect(page.locator("#headline .good")).to_have_text("Ready")
+            hold = prefill.inject("hold", times=None, path=CHAT)
+            calls = asyncio.gather(*(other.call("POST", CHAT, chat(f"{n} " * 2000)) for n in range(38)))
+            await expect(page.locator("#headline .warn")).to_have_text("Users wait too long")
+            await expect(page.locator("#since")).to_have_text(re.compile(r"since \d\d:\d\d, for \d+ s"))
+            await expect(page.locator("#problems")).to_contain_text(
+                "over the target of 0.5 s: 38, the oldest"
+            )
+            hold.release.set()
+            await calls
+            await expect(page.locator("#problems")).to_contain_text("the first token has a p90 of")
+            await expect(page.locator("#misses thead")).to_contain_text("new conversation")
+            for heading in ("Prefill", "Decode"):
+                await expect(page.locator("#requests th", has_text=heading)).to_be_visible()
+            for width in (1280, 375):
+                await page.set_viewport_size({"width": width, "height": 800})
+                assert await page.evaluate(
+                    "[document.body, ...document.querySelectorAll('.scroll')]"
+                    ".every((each) => each.scrollWidth <= each.clientWidth)"
+                )
+
+
+async def test_alike_ids_are_told_apart_and_escape_leaves_no_hidden_filter(browser):
+    async with Rig() as rig, status_page(browser, rig) as page:
+        for middle in "ab":
+            await rig.post(CHAT, chat(), {"x-request-id": f"trace-0000-0000-{middle}-0000-0000-0000"})
+        await expect(page.locator(".opener")).to_have_count(2)
+        assert len(set(await page.locator(".opener").all_text_contents())) == 2
+        await page.fill("#filter", "中" * 1000)
+        await expect(page.locator("#requests")).to_contain_text("No request matches")
+        await expect(page.locator("#headline")).to_have_text("Ready")
+        await page.fill("#filter", "0-a-0")
+        await expect(page.locator(".opener")).to_have_count(1)
+        await page.click(".opener")
+        await page.press("#filter", "Escape")
+        await expect(page.locator("#filter")).to_have_value("")
+        await expect(page.locator(".opener")).to_have_count(2)

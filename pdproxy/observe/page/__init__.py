@@ -5,7 +5,7 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-_SCRIPTS = ("format.js", "overview.js", "pools.js", "requests.js", "main.js")
+_SCRIPTS = ("format.js", "overview.js", "misses.js", "sides.js", "pools.js", "requests.js", "main.js")
 
 
 @cache

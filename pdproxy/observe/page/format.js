@@ -11,6 +11,16 @@ const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0)
 const words = (code) => code.replaceAll("_", " ");
 /** Ids and addresses often differ only at the end, so a long one loses its middle. */
 const shortened = (text, most, start, end) => (text.length <= most ? text : `${text.slice(0, start)}…${text.slice(-end)}`);
+/** Long ids that would then look alike keep the place where they first differ. */
+function shortId(id, others) {
+  const usual = (text) => shortened(text, 20, 8, 6);
+  const twins = others.filter((other) => other !== id && usual(other) === usual(id));
+  if (!twins.length) return usual(id);
+  const at = Math.max(...twins.map((twin) => id.split("").findIndex((letter, index) => letter !== twin[index])));
+  const start = Math.max(4, at - 5);
+  return `${id.slice(0, 4)}…${id.slice(start, start + 11)}…`;
+}
+const clock = (secondsAgo) => new Date(Date.now() - 1000 * secondsAgo).toLocaleTimeString("en-GB");
 const shortUrl = (url) => url.replace(/^http:\/\//, "");
 
 function duration(seconds) {

@@ -50,12 +50,15 @@ function render() {
   view.held &&= listed;
   // A search for a request would empty every pool, so the pools are then left out.
   const showPools = !view.filter || state.endpoints.some((each) => matchesEndpoint(view, each));
-  const pools = showPools ? state.pools.map((pool) => poolCard(pool, state.endpoints, activity.pools[pool.name], view)) : [];
-  patchKeepingFocus($("content"), [h("div", { ...(view.filter && { hidden: "" }) }, tiles(state, activity)), h("div", pools), requestsCard(listed, latest, view)]);
+  const inUse = state.pools.filter((pool) => !state.old_router || state.endpoints.some((each) => each.pool === pool.name));
+  const pools = showPools ? inUse.map((pool) => poolCard(pool, state.endpoints, activity.pools[pool.name], view)) : [];
+  patchKeepingFocus($("content"), [h("div", { ...(view.filter && { hidden: "" }) }, tiles(state, activity), sidesCard(state, activity)),
+    h("div", pools), h("div", !view.filter && missesCard(activity)), requestsCard(listed, latest, view)]);
 }
 
-function showHeadline({ level, text }) {
+function showHeadline({ level, text }, since_s) {
   patch($("headline"), [h(`span.badge.dot.${level}`, text)]);
+  patch($("since"), since_s == null ? [] : [h(`span.${level}`, since(since_s))]);
   document.title = `${text} · pdproxy`;
 }
 
@@ -68,7 +71,7 @@ async function refresh() {
       await Promise.all([search(), followOpened()]);
     }
     const paused = view.paused ? [h("p.problem.dim", `The figures below are paused at ${latest.at.toLocaleTimeString()}.`)] : [];
-    showHeadline(activity.headline);
+    showHeadline(activity.headline, activity.since_s);
     patch($("badges"), badges(state, activity));
     patch($("problems"), [...activity.problems.map(problem), ...paused]);
   } catch (error) {
@@ -89,6 +92,8 @@ async function search() {
 async function followOpened() {
   const row = view.held?.find((each) => each.key === view.opened);
   view.followed = row?.open ? stamped(await get(`admin/requests?${new URLSearchParams({ id: row.request_id })}`)).requests : [];
+  // Its replica may have died before it could tell how the request ended.
+  if (row?.open && !view.followed.some((each) => each.key === row.key)) view.followed.push({ ...row, open: false, outcome: "replica_silent" });
 }
 
 function showFailure(error) {
@@ -106,7 +111,7 @@ function askForToken() {
   patch($("problems"), sessionStorage.getItem(TOKEN_KEY) ? [problem({ level: "bad", text: "That token is wrong." })] : []);
   sessionStorage.removeItem(TOKEN_KEY);
   latest = null;
-  for (const id of ["headline", "badges", "content"]) patch($(id), []);
+  for (const id of ["headline", "since", "badges", "content"]) patch($(id), []);
   document.title = "pdproxy";
   $("controls").hidden = true;
   $("login").hidden = false;
@@ -184,6 +189,9 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.matches("input")) {
     event.preventDefault();
     $("filter").focus();
+  } else if (event.key === "Escape" && event.target === $("filter")) {
+    $("filter").value = "";
+    listAnew();
   } else if (event.key === "Escape" && view.held) {
     view.held = view.opened = null;
     document.querySelector("#requests .heading button").focus();

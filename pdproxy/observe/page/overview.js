@@ -3,7 +3,8 @@
 const PHASES = ["waiting", "prefill", "handover"];
 
 const goal = (seconds) => duration(seconds).replace(/(\.0+)? /, "\u00a0");
-const problem = ({ level, text }) => h(`p.problem.${level}`, text);
+const since = (seconds) => `since ${clock(seconds).slice(0, 5)}, for ${age(seconds)}`;
+const problem = ({ level, text, since_s }) => h(`p.problem.${level}`, text, since_s != null && h("span.dim", ` (${since(since_s)})`));
 
 function badges({ ledger, regions, version }, { coverage, replicas }) {
   const names = replicas.map((each) => `${each.name}: ${each.silent_s ? "silent" : `${each.open_requests} open`}`).join("\n");
@@ -26,7 +27,7 @@ function tiles(state, { summary, history, pools, coverage, open_requests: open }
   const span = age(history.step_s * history.requests_per_s.length);
   const failed = sum(Object.values(summary.failures));
   const latency = (title, name) => latencyTile(title, summary[`${name}_s`], history[`${name}_p90_s`],
-    state.pools.map((pool) => [pools[pool.name]?.[`${name}_s`].p90, pool[`${name}_target_s`]]));
+    [...state.pools, ...(state.old_router ? [{ ...state.old_router, name: "(old router)" }] : [])].map((pool) => [pools[pool.name]?.[`${name}_s`].p90, pool[`${name}_target_s`]]));
   return [
     h("div.tiles",
       tile("Requests", count(summary.requests_per_s), `a second, ${count(open)} open`,

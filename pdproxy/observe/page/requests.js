@@ -11,7 +11,7 @@ function requestRows({ activity, found }, view) {
   const rows = view.filter ? found?.requests ?? [] : activity[list];
   if (!view.held) return rows;
   // Rows must not move under a reader who is among them, so they keep their places and are only brought up to date.
-  const fresh = new Map([...activity.open, ...activity.requests, ...rows, ...view.followed].map((row) => [row.key, row]));
+  const fresh = new Map([...activity.open, ...activity.troubled, ...activity.requests, ...rows, ...view.followed].map((row) => [row.key, row]));
   return view.held.map((row) => fresh.get(row.key) ?? row);
 }
 
@@ -46,7 +46,7 @@ function requestColumns(rows, view) {
   const varies = (key) => new Set(rows.map((each) => each[key]).filter(Boolean)).size > 1;
   const opener = (each) => h("button.opener",
     { "data-key": each.key, "data-open": each.key, "aria-expanded": each.key === view.opened },
-    name(shortened(each.request_id, 20, 8, 6), each.request_id));
+    name(shortId(each.request_id, rows.map((row) => row.request_id)), each.request_id));
   return [
     ["Request", "bare", "Its x-request-id. Select it to see each attempt", opener],
     ["Status", "bare.wraps", "", outcome],
@@ -54,8 +54,8 @@ function requestColumns(rows, view) {
     rows.some((each) => each.tenant) && ["Tenant", "wide", "", (each) => name(each.tenant || NONE)],
     varies("model") && ["Model", "wide", "", (each) => name(each.model.split("/").at(-1) || NONE, each.model)],
     ["Session", "wide", "A digest of the client's session name", (each) => (each.session ? name(each.session.slice(0, 8), each.session) : h("span.dim", "none"))],
-    ["Prefill", "wide", "", (each) => endpointName(each.prefill)],
-    ["Decode", "wide", "", (each) => endpointName(each.decode)],
+    ["Prefill", "", "", (each) => endpointName(each.prefill)],
+    ["Decode", "", "", (each) => endpointName(each.decode)],
     ["Why there", "prose", "Why its prompt was computed where it was", why],
     ["Prompt", "number", "Tokens", (each) => count(each.prompt_tokens)],
     ["Cached", "", "The share of its prompt that was found in a cache", hits],
@@ -68,7 +68,7 @@ function requestColumns(rows, view) {
 function why(request) {
   const notes = [MODES[request.mode], request.slices && plural(request.slices, "slice"), request.from_region && `from region ${request.from_region}`];
   const failures = request.attempts.filter((each) => each.failed_endpoint).map((each) => shortUrl(each.what_happened));
-  const troubles = [...new Set(failures), request.resumes.length && "resumed", ...request.anomalies.map(words)];
+  const troubles = [...new Set(failures), request.resumes.length && "resumed", ...Object.keys(request.misses).filter(isLoss).map(words), ...request.anomalies.map(words)];
   const listed = (items) => items.filter(Boolean).map((item) => ` · ${item}`).join("");
   const unplaced = request.open ? (request.pool ? "Waiting in the queue" : "Being read") : request.pool && request.outcome !== "ok" ? "Not placed" : request.path;
   return [request.why || h("span.dim", unplaced), h("span.dim", listed(notes)), h("span.warn", listed(troubles))];
@@ -80,9 +80,9 @@ function outcome({ open, status, outcome, failed }) {
   return outcome === "ok" ? h("span.good", `${status}`) : h(`span.${failed ? "bad" : "warn"}`, `${status} ${words(outcome)}`);
 }
 
-function hits({ prompt_tokens: prompt, cached_tokens: cached, expected_cached_tokens: expected }) {
+function hits({ prompt_tokens: prompt, cached_tokens: cached, expected_cached_tokens: expected, why_missed }) {
   if (!prompt || cached == null) return NONE;
-  const title = `${cached} tokens were cached; routing expected ${expected}`;
+  const title = `${cached} tokens were cached; routing expected ${expected}. ${why_missed}`;
   return h("span.gauge", { title }, bar(["cached", cached / prompt]), percent(cached / prompt));
 }
 
@@ -98,9 +98,10 @@ function detail(request) {
   const tokens = ["prompt", "cached", "output"].map((kind) => `${count(request[`${kind}_tokens`])} ${kind}`).join(", ");
   return h("div.detail",
     facts(["Id", code(request.request_id)], ["Replica", code(request.replica)], ["Path", code(`${request.method} ${request.path}`)],
-      ["Model", code(request.model)], ["Pool", request.pool], ["Client", code(request.client)], ["Tenant", request.tenant],
+      ["Model", code(request.model || request.unlisted_model)], ["Pool", request.pool], ["Client", code(request.client)], ["Tenant", request.tenant],
       ["Key id", code(request.key_id)], ["Session", code(request.session)], ["Trace", code(request.trace_id)],
-      ["Tokens", tokens + (request.usage_is_estimate ? " (estimated)" : "")], ["Resumed by", request.resumes.join(", ")],
+      ["Tokens", tokens + (request.usage_is_estimate ? " (estimated)" : "")], ["Not cached", request.why_missed],
+      ["Billed as cached", request.billed_cached_tokens !== request.cached_tokens && count(request.billed_cached_tokens)], ["Resumed by", request.resumes.join(", ")],
       ["Not resumed", words(request.not_resumed)], ["The client was told", request.error_message]),
     request.attempts.length ? h("ol", request.attempts.map(attemptItem)) : h("p.dim", request.open ? (request.pool ? "It is waiting in the proxy's queue." : "Its body is being read.") : "It reached no engine."));
 }

@@ -1,0 +1,167 @@
+"""A share of the sessions goes to pdproxy's own pool, and both sides are shown together."""
+
+import asyncio
+import random
+
+import pytest
+
+from pdproxy.cli import main
+from pdproxy.flow.record import OLD_ROUTER, AccessRecord
+from pdproxy.observe.sides import compare
+from pdproxy.observe.tally import Tally
+from tests.observe.traffic import CHAT, chat, once, read
+from tests.sim.legs import RESPONSES, body_for
+from tests.support.rig import until
+
+
+async def both_sides(site, **old_engine):
+    old, (prefill, decode) = await site.engine("whole", **old_engine), await site.pair()
+    return old, {
+        "old_router": old.url,
+        "old_router_servers": 1,
+        "prefill": [prefill.url],
+        "decode": [decode.url],
+    }
+
+
+async def in_pool(replica, sessions):
+    reports = await asyncio.gather(*(replica.chat(str(session), stream=True) for session in sessions))
+    return {session for session, report in zip(sessions, reports, strict=True) if report.pool != OLD_ROUTER}
+
+
+async def command(replica, *words):
+    return await asyncio.to_thread(main, ["compare", *words, "--admin-port", str(replica.app.admin_port)])
+
+
+async def test_a_higher_share_only_adds_sessions_on_every_replica_and_zero_gives_them_back(
+    site, shared, capsys
+):
+    _, settings = await both_sides(site)
+    one, other = [await site.replica(**settings, **shared) for _ in range(2)]
+    await until(lambda: one.app.pools.ready and other.app.pools.ready)
+    sessions, before = range(80), set()
+    for percent, least, most in ((20, 8, 26), (50, 30, 50), (100, 80, 80), (0, 0, 0)):
+        assert await command(one, f"{percent}%") == 0
+        await until(lambda: other.app.old_router.percent == percent)  # noqa: B023
+        now = await in_pool(other, sessions)
+        assert least <= len(now) <= most and (now >= before or not percent)
+        before = now
+        if percent == 50:
+            assert await in_pool(one, sessions) == now
+            capsys.readouterr()
+            assert await command(other) == 0
+            shown = capsys.readouterr().out
+            assert all(words in shown for words in ("get 50%", "old router", "pool default", "give or take"))
+
+
+async def test_both_sides_have_their_own_figures(site):
+    old, settings = await both_sides(site)
+    replica = await site.replica(**settings, pool_percent=50)
+    await until(lambda: replica.app.pools.ready)
+    old.inject("refuse", status=500, path=CHAT, times=2)
+    for turn in range(2):
+        for session in range(10):
+            await replica.call(
+                "POST", CHAT, chat(f"{session} " * 1000 + "x" * 50 * turn), {"x-session-id": str(session)}
+            )
+    await until(lambda: len(replica.reports) == 20)
+    comparison = (await read(replica, "/admin/activity"))["comparison"]
+    theirs, ours = comparison["sides"]
+    assert (theirs["requests"], ours["requests"]) == (len(old.requests), 20 - len(old.requests))
+    assert [(side["servers"], side["failures"]) for side in (theirs, ours)] == [
+        (1, {"old_router_error": 2}),
+        (2, {}),
+    ]
+    assert ours["output_tokens_per_server_s"] == pytest.approx(
+        8 * ours["requests"] / 2 / comparison["seconds"]
+    )
+    assert 0.4 < ours["hit_ratio"] < 0.5 and theirs["hit_ratio"] > 0 and theirs["ttft_mean_s"] > 0
+    assert "not enough traffic" in comparison["notes"][0]
+
+
+async def test_a_conversation_without_a_session_stays_on_its_side(site):
+    replica = await site.replica(**(await both_sides(site))[1], pool_percent=50)
+    await until(lambda: replica.app.pools.ready)
+    sides = []
+    for number in range(12):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Task {number}"}]
+        later = [*messages, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "More."}]
+        sides.append({(await replica.chat(messages=each)).pool for each in (messages, later)})
+    assert {len(each) for each in sides} == {1} and len(set.union(*sides)) == 2
+
+
+async def test_the_old_router_keeps_what_the_pool_cannot_serve_and_each_side_its_stored_responses(site):
+    _, settings = await both_sides(site)
+    replica = await site.replica(**settings, pool_percent=100, store_responses=True)
+    await until(lambda: replica.app.pools.ready)
+    ours = (await replica.call("POST", RESPONSES, body_for(RESPONSES))).json["id"]
+    await replica.post(model="only-behind-the-old-router")
+    await replica.call("POST", RESPONSES, body_for(RESPONSES, previous_response_id="resp_theirs"))
+    assert await command(replica, "0") == 0
+    assert (
+        await replica.call("POST", RESPONSES, body_for(RESPONSES, previous_response_id=ours))
+    ).status == 200
+    assert (await replica.call("GET", f"{RESPONSES}/{ours}")).status == 200
+    await until(lambda: len(replica.reports) == 5)
+    assert [each.pool for each in replica.reports] == ["default", OLD_ROUTER, OLD_ROUTER, "default", ""]
+
+
+async def test_the_setting_is_a_way_back_too(site):
+    _, settings = await both_sides(site)
+    replica = await site.replica(**settings, pool_percent=10)
+    await until(lambda: replica.app.pools.ready)
+    assert await command(replica, "100") == 0
+    for percent in (0, 10):
+        await replica.reload(**settings, pool_percent=percent)
+        assert replica.app.old_router.percent == percent
+
+
+async def test_the_pool_does_not_serve_without_a_key_what_the_old_router_would_refuse(site, capsys):
+    _, settings = await both_sides(site, api_key="theirs")
+    replica = await site.replica(**settings, pool_percent=100)
+    await until(lambda: replica.app.pools.ready)
+    assert ((await replica.post()).status, await command(replica, "50")) == (401, 2)
+    assert "Set api_keys" in capsys.readouterr().err
+    await replica.reload(**settings, pool_percent=100, api_keys=["theirs"])
+    assert (await replica.chat(headers={"Authorization": "Bearer theirs"})).pool == "default"
+
+
+@pytest.mark.parametrize("percent", [-1, 101, "5", True, None])
+async def test_a_share_that_is_no_percentage_is_refused(site, percent):
+    replica = await site.replica(old_router=(await site.engine("whole")).url)
+    assert (await replica.admin("POST", "/admin/pool_percent", {"percent": percent})).status == 400
+
+
+async def test_a_pools_groups_are_shown_in_the_same_table(site):
+    groups = {"stable": await site.pair(), "canary": await site.pair()}
+    endpoints = {
+        role: [{"url": pair[at].url, "group": name} for name, pair in groups.items()]
+        for at, role in enumerate(("prefill", "decode"))
+    }
+    replica = await site.replica(**endpoints, groups={"stable": 100, "canary": 0})
+    await replica.chat(stream=True)
+    activity = await once(replica, "/admin/activity", lambda answer: answer["summary"]["requests"])
+    assert [
+        (side["group"], side["servers"], side["requests"]) for side in activity["comparison"]["sides"]
+    ] == [("stable", 2, 1), ("canary", 2, 0)]
+
+
+@pytest.mark.parametrize(("gain_s", "least", "most"), [(0, 0, 10), (2, 95, 100)])
+def test_a_difference_is_called_real_only_if_conversations_do_not_explain_it(gain_s, least, most):
+    """Each conversation has a usual wait of its own, and five turns, which are no more evidence than one."""
+    state = {
+        "old_router": {"servers": 1},
+        "endpoints": [{"pool": "p", "group": "", "rank": None, "draining": False}],
+    }
+    rng, told = random.Random(1), 0
+    for _ in range(100):
+        tallies = {f"{OLD_ROUTER}\n": Tally(), "p\n": Tally()}
+        for tally, mean_s in zip(tallies.values(), (8, 8 - gain_s), strict=True):
+            for _ in range(40):
+                record = AccessRecord(
+                    "", CHAT, 0, session=str(rng.random()), first_token_at=rng.gauss(mean_s, 1.5)
+                )
+                for _ in range(5):
+                    tally.count_for_comparison(record)
+        told += "That is enough traffic" in compare(state, tallies, 60)["notes"][0]
+    assert least <= told <= most
