@@ -4,7 +4,8 @@
 - When work leaves: `queue` has the one order, `pacing` says when an endpoint has room and how large a slice
   is, and `limits` says who is refused.
 - Where it goes: `fleet` and `floods` say which endpoints may serve. `choice` picks where a prompt is
-  computed, and `decode` where it is decoded. `simple` has the simple policies.
+  computed, and `decode` where it is decoded. `lending` says when a prefill endpoint decodes.
+  `simple` has the simple policies.
 - The ledger: `planner` writes the `claims`, `bookings` follows them to their end, and `mirror` is this
   replica's view of it.
 - What is believed: `prompts`, `index` and `cache` say which endpoint holds which prefix. `learning` feeds

@@ -1,13 +1,16 @@
 """A placement's life in the ledger, from its booking to its release, and what is learned on the way."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 from pdproxy.routing.choice import Choice
-from pdproxy.routing.claims import CachedPrompt, Claim
+from pdproxy.routing.claims import DECODE, FLEX, LENT, PREFILL, CachedPrompt, Candidate, Claim
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job, Placement, Reason
 from pdproxy.routing.learning import Learning
 from pdproxy.routing.mirror import Ledger
+
+_TIMED_TOKENS = 32  # The time of a shorter answer is mostly that of its prompt.
 
 
 class Bookings:
@@ -18,17 +21,23 @@ class Bookings:
         self._on_room = on_room
 
     def book(
-        self, job: Job, choice: Choice, match: Match, claims: Sequence[Claim], end: int | None, now: float
+        self, job: Job, choice: Choice, match: Match, claims: list[Claim], end: int | None, now: float
     ) -> Placement:
-        """`end` is given for a slice."""
-        best = choice.estimates[0]
-        endpoint = best.endpoint
+        """`claims` has one for each leg. `end` is given for a slice."""
+        best, legs = choice.estimates[0], len(claims)
+        endpoint, role = best.endpoint, best.endpoint.spec.role
         ahead = endpoint.backlog_s(now) * endpoint.tokens_per_s
-        placement = Placement(
-            job, claims, self._ledger.hold(claims), choice.reason, now, best.cached, end, ahead
-        )
+        is_lent = choice.reason is Reason.LENT
+        if is_lent or job.flex:
+            _, tokens, work, _ = claims[0].candidates[0]
+            name = endpoint.name + (FLEX if job.flex else LENT)
+            claims.append(Claim(role, "tokens", [Candidate(name, 0 if end else tokens, work, math.inf)]))
+        bookings = self._ledger.hold(claims)
+        placement = Placement(job, claims, bookings, bookings[:legs], choice.reason, now, best.cached)
+        placement.is_whole, placement.slice_tokens, placement.ahead_tokens = legs == 1 and not end, end, ahead
+        placement.source, placement.lent_by = best.source, role if is_lent else None
         endpoint.observe(now)
-        if not job.warmed:
+        if not (job.warmed or best.source):
             placement.sighting = self._learning.sighting(endpoint, job.prompt, match)
         return placement
 
@@ -50,8 +59,10 @@ class Bookings:
         if placement.done or placement.prefilled_at is not None:
             return
         placement.prefilled_at = now
-        job, booking = placement.job, placement.bookings[0]
-        if placement.prefill is None:
+        job, booking = placement.job, placement.legs[0]
+        if (tally := placement.bookings[-1]) is not placement.legs[-1]:
+            self._ledger.update(tally, tally.tokens, 0)
+        if placement.is_whole:
             self._ledger.update(booking, booking.tokens, 0)
         else:
             self._learning.answered(placement, prompt_tokens, cached_tokens, timed=True)
@@ -59,42 +70,58 @@ class Bookings:
         self._on_room(booking.endpoint, now)
         if (end := placement.slice_tokens) is not None:
             job.warmed = booking.endpoint, end
+            if (endpoint := self._fleet.endpoints.get(booking.endpoint)) and endpoint.spec.role is DECODE:
+                endpoint.rests_until = now + booking.work / endpoint.tokens_per_s
             if placement.sighting and prompt_tokens and (cached_tokens or 0) > 0.9 * prompt_tokens:
                 end = max(end, placement.sighting.here)  # The prompt had not been evicted after all.
-            self._remember(booking.endpoint, job.prompt.chain_of(end), end)
+            self._remember(placement, booking.endpoint, job.prompt.chain_of(end), end)
             return
         job.warmed = None
         # The index counts in the engine's tokens, as capacities do.
-        for each in placement.bookings:
-            self._remember(each.endpoint, job.prompt.chain, prompt_tokens or job.prompt.tokens)
+        for each in placement.legs:
+            self._remember(placement, each.endpoint, job.prompt.chain, prompt_tokens or job.prompt.tokens)
         if prompt_tokens and placement.decode is not None:
-            self._ledger.update(placement.bookings[-1], prompt_tokens + placement.output_tokens, 0)
+            self._ledger.update(placement.legs[-1], prompt_tokens + placement.output_tokens, 0)
 
     def decoded(self, placement: Placement, output_tokens: int, now: float) -> None:
         """`output_tokens` have been streamed so far."""
-        booking, grown = placement.bookings[-1], output_tokens - placement.output_tokens
+        booking, grown = placement.legs[-1], output_tokens - placement.output_tokens
         if placement.done or placement.decode is None or grown <= 0:
             return
         self._ledger.update(booking, booking.tokens + grown, booking.work)
         endpoint = self._fleet.endpoints.get(booking.endpoint)
         if endpoint and placement.decoded_at is not None:
-            weight = 1 / (3 + endpoint.load.requests) if endpoint.tpot_s else 1.0
-            endpoint.tpot_s += weight * ((now - placement.decoded_at) / grown - endpoint.tpot_s)
+            endpoint.learn_tpot((now - placement.decoded_at) / grown)
         placement.decoded_at, placement.output_tokens = now, output_tokens
 
     def release(
-        self, placement: Placement, prompt_tokens: int | None, cached_tokens: int | None, now: float
+        self,
+        placement: Placement,
+        prompt_tokens: int | None,
+        cached: int | None,
+        output: int | None,
+        now: float,
     ) -> None:
-        if prompt_tokens and placement.prefill is None:
+        if prompt_tokens and placement.is_whole:
             self.prefilled(placement, None, None, now)
             was_timed = placement.decoded_at is not None  # Only a stream shows when the prompt was done.
-            self._learning.answered(placement, prompt_tokens, cached_tokens, timed=was_timed)
+            self._learning.answered(placement, prompt_tokens, cached, timed=was_timed)
+            if placement.lent_by is PREFILL and not was_timed:
+                self._time_lender(placement, output or 0, now)
         placement.done = True
         for booking in placement.bookings:
             self._ledger.release(booking)
             self._on_room(booking.endpoint, now)
 
-    def _remember(self, name: str, chain: bytes, tokens: int) -> None:
+    def _time_lender(self, placement: Placement, output_tokens: int, now: float) -> None:
+        """Time an answer that was not streamed, or a lender that gets only those would never be judged."""
+        if output_tokens >= _TIMED_TOKENS and (endpoint := self._fleet.endpoints.get(placement.decode or "")):
+            work = placement.ahead_tokens + placement.claims[0].candidates[0].work
+            endpoint.learn_tpot(
+                max(1e-3, (now - placement.placed_at - work / endpoint.tokens_per_s) / output_tokens)
+            )
+
+    def _remember(self, placement: Placement, name: str, chain: bytes, tokens: int) -> None:
         endpoint = self._fleet.endpoints.get(name)
-        if chain and endpoint and endpoint.spec.caches:
+        if chain and endpoint and endpoint.spec.caches and not placement.skips_host:
             self._ledger.remember(CachedPrompt(name, chain, tokens))

@@ -14,7 +14,10 @@ from pdproxy.routing.floods import Floods
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.learning import Learning
+from pdproxy.routing.pacing import Pacing
 from pdproxy.routing.simple import Simple
+
+_MOST_SOURCES = 8
 
 
 class Estimate(Struct, gc=False):
@@ -25,6 +28,9 @@ class Estimate(Struct, gc=False):
     """The likely work. It is less than the rest of the prompt if that may still be cached."""
     ttft_s: float
     cost_s: float = 0.0
+    source: str | None = None
+    """The peer from which it would pull some of the `cached` tokens."""
+    pulled: int = 0
 
 
 class Choice(Struct, gc=False):
@@ -36,7 +42,8 @@ class Choice(Struct, gc=False):
 
 
 class Chooser:
-    def __init__(self, learning: Learning, floods: Floods) -> None:
+    def __init__(self, learning: Learning, pacing: Pacing, floods: Floods) -> None:
+        self._pacing = pacing
         self._floods = floods
         self._settings = settings = learning.settings
         self._fleet = learning.fleet
@@ -48,9 +55,11 @@ class Chooser:
         if not (members := self._fleet.computing_for(job)).all:
             return None
         pin = self._fleet.pin(members.all[0].spec.role, job)
-        if job.tenant and not job.warmed and (kept := self._floods.kept_from(job, members.all, now)):
-            members = Members(members.all[kept:])
-        home = members.by_name.get(job.warmed[0] if job.warmed else pin or "")
+        if job.warmed:
+            home = members.by_name.get(job.warmed[0]) or self._fleet.wholes(job).by_name.get(job.warmed[0])
+        else:
+            members = self._open_to(job, members, now)
+            home = members.by_name.get(pin or "")
         stay = self._estimate(job, match, home, now) if home else None
         if self._simple:
             choice = self._choose_simply(self._simple, job, match, members, stay, now)
@@ -61,16 +70,22 @@ class Chooser:
                 estimates = [stay]
             else:
                 estimates = self._compare(job, match, members, pin, now)
-            if (
-                job.split
-                and self._fleet.decodes_cache
-                and (local := self._best_local(job, match, estimates[0], now))
-            ):
-                return Choice([local], Reason.LOCAL)
+            may_be_local = job.split and self._fleet.decodes_cache and not job.flex
+            if may_be_local and (local := self._best_local(job, match, estimates[0], now)):
+                return local
             choice = Choice(estimates, Reason.MOVED if pin and not home else _reason(estimates, pin))
         if job.reason and job.avoid:
             choice.reason = Reason.RETRY
         return choice
+
+    def _open_to(self, job: Job, members: Members, now: float) -> Members:
+        """Flex work and a flood stay out of the caches that others need."""
+        if job.flex:
+            sample = self._fleet.shortlist(members, [self._fleet.pin(members.all[0].spec.role, job) or ""])
+            return Members([each for each in sample if self._pacing.takes_flex(each, now)]) or members
+        if job.tenant and (kept := self._floods.kept_from(job, members.all, now)):
+            return Members(members.all[kept:])
+        return members
 
     def _choose_simply(
         self, policy: Simple, job: Job, match: Match, members: Members, stay: Estimate | None, now: float
@@ -106,6 +121,11 @@ class Chooser:
             # A store also has what the endpoints have evicted. The prompts in flight are loaded first.
             stored = max(cached, prompt.tokens_in(match.known_blocks))
             cached, loading = stored, tuning.STORE_LOAD * (stored - cached + load.tokens)
+        source, pulled = None, 0
+        if endpoint.spec.pulls and job.may_pull and not uses_store:
+            source, held = self._source(job, match, endpoint, max(cached, likely) + tuning.PULL_TOKENS)
+            if source:
+                cached, pulled, loading = held, held - cached, tuning.PULL_TOKENS
         work = max(1, prompt.tokens - max(cached, likely))
         wait_s = endpoint.backlog_s(now) + loading / speed
         if uses_store and len(endpoint.ranks) > 1:
@@ -122,10 +142,23 @@ class Chooser:
             if line is endpoint.short and line.tenants:
                 delay_s = max(delay_s, line.lead_s(line.entry(job, work, work / speed)))
             wait_s += min(delay_s, tokens / speed)
+        if job.flex:
+            wait_s += endpoint.waiting(endpoint.spare)[1] / speed
         if is_decode and not endpoint.has_place(prompt.tokens):
             waiting = endpoint.waiting(endpoint.short)[0] + endpoint.waiting(endpoint.long)[0]
             wait_s += (waiting + 1) * tuning.PLACE_WAIT * self._settings.ttft_target
-        return Estimate(endpoint, cached, work, wait_s + work / speed)
+        return Estimate(endpoint, cached, work, wait_s + work / speed, 0.0, source, pulled)
+
+    def _source(self, job: Job, match: Match, endpoint: Endpoint, least: int) -> tuple[str | None, int]:
+        """The peer that holds the most of a prompt, and how much, if that is more than `least` tokens."""
+        found, fleet = None, self._fleet
+        if job.prompt.tokens_in(match.known_blocks) > least:
+            for name in islice(match.holders(_MOST_SOURCES), _MOST_SOURCES):
+                if fleet.sources.get(name) != endpoint.spec.group or name in job.avoid:
+                    continue
+                if (held := job.prompt.tokens_in(match.held_blocks(fleet.mirror.index.cache(name)))) > least:
+                    found, least = name, held
+        return found, least
 
     def _compare(
         self, job: Job, match: Match, members: Members, pin: str | None, now: float
@@ -145,33 +178,49 @@ class Chooser:
             endpoint = each.endpoint
             # Another copy of an opening that many share is no loss, since all of them gain from it.
             tokens = tuning.MOVE_PRICE * max(0, min(each.work, unshared) - least) + per_live * live
-            tokens += tuning.REQUEST_PRICE * endpoint.load.requests
+            tokens += tuning.PULL_PRICE * each.pulled + tuning.REQUEST_PRICE * endpoint.load.requests
             if endpoint.spec.role is DECODE:
                 tokens += tuning.REQUEST_PRICE * endpoint.load.tokens / tuning.DECODE_REQUEST_TOKENS
             each.cost_s = (each.ttft_s + tokens / endpoint.tokens_per_s) / endpoint.weight
         return sorted(estimates, key=attrgetter("cost_s"))
 
-    def _best_local(self, job: Job, match: Match, split: Estimate, now: float) -> Estimate | None:
-        """A decode endpoint that has most of the prompt, and can compute the rest sooner and without harm."""
-        prompt, tpot_target_s = job.prompt, self._settings.tpot_target
-        if self._settings.disaggregate != "auto" or 2 * prompt.tokens_in(match.known_blocks) <= prompt.tokens:
+    def _best_local(self, job: Job, match: Match, split: Estimate, now: float) -> Choice | None:
+        """A decode endpoint that can compute the prompt sooner, and without harm to its streams.
+
+        Usually that takes one that has most of the prompt. While prefill is overloaded, any may do.
+        """
+        prompt, target_s, tpot_target_s = job.prompt, self._settings.ttft_target, self._settings.tpot_target
+        is_pressed = split.ttft_s - split.work / split.endpoint.tokens_per_s > tuning.PRESSED * target_s
+        is_known = 2 * prompt.tokens_in(match.known_blocks) > prompt.tokens
+        if self._settings.disaggregate != "auto" or not (is_pressed or is_known):
             return None
-        wholes, best = self._fleet.wholes(job).by_name, None
-        target_s, least_s = self._settings.ttft_target, math.inf
+        wholes, best, least_s = self._fleet.wholes(job), None, math.inf
+        if is_pressed:
+            endpoints = self._fleet.shortlist(wholes, match.holders(SHORTLIST))
+        else:
+            holders = filter(None, map(wholes.by_name.get, match.holders(4 * SHORTLIST) if wholes else ()))
+            endpoints = list(dict.fromkeys(islice(holders, SHORTLIST)))
         lifetime_s = min(split.endpoint.cache.lifetime_s(now), tuning.LONG_ENOUGH * target_s)
-        holders = filter(None, map(wholes.get, match.holders(4 * SHORTLIST) if wholes else ()))
-        for each in dict.fromkeys(islice(holders, SHORTLIST)):
-            if not (each.tpot_s < tuning.AT_EASE * tpot_target_s and each.has_place(prompt.tokens)):
-                continue
+        for each in endpoints:
             local = self._estimate(job, match, each, now)
+            ttft_s, is_lent = local.ttft_s, 2 * local.work >= prompt.tokens
+            if is_lent and not is_pressed:
+                continue
+            # Where only one of the two holds the conversation, the other would have to compute all of it.
+            saved = split.work - local.work
+            if 2 * abs(saved) > prompt.tokens:
+                ttft_s -= tuning.MOVE_PRICE * saved / each.tokens_per_s
+            elif not (each.tpot_s < tuning.AT_EASE * tpot_target_s and each.has_place(prompt.tokens)):
+                continue
+            if self._pacing.slice_end(job, each, local.cached, now):
+                ttft_s += local.ttft_s  # It rests between slices.
             # Every rank's prefills stop the streams of all the ranks, so each rank gets a part of the time.
-            allowed_s = tuning.STALL_TOKENS * tpot_target_s / len(each.ranks)
-            if 2 * local.work >= prompt.tokens or local.ttft_s > allowed_s:
+            elif local.work / each.tokens_per_s > tuning.STALL_TOKENS * tpot_target_s / len(each.ranks):
                 continue
             # Only the copy that is used stays fresh, so a conversation leans to the cache that keeps it.
             lean_s = (1 if each.cache.lifetime_s(now) >= lifetime_s else -1) * tuning.LEAN * target_s
-            if local.ttft_s < min(least_s, split.ttft_s + lean_s):
-                best, least_s = local, local.ttft_s
+            if ttft_s < min(least_s, split.ttft_s + lean_s):
+                best, least_s = Choice([local], Reason.LENT if is_lent else Reason.LOCAL), ttft_s
         return best
 
 

@@ -19,6 +19,9 @@ class Role(StrEnum):
 PREFILL, DECODE = Role
 """Python 3.11 reads a global much faster than an enum's member."""
 
+LENT, FLEX = " (lent)", " (flex)"
+"""These follow an endpoint's name in the names of its tallies. `FLEX` also ends the name of a flex line."""
+
 
 @dataclass(slots=True)
 class Load:

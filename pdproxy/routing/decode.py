@@ -8,10 +8,10 @@ from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
 
 
-def is_at_ease(endpoint: Endpoint, tpot_target_s: float) -> bool:
+def is_at_ease(endpoint: Endpoint, tpot_target_s: float, more_tokens: int = 0) -> bool:
     size = endpoint.spec.capacity_tokens
     is_quick = endpoint.tpot_s < tuning.AT_EASE * tpot_target_s
-    return is_quick and (not size or endpoint.load.tokens < tuning.AT_EASE * size)
+    return is_quick and (not size or endpoint.load.tokens + more_tokens < tuning.AT_EASE * size)
 
 
 def rank_decodes(

@@ -30,6 +30,11 @@ class Speed:
         self._tokens *= kept
         self._seconds *= kept
 
+    @property
+    def measured(self) -> float | None:
+        """In tokens a second, without any prior. None until there is a sample."""
+        return self._tokens / self._seconds if self._seconds > 0 else None
+
     def tokens_per_s(self, prior: float) -> float:
         return (self._tokens + _SPEED_PRIOR_TOKENS) / (self._seconds + _SPEED_PRIOR_TOKENS / prior)
 

@@ -48,6 +48,8 @@ class Fleet:
         """Also those that are unusable for now, and may come back."""
         self.decodes_cache = False
         """Some decode endpoint keeps a prefix cache."""
+        self.sources: dict[str, str] = {}
+        """The group of each endpoint from which a prefix can be pulled. It may be a drained one."""
         self._prefills: dict[str | None, Members] = {}
         self._decodes: dict[str | None, Members] = {}
         self._wholes: dict[str | None, Members] = {}
@@ -87,6 +89,7 @@ class Fleet:
         self._prefills = _by_group([e for e in self.by_role[PREFILL] if e.spec.group in self._decodes])
         servers: defaultdict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in ordered:
+            endpoint.computes = endpoint.spec.role is PREFILL or not self.by_role[PREFILL]
             endpoint.ranks = servers[endpoint.spec.server] if endpoint.spec.server else []
             endpoint.ranks.append(endpoint)
             endpoint.speed = endpoint.ranks[0].speed

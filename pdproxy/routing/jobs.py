@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from pdproxy.routing.claims import DECODE, PREFILL, Booking, Claim, Role
+from pdproxy.routing.claims import Booking, Claim, Role
 from pdproxy.routing.prompts import Prompt
 
 
@@ -27,6 +27,8 @@ class Reason(StrEnum):
     """An earlier attempt failed, and it was placed again."""
     LOCAL = "local"
     """On the decode endpoint, by `auto`."""
+    LENT = "lent"
+    """On an endpoint that does the other role's work too, because that role is full."""
     ROUND_ROBIN = "round_robin"
     HASH = "hash"
 
@@ -59,8 +61,12 @@ class Spec:
     """It answers requests that carry no handshake."""
     group: str = ""
     """Legs pair only within a group."""
+    offloads: bool = False
+    """The engine reports that it has a cache tier in host memory."""
     offload_tokens: int | None = None
-    """The size of its cache tier in host memory, if the engine reports one."""
+    """The size of that tier, if the engine reports it."""
+    can_skip_host: bool = False
+    """A request can ask not to be stored in that tier."""
     has_store: bool = False
     """The engine reports that it uses a KV store which other endpoints share."""
     scheduling: Scheduling = Scheduling.UNKNOWN
@@ -75,6 +81,10 @@ class Spec:
     """Endpoints with the same text here are ranks that step together. Empty: it steps alone."""
     slices_alone: bool = True
     """If not, a slice is a split request for one token, so it needs a decode endpoint too."""
+    answers_alike: bool = False
+    """There is evidence that this prefill endpoint gives the answers that the decode endpoints give."""
+    pulls: bool = False
+    """It can pull a prefix from a peer."""
 
     def booked(self, tokens: int) -> int:
         """A longer prompt is cut or refused, so one wrong estimate cannot fill the endpoint."""
@@ -100,6 +110,9 @@ class Job(Struct, eq=False, gc=False):
     """Its tenant's weight among the tenants that wait for the same thing."""
     excluded: frozenset[str] = frozenset()
     """Endpoints that cannot serve it at all, such as those that lack its model."""
+    flex: bool = False
+    """It runs only on spare capacity. It also needs a priority below all other jobs'."""
+    may_pull: bool = True
 
     # Routing keeps the rest.
     arrived_at: float | None = None
@@ -134,16 +147,25 @@ class Sighting(Struct, frozen=True, gc=False):
 
 
 class Placement(Struct, eq=False, gc=False):
-    """A job's booked endpoints: for both legs, for a slice, or for the whole request on a decode endpoint."""
+    """A job's booked endpoints: for both legs, for a slice, or for the whole request on one endpoint."""
 
     job: Job
     claims: Sequence[Claim]
     bookings: Sequence[Booking]
+    """One for each claim: the `legs`, and then a tally if the work is lent or flex."""
+    legs: Sequence[Booking]
     reason: Reason
     placed_at: float
     expected_cached: int
+    is_whole: bool = False
     slice_tokens: int | None = None
     """If set, compute only this many tokens from the start of the prompt, and then submit the job again."""
+    source: str | None = None
+    """The endpoint from which the prefix is to be pulled."""
+    skips_host: bool = False
+    """The prompt is to stay out of the host tier, where it would evict live conversations."""
+    lent_by: Role | None = None
+    """The role of the endpoint, if it does the other role's work."""
 
     ahead_tokens: float = 0.0
     """The work that was left on the endpoint when this was placed."""
@@ -155,8 +177,10 @@ class Placement(Struct, eq=False, gc=False):
 
     @property
     def prefill(self) -> str | None:
-        return self.bookings[0].endpoint if self.claims[0].role is PREFILL else None
+        """The endpoint, of either role, that gets a prefill leg or a slice."""
+        return None if self.is_whole else self.legs[0].endpoint
 
     @property
     def decode(self) -> str | None:
-        return self.bookings[-1].endpoint if self.claims[-1].role is DECODE else None
+        """The endpoint, of either role, that writes the answer."""
+        return self.legs[-1].endpoint if self.is_whole or len(self.legs) > 1 else None

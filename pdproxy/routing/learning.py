@@ -4,7 +4,7 @@ import math
 
 from pdproxy.routing import tuning
 from pdproxy.routing.capacity import Capacity
-from pdproxy.routing.claims import DECODE, PREFILL
+from pdproxy.routing.claims import DECODE, PREFILL, Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.estimators import Batch, Reuse, SharedStore, Speed
 from pdproxy.routing.fleet import Fleet
@@ -27,7 +27,7 @@ class Learning:
         self.reuse = Reuse()
         # Evidence from the whole pool stands in for an endpoint that has too little of its own.
         self._speeds = {PREFILL: Speed(), DECODE: Speed()}
-        self._capacity = Capacity()
+        self._capacities = {PREFILL: Capacity(), DECODE: Capacity()}
         self._store = SharedStore()
         self._store_is_reported = False
         self._aged_at = -math.inf
@@ -35,6 +35,9 @@ class Learning:
     @property
     def has_store(self) -> bool:
         return self.settings.shared_store or self._store_is_reported or self._store.is_seen
+
+    def measured_tokens_per_s(self, role: Role) -> float | None:
+        return self._speeds[role].measured or self._speeds[PREFILL].measured
 
     def fleet_changed(self) -> None:
         self._store_is_reported = any(each.spec.has_store for each in self.fleet.computing)
@@ -58,7 +61,7 @@ class Learning:
             if endpoint is endpoint.ranks[0]:
                 endpoint.speed.fade(_SPEED_KEPT)
             self._apply_speed(endpoint)
-            if not endpoint.load.requests:
+            if not (endpoint.lent if endpoint.spec.role is PREFILL else endpoint.load).requests:
                 endpoint.tpot_s = 0.0
 
     def answered(
@@ -69,24 +72,26 @@ class Learning:
         endpoint = self.fleet.endpoints.get(booking.endpoint)
         if endpoint is None or placement.prefilled_at is None:
             return
-        work, sent, cached = booking.work, placement.slice_tokens or job.prompt.tokens, None
+        work, sent, seen = booking.work, placement.slice_tokens or job.prompt.tokens, placement.sighting
+        warmed = job.warmed[1] if job.warmed and job.warmed[0] == endpoint.name else 0
+        seconds, cached = placement.prefilled_at - placement.placed_at, None
         if prompt_tokens and cached_tokens is not None and 0 <= cached_tokens <= prompt_tokens:
             # The index counts in estimated tokens, so the hit is taken as a share of what was sent.
             work, cached = prompt_tokens - cached_tokens, sent * cached_tokens // prompt_tokens
-            if placement.sighting is not None:
-                self._learn_cache(endpoint, placement.sighting, sent, cached)
-        seconds = placement.prefilled_at - placement.placed_at
-        if job.warmed and job.warmed[0] == endpoint.name:
-            if cached is None:  # Without a count, only the time can show that it computed everything again.
-                own_s = seconds - (placement.ahead_tokens + 3 * work) / endpoint.tokens_per_s
-                lost = own_s > max(self.settings.ttft_target / 2, job.warmed[1] / endpoint.tokens_per_s / 2)
-            else:
-                lost = cached < job.warmed[1] / 2 - endpoint.spec.page_tokens
-            if lost:
-                job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
-        elif cached:
+            if seen and endpoint.computes:
+                self._learn_store(endpoint, seen, sent, cached)
+        elif timed and not job.prompt.media:
+            hoped = min(sent, seen.here if seen else warmed)
+            cached = self._cached_by_time(endpoint, placement, hoped, seconds)
+            work = min(work if cached is None else sent - cached, prompt_tokens or sent)
+        if seen and cached is not None:
+            self._learn_capacity(endpoint, seen, sent, cached)
+        if cached is not None and cached < warmed / 2 - endpoint.spec.page_tokens:
+            job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
+        elif cached and not warmed:
             endpoint.lost_slice_at = -math.inf
-        if timed and work > 0 and not job.prompt.media:  # Fetching an image can take any time.
+        # Fetching an image or pulling a prefix can take any time.
+        if timed and work > 0 and not (job.prompt.media or placement.source):
             for speed in (endpoint.speed, self._speeds[endpoint.spec.role]):
                 speed.learn(work, placement.ahead_tokens, seconds)
             for each in endpoint.ranks:
@@ -97,8 +102,6 @@ class Learning:
         anywhere = prompt.tokens_in(match.known_blocks)
         if anywhere < _TELLING_TOKENS or not endpoint.spec.caches:
             return None
-        if endpoint.spec.role is not self.fleet.computing[0].spec.role:
-            return None
         if not (last := match.last_use(endpoint.cache)):
             return Sighting(anywhere)
         span, blocks = last
@@ -107,13 +110,24 @@ class Learning:
         own = min(here, span.tokens) if blocks >= _SURE * span.tip.end else 0
         return Sighting(anywhere, here, own, span.used_at)
 
-    def _learn_cache(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
+    def _cached_by_time(
+        self, endpoint: Endpoint, placement: Placement, hoped: int, seconds: float
+    ) -> int | None:
+        """Without a count, only the time can show whether `hoped` tokens were cached. None if it does not."""
+        speed, sent = endpoint.tokens_per_s, placement.slice_tokens or placement.job.prompt.tokens
+        if seconds < hoped / speed / 2:
+            return hoped
+        late_s = seconds - (placement.ahead_tokens + 3 * (sent - hoped)) / speed
+        return 0 if hoped and late_s > max(self.settings.ttft_target, hoped / speed) / 2 else None
+
+    def _learn_store(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
         anywhere, here = min(seen.anywhere, sent), min(seen.here, sent)
-        own = seen.own - (seen.here - here)
-        # A hit ends on a page, and with speculative decoding it may end a page earlier.
-        rounding = _TELLING_TOKENS + 2 * endpoint.spec.page_tokens
-        if anywhere - here > 2 * rounding:
+        if anywhere - here > 2 * _rounding(endpoint):
             self._store.vote(cached > (here + anywhere) / 2)
+
+    def _learn_capacity(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
+        here, rounding, role = min(seen.here, sent), _rounding(endpoint), endpoint.spec.role
+        own = seen.own - (seen.here - here)
         if own < 2 * rounding:
             return
         missing = max(0, here - cached)
@@ -121,13 +135,13 @@ class Learning:
         if was_kept and not cache.evicted and _SURE * cache.tokens <= endpoint.capacity.at_least:
             return  # No prompt in this cache is deep enough for its hit to say anything new.
         depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
-        usual = self._capacity.at_most
-        for capacity in (endpoint.capacity, self._capacity):
+        usual = self._capacities[role].at_most
+        for capacity in (endpoint.capacity, self._capacities[role]):
             if was_kept:
                 capacity.hit(depth)
             elif depth >= _reported_tokens(endpoint) / 2:  # A shallower prompt was not lost for lack of room.
                 capacity.miss(max(depth, _TELLING_TOKENS))
-        for each in self.fleet.computing if self._capacity.at_most != usual else [endpoint]:
+        for each in self.fleet.by_role[role] if self._capacities[role].at_most != usual else [endpoint]:
             self._apply_capacity(each)
 
     def _apply_speed(self, endpoint: Endpoint) -> None:
@@ -142,13 +156,19 @@ class Learning:
     def _apply_capacity(self, endpoint: Endpoint) -> None:
         """A setting comes first. Otherwise the engine's report is the least that is believed."""
         cache, reported = endpoint.cache, _reported_tokens(endpoint)
-        if endpoint.spec.role is DECODE and self.fleet.by_role[PREFILL]:
-            # After a transfer, a decode engine's count of cached tokens says nothing about its own cache.
-            cache.resize(reported or math.inf)
+        own, role = endpoint.capacity, endpoint.spec.role
+        learned = max(
+            reported, _SURE * max(_SURE * own.at_least, min(own.at_most, self._capacities[role].at_most))
+        )
+        if endpoint.computes:
+            cache.resize(self.settings.cache_tokens or learned)
         else:
-            own = endpoint.capacity
-            seen = max(_SURE * own.at_least, min(own.at_most, self._capacity.at_most))
-            cache.resize(self.settings.cache_tokens or max(reported, _SURE * seen))
+            cache.resize(tuning.DECODE_CACHE * (learned if endpoint.spec.offloads else reported or math.inf))
+
+
+def _rounding(endpoint: Endpoint) -> int:
+    """A hit ends on a page, and with speculative decoding it may end a page earlier."""
+    return _TELLING_TOKENS + 2 * endpoint.spec.page_tokens
 
 
 def _reported_tokens(endpoint: Endpoint) -> int:

@@ -41,6 +41,7 @@ class Limits:
         self.waits: dict[Job, _Wait] = {}
         """Every job that waits."""
         self.by_tenant: Counter[str] = Counter()
+        """How many jobs really wait, without the flex ones."""
         self._bytes = 0
         self._deadlines: list[tuple[float, int, Job, _Wait]] = []
         self._numbers = itertools.count()
@@ -60,7 +61,7 @@ class Limits:
         if (wait := self.waits[job]).is_watched:
             return
         wait.is_watched = True
-        self.by_tenant[job.tenant] += 1
+        self.by_tenant[job.tenant] += not job.flex
         self.limit(job, max(wait.limit_s - job.queued_s, _LAST_WAIT * wait.limit_s))
         if job.reason is None:  # No engine has worked on it.
             tenants = self._groups.setdefault(job.priority, {})
@@ -85,7 +86,7 @@ class Limits:
             self._deadlines.clear()
         if not wait.is_watched:
             return
-        self.by_tenant[job.tenant] -= 1
+        self.by_tenant[job.tenant] -= not job.flex
         tenants = self._groups.get(job.priority)
         if tenants and (group := tenants.get(job.tenant)) and job in group.jobs:
             del group.jobs[job]

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Protocol
 
-from pdproxy.routing.claims import Booking, CachedPrompt, Claim, Load, Role, Waiting
+from pdproxy.routing.claims import FLEX, LENT, Booking, CachedPrompt, Claim, Load, Role, Waiting
 from pdproxy.routing.index import PrefixIndex
 
 
@@ -50,8 +50,9 @@ class Mirror:
 
     def prune(self, keep: Container[str], now: float) -> None:
         """Drop what is left of endpoints that are not in `keep`, and that no replica uses any more."""
-        for name in [name for name, load in self.loads.items() if name not in keep and load == Load()]:
-            del self.loads[name]
+        for name, load in list(self.loads.items()):
+            if name.removesuffix(LENT).removesuffix(FLEX) not in keep and load == Load():
+                del self.loads[name]
         self.changed = {name for name in self.changed if name in keep}
         self.index.prune(keep, now)
 

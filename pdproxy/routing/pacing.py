@@ -7,7 +7,7 @@ A long prompt is sent in slices, between which short work passes.
 import math
 
 from pdproxy.routing import tuning
-from pdproxy.routing.claims import PREFILL
+from pdproxy.routing.claims import DECODE
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.jobs import Job, Scheduling
 from pdproxy.routing.learning import Learning
@@ -17,6 +17,7 @@ _NEVER_LONG = 256  # So little work is not worth a slice on any engine.
 _USUAL_STEP = 1024  # Engines' steps are multiples of this, so a slice that is one too wastes least.
 _LONGEST_STEP = 0.8  # In TTFT targets. A slice is less than a step if a full step would take longer.
 _NO_SLICES = 60.0  # In TTFT targets: how long an endpoint gets no slices after it has lost one.
+_SOME_REUSE = 0.2  # Where a smaller share of the prompts is sent again, a cache has nothing worth keeping.
 
 
 class Pacing:
@@ -43,10 +44,10 @@ class Pacing:
         if spare >= 0:
             return spare
         load, passes = endpoint.load, self.scheduling(endpoint) in _LET_SHORT_WORK_PASS
-        if load.requests >= (tuning.FEW_REQUESTS_PASSING if passes else tuning.FEW_REQUESTS):
+        if endpoint.prompts >= (tuning.FEW_REQUESTS_PASSING if passes else tuning.FEW_REQUESTS):
             return spare
         # Behind short work alone a long prompt has the same chance, or a stream of that would starve it.
-        return spare if is_long and self.is_long(endpoint, load.work // max(1, load.requests)) else 0.0
+        return spare if is_long and self.is_long(endpoint, load.work // max(1, endpoint.prompts)) else 0.0
 
     def holds_back(self, endpoint: Endpoint) -> bool:
         """Whether the long work that waits there could start only by evicting other prompts."""
@@ -54,16 +55,45 @@ class Pacing:
         is_full = cache.tokens + endpoint.waiting(endpoint.long)[1] > cache.capacity_tokens
         return self._settings.admission and is_full and not self._learning.has_store
 
+    def has_spare_time(self, endpoint: Endpoint, now: float) -> bool:
+        """Whether flex work could be computed now without delaying other work or evicting its prompts."""
+        is_wanted = endpoint.waiting(endpoint.short)[1] or endpoint.waiting(endpoint.long)[1]
+        return not (is_wanted or endpoint.backlog_s(now)) and self.takes_flex(endpoint, now)
+
+    def takes_flex(self, endpoint: Endpoint, now: float) -> bool:
+        return endpoint.spec.can_skip_host or self.has_spare_cache(endpoint, now)
+
+    def has_spare_cache(self, endpoint: Endpoint, now: float) -> bool:
+        """Whether the next prompts to be evicted are of no live conversation."""
+        keep_s = tuning.KEEP * self._target_s
+        if self._learning.has_store or self._learning.reuse.share < _SOME_REUSE:
+            return True
+        return now - endpoint.wanted_at > keep_s or endpoint.cache.lifetime_s(now) > keep_s
+
     def slice_end(self, job: Job, endpoint: Endpoint, cached: int, now: float) -> int | None:
-        """How many tokens of a long prompt the next slice covers. None if it is to be sent in full."""
-        is_quiet = not job.warmed and now - self._last_arrivals[0] > tuning.QUIET * self._target_s
-        if not job.sliceable or not self.can_slice(endpoint, now) or (is_quiet and not endpoint.long.tenants):
+        """How many tokens of a prompt the next slice covers. None if it is to be sent in full."""
+        if job.flex:
+            size = self._small_slice_tokens(endpoint, tuning.FLEX_SLICE)
+        elif not self.is_long(endpoint, job.prompt.tokens - cached) or (
+            endpoint.computes and not (job.warmed or endpoint.long.tenants) and self._is_quiet(now)
+        ):
             return None
-        size = self.slice_tokens(endpoint) * min(tuning.MOST_SLICES, 1 + endpoint.waiting(endpoint.long)[0])
-        return cached + size if job.prompt.tokens - cached > tuning.SHORT_SLICES * size else None
+        else:
+            size = self.slice_tokens(endpoint)
+            passes = self.scheduling(endpoint) is Scheduling.SHORTEST_FIRST
+            if passes and len(endpoint.ranks) > 1 and not endpoint.load.work:
+                size *= tuning.PASSED_SLICES
+        if job.prompt.tokens - cached <= tuning.SHORT_SLICES * size:
+            return None
+        return cached + size if job.sliceable and self.can_slice(endpoint, now, flex=job.flex) else None
+
+    def _is_quiet(self, now: float) -> bool:
+        return now - self._last_arrivals[0] > tuning.QUIET * self._target_s
 
     def slice_tokens(self, endpoint: Endpoint) -> int:
         """The size of a slice: a whole number of the engine's steps, if their size is known."""
+        if not endpoint.computes:
+            return self._small_slice_tokens(endpoint, tuning.SMALL_SLICE)
         per_target = self._target_s * endpoint.tokens_per_s
         size = per_target * (tuning.LOCKSTEP_SLICE if len(endpoint.ranks) > 1 else tuning.SLICE)
         if not endpoint.spec.tokens_per_s:
@@ -73,13 +103,20 @@ class Pacing:
             step = _USUAL_STEP
         return max(2 * endpoint.spec.page_tokens, step * max(1, round(size / step)))
 
-    def can_slice(self, endpoint: Endpoint, now: float) -> bool:
+    def _small_slice_tokens(self, endpoint: Endpoint, targets: float) -> int:
+        """Less than a step, since the aim is a short step."""
+        size = round(targets * self._target_s * endpoint.tokens_per_s)
+        return max(2 * endpoint.spec.page_tokens, size, tuning.LEAST_SMALL_SLICE_TOKENS)
+
+    def can_slice(self, endpoint: Endpoint, now: float, *, flex: bool = False) -> bool:
         spec = endpoint.spec
-        return (
-            self._settings.slicing
-            and not self._learning.has_store  # Short work could go to any other endpoint.
-            and spec.role is PREFILL
-            and spec.caches
-            and now - endpoint.lost_slice_at > _NO_SLICES * self._target_s
-            and self.scheduling(endpoint) is not Scheduling.INTERLEAVED
-        )
+        if (
+            not (self._settings.slicing and spec.caches)
+            or now - endpoint.lost_slice_at <= _NO_SLICES * self._target_s
+        ):
+            return False
+        if spec.role is DECODE:  # In lockstep, each rank's slices would stall the streams of all.
+            return spec.slices_alone and len(endpoint.ranks) == 1 and not endpoint.computes
+        if self.scheduling(endpoint) is Scheduling.INTERLEAVED:
+            return False
+        return flex or not self._learning.has_store  # With a store, short work can go to any other endpoint.

@@ -7,9 +7,10 @@ to which it is still the right one.
 import math
 from itertools import chain
 
+from pdproxy.routing import tuning
 from pdproxy.routing.choice import Choice
 from pdproxy.routing.claims import DECODE, Candidate, Claim
-from pdproxy.routing.decode import rank_decodes
+from pdproxy.routing.decode import is_at_ease, rank_decodes
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import SHORTLIST, Fleet
 from pdproxy.routing.index import Match
@@ -34,7 +35,8 @@ class Planner:
         estimates, pacing, candidates = choice.estimates, self._pacing, []
         first = estimates[0].endpoint
         tokens = first.spec.booked(slice_end or job.prompt.tokens)
-        for at, estimate in enumerate(estimates[: 1 if slice_end else _MAX_CANDIDATES]):
+        is_fixed = slice_end or job.flex or estimates[0].source
+        for at, estimate in enumerate(estimates[: 1 if is_fixed else _MAX_CANDIDATES]):
             endpoint, load, is_long = estimate.endpoint, estimate.endpoint.load, False
             margin_s = estimates[at + 1].cost_s - estimate.cost_s if at + 1 < len(estimates) else math.inf
             spare = max(0.0, margin_s) * endpoint.tokens_per_s + 0.1 * load.work
@@ -42,7 +44,10 @@ class Planner:
                 is_long = pacing.is_long(endpoint, estimate.work)
                 spare = min(spare, pacing.spare_tokens(endpoint, now, is_long=is_long))
             if at and (
-                spare < 0 or (is_long and job.sliceable) or not self._can_stand_in(job, endpoint, first)
+                spare < 0
+                or estimate.source
+                or (is_long and job.sliceable)
+                or not self._can_stand_in(job, endpoint, first)
             ):
                 break
             ceiling = (load.work if self._queues else load.tokens) + max(0.0, spare)
@@ -58,6 +63,17 @@ class Planner:
             and (job.split or endpoint.has_place(job.prompt.tokens))
         )
 
+    def has_place(self, job: Job, endpoint: Endpoint, tokens: int) -> bool:
+        """Flex work leaves room for what may come, since an answer cannot be taken back once it has begun."""
+        if not job.flex or not endpoint.load.requests:
+            return endpoint.has_place(tokens)
+        is_roomy = endpoint.load.requests + 1 <= tuning.AT_EASE * endpoint.batch.places
+        return (
+            is_roomy
+            and not endpoint.engine_queue
+            and is_at_ease(endpoint, self._settings.tpot_target, tokens)
+        )
+
     def decode_claim(
         self, job: Job, prefill: Endpoint, match: Match, tokens: int, *, waits: bool
     ) -> Claim | None:
@@ -67,7 +83,7 @@ class Planner:
         if self._simple:
             return Claim(DECODE, "tokens", _by_tokens(self._simple.rank(job, partners.all)[0], tokens))
         named = chain([pin or ""], match.holders(SHORTLIST))
-        roomy = self._fleet.shortlist(partners, named, lambda each: each.has_place(tokens))
+        roomy = self._fleet.shortlist(partners, named, lambda each: self.has_place(job, each, tokens))
         if not roomy and waits:
             return None
         ranked = rank_decodes(job, roomy or partners.all, match, pin, self._settings.tpot_target)

@@ -19,13 +19,14 @@ from xxhash import xxh3_64_hexdigest
 from pdproxy.routing import tuning
 from pdproxy.routing.bookings import Bookings
 from pdproxy.routing.choice import Choice, Chooser
-from pdproxy.routing.claims import DECODE, Waiting
+from pdproxy.routing.claims import DECODE, FLEX, PREFILL, Claim, Waiting
 from pdproxy.routing.endpoint import LONG, Endpoint
 from pdproxy.routing.fleet import Fleet
 from pdproxy.routing.floods import Floods
 from pdproxy.routing.index import Match
-from pdproxy.routing.jobs import Job, Placement, Spec
+from pdproxy.routing.jobs import Job, Placement, Reason, Spec
 from pdproxy.routing.learning import Learning
+from pdproxy.routing.lending import Lending
 from pdproxy.routing.limits import Limits, Refuse
 from pdproxy.routing.mirror import Ledger
 from pdproxy.routing.pacing import Pacing
@@ -56,6 +57,7 @@ class Scheduler:
         self.fleet = Fleet(ledger.mirror)
         self.learning = Learning(settings, self.fleet)
         self.pacing = Pacing(self.learning)
+        self.lending = Lending(settings, self.fleet)
         self.queue = Queue()
         self.limits = Limits()
         self.wake_at = math.inf
@@ -66,7 +68,7 @@ class Scheduler:
         self._mirror = ledger.mirror
         self._mirror.on_load_changed = self._load_changed
         self._floods = Floods(settings.ttft_target, self.limits.by_tenant)
-        self._chooser = Chooser(self.learning, self._floods)
+        self._chooser = Chooser(self.learning, self.pacing, self._floods)
         self._planner = Planner(settings, self.fleet, self.pacing)
         self._bookings = bookings = Bookings(ledger, self.learning, self._load_changed)
         self.confirmed, self.prefilled, self.decoded = (
@@ -117,13 +119,16 @@ class Scheduler:
             return 0
         endpoint.batch.learn(running, waiting, endpoint.load.requests)
         self._load_changed(name, now)
+        if endpoint.spec.role is PREFILL:
+            return 0
         return int(max(0, min(waiting, endpoint.load.requests - endpoint.batch.places)))
 
     def submit(self, job: Job, now: float, wait_s: float) -> None:
         """A job needs endpoints. It may wait `wait_s` in all, over its slices and attempts."""
         if job.arrived_at is None:
             job.arrived_at = now
-            self.pacing.note_arrival(now)
+            if not job.flex:
+                self.pacing.note_arrival(now)
         self.limits.begin(job, now, wait_s)
         self._stranded.pop(job, None)
         self._unplaced[job] = None
@@ -142,14 +147,19 @@ class Scheduler:
         self.finished(placement, now)
 
     def finished(
-        self, placement: Placement, now: float, prompt_tokens: int | None = None, cached: int | None = None
+        self,
+        placement: Placement,
+        now: float,
+        prompt_tokens: int | None = None,
+        cached: int | None = None,
+        output: int | None = None,
     ) -> None:
         """An attempt has ended, in whatever way. The counts are decode's, given on success.
 
         After a slice that has answered, the job keeps its place until it is submitted again or withdrawn.
         """
         if not placement.done:
-            self._bookings.release(placement, prompt_tokens, cached, now)
+            self._bookings.release(placement, prompt_tokens, cached, output, now)
             if placement.slice_tokens is not None and placement.prefilled_at is None:
                 self.withdraw(placement.job, now)
 
@@ -167,10 +177,11 @@ class Scheduler:
 
     def _look_at(self, endpoint: Endpoint) -> None:
         """Have the lines that wait for an endpoint checked, the one with the best head first."""
-        lines = [line for line in (endpoint.short, endpoint.long) if line.tenants]
+        lines = [line for line in endpoint.lines if line.tenants]
         if len(lines) > 1:
             lines.sort(key=lambda line: line.head().turn)
-        if endpoint.spec.role is DECODE and (others := [e for e in self._decode_lines.values() if e.tenants]):
+        frees_places = endpoint.spec.role is DECODE or endpoint.lent.requests
+        if frees_places and (others := [e for e in self._decode_lines.values() if e.tenants]):
             # These count shares in other units, so only priority and age can be compared.
             lines = sorted(lines + others, key=lambda line: line.head().turn[::2])
         for line in lines:
@@ -231,7 +242,7 @@ class Scheduler:
             return None
         head = line.head()
         endpoint = self.fleet.endpoints.get(line.endpoint or "")
-        if endpoint is None or line not in (endpoint.short, endpoint.long):
+        if endpoint is None or line not in endpoint.lines:
             if head.running:  # Its endpoint has gone, so it has no place to keep.
                 self.queue.leave(head.job)
                 self._made_way(line)
@@ -254,7 +265,8 @@ class Scheduler:
         self._unplaced.pop(job, None)
         if not job.number:
             job.number = next(self._numbers)
-            self.learning.reuse.learn(job.prompt, match.shared_blocks(), match.known_blocks)
+            if not job.flex:
+                self.learning.reuse.learn(job.prompt, match.shared_blocks(), match.known_blocks)
         choice = self._chooser.choose(job, match, now)
         outcome = self._start(job, choice, match, now) if choice else None
         if isinstance(outcome, Placement):
@@ -284,45 +296,73 @@ class Scheduler:
         endpoint, speed = best.endpoint, best.endpoint.tokens_per_s
         if self._queues:
             line = endpoint.long if self.pacing.is_long(endpoint, best.work) else endpoint.short
-            entry = line.entry(job, best.work, best.work / speed)
+            entry = (endpoint.spare if job.flex else line).entry(job, best.work, best.work / speed)
             if not self._may_compute(entry, endpoint, now):
                 return entry
-            if self.pacing.is_long(endpoint, tokens - best.cached):
-                end = self.pacing.slice_end(job, endpoint, best.cached, now)
+            end = self.pacing.slice_end(job, endpoint, best.cached, now)
         claims = []
-        if endpoint.spec.role is not DECODE and not (end and endpoint.spec.slices_alone):
-            # How long a request will keep its place is unknown, so only age decides among those that wait.
-            waits, place = self._queues and not end, self._decode_line(job, endpoint).entry(job, tokens, 0.0)
-            if waits and not self._is_first(place, now):
-                return place
-            if not (claim := self._planner.decode_claim(job, endpoint, match, end or tokens, waits=waits)):
-                return place
-            claims.append(claim)
-            if waits:
-                _charge(job, 1, place.line)
+        if endpoint.spec.role is PREFILL and not (end and endpoint.spec.slices_alone):
+            if isinstance(found := self._find_decode(job, endpoint, match, end, now), Entry):
+                return found
+            if found is None:
+                choice = Choice([best], Reason.LENT)
+            else:
+                claims.append(found)
         claims.insert(0, self._planner.prompt_claim(job, choice, end, now))
         work = claims[0].candidates[0].work
-        _charge(job, work, endpoint.short, endpoint.long)
-        self._floods.served(job, work, now)
+        if job.flex:
+            _charge(job, work, endpoint.spare)
+        else:
+            _charge(job, work, endpoint.short, endpoint.long)
+            self._floods.served(job, work, now)
         if end and self.settings.admission:
-            rest = endpoint.long.entry(job, tokens - end, (tokens - end) / speed)
+            line = endpoint.spare if job.flex else endpoint.long
+            rest = line.entry(job, tokens - end, (tokens - end) / speed)
             rest.running = True
             self.queue.join(rest)
-        return self._bookings.book(job, choice, match, claims, end, now)
+        placement = self._bookings.book(job, choice, match, claims, end, now)
+        if job.flex and endpoint.spec.can_skip_host:
+            placement.skips_host = not self.pacing.has_spare_cache(endpoint, now)
+        return placement
+
+    def _find_decode(
+        self, job: Job, prefill: Endpoint, match: Match, end: int | None, now: float
+    ) -> Claim | Entry | None:
+        """A claim on decode, or the entry with which to wait for one. None: `prefill` is to decode it too."""
+        tokens, waits = job.prompt.tokens, self._queues and not end
+        # How long a request will keep its place is unknown, so only age decides among those that wait.
+        place, claim = self._decode_line(job, prefill).entry(job, tokens, 0.0), None
+        if not waits or self._is_first(place, now):
+            claim = self._planner.decode_claim(job, prefill, match, end or tokens, waits=waits)
+        if waits:
+            decode = self.fleet.endpoints[claim.candidates[0].endpoint] if claim else None
+            if self.lending.lends(job, prefill, decode, prefill.waiting(place.line)[0], now):
+                claim = None
+            elif claim is None:
+                return place
+            _charge(job, 1, place.line)
+        return claim
 
     def _decode_line(self, job: Job, prefill: Endpoint) -> Line:
         """Jobs share a line if the same decode endpoints may serve them."""
         name = FOR_DECODE + prefill.spec.group
         if job.excluded:
             name += " " + xxh3_64_hexdigest(" ".join(sorted(job.excluded)).encode())
+        if job.flex:
+            name += FLEX
         return self._decode_lines.get(name) or self._decode_lines.setdefault(name, Line(name, None, Shares()))
 
     def _may_compute(self, entry: Entry, endpoint: Endpoint, now: float) -> bool:
         job, is_long = entry.job, entry.line is endpoint.long
+        if endpoint.spec.role is DECODE and not self._planner.has_place(job, endpoint, job.prompt.tokens):
+            return False
+        if job.flex:
+            return self.pacing.has_spare_time(endpoint, now) and self._is_first(entry, now)
         other = endpoint.short if is_long else endpoint.long
         if other.tenants and other.head().job.priority > job.priority:
             return False
-        if endpoint.spec.role is DECODE and not endpoint.has_place(job.prompt.tokens):
+        if is_long and now < endpoint.rests_until:
+            self._review_at = min(self._review_at, endpoint.rests_until)
             return False
         return self.pacing.spare_tokens(endpoint, now, is_long=is_long) >= 0 and self._is_first(entry, now)
 

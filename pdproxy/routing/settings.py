@@ -21,6 +21,11 @@ class RoutingSettings(BaseModel):
         description="`always`: every request that can takes both legs. `auto`: the decode endpoint "
         "computes the prompt itself when that is cheaper and its time per token stays in target.",
     )
+    lend_prefill: Literal["proven", "always", "never"] = Field(
+        default="proven",
+        description="Whether a prefill server may write the answer too while decode is full. `proven`: only "
+        "with evidence that it answers as decode does. It needs `disaggregate: auto`.",
+    )
     ttft_target: float = Field(
         default=5.0, gt=0, description="The time to first token that routing aims at, in seconds."
     )

@@ -22,8 +22,8 @@ SLICE = 0.15
 """The work in one slice. It is what a short request may have to wait for."""
 LOCKSTEP_SLICE = 1.0
 """The same in lockstep, where a step or two are lost between slices."""
-MOST_SLICES = 2
-"""The pause between slices also delays the long prompts that wait, so then this many go as one."""
+PASSED_SLICES = 3
+"""This many go as one where the engine lets short work pass by itself, so that fewer steps are lost."""
 LEAST_SLICE_TOKENS = 4096
 """A learned speed includes each slice's overhead. Smaller slices would lower it, and so shrink further."""
 SHORT_SLICES = 1.5
@@ -65,8 +65,39 @@ LEAN = 0.4
 """How much later a turn may come, for the sake of being computed in the cache that keeps it longer."""
 LONG_ENOUGH = 12.0
 """A decode cache that keeps an unused prompt for this long is as good as any."""
+DECODE_CACHE = 0.8
+"""The share of a decode cache that is counted on. A surprise miss there stalls every stream."""
 STALL_TOKENS = 40
 """A prompt that is computed on decode may stall the streams there for this many times `tpot_target`."""
+
+SMALL_SLICE = 0.04
+"""The work in one slice on a decode endpoint. Its streams stall for that long, and then flow as long."""
+LEAST_SMALL_SLICE_TOKENS = 2048
+
+# Lending
+
+PRESSED = 1.0
+"""Prefill is overloaded for a request that would wait this long for it."""
+LENDING = 12.0
+"""Lending to decode has ended when nothing has been lent for this long."""
+TRIAL_REQUESTS = 2
+"""How many requests a lender gets while its time per token is unknown."""
+WAITS_SAVED = 4.0
+"""A request that leaves the line for decode also shortens the waits of those that come after it."""
+
+# Pulling a prefix from a peer
+
+PULL_TOKENS = 8192
+"""A pull takes as long as computing this many tokens. llm-d measured that it pays from 8,700."""
+PULL_PRICE = 1.0
+"""For a pulled token, whose first copy keeps its room until it is evicted."""
+
+# Flex
+
+FLEX_SLICE = 0.1
+"""The work in one slice of flex work. It is what another request may have to wait for."""
+KEEP = 66.0
+"""Flex work evicts no prompt that is younger than this, since providers keep one for five minutes."""
 
 # Floods
 

@@ -1,5 +1,6 @@
 """What routing learns about engines, what it does with that, and how each belief recovers."""
 
+import gc
 import tracemalloc
 from collections import Counter
 from dataclasses import replace
@@ -217,6 +218,7 @@ def test_memory_levels_off_under_endless_sessions_and_endpoints():
                 name = f"{rig.now}-{at}"
                 rig.again(Job(prompt_of(name, 500), name))
                 rig.finish(*rig.placed())
+        gc.collect()  # It also empties the interpreter's free lists.
         return tracemalloc.get_traced_memory()[0]
 
     rig = Rig(mirror=Mirror(max_pins=100))

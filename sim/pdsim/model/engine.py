@@ -51,7 +51,6 @@ class Engine:
         self._unadmitted: deque[tuple[int, Callable[[], None]]] = deque()
         self.running = 0
         """The requests that hold KV for their answers here."""
-        self._kv_in_use = 0
 
     @property
     def waiting(self) -> int:
@@ -72,10 +71,10 @@ class Engine:
         self._admit()
 
     def release(self, flight: Flight) -> None:
-        self._kv_in_use -= flight.request.input_tokens + flight.request.output_tokens
+        self.queue.decoding_tokens -= flight.request.input_tokens + flight.request.output_tokens
         self.running -= 1
         if self.hardware.prefix_cache:
-            self.tiers.gpu.keep(flight.runs, flight.request.input_tokens)
+            self.tiers.keep(flight, flight.request.input_tokens)
         self._admit()
 
     def fetch(self, stream: Stream) -> float:
@@ -89,10 +88,10 @@ class Engine:
     def _admit(self) -> None:
         while self._unadmitted and self.running < (self.hardware.max_requests or math.inf):
             tokens, then = self._unadmitted[0]
-            if self._kv_in_use and self._kv_in_use + tokens > self.hardware.kv_tokens:
+            if (in_use := self.queue.decoding_tokens) and in_use + tokens > self.hardware.kv_tokens:
                 return
             self._unadmitted.popleft()
-            self._kv_in_use += tokens
+            self.queue.decoding_tokens += tokens
             self.running += 1
             then()
 

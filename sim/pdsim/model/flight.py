@@ -26,6 +26,10 @@ class Flight:
     """Prompt tokens computed for it, over all slices."""
     local: bool = False
     """Its prompt was computed on the decode endpoint."""
+    lent: bool = False
+    """One role did the other's work for it, because that one was full."""
+    skips_host: bool = False
+    """It asks the engines not to store it in their host tiers."""
     refusals: int = 0
     refused: bool = False
     """Its client gave up without an answer."""

@@ -4,18 +4,25 @@ from collections.abc import Callable
 
 from pdsim.model.engine import Engine, Stream
 from pdsim.model.flight import Flight
-from pdsim.model.prefill import Prompt
+from pdsim.model.prefill import Prompt, Tiers
 
 OnPrefilled = Callable[[int], None]
 """Called when the prefill endpoint answers, with the number of tokens that it found in a cache."""
 
 
-def send_split(prefill: Engine, decode: Engine, stream: Stream, on_prefilled: OnPrefilled) -> None:
-    send = _send_concurrently if prefill.scenario.engine == "sglang" else _send_sequentially
-    send(prefill, decode, stream, on_prefilled)
+def send_split(
+    prefill: Engine, decode: Engine, stream: Stream, on_prefilled: OnPrefilled, source: Tiers | None = None
+) -> None:
+    """`source` is the peer from which the prefix is pulled, here and below."""
+    if prefill.scenario.engine == "sglang":
+        _send_concurrently(prefill, decode, stream, on_prefilled)
+    else:
+        _send_sequentially(prefill, decode, stream, on_prefilled, source)
 
 
-def _send_sequentially(prefill: Engine, decode: Engine, stream: Stream, on_prefilled: OnPrefilled) -> None:
+def _send_sequentially(
+    prefill: Engine, decode: Engine, stream: Stream, on_prefilled: OnPrefilled, source: Tiers | None
+) -> None:
     """vLLM: decode hears of the request only when prefill has answered."""
     flight, after = stream.flight, prefill.clock.after
     tokens = flight.request.input_tokens
@@ -29,7 +36,7 @@ def _send_sequentially(prefill: Engine, decode: Engine, stream: Stream, on_prefi
     def join() -> None:
         decode.server.join(decode, stream, has_first_token=False)
 
-    after(prefill.server.tokenize(tokens), prefill.compute, Prompt(flight, tokens, computed, tokens))
+    after(prefill.server.tokenize(tokens), prefill.compute, Prompt(flight, tokens, computed, tokens, source))
 
 
 def _send_concurrently(prefill: Engine, decode: Engine, stream: Stream, on_prefilled: OnPrefilled) -> None:
@@ -51,26 +58,31 @@ def _send_concurrently(prefill: Engine, decode: Engine, stream: Stream, on_prefi
     clock.after(decode.server.tokenize(tokens), decode.reserve, flight, reserved)
 
 
-def send_whole(engine: Engine, stream: Stream) -> None:
+def send_whole(engine: Engine, stream: Stream, source: Tiers | None = None) -> None:
     """One endpoint computes the prompt and decodes the answer."""
     flight, after = stream.flight, engine.clock.after
     tokens = flight.request.input_tokens
-    flight.local = True
 
     def join(cached: int) -> None:
         stream.cached = cached
         engine.server.join(engine, stream, has_first_token=True)
 
-    prompt = Prompt(flight, tokens, lambda cached: after(0, join, cached), room_tokens=0)
+    prompt = Prompt(flight, tokens, lambda cached: after(0, join, cached), room_tokens=0, source=source)
     after(engine.server.tokenize(tokens), engine.reserve, flight, lambda: after(0, engine.compute, prompt))
 
 
 def send_slice(
-    prefill: Engine, flight: Flight, tokens: int, on_prefilled: OnPrefilled, *, first: bool
+    prefill: Engine,
+    flight: Flight,
+    tokens: int,
+    on_prefilled: OnPrefilled,
+    source: Tiers | None = None,
+    *,
+    first: bool,
 ) -> None:
     """Compute the first `tokens` of a prompt, so that they are cached.
 
     Slices are cut from token ids, so the prompt is tokenized once, before the first. No KV is transferred.
     """
     tokenize_s = prefill.server.tokenize(flight.request.input_tokens) if first else 0.0
-    prefill.clock.after(tokenize_s, prefill.compute, Prompt(flight, tokens, on_prefilled, tokens))
+    prefill.clock.after(tokenize_s, prefill.compute, Prompt(flight, tokens, on_prefilled, tokens, source))

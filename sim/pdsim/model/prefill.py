@@ -21,6 +21,8 @@ class Prompt:
     """Called with the number of tokens that were found in a cache."""
     room_tokens: int
     """The GPU memory that it needs while it runs. It is 0 if decode has already set that aside."""
+    source: "Tiers | None" = None
+    """The peer from which it pulls its prefix."""
     cached: int = 0
     left: int = 0
 
@@ -48,6 +50,10 @@ class Tiers:
         """The longest prefix that the rank holds itself, in either tier."""
         self.all = [tier for tier in (self.gpu, self.host, self.store) if tier]
 
+    def keep(self, flight: Flight, tokens: int) -> None:
+        for tier in [self.gpu] if flight.skips_host else self.all:
+            tier.keep(flight.runs, tokens)
+
 
 def new_cache(capacity_tokens: int, scenario: Scenario) -> PrefixCache:
     return (SparseCache if scenario.sparse_state else PrefixCache)(capacity_tokens, scenario.page_tokens)
@@ -66,6 +72,8 @@ class PrefillQueue:
     ) -> None:
         self.waiting: deque[Prompt] = deque()
         self.running: list[Prompt] = []
+        self.decoding_tokens = 0
+        """The GPU memory that is set aside for answers."""
         self._load_s = 0.0
         self._extra_tokens = 0.0
         self._doubling_tokens = hardware.doubling_tokens
@@ -109,8 +117,7 @@ class PrefillQueue:
 
     def complete(self, prompt: Prompt) -> None:
         self._in_use -= prompt.room_tokens
-        for tier in self._tiers.all:
-            tier.keep(prompt.flight.runs, prompt.tokens - self._scenario.drafts)
+        self._tiers.keep(prompt.flight, prompt.tokens - self._scenario.drafts)
 
     def _sort_and_reserve(self) -> int:
         """Put the least uncached work first, and say how much of the step the running prompt must give up.
@@ -135,7 +142,7 @@ class PrefillQueue:
         return (prompt.tokens - 1) // self._scenario.page_tokens * self._scenario.page_tokens
 
     def _may_start(self, prompt: Prompt, budget: float) -> bool:
-        if self._in_use and self._in_use + prompt.room_tokens > self._capacity:
+        if self._in_use and self._in_use + prompt.room_tokens > self._capacity - self.decoding_tokens:
             return False
         if self._scenario.shortest_first and any(other.left for other in self.running):
             return self._uncached(prompt) <= budget
@@ -146,7 +153,8 @@ class PrefillQueue:
         tiers, scenario, runs, most = self._tiers, self._scenario, prompt.flight.runs, self._reusable(prompt)
         on_gpu = min(most, tiers.gpu.hit_tokens(runs))
         on_host = max(on_gpu, min(most, tiers.host.hit_tokens(runs))) if tiers.host else on_gpu
-        prompt.cached = max(on_host, min(most, tiers.store.hit_tokens(runs))) if tiers.store else on_host
+        remote = prompt.source.host if prompt.source else tiers.store
+        prompt.cached = max(on_host, min(most, remote.hit_tokens(runs))) if remote else on_host
         prompt.left = prompt.tokens - prompt.cached
         if scenario.sparse_state:
             for tier in tiers.all:
@@ -155,6 +163,8 @@ class PrefillQueue:
         self._in_use += prompt.room_tokens
         host_s = (on_host - on_gpu) / scenario.host_tokens_per_s
         load_s = (prompt.cached - on_host) / scenario.store_tokens_per_s
+        if prompt.source:
+            load_s += scenario.pull_s
         if scenario.engine == "sglang":
             self._load_s += host_s
         else:

@@ -42,11 +42,18 @@ class Replica:
 
     def set_endpoints(self, prefills: Sequence[Engine], decodes: Sequence[Engine]) -> None:
         self._engines |= {engine.name: engine for engine in (*prefills, *decodes)}
+        sources = self.scheduler.fleet.sources
+        for name in sources.keys() - {engine.name for engine in (*prefills, *decodes)}:
+            self._clock.after(self._scenario.drain_s, sources.pop, name, None)
+        sources |= {engine.name: "" for engine in (*prefills, *decodes) if self._pulls(engine)}
         specs = [self._spec(engine, Role.PREFILL) for engine in prefills]
         self.scheduler.set_endpoints(
             specs + [self._spec(engine, Role.DECODE) for engine in decodes], self._now()
         )
         self._run()
+
+    def _pulls(self, engine: Engine) -> bool:
+        return self._scenario.peer_tiers and self._scenario.engine == "vllm" and bool(engine.tiers.host)
 
     def _spec(self, engine: Engine, role: Role) -> Spec:
         """What the real proxy would read from the engine."""
@@ -59,6 +66,12 @@ class Replica:
             serves_whole=scenario.engine == "vllm" or not scenario.prefills,
             server=engine.server.name,
             page_tokens=scenario.page_tokens if scenario.reports_capacity else 1,
+            offloads=scenario.reports_capacity and hardware.host_tokens > 0,
+            can_skip_host=scenario.engine == "vllm"
+            and scenario.reports_capacity
+            and hardware.host_tokens > 0,
+            answers_alike=scenario.answer_alike,
+            pulls=self._pulls(engine),
         )
         if not scenario.reports_settings:
             return spec
@@ -70,8 +83,8 @@ class Replica:
         )
 
     def _read_queues(self) -> None:
-        for endpoint in self.scheduler.fleet.by_role[Role.DECODE]:
-            if endpoint.batch.is_in_question(endpoint.load.requests):
+        for endpoint in self.scheduler.fleet.endpoints.values():
+            if endpoint.is_batch_in_question:
                 engine = self._engines[endpoint.name]
                 self.scheduler.queue_read(engine.name, engine.running, engine.unadmitted, self._now())
         self._run()
@@ -85,12 +98,15 @@ class Replica:
 
     def serve(self, flight: Flight) -> None:
         request, prompt = flight.request, read_prompt(flight, self._estimator)
+        is_flex = request.tenant == self._scenario.flex_tenant
         job = Job(
             prompt,
             request.session,
             split=bool(self._scenario.prefills),
             sliceable=True,
             tenant=request.tenant,
+            priority=-is_flex,
+            flex=is_flex,
         )
         self._flights[job] = flight
         self._submit(job)
@@ -135,9 +151,12 @@ class Replica:
         job, engines = placement.job, self._engines
         flight = self._flights[job]
         tokens = flight.request.input_tokens
+        source = engines[placement.source].tiers if placement.source else None
+        flight.lent, flight.skips_host = placement.lent_by is not None, placement.skips_host
         if placement.prefill is None:
             assert placement.decode is not None
-            send_whole(engines[placement.decode], self._stream(placement))
+            flight.local = placement.lent_by is not Role.PREFILL
+            send_whole(engines[placement.decode], self._stream(placement), source)
         elif placement.slice_tokens:
             start, end, page = placement.expected_cached, placement.slice_tokens, self._scenario.page_tokens
             if not (cut := cut_points(start, end, job.prompt.tokens, tokens, page)):
@@ -147,11 +166,13 @@ class Replica:
                 return
             tokens, placement.slice_tokens = cut
             done = partial(self._prefilled, placement, tokens)
-            send_slice(engines[placement.prefill], flight, tokens, done, first=job.warmed is None)
+            send_slice(engines[placement.prefill], flight, tokens, done, source, first=job.warmed is None)
         else:
             assert placement.decode is not None
             done = partial(self._prefilled, placement, tokens)
-            send_split(engines[placement.prefill], engines[placement.decode], self._stream(placement), done)
+            send_split(
+                engines[placement.prefill], engines[placement.decode], self._stream(placement), done, source
+            )
 
     def _reported(self, cached: int) -> int | None:
         return cached if self._scenario.reports_cached else None

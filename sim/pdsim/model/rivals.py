@@ -200,6 +200,7 @@ class Rival:
         decode.add(1, tokens, local)
         stream = Stream(flight, lambda: decode.add(0, 0, -local), lambda _: decode.add(-1, -tokens, 0))
         if whole:
+            flight.local = True
             send_whole(decode.engine, stream)
             return
         prefill = self._prefill_rule(self._prefills, flight)

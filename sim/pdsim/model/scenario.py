@@ -73,18 +73,26 @@ class Scenario:
     store_tokens: int = 0
     """The size of a KV store that all prefill endpoints share."""
     store_tokens_per_s: float = 100_000
-    """From that store to one rank."""
+    """From that store, or from a peer's host memory, to one rank."""
+    peer_tiers: bool = False
+    """A rank with a host tier can pull a prefix from another's, as with vLLM's peer tier."""
+    pull_s: float = 0.7
+    """What a pull takes besides its tokens. llm-d measured at least 1.2 s in all."""
 
     reports_capacity: bool = True
     """Engines report the size of their cache on the GPU."""
     reports_settings: bool = False
     """They also report their host cache's size and how they schedule, as SGLang does."""
     reports_cached: bool = True
+    answer_alike: bool = True
+    """The prefill servers have the decode servers' parsers, and pdproxy has evidence of that."""
 
     sessions: bool = True
     """Clients send their session, where the workload has one."""
     retries: int = 0
     """How often a client in a conversation sends a refused request again before it gives up."""
+    flex_tenant: str | None = None
+    """All of this tenant's requests are flex."""
     max_context_tokens: int | None = None
     """A conversation ends before its first prompt that is longer than this."""
 
@@ -108,6 +116,8 @@ class Scenario:
     """The part of that time, at its start, whose requests are not counted."""
     lose_prefill_at_s: float | None = None
     """From this time on, the last prefill server takes no more requests."""
+    drain_s: float = 0.0
+    """For this long after that, its peers can still pull from it."""
 
     @property
     def prefill_endpoints(self) -> int:

@@ -71,6 +71,7 @@ class Outcome:
             "gap_p99_s": quantile(gaps, 0.99),
             "gap_max_s": quantile(gaps, 1.0),
             "local": sum(flight.local for flight in flights) / count,
+            "lent": sum(flight.lent for flight in flights) / count,
         }
 
 

@@ -1,0 +1,61 @@
+"""When a prefill endpoint writes the answer too, because decode is full.
+
+The other direction is part of `choice`, since there a decode endpoint is one more place to compute a prompt.
+"""
+
+import math
+from statistics import fmean
+
+from pdproxy.routing import tuning
+from pdproxy.routing.decode import is_at_ease
+from pdproxy.routing.endpoint import Endpoint
+from pdproxy.routing.fleet import SHORTLIST, Fleet
+from pdproxy.routing.jobs import Job
+from pdproxy.routing.settings import RoutingSettings
+
+
+class Lending:
+    """A lent stream stalls while its endpoint computes a prompt, so lending begins only when decode is full.
+
+    It then goes on until decode is at ease, since a decode that is nearly full is also slow.
+    """
+
+    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._lent_at = -math.inf
+
+    def is_allowed(self, lender: Endpoint) -> bool:
+        settings, spec = self._settings, lender.spec
+        if settings.disaggregate != "auto" or not spec.serves_whole:
+            return False
+        return settings.lend_prefill == "always" or (settings.lend_prefill == "proven" and spec.answers_alike)
+
+    def lends(self, job: Job, lender: Endpoint, decode: Endpoint | None, waiting: int, now: float) -> bool:
+        """`decode` has a place for the job. If it is None, the job would wait with `waiting` others."""
+        tpot_target_s = self._settings.tpot_target
+        if decode and decode.tpot_s <= tpot_target_s:
+            has_begun = now - self._lent_at < tuning.LENDING * self._settings.ttft_target
+            if not has_begun or is_at_ease(decode, tpot_target_s):
+                return False
+        if job.flex or not self.is_allowed(lender) or not _has_room(lender, job):
+            return False
+        # Places come free as answers end. So the wait is to an answer's time as the number that wait is to
+        # the number that run, however long the answers are.
+        decodes = self._fleet.partners(job, lender).all
+        sample = decodes[:SHORTLIST]
+        running = max(1.0, fmean([each.load.requests for each in sample]) * len(decodes))
+        wait = 0.0 if decode else tuning.WAITS_SAVED * (waiting + 1) / running
+        if lender.tpot_s >= (1 + wait) * (fmean([each.tpot_s for each in sample]) or tpot_target_s):
+            return False
+        self._lent_at = now
+        return True
+
+
+def _has_room(lender: Endpoint, job: Job) -> bool:
+    """Part of its KV and of its batch stays free for prompts. An untried lender gets only a few requests."""
+    size = lender.spec.capacity_tokens
+    if size and lender.load.tokens + job.prompt.tokens > tuning.AT_EASE * size:
+        return False
+    most = tuning.AT_EASE * lender.batch.places if size and lender.tpot_s else tuning.TRIAL_REQUESTS
+    return lender.lent.requests < most
