@@ -100,8 +100,8 @@ class Dispatcher(PoolListener):
                 placement = start.placement
                 booked = await self.ledger.confirm(placement.claims, placement.bookings, force=start.force)
                 # The ledger may have moved a booking to an endpoint that has left meanwhile.
-                bookings, present = placement.bookings, self.pool.endpoints
-                if booked and bookings[0].endpoint in present and bookings[-1].endpoint in present:
+                legs, present = placement.legs, self.pool.endpoints
+                if booked and legs[0].endpoint in present and legs[-1].endpoint in present:
                     self.scheduler.confirmed(placement)
                     return placement
                 waiter.answer, waiter.queued = None, True
