@@ -63,6 +63,9 @@ class Waiting:
     def looks_like_a_hang(self, role: str) -> bool:
         return False
 
+    def weights_changed(self, endpoint_name: str) -> None:
+        self.leave(endpoint_name)
+
     def leave(self, endpoint_name: str) -> None:
         self._progress.closed(self._call)
 

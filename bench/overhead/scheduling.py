@@ -53,7 +53,14 @@ def fleet(endpoints, label=""):
 
 class ListedPool(SimpleNamespace):
     def __init__(self):
-        super().__init__(settings=PoolSettings.model_construct(), can_fall_back=False, specs=[], listeners=[])
+        super().__init__(
+            settings=PoolSettings.model_construct(),
+            can_fall_back=False,
+            is_changing=False,
+            paused_until=0.0,
+            specs=[],
+            listeners=[],
+        )
         self.name, self.access = "bench", SimpleNamespace(tasks=SimpleNamespace(keep_running=lambda *_: None))
         self.subscribe, self.monitor = self.listeners.append, SimpleNamespace(avoided_pairs=lambda now: set())
 

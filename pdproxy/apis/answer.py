@@ -23,6 +23,10 @@ class PromptMismatch(EngineError):
     """The answer's prompt has another length than the one whose KV it was generated from."""
 
 
+class WeightsMismatch(EngineError):
+    """The answer is marked with other weights than those that computed its KV."""
+
+
 def malformed(error: Exception) -> EngineError:
     return EngineError(f"the answer is malformed ({type(error).__name__})")
 
@@ -75,6 +79,9 @@ class Editor(Struct, eq=False):
     prefill_answer: Any = None
     kv_tokens: int | None = None
     """The length of the prompt whose KV this attempt's decode was given. Its own count must be the same."""
+    kv_weights: str | None = None
+    weights: str | None = None
+    """The versions with which this attempt's prefill and decode have marked their answers."""
 
     def start(self, body: Body, private: frozenset[str]) -> None:
         """Begin on a destination that gets this request, and whose answers may hold these fields."""
@@ -88,6 +95,10 @@ class Editor(Struct, eq=False):
         for holder in payload.get("choices") or (payload.get("response"),):
             if type(holder) is dict and not is_clean(holder):
                 changed = self._strip(holder)
+        if self.weights is None and (usage or self.kv_weights):
+            self.weights = self.api.weights(payload)
+            if self.weights and self.kv_weights and self.weights != self.kv_weights:
+                raise WeightsMismatch("prefill and decode ran different weights")
         if self.prefill_answer is not None:
             changed |= self.api.graft(payload, self.prefill_answer)
         if self.rewrite is not None:

@@ -29,6 +29,8 @@ class Api(ABC):
     """The first that is set counts. The last is known to every engine."""
     turns_field: str | None = None
     """The list of a conversation's turns."""
+    is_for_trainers = False
+    """Its clients abort answers on purpose, and want what there is. Its events are not taken apart."""
 
     prompt_key, output_key = "prompt_tokens", "completion_tokens"
     details_key, written_key = "prompt_tokens_details", "created_cache_tokens"
@@ -92,6 +94,14 @@ class Api(ABC):
 
     def check_answer(self, payload: Json) -> None:  # noqa: B027
         """Raise EngineError for an unstreamed answer that the engine gave up on."""
+
+    def is_aborted(self, payload: Json) -> bool:
+        """Whether somebody told the engine to end this answer."""
+        return False
+
+    def weights(self, payload: Json) -> str | None:
+        """The version of the weights that wrote its first token, if the engine marks that."""
+        return None
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
         return ()
@@ -162,6 +172,15 @@ def put(holder: Json, values: Json) -> None:
     for key, value in values.items():
         if value is not None:
             holder[key] = value
+
+
+def first_weights(marks: Any) -> str | None:
+    """vLLM and SGLang list the spans of an answer that each version wrote. SGLang may name only one."""
+    if not isinstance(marks, dict):
+        return None
+    spans = marks.get("weight_versions")
+    version = spans[0]["version"] if spans else marks.get("weight_version")
+    return None if version is None else str(version)
 
 
 def appended(array: bytes | None, item: Json) -> bytes | None:

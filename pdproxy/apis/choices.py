@@ -3,12 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable
 
-from pdproxy.apis.base import Api
+from pdproxy.apis.base import Api, first_weights
 from pdproxy.apis.body import Body
-from pdproxy.apis.events import FINISH, FRAME, OPENING, TOKENS, EngineError, Event, Json, Piece, Stamp
+from pdproxy.apis.events import (
+    FINISH,
+    FRAME,
+    OPENING,
+    TOKENS,
+    Aborted,
+    EngineError,
+    Event,
+    Json,
+    Piece,
+    Stamp,
+)
 from pdproxy.apis.usage import count
-
-_FAILED = ("abort", "error")
 
 
 class ChoicesApi(Api):
@@ -16,7 +25,7 @@ class ChoicesApi(Api):
     def pieces(self, choice: Json) -> list[Piece]: ...
 
     def choices(self, body: Body) -> int:
-        return max(1, body.integer("n") or 1)
+        return max(1, self.sampling(body).integer("n") or 1)
 
     def needs_prompt_pass(self, body: Body) -> bool:
         return body.raw("prompt_logprobs") is not None or body.flag("use_beam_search")
@@ -41,7 +50,7 @@ class ChoicesApi(Api):
             own = self.pieces(choice)
             if choice.get("finish_reason"):
                 kind = FINISH
-                reason = _finish_reason(choice)
+                reason = self._finish_reason(choice)
                 own.append(Piece(("finish", count(choice, "index")), reason, choice, "finish_reason"))
             elif kind is FRAME and not (len(own) == 1 and own[0].channel == OPENING):
                 kind = TOKENS  # With no piece, it is a token that ends inside a character.
@@ -50,22 +59,29 @@ class ChoicesApi(Api):
 
     def check_answer(self, payload: Json) -> None:
         for choice in payload.get("choices") or ():
-            _finish_reason(choice)
+            self._finish_reason(choice)
 
     def stamps(self, payload: Json) -> Iterable[Stamp]:
         return ("id", payload, "id"), ("created", payload, "created")
+
+    def is_aborted(self, payload: Json) -> bool:
+        return any(choice.get("finish_reason") == "abort" for choice in payload.get("choices") or ())
+
+    def weights(self, payload: Json) -> str | None:
+        return first_weights(payload.get("metadata"))
+
+    def _finish_reason(self, choice: Json) -> str:
+        reason = choice.get("finish_reason")
+        if reason == "error":
+            raise EngineError("the engine ended the answer with finish reason error")
+        if reason == "abort" and not self.is_for_trainers:
+            raise Aborted("the engine ended the answer with finish reason abort")
+        if reason and choice.get("stop_reason") == "recomputed":
+            # This is how vllm-ascend hands back a request that it has preempted. The answer is not complete.
+            raise EngineError("the engine preempted the request", 503)
+        return str(reason)
 
 
 def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:
     text = holder.get(key)
     return [Piece(channel, text, holder, key)] if text and isinstance(text, str) else []
-
-
-def _finish_reason(choice: Json) -> str:
-    reason = choice.get("finish_reason")
-    if reason in _FAILED:
-        raise EngineError(f"the engine ended the answer with finish reason {reason}")
-    if reason and choice.get("stop_reason") == "recomputed":
-        # This is how vllm-ascend hands back a request that it has preempted. The answer is not complete.
-        raise EngineError("the engine preempted the request", 503)
-    return str(reason)

@@ -59,6 +59,10 @@ class EngineError(Exception):
         """The engine's own error object, if it sent one."""
 
 
+class Aborted(EngineError):
+    """Somebody told the engine to end the answer."""
+
+
 def raise_if_error(payload: Json) -> None:
     """Raise for the error objects of vLLM, SGLang and Anthropic's API."""
     error = payload.get("error")

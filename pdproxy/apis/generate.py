@@ -1,13 +1,15 @@
 """SGLang's own /generate."""
 
+from base64 import b64decode, b64encode
 from typing import Any
 
-from pdproxy.apis.base import Api, count_token_ids, is_batch, put
+from pdproxy.apis.base import Api, count_token_ids, first_weights, is_batch, put
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError, Event, Json, Kind, Piece
 from pdproxy.apis.rawjson import split_array
 from pdproxy.apis.usage import Usage, count
 
+_EXPERTS = "routed_experts"
 _ONLY_ON_PREFILL = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 
 
@@ -16,6 +18,7 @@ class Generate(Api):
     path = "/generate"
     prompt_fields = ("text", "input_ids")
     limit_fields = ("max_new_tokens",)
+    is_for_trainers = True
 
     def sampling(self, body: Body) -> Body:
         return body.child("sampling_params")
@@ -42,10 +45,17 @@ class Generate(Api):
         return Event(Kind.FINISH if finished else Kind.TOKENS, [Piece("chunks", ".")])
 
     def check_answer(self, payload: Json) -> None:
-        reason = (payload.get("meta_info") or {}).get("finish_reason")
-        if isinstance(reason, dict) and reason.get("type") == "abort":
+        """SGLang calls its own failures aborts too, but gives those a status."""
+        reason = _finish_reason(payload)
+        if reason.get("type") == "abort" and (status := count(reason, "status_code")):
             message = str(reason.get("message"))
-            raise EngineError(message, count(reason, "status_code") or 500, {"error": {"message": message}})
+            raise EngineError(message, status, {"error": {"message": message}})
+
+    def is_aborted(self, payload: Json) -> bool:
+        return _finish_reason(payload).get("type") == "abort"
+
+    def weights(self, payload: Json) -> str | None:
+        return first_weights(payload.get("meta_info"))
 
     def graft(self, payload: Json, prefill_answer: Any) -> bool:
         batch = isinstance(prefill_answer, list)
@@ -53,6 +63,9 @@ class Generate(Api):
         source, meta = ours.get("meta_info") or {}, payload.get("meta_info") or {}
         keys = (*_ONLY_ON_PREFILL, "cached_tokens") if batch else _ONLY_ON_PREFILL
         missing = {key: source[key] for key in keys if key in source and meta.get(key) != source[key]}
+        if source.get(_EXPERTS) and isinstance(meta.get(_EXPERTS), str) and payload.get("output_ids"):
+            # Each engine gives a row for each token that it computed, so prefill has the prompt's.
+            missing[_EXPERTS] = b64encode(b64decode(source[_EXPERTS]) + b64decode(meta[_EXPERTS])).decode()
         meta.update(missing)
         return bool(missing)
 
@@ -76,3 +89,8 @@ class Generate(Api):
                 "completion_tokens": counts.output,
             },
         )
+
+
+def _finish_reason(payload: Json) -> Json:
+    reason = (payload.get("meta_info") or {}).get("finish_reason")
+    return reason if isinstance(reason, dict) else {}

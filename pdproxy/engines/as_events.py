@@ -1,4 +1,4 @@
-"""An unstreamed answer of chat or completions, as the stream that a client asked for."""
+"""An unstreamed answer, as the stream that a client asked for."""
 
 from pdproxy.apis import sse
 from pdproxy.apis.answer import SHAPE_ERRORS, malformed
@@ -9,6 +9,8 @@ from pdproxy.apis.rawjson import dumps
 
 def as_events(answer: Json, request: Body) -> bytes:
     """Raises EngineError if the answer is not in shape."""
+    if "meta_info" in answer:  # The events of /generate have the shape of its answer.
+        return sse.frame(dumps(answer)) + sse.DONE
     try:
         head = {key: value for key, value in answer.items() if key not in ("choices", "usage")}
         if head.get("object") == "chat.completion":

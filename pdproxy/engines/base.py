@@ -15,7 +15,7 @@ from pdproxy.apis.body import REMOVE, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 
-OPENAI_AND_ANTHROPIC = frozenset(APIS) - {"/generate"}
+OPENAI_AND_ANTHROPIC = frozenset(path for path, api in APIS.items() if not api.is_for_trainers)
 _UNSTREAMED = {"stream": b"false", "stream_options": REMOVE}
 
 
@@ -157,6 +157,12 @@ class Handshake(ABC):
     """A second source of facts, which an engine may lack."""
     vitals_paths: tuple[str, ...] = ()
     """Where the engine may publish the progress counters that `vitals.py` reads."""
+    version_paths: tuple[str, ...] = ()
+    weights_paths: tuple[str, ...] = ()
+    pause_paths: tuple[str, ...] = ()
+    """Where the engine may give its `version`, its `weight_version`, and whether it `is_paused`."""
+    alive_path: str | None = None
+    """A route that answers 200 while the engine is paused, if its health route then answers 503."""
 
     def __init__(self, options: Options | None = None) -> None:  # noqa: B027
         """`options` is of `options_type`."""
@@ -176,8 +182,9 @@ class Handshake(ABC):
         return Leg(request.api.path, body, {"X-Request-Id": request.id})
 
     def final_answer(self, request: Request, prefill_answer: Any) -> Json | None:
-        """The client's whole answer, if the request ended in prefill. For chat and completions."""
-        return None
+        """The client's whole answer, if the request ended in prefill, as when a trainer aborted it."""
+        api, answer = request.api, prefill_answer
+        return answer if api.is_for_trainers and isinstance(answer, dict) and api.is_aborted(answer) else None
 
     def is_own_fault(self, message: str) -> bool:
         """Whether a 4xx with this message means that the engine failed, and not the request."""
@@ -328,7 +335,9 @@ def only(body: Body, *fields: str) -> Body:
 
 def one_token(api: Api, body: Body) -> Body:
     """The request, unstreamed and for one token. `min_tokens` goes, since it may not exceed the limit."""
-    return api.with_limit(body.edited(_UNSTREAMED | {"min_tokens": REMOVE}), 1)
+    if "min_tokens" in api.sampling(body).fields:
+        body = api.with_sampling(body, {"min_tokens": REMOVE})
+    return api.with_limit(unstreamed(body), 1)
 
 
 def without_thinking_budget(body: Body) -> Body:

@@ -35,7 +35,13 @@ def without_private_fields(api: Api, body: Body) -> Body:
     if body.flag("background"):  # SGLang would ignore a hang-up.
         body = body.without(["background"])
     if "vllm_xargs" in body.fields:
-        extra = body.child("vllm_xargs")
-        if (kept := extra.without(_EXTRA_ARGUMENTS)) is not extra:
-            body = body.edited({"vllm_xargs": kept.encode()})
+        body = _without_extra_arguments(body, "vllm_xargs")
+    if api.name == "token_ids" and "extra_args" in (sampling := api.sampling(body)).fields:
+        body = body.edited({"sampling_params": _without_extra_arguments(sampling, "extra_args").encode()})
     return body
+
+
+def _without_extra_arguments(holder: Body, field: str) -> Body:
+    extra = holder.child(field)
+    kept = extra.without(_EXTRA_ARGUMENTS)
+    return holder if kept is extra else holder.edited({field: kept.encode()})

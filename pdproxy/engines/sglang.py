@@ -11,6 +11,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import count
 from pdproxy.engines import sglang_facts, turns
 from pdproxy.engines.base import (
+    OPENAI_AND_ANTHROPIC,
     Ask,
     Facts,
     Handshake,
@@ -42,11 +43,14 @@ class Sglang(Handshake):
     serves_whole = False
     reserves_output = True
     pins_ranks = True
-    paths = frozenset(APIS)
+    paths = OPENAI_AND_ANTHROPIC | {"/generate"}
     health_paths = ("/ready", "/health")  # Its /health generates a token, and takes a second or more.
     facts_path = "/server_info"
     extra_facts_path = "/metrics"
     vitals_paths = ("/v1/loads", "/metrics")
+    version_paths = ("/server_info",)
+    weights_paths = ("/model_info",)
+    alive_path = "/ping"
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         return Leg(

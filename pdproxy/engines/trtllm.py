@@ -44,6 +44,7 @@ class Trtllm(Handshake):
     trusts_kv = False  # Decode is given prefill's token ids with it.
     paths = frozenset({"/v1/chat/completions", "/v1/completions"})
     facts_path = "/server_info"
+    version_paths = ("/version",)
 
     def __init__(self, options: TrtllmOptions) -> None:
         self._auth_key = _read_key(options)

@@ -13,6 +13,10 @@ class Unsplit(Handshake):
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health", "/v1/models")  # SGLang's /health takes a second or more.
     vitals_paths = ("/v1/loads", "/slots", "/metrics")
+    version_paths = ("/version", "/server_info")
+    weights_paths = ("/weight_info", "/model_info")
+    pause_paths = ("/is_paused",)
+    alive_path = "/ping"
 
     def can_split(self, api: Api, body: Body) -> bool:
         return False

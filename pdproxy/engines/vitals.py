@@ -20,6 +20,7 @@ _FOR_THE_OTHER_LEG = ("decode_transfer_queue_reqs", "prefill_bootstrap_queue_req
 _SLEEP = b"engine_sleep_state"
 _NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _BEGUN, _SLEEP))
 _SAMPLE = re.compile(rb"\n(vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
+_LOADING_WEIGHTS = re.compile(rb"\nvllm:rl_weight_update_operations_in_flight\{.*\} [1-9]")
 _RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
 
 
@@ -67,6 +68,11 @@ def read_vitals(path: str, raw: bytes) -> list[Vitals]:
     if path == "/v1/loads":
         return _from_loads(raw)
     return _from_slots(raw) if path == "/slots" else _from_metrics(raw)
+
+
+def is_loading_weights(raw: bytes) -> bool:
+    """vLLM's HTTP server says this by itself, while its core is too busy to say that it is paused."""
+    return _LOADING_WEIGHTS.search(raw) is not None
 
 
 def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:

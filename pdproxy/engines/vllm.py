@@ -11,6 +11,7 @@ from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import Body
 from pdproxy.engines import turns, vllm_facts, vllm_tokens
 from pdproxy.engines.base import (
+    OPENAI_AND_ANTHROPIC,
     Ask,
     Facts,
     Handshake,
@@ -30,6 +31,7 @@ _FOR_PREFILL = (
     b'"remote_block_ids":null,"remote_host":null,"remote_port":null}'
 )
 _TRUNCATING_APIS = ("chat", "completions")
+_NOT_IN_THE_IDS = ("truncate_prompt_tokens", "suffix", "features", "content_parts")
 _COMPLETIONS = APIS["/v1/completions"]
 _PROMPT_IDS = "prompt_token_ids"
 _PASS_IDS_FROM_BYTES = 16 * 1024  # A shorter prompt is tokenized in a few milliseconds.
@@ -45,6 +47,10 @@ class Vllm(Handshake):
     undecoded_field = _PROMPT_IDS
     facts_path = "/metrics"
     vitals_paths = ("/metrics",)
+    paths = OPENAI_AND_ANTHROPIC | {"/inference/v1/generate"}
+    version_paths = ("/version",)
+    weights_paths = ("/weight_info",)  # These two need VLLM_SERVER_DEV_MODE=1.
+    pause_paths = ("/is_paused",)
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         headers = {"X-Request-Id": request.id}
@@ -75,8 +81,7 @@ class Vllm(Handshake):
         return is_unusable or _has_bad_limits(api, body, facts) or _has_bad_stream_options(api, body)
 
     def can_slice(self, api: Api, body: Body) -> bool:
-        is_rewritten = body.raw("truncate_prompt_tokens") or body.raw("suffix")
-        return not is_rewritten and body.get("truncation") != "auto"
+        return not any(map(body.raw, _NOT_IN_THE_IDS)) and body.get("truncation") != "auto"
 
     def ids_slice_leg(self, request: Request, prefill: Peer, ids: Sequence[int]) -> Leg:
         # The model names the LoRA adapter. It and the salt are part of the cache's key.
@@ -95,7 +100,7 @@ class Vllm(Handshake):
         # vLLM refuses a `top_p` of 0, but only after it has tokenized the prompt and checked the lengths.
         limit, context = request.api.limit(request.body), prefill.facts.context_tokens
         body = unstreamed(request.body) if limit and context and limit > context else unsplit_prefill(request)
-        return self.leg(request, prefill, body.edited({"top_p": 0}))
+        return self.leg(request, prefill, request.api.with_sampling(body, {"top_p": 0}))
 
     def refuses_limit(self, message: str) -> bool:
         return _LIMIT_TOO_HIGH.match(message) is not None
@@ -131,9 +136,14 @@ class Vllm(Handshake):
 
 def _has_bad_limits(api: Api, body: Body, facts: Facts) -> bool:
     """The prefill leg replaces all of these, so only decode would see that they are wrong."""
-    if None in map(body.integer, filter(body.raw, (*api.limit_fields, "min_tokens"))):
+    given = api.sampling(body)
+    if None in map(given.integer, filter(given.raw, (*api.limit_fields, "min_tokens"))):
         return True
-    limit, least, longest = api.limit(body), body.integer("min_tokens") or 0, facts.context_tokens or math.inf
+    limit, least, longest = (
+        api.limit(body),
+        given.integer("min_tokens") or 0,
+        facts.context_tokens or math.inf,
+    )
     if limit is None:
         return api.name == "messages" or not 0 <= least <= longest
     budget = body.child("thinking").integer("budget_tokens") if api.name == "messages" else None

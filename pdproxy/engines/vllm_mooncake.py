@@ -25,7 +25,9 @@ class VllmMooncake(Vllm):
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id}
-        body = for_prefill(request, request.body.edited(_NO_EARLY_END)).edited({PARAMS: params})
+        body = for_prefill(request, request.api.with_sampling(request.body, _NO_EARLY_END)).edited(
+            {PARAMS: params}
+        )
         return self.leg(request, prefill._replace(rank=_rank(request, prefill)), body)
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:

@@ -22,7 +22,7 @@ _REASONING_KEY = re.compile(rb'"reasoning"\s*:')
 
 
 async def tokenize(request: Request, ask: Ask) -> Tokens | None:
-    if request.api.name != "completions":
+    if request.api.turns_field is not None:
         rendered = await ask(Leg(f"{request.api.path}/render", unstreamed(request.body)))
         if tokens := read_ids(rendered, "token_ids"):
             return tokens
@@ -33,6 +33,8 @@ async def without_render_routes(request: Request, ask: Ask) -> Tokens | None:
     api, body = request.api, request.body
     if api.name == "completions":
         return await _plain(body, ask)
+    if api.name == "token_ids":
+        return given_ids(body, "token_ids")
     if api.name == "chat":
         as_chat, exact = _for_tokenize(body)
         return read_ids(await ask(Leg("/tokenize", as_chat)), "tokens", exact=exact)

@@ -4,14 +4,15 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sized
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from time import monotonic
+from typing import Generic, NamedTuple, TypeVar
 
 import aiohttp
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
-from pdproxy.fleet.health import Signal
+from pdproxy.fleet.health import LONG_AGO, Signal
 from pdproxy.upstream.origin import IDLE_S, Origin
 
 FETCH_ERRORS = (aiohttp.ClientError, TimeoutError)
@@ -19,6 +20,9 @@ UNREADABLE = (*FETCH_ERRORS, *SHAPE_ERRORS)
 NO_SUCH_ROUTE = (404, 405)
 _MAX_BYTES = 16 * 1024 * 1024
 _STARTS_IN_A_TURN = 4
+
+
+T = TypeVar("T")
 
 
 class Fetched(NamedTuple):
@@ -49,6 +53,36 @@ class Access:
     async def get(self, url: str, timeout_s: float | None = None) -> tuple[int, bytes]:
         status, body, _ = await fetch(self.session, url, self.headers, self.tls, timeout_s or self.timeout_s)
         return status, body
+
+
+class Readings(Generic[T]):
+    """Asks a server one thing, never twice at once. Those who ask before a reading begins share it."""
+
+    def __init__(self, read: Callable[[], Awaitable[T]], access: Access, name: str) -> None:
+        self._read = read
+        self._access = access
+        self._name = name
+        self._one_at_a_time = asyncio.Lock()
+        self._next: asyncio.Task[T] | None = None
+        self._ended_at = LONG_AGO
+
+    def ask(self) -> asyncio.Task[T]:
+        """A reading that begins after this call."""
+        self._next = self._next or self._access.tasks.spawn(self._run(), self._name)
+        return self._next
+
+    def refresh(self, max_age_s: float) -> None:
+        """Begin one, unless one is on its way or the last is younger than this."""
+        if not self._one_at_a_time.locked() and monotonic() - self._ended_at >= max_age_s:
+            self.ask()
+
+    async def _run(self) -> T:
+        async with self._one_at_a_time:
+            await self._access.take_turn()
+            self._next = None
+            reading = await self._read()
+            self._ended_at = monotonic()
+            return reading
 
 
 async def keep_checking(

@@ -9,6 +9,7 @@ from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.health import EndpointHealth, ServerHealth
 from pdproxy.fleet.progress import Progress
 from pdproxy.fleet.settings import ROLES, EndpointSettings
+from pdproxy.fleet.versions import Version, Versions
 from pdproxy.upstream.origin import Origin
 
 
@@ -22,7 +23,9 @@ class EndpointSpec(NamedTuple):
 
 
 class Server:
-    def __init__(self, spec: EndpointSpec, origin: Origin, health: ServerHealth, counters: Counters) -> None:
+    def __init__(
+        self, spec: EndpointSpec, origin: Origin, health: ServerHealth, counters: Counters, versions: Versions
+    ) -> None:
         self.spec = spec
         self.url = spec.settings.url
         self.role = ROLES[spec.role_name]
@@ -30,6 +33,7 @@ class Server:
         self.health = health
         """What its health checks show. Each endpoint adds what its own requests show."""
         self.counters = counters
+        self.versions = versions
         self.facts = Facts()
         self.disabled_routes: set[str] = set()
         self.models: dict[str, dict[str, Any]] = {}
@@ -59,6 +63,8 @@ class Endpoint:
         self.leaving = False
         """No source lists it any more. It stays until its open requests have ended."""
         self.draining = False
+        self.awaits_version = False
+        """Its drain has been lifted, and it has yet to say which weights it has now."""
         self.pairing = ""
         """Its group, narrowed to the endpoints that it can exchange KV with."""
 
@@ -73,6 +79,10 @@ class Endpoint:
     @property
     def group(self) -> str:
         return self.settings.group
+
+    @property
+    def version(self) -> Version:
+        return self.server.versions.current
 
     @property
     def facts(self) -> Facts:

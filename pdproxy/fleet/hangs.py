@@ -41,6 +41,9 @@ class Routing(Protocol):
     def has_other_way(self, role: Role) -> bool:
         """Whether a request that leaves an endpoint of this role has somewhere to go."""
 
+    def held_until(self, endpoint: Endpoint) -> float:
+        """Until when requests may wait for a paused endpoint."""
+
     def prefill_tokens_per_s(self, role: Role) -> float | None:
         """None until it has been measured."""
 
@@ -78,7 +81,9 @@ class HangDetector:
         overdue = []
         for number, endpoint in enumerate(endpoints, 1):
             if (readings := self._readings.get(endpoint)) and readings is not before.get(endpoint):
-                self._counters_read(endpoint, of_rank(readings, endpoint.rank))
+                self._counters_read(endpoint, readings)
+            elif endpoint.server.versions.paused_since is not None:
+                self.note_stop(endpoint)
             if self._is_overdue(endpoint):
                 overdue.append(endpoint)
             if number % _STEPS_IN_A_TURN == 0:
@@ -94,16 +99,26 @@ class HangDetector:
 
     # Looking for progress
 
-    def _counters_read(self, endpoint: Endpoint, vitals: Vitals | None) -> None:
-        now, monitor, progress = monotonic(), self._monitor, endpoint.progress
-        if vitals is None:
-            return
-        if vitals.asleep:
+    def note_stop(self, endpoint: Endpoint) -> None:
+        """Follow what its engine says about being asleep or paused."""
+        server, monitor = endpoint.server, self._monitor
+        vitals = of_rank(server.counters.latest, endpoint.rank)
+        if vitals is not None and vitals.asleep:
             monitor.worsen(endpoint, State.ASLEEP, "its metrics say that it sleeps")
-        elif monitor.recover(endpoint, Sign.RUNS):
-            progress.start_over(now)
-        elif progress.quiet_since is not None and progress.counters_moved(vitals, now):
-            monitor.progressed(endpoint, now)
+            return
+        is_paused = server.versions.paused_since is not None
+        if not (is_paused and endpoint.health.state is State.PAUSED) and monitor.recover(endpoint, Sign.RUNS):
+            endpoint.progress.start_over(monotonic())
+        if is_paused:
+            monitor.worsen(endpoint, State.PAUSED, "its engine has been paused")
+
+    def _counters_read(self, endpoint: Endpoint, readings: list[Vitals]) -> None:
+        now, progress, vitals = monotonic(), endpoint.progress, of_rank(readings, endpoint.rank)
+        if endpoint.server.counters.loads_weights:
+            endpoint.server.versions.pause()
+        self.note_stop(endpoint)
+        if vitals and progress.quiet_since is not None and progress.counters_moved(vitals, now):
+            self._monitor.progressed(endpoint, now)
 
     def _is_overdue(self, endpoint: Endpoint) -> bool:
         """Look harder the longer it is quiet. True once a probe has had its time too."""
@@ -114,7 +129,7 @@ class HangDetector:
         if endpoint.server.health.state is not State.UP and (rule.is_stuck or not progress.calls):
             return False
         quiet = progress.quiet_s(now) / self._timeout_s
-        if quiet >= _READ_COUNTERS_AFTER or rule.ended_by is Sign.RUNS:
+        if quiet >= _READ_COUNTERS_AFTER or endpoint.health.state is State.ASLEEP:
             endpoint.server.counters.refresh(self._timeout_s * LOOK_EVERY)
         if quiet < _PROBE_AFTER or rule.ended_by is Sign.RUNS:
             return False
@@ -166,6 +181,8 @@ class HangDetector:
 
     def _calls_to_move(self, endpoint: Endpoint) -> list[Call]:
         health, progress, now = endpoint.health, endpoint.progress, monotonic()
+        if progress.calls and health.state is State.PAUSED and now >= self._routing.held_until(endpoint):
+            return list(progress.calls)
         if not (progress.calls and (health.rule.is_stuck or health.state is State.SUSPECT)):
             return []
         can_move = not health.in_service and self._routing.has_other_way(endpoint.role)

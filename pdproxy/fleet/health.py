@@ -26,6 +26,8 @@ class State(StrEnum):
     """It has not had its first health check."""
     ASLEEP = "asleep"
     """Its counters say that it sleeps."""
+    PAUSED = "paused"
+    """Somebody has paused its engine, as a trainer does to change the weights."""
     HUNG = "hung"
     """It passes health checks, but makes no progress, even on a probe."""
     EJECTED = "ejected"
@@ -73,6 +75,7 @@ STATES = {
     State.SILENT:  Rule(Choice.LAST,      is_stuck=True,  ended_by=Sign.PASSED_CHECK),
     State.UNKNOWN: Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.PASSED_CHECK),
     State.ASLEEP:  Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.RUNS),
+    State.PAUSED:  Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.RUNS),
     State.HUNG:    Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.PROGRESS),
     State.EJECTED: Rule(Choice.DESPERATE, is_stuck=False, ended_by=Sign.ANSWER),
     State.FAILING: Rule(Choice.FIRST,     is_stuck=False, ended_by=Sign.ANSWER),
@@ -137,7 +140,7 @@ class Health:
         """The one way back in: the sign that ends its state, or None for a restart. True if it is back."""
         if self.state is State.UP or sign not in (None, STATES[self.state].ended_by):
             return False
-        if self.state is not State.SUSPECT:  # That one was only busy.
+        if self.state not in (State.SUSPECT, State.PAUSED):  # Nothing was wrong with those.
             self.slow_start_at = now
         self.breaker.open_until = LONG_AGO
         self.enter(State.UP, None, now)

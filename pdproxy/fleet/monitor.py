@@ -38,7 +38,7 @@ class Monitor:
         endpoints: Mapping[str, Endpoint],
         prober: TokenProber,
         tasks: Tasks,
-        on_change: Callable[[], None],
+        on_change: Callable[[Endpoint], None],
     ) -> None:
         self.prober = prober
         self.ejections: Counter[str] = Counter()
@@ -91,7 +91,7 @@ class Monitor:
         else:
             say = log.warning if state is State.FAILING else log.info
             say(f"endpoint_{state}", **where, problem=problem)
-        self._on_change()
+        self._on_change(endpoint)
 
     # What calls show
 
@@ -143,14 +143,14 @@ class Monitor:
             self.worsen(endpoint, state, problem, "peers")
         elif health.breaker.strikes > STRIKES / 2:
             health.slow_start_at = now  # One that fails fast holds no load, and must not look idle.
-            self._on_change()
+            self._on_change(endpoint)
 
     def blame_transfer(self, prefill: Endpoint, decode: Endpoint, what: str, failed_at: float) -> None:
         """The fault may lie at either end, or between them. An end is blamed once it has failed with two
         servers, while the other end has not."""
         if self.pairs.setdefault((prefill, decode), Breaker()).failed(monotonic()):
             log.warning("pair_avoided", pool=self._pool_name, prefill=prefill.name, decode=decode.name)
-            self._on_change()
+            self._on_change(decode)
         of_prefill = len({other.server for one, other in self.pairs if one is prefill})
         of_decode = len({one.server for one, other in self.pairs if other is decode})
         if of_prefill != of_decode:

@@ -16,6 +16,8 @@ PORT_ANNOTATION = "pdproxy/port"
 _BOOTSTRAP_ANNOTATIONS = ("pdproxy/bootstrap-port", "sglang.ai/bootstrap-port", "vllm.ai/bootstrap-port")
 _WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
 _GROUP_KEY_LABEL = "leaderworkerset.sigs.k8s.io/group-key"
+_REVISION_LABELS = ("pdproxy/revision", "disaggregatedset.x-k8s.io/revision")
+"""Unlike a Deployment's `pod-template-hash`, these are the same on both roles."""
 _MULTI_PORT_FLAG = "--data-parallel-multi-port-external-lb"
 _LOCAL_RANKS = re.compile(r"""(?:--data-parallel-size-local|-dpl)[=\s]+["']?(?:(\d+)|\$[({]?(\w+))""")
 
@@ -51,6 +53,8 @@ def read_pod(pod: dict[str, Any], settings: KubernetesSettings) -> Pod:
                     bootstrap_port=bootstrap_port,
                     group=labels.get(settings.kubernetes_group_label, ""),
                     lockstep_group=labels.get(_GROUP_KEY_LABEL) or (host if len(ports) > 1 else ""),
+                    revision=next(filter(None, map(labels.get, _REVISION_LABELS)), ""),
+                    image=containers[0].get("image", "") if containers else "",
                     drain=not ready or bool(meta.get("deletionTimestamp")),
                 ),
                 certain=port in named and not is_worker,

@@ -19,16 +19,17 @@ from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.discovery import Discovery
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
 from pdproxy.fleet.hangs import LOOK_EVERY, HangDetector
-from pdproxy.fleet.health import Choice, ServerHealth, State
+from pdproxy.fleet.health import LONG_AGO, Choice, ServerHealth, Sign, State
 from pdproxy.fleet.leases import AbandonedLeases
 from pdproxy.fleet.monitor import Monitor
-from pdproxy.fleet.pairing import Pairing, pair
+from pdproxy.fleet.pairing import Pairing, all_traits, pair, weights
 from pdproxy.fleet.probe import Checked, Prober
 from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.salts import EVERY_CACHE, Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.fleet.token_probe import TokenProber
 from pdproxy.fleet.unlike import UnlikePairs
+from pdproxy.fleet.versions import Version, Versions
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.origin import Origin
 
@@ -47,7 +48,10 @@ class PoolListener:
         """`usable`, the pairings, the weights or the avoided pairs may have changed."""
 
     def endpoint_restarted(self, name: str) -> None:
-        """Its cache is empty."""
+        """Its cache is empty, and it may have other flags."""
+
+    def cache_voided(self, name: str) -> None:
+        """Its cache is empty, or of no more use."""
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
         """It is gone, and everything kept about it can be dropped."""
@@ -78,7 +82,10 @@ class Pool:
         self.registry = Registry(name, self._start, self._ranks)
         self.endpoints = self.registry.endpoints
         self.usable: dict[Role, list[Endpoint]] = {role: [] for role in Role}
+        self.paused: list[Endpoint] = []
         self.pairings: list[Pairing] = []
+        self.is_changing = False
+        """A group has several versions."""
         self.models: catalogue.Models = {}
         self.lacking: dict[str, frozenset[str]] = {}
         """By model, the endpoints that do not serve it."""
@@ -94,10 +101,10 @@ class Pool:
         self._may_refresh_at = 0.0
         self._fleet_changed = True
         """The endpoints, their models or their facts have changed since the last refresh."""
-        self._started = self._mismatched = self._closed = self._changing = False
+        self._started = self._mismatched = self._closed = self._is_timed = False
         self._discovery = Discovery(name, settings, session, self.set_source)
         prober = TokenProber(self.endpoints, self.handshake, settings, self.access)
-        self.monitor = Monitor(name, self.endpoints, prober, self._tasks, self.refresh_soon)
+        self.monitor = Monitor(name, self.endpoints, prober, self._tasks, self._state_changed)
         self.hangs = HangDetector(self.endpoints, self.monitor, self)
         self.configure(settings)
         review_s = settings.hang_timeout_s * LOOK_EVERY
@@ -168,10 +175,14 @@ class Pool:
 
     @property
     def problem(self) -> str | None:
-        if not self._all_failing:
-            return None
-        roles = "" if self.unsplit else " and ".join(sorted(self._all_failing)) + " "
-        return f"every {roles}endpoint is failing; requests still try them"
+        if self._all_failing:
+            roles = "" if self.unsplit else " and ".join(sorted(self._all_failing)) + " "
+            return f"every {roles}endpoint is failing; requests still try them"
+        if all(self.usable.values()) and not any(each.serves(True) for each in self.pairings):
+            has = [" or ".join(sorted({e.pairing or "no group" for e in self.usable[role]})) for role in Role]
+            outcome = "decode serves alone" if self.can_fall_back else "no request can be served"
+            return f"no pair matches, so {outcome}: prefill has {has[0]}, and decode has {has[1]}"
+        return None
 
     @property
     def can_fall_back(self) -> bool:
@@ -188,6 +199,14 @@ class Pool:
     async def is_dead(self, endpoint: Endpoint) -> bool:
         prober = self.registry.probers.get(endpoint.server.url)
         return prober is None or await prober.is_dead()
+
+    @property
+    def paused_until(self) -> float:
+        """Until when requests that no other endpoint can serve wait for a paused one."""
+        return max(map(self.held_until, self.paused), default=LONG_AGO)
+
+    def held_until(self, endpoint: Endpoint) -> float:
+        return (endpoint.server.versions.paused_since or LONG_AGO) + self.settings.pause_timeout_s
 
     def has_other_way(self, role: Role) -> bool:
         return bool(self.usable[role]) or (role is Role.PREFILL and self.can_fall_back)
@@ -217,7 +236,7 @@ class Pool:
 
     async def _review(self) -> None:
         """Ejections, slow starts and avoided pairs end by the clock, and leaving endpoints as requests do."""
-        if self._changing or self.monitor.pairs or not self._started:
+        if self._is_timed or self.monitor.pairs or not self._started:
             self.refresh_soon()
         self.monitor.review()
 
@@ -229,7 +248,7 @@ class Pool:
         left = self._update_endpoints()
         self._find_usable()
         self._pair()
-        self._changing = any(each.leaving for each in self.endpoints.values()) or any(
+        self._is_timed = any(each.leaving for each in self.endpoints.values()) or any(
             each.health.weight(now) < 1 for usable in self.usable.values() for each in usable
         )
         for listener in self._listeners:
@@ -263,10 +282,14 @@ class Pool:
         enabled: dict[Role, list[Endpoint]] = {role: [] for role in Role}
         for endpoint in self.endpoints.values():
             drained = endpoint.name in self._drained or endpoint.server.url in self._drained
-            endpoint.draining = drained or endpoint.leaving or endpoint.settings.drain
-            endpoint.health.in_service = False
-            if not endpoint.draining:
+            drained = drained or endpoint.leaving or endpoint.settings.drain
+            if endpoint.draining and not drained and endpoint.version.weights:
+                endpoint.awaits_version = True
+                self._tasks.spawn(self._undrain(endpoint), f"undrain {endpoint.name}")
+            endpoint.draining, endpoint.health.in_service = drained, False
+            if not (drained or endpoint.awaits_version):
                 enabled[endpoint.role].append(endpoint)
+        self.paused = [e for e in self.endpoints.values() if e.health.overall.state is State.PAUSED]
         for role, endpoints in enabled.items():
             worst = Choice.SECOND if role is Role.PREFILL and self.can_fall_back else Choice.LAST
             usable = self.usable[role] = _best(endpoints, worst)
@@ -275,9 +298,17 @@ class Pool:
             for endpoint in usable:
                 endpoint.health.in_service = True
 
+    async def _undrain(self, endpoint: Endpoint) -> None:
+        """Weights that were changed during a drain are known before the endpoint's next request."""
+        await endpoint.server.versions.read()
+        endpoint.awaits_version = False
+        self.refresh_soon()
+
     def _pair(self) -> None:
         usable = [*self.usable[Role.PREFILL], *self.usable[Role.DECODE]]
-        self.pairings = pair(usable, converts_kv=self.settings.converts_kv or self.unsplit)
+        traits = weights if self.settings.converts_kv else all_traits
+        self.pairings = pair(usable, (lambda members: {}) if self.unsplit else traits)
+        self.is_changing = any(each.is_changing for each in self.pairings)
         unpaired = [each.name for each in self.pairings if each.name != each.group and not each.serves(True)]
         if unpaired and not self._mismatched:
             fix = "start the engines alike, or set converts_kv if they convert"
@@ -290,12 +321,42 @@ class Pool:
         access, settings = self.access, self.settings
         origin = Origin(spec.settings.url, access.headers, access.tls, settings.connect_timeout_s)
         counters = Counters(spec.settings.url, self.handshake.vitals_paths, access)
-        server = Server(spec, origin, ServerHealth(slow_start=self._started), counters)
+        versions = Versions(spec.settings.url, self.handshake, access)
+        server = Server(spec, origin, ServerHealth(slow_start=self._started), counters, versions)
+        versions.on_change = partial(self._version_or_pause_changed, server)
         return Prober(server, self.handshake, settings, access, self._checked)
 
     def _ranks(self, server: Server) -> int:
         ranks = server.spec.settings.ranks or self.settings.ranks or server.facts.ranks
         return min(ranks, MAX_RANKS) if self.handshake.pins_ranks else 1
+
+    def _version_or_pause_changed(self, server: Server, before: Version) -> None:
+        version = server.versions.current
+        for endpoint in server.endpoints.values():
+            self.hangs.note_stop(endpoint)
+        if version.differs_from(before):
+            log.info(
+                "version_changed", pool=self.name, endpoint=server.url, was=before.label, now=version.label
+            )
+            for endpoint in server.endpoints.values():
+                self._void_cache(endpoint)
+        self.refresh()  # At once, so that no further request is given a pair that does not match.
+        if before.weights and version.weights != before.weights and version.engine == before.engine:
+            if self.handshake.trusts_kv:
+                self.spoil(EVERY_CACHE)  # A decode may have cached KV from other weights than its own.
+            for endpoint in server.endpoints.values():
+                for call in list(endpoint.progress.calls):
+                    call.caller.weights_changed(endpoint.name)
+
+    def _state_changed(self, endpoint: Endpoint) -> None:
+        """Sleep empties a cache. So does a pause, unless the trainer asks otherwise."""
+        if endpoint.health.rule.ended_by is Sign.RUNS:
+            self._void_cache(endpoint)
+        self.refresh_soon()
+
+    def _void_cache(self, endpoint: Endpoint) -> None:
+        for listener in self._listeners:
+            listener.cache_voided(endpoint.name)
 
     def _checked(self, checked: Checked) -> None:
         server, state = checked.server, checked.server.health.state

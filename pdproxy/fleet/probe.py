@@ -121,6 +121,11 @@ class Prober:
             server.disabled_routes.clear()
             server.counters.restarted()
             self._extra_facts, self._extra_facts_due_at = None, 0.0
+        if signal is Signal.OK and (restarted or server.health.state is not State.UP):
+            server.versions.restarted()
+            await server.versions.read(self._access.timeout_s)
+        elif signal is Signal.OK:
+            server.versions.refresh()
         learned = server.facts != facts or server.models.keys() != models
         self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, read))
         if problem is None and (stretch := len(self._access.servers) / _SERVERS_AT_FULL_RATE) > 1:
@@ -131,6 +136,8 @@ class Prober:
         signal, problem = await self._ask_health(_QUICK_CHECK_S)
         if signal in (Signal.REFUSED, Signal.FAILED):
             self._on_checked(Checked(self.server, self._record(Signal.REFUSED, problem)))
+        elif signal is Signal.OK:  # A pause or a new version may explain the failure.
+            await self.server.versions.read(_QUICK_CHECK_S)
         return self.server.health.state is not State.UP
 
     def _record(self, signal: Signal, problem: str | None) -> State:
@@ -154,7 +161,20 @@ class Prober:
         if status in NO_SUCH_ROUTE and path != self._health_paths[-1]:
             self._health_paths = [each for each in self._health_paths if each != path]
             return await self._ask_health(timeout_s)
-        return (Signal.OK, None) if status == 200 else (Signal.FAILED, _complaint(path, status))
+        versions = self.server.versions
+        versions.is_unready = status == 503 and await self._is_alive()
+        if versions.is_unready:
+            versions.pause()
+        elif status != 200:
+            return Signal.FAILED, _complaint(path, status)
+        return Signal.OK, None
+
+    async def _is_alive(self) -> bool:
+        """Only the first of its health routes fails during a pause."""
+        path, paths = self._handshake.alive_path, self._handshake.health_paths
+        with suppress(*FETCH_ERRORS):
+            return path is not None and self._health_paths[0] == paths[0] and (await self.get(path))[0] == 200
+        return False
 
     async def _answers(self) -> bool:
         with suppress(*UNREADABLE):

@@ -32,6 +32,9 @@ class Caller(Protocol):
     def leave(self, endpoint_name: str) -> None:
         """Give up on this endpoint, so that the request can go elsewhere."""
 
+    def weights_changed(self, endpoint_name: str) -> None:
+        """This endpoint has other weights than it had when the attempt was placed."""
+
 
 class Call(Struct, eq=False):
     """One attempt's dependence on one endpoint."""

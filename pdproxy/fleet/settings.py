@@ -55,6 +55,16 @@ class EndpointSettings(BaseModel):
         description="Give the same name to data-parallel ranks that have URLs of their own but run each "
         "step together. Ranks behind one URL, and those found in Kubernetes, need none.",
     )
+    revision: str = Field(
+        "",
+        description="The rollout that the endpoint belongs to. Endpoints of different revisions are not "
+        "paired. In Kubernetes it is read from the pod.",
+    )
+    image: str = Field(
+        "",
+        description="The engine's container image, which stands in for a version that the engine does not "
+        "report. In Kubernetes it is read from the pod.",
+    )
     drain: bool = Field(False, description="Send this endpoint no new requests.")
 
     @model_validator(mode="before")
@@ -186,7 +196,9 @@ class FleetSettings(EngineSettings):
         "rank. The number is read from the engine when this is not set.",
     )
     converts_kv: bool = Field(
-        False, description="Pair endpoints even if their page size, KV dtype or model name differs."
+        False,
+        description="Pair endpoints even if their engine version, revision, page size, KV dtype or model "
+        "name differs. Different weights are never paired.",
     )
     engine_api_key: Key | None = Field(None, description="Send this API key on every call to the engines.")
     engine_ca_file: FilePath | None = Field(
@@ -213,6 +225,12 @@ class FleetSettings(EngineSettings):
         gt=0,
         description="An endpoint that owes an answer and shows no progress for this many seconds is hung, "
         "unless a long prompt explains it. It gets a one-token probe after half of that time.",
+    )
+    pause_timeout_s: float = Field(
+        600.0,
+        gt=0,
+        description="Hold requests for a paused engine for at most this many seconds from the start of its "
+        "pause.",
     )
     probe_timeout_s: float = Field(
         2.0, gt=0, description="Wait this many seconds for the answer to a health check."

@@ -104,6 +104,7 @@ class TokenProber:
                 if each.role is not endpoint.role
                 and each.pairing == endpoint.pairing
                 and each.server.health.state is State.UP
+                and each.server.versions.paused_since is None
             ]
             best = {each.server: each for each in sorted(others, key=_promise)}
             self._partners[key] = heapq.nlargest(_MOST_PARTNERS, best.values(), key=_promise)

@@ -1,6 +1,7 @@
 """What every attempt has in common, and what the retry loop asks of the place where a request is served."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -122,6 +123,8 @@ class EngineAttempt(Attempt):
         self.prefill = prefill
         self.decode = decode
         self.prompt_tokens = prompt_tokens
+        if (author := decode or prefill) is not None:
+            record.group, record.version = author.group, author.version
         self._watch = AttemptWatch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
         self._legs = Legs(pool, context, self._watch)
         allowed_s = context.deadlines.attempt_s(prompt_tokens)
@@ -158,8 +161,9 @@ class EngineAttempt(Attempt):
         awaited = self.prefill if prefilling else self.decode or self.prefill
         if awaited is None or (not deadlines.streamed and deadlines.request_left_s() < _TIMER_SLACK_S):
             self.abort(timed_out())
-        elif not prefilling and self._watch.keeps_waiting(awaited):
-            pause_s = min(deadlines.settings.silence_timeout_s, deadlines.request_left_s())
+        elif self._watch.is_held() or (not prefilling and self._watch.keeps_waiting(awaited)):
+            left_s = math.inf if deadlines.streamed else deadlines.request_left_s()
+            pause_s = min(deadlines.settings.silence_timeout_s, left_s)
             self._deadline = asyncio.get_running_loop().call_later(pause_s, self._on_deadline)
         else:
             self.abort(Failure(Cause.TIMEOUT, awaited))

@@ -53,8 +53,8 @@ def _output_text(context: RequestContext) -> str:
     if (whole := context.meter.answer_text()) is not None:
         return whole
     transcript = context.events.transcript
-    # The events of /generate are not taken apart, and a fan-out's choices each have their own transcript.
-    if transcript is None or context.api.name == "generate":
+    # Trainers' events are not taken apart, and a fan-out's choices each have their own transcript.
+    if transcript is None or context.api.is_for_trainers:
         return ""
     return "".join(text for channel, text in transcript.read().items() if _is_output(channel))
 

@@ -64,6 +64,7 @@ class Dispatcher(PoolListener):
         self._staffed: set[tuple[str, Role]] = set()
         self._outage_ends_at = monotonic() + settings.outage_wait_s
         """Until when requests wait for a role that has lost its last usable endpoint."""
+        self._paused_until = pool.paused_until
         self._unpaired: list[Job] = []
         self._pairing_timer: asyncio.Handle | None = None
         self._alarm: asyncio.Handle | None = None
@@ -144,20 +145,24 @@ class Dispatcher(PoolListener):
         self.scheduler.fleet.avoid_pairs = pool.monitor.avoided_pairs(now)
         if self.events is not None:
             self._follow(self.events)
-        if (specs := usable_specs(pool, now)) == self._specs:
+        specs, paused_until = usable_specs(pool, now), pool.paused_until
+        if (specs, paused_until) == (self._specs, self._paused_until):
             return
         self._specs = specs
         self.scheduler.set_endpoints(specs, now)
         staffed = {(spec.group, spec.role) for spec in specs}
-        if staffed != self._staffed:
-            if self._staffed - staffed:
-                self._outage_ends_at = now + self._settings.outage_wait_s
-            self._staffed = staffed
+        if (staffed, paused_until) != (self._staffed, self._paused_until):
+            if self._staffed - staffed or paused_until != self._paused_until:
+                self._outage_ends_at = max(now + self._settings.outage_wait_s, paused_until)
+            self._staffed, self._paused_until = staffed, paused_until
             self._pair_all_again()
         self._run()
 
     def endpoint_restarted(self, name: str) -> None:
         self.scheduler.restarted(name)
+
+    def cache_voided(self, name: str) -> None:
+        self.ledger.forget(name)
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
         # An endpoint that is still listed has only been replaced, and its engine keeps its cache.
@@ -252,14 +257,21 @@ class Dispatcher(PoolListener):
         job.group, waiter.lacking = group, None
         if not _any_serves(pairings, job.split, job.excluded):
             waiter.lacking = Role.PREFILL if _any_serves(pairings, False, job.excluded) else Role.DECODE
-        elif group is not None or pool.settings.groups:
-            job.group = self._choose(job, pairings)
+        elif group is not None or pool.settings.groups or pool.is_changing:
+            chosen = self._choose(job, pairings)
+            job.group, job.split = chosen.name, job.split and chosen.serves(True, job.excluded)
 
-    def _choose(self, job: Job, pairings: list[Pairing]) -> str:
-        pairings = [each for each in pairings if each.serves(job.split, job.excluded)]
-        pairings = [each for each in pairings if each.serves(job.split, job.avoid | job.excluded)] or pairings
+    def _choose(self, job: Job, pairings: list[Pairing]) -> Pairing:
+        """In a rollout, decodes whose prefills have gone still take their share of the load."""
+
+        def serves(pairing: Pairing, barred: Collection[str]) -> bool:
+            may_be_alone = pairing.is_changing and self.pool.can_fall_back
+            return pairing.serves(job.split and not may_be_alone, barred)
+
+        pairings = [each for each in pairings if serves(each, job.excluded)]
+        pairings = [each for each in pairings if serves(each, job.avoid | job.excluded)] or pairings
         warm = [each for each in pairings if job.warmed and job.warmed[0] in each.prefills]
-        return choose(warm or pairings, self.pool.settings.groups, job.session).name
+        return choose(warm or pairings, self.pool.settings.groups, job.session)
 
     def _pair_all_again(self) -> None:
         """A pairing has gained or lost a role, or the wait for an outage is over."""

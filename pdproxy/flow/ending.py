@@ -99,6 +99,7 @@ def _summarize_attempts(record: AccessRecord) -> None:
                 if attempt.kind != "slice" and prefilled_at <= (attempt.first_token_at or prefilled_at):
                     record.prefilled_at = prefilled_at
     record.prefill, record.decode, record.mode = last.prefill, last.decode, last.mode
+    record.group, record.version = last.group, last.version.label
     record.to_region = last.region if not record.pool else ""
     record.placement = first_there.placement
     record.expected_cached_tokens = first_there.expected_cached_tokens

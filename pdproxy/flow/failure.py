@@ -2,9 +2,9 @@
 
 from enum import StrEnum
 
-from pdproxy.apis.answer import PromptMismatch
+from pdproxy.apis.answer import PromptMismatch, WeightsMismatch
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.events import EngineError
+from pdproxy.apis.events import Aborted, EngineError
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import Diverged
 from pdproxy.engines.private import ANSWER_FIELDS
@@ -34,6 +34,12 @@ class Cause(StrEnum):
     """Decode's batch was full, so the request was taken out of the engine's queue to wait in ours."""
     MISMATCH = "mismatch"
     """Prefill and decode counted different prompt lengths, so the KV is not that of decode's prompt."""
+    WEIGHTS = "weights"
+    """An endpoint's weights changed, so the KV may not be theirs."""
+    PAUSED = "paused"
+    """It failed while one of its endpoints was being paused or changed."""
+    ABORTED = "aborted"
+    """Somebody told the engine to end it."""
 
 
 class AttemptFailed(Exception):
@@ -73,6 +79,10 @@ def classified(error: Exception, endpoint: Endpoint) -> Exception:
         return Failure(Cause(error.fault), endpoint)
     if isinstance(error, PromptMismatch):
         return Failure(Cause.MISMATCH, endpoint)
+    if isinstance(error, WeightsMismatch):
+        return Failure(Cause.WEIGHTS, endpoint)
+    if isinstance(error, Aborted):
+        return Failure(Cause.ABORTED, endpoint)
     if isinstance(error, EngineError):
         return _by_status(
             error.status, dumps(error.payload or {"error": {"message": str(error)}}), endpoint, {}

@@ -29,7 +29,7 @@ from pdproxy.flow.failure import AttemptFailed, Cause, Failure
 from pdproxy.flow.handoff import Handoff
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.job import make_job
-from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.record import OK, OPEN, AttemptRecord
 from pdproxy.flow.retry import RetryPolicy
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.sidecar import Sidecar
@@ -149,6 +149,10 @@ class Flow:
                 placement = await placing
         except TimeoutError:
             raise timed_out() from None
+        if progress.attempts and (others := self._of_other_versions(progress, placement)):
+            self.dispatcher.finish(placement)
+            context.job.excluded |= others
+            return await self._place(context)
         if not self._is_unlike_pair(context, placement):
             return placement
         self.dispatcher.finish(placement)  # Routing takes what it should avoid if it has nothing else.
@@ -167,6 +171,18 @@ class Flow:
                 return await self.dispatcher.place(first, split=False, wait_s=_HANDOFF_WAIT_S)
         _release_kv(context.progress)
         return None
+
+    def _of_other_versions(self, progress: Progress, placement: Placement) -> set[str]:
+        """One answer comes from one version. If this placement would add another, the endpoints to keep off.
+
+        The attempts include those of a fan-out's other choices.
+        """
+        authors = (each for each in progress.attempts if each.kind in ("generate", "resume"))
+        author = next((each for each in authors if each.first_token_at or each.outcome in (OK, OPEN)), None)
+        endpoints = self.pool.endpoints
+        if author and placement.decode and endpoints[placement.decode].version.differs_from(author.version):
+            return {name for name, each in endpoints.items() if each.version.differs_from(author.version)}
+        return set()
 
     def _is_unlike_pair(self, context: RequestContext, placement: Placement) -> bool:
         if not (self.pool.unlike_pairs and placement.prefill and placement.decode):

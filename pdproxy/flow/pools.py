@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from time import monotonic
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
@@ -55,7 +56,8 @@ class Pools:
 
     @property
     def ready(self) -> bool:
-        here = any(flow.pool.can_serve for flow in self.flows.values())
+        now = monotonic()
+        here = any(flow.pool.can_serve or now < flow.pool.paused_until for flow in self.flows.values())
         if self.regions is None:
             return self.started and here
         return self.started and self.regions.looked and (here or self.regions.can_serve)

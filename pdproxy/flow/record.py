@@ -8,9 +8,11 @@ from xxhash import xxh3_64_hexdigest
 
 from pdproxy.apis.outline import Outline
 from pdproxy.apis.usage import FREE, UNKNOWN, Charge, Usage
+from pdproxy.fleet.versions import Version
 from pdproxy.routing.prompts import Prompt
 
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
+_NO_VERSION = Version()
 OLD_ROUTER = "(old router)"
 """The pool of a request that was passed on to `old_router`."""
 
@@ -42,6 +44,9 @@ class AttemptRecord(Struct, gc=False):
     """`ok`, `open`, `client_closed`, a failure's cause, or a refusal's reason."""
     failed_endpoint: str | None = None
     engine_status: int = 0
+    group: str = ""
+    version: Version = _NO_VERSION
+    """Those of its decode, or of its only endpoint."""
 
 
 class AccessRecord(Struct, gc=False):
@@ -72,7 +77,8 @@ class AccessRecord(Struct, gc=False):
     unlisted_model: str = ""
     """The start of the name that the client gave, if `model` is empty."""
     group: str = ""
-    """That of its endpoints."""
+    version: str = ""
+    """Those of the endpoint that wrote its answer, or that it last tried."""
 
     attempts: list[AttemptRecord] = []
     """In order. Of a very long list, the first and the last are kept."""

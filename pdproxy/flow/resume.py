@@ -70,7 +70,7 @@ async def plan_resume(context: RequestContext, pool: Pool, serve: Serve) -> None
         raise NotResumed(Reason.TURNED_OFF)
     if api.choices(body) * api.prompts(body) > 1:
         raise NotResumed(Reason.SEVERAL_CHOICES)
-    if api.name == "generate":  # Its events are not taken apart, so a replay could not be checked.
+    if api.is_for_trainers:  # Its events are not taken apart, so a replay could not be checked.
         raise NotResumed(Reason.UNSUPPORTED)
     if transcript is None:
         raise NotResumed(Reason.TOO_LONG)

@@ -15,7 +15,7 @@ from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure
 from pdproxy.flow.redact import for_client
-from pdproxy.flow.retry_state import NEVER_ARRIVED, FailedAttempt
+from pdproxy.flow.retry_state import NOT_ATTEMPTS, FailedAttempt
 from pdproxy.routing.claims import Role
 
 _BUDGET_LIMIT = 200.0
@@ -30,6 +30,7 @@ _PAUSE_S = 0.05
 _NO_RETRY = {"X-Should-Retry": "false"}
 _TURNED_AWAY = (Cause.BUSY, Cause.REFUSED)
 """A healthy engine also turns requests away, and doing so costs it no work."""
+_MAY_BE_A_PAUSE = (Cause.ERROR, Cause.ABORTED, Cause.TIMEOUT)
 _MAY_BE_THE_REQUEST = (Cause.ERROR, Cause.MALFORMED, Cause.DROPPED)
 
 log = structlog.get_logger()
@@ -79,6 +80,9 @@ class RetryPolicy:
             monotonic(),
         )
         dead = [] if cause in (*_TURNED_AWAY, Cause.SILENT) else await self._dead_among(failed.suspects)
+        disturbed = (each.server.versions.was_disturbed(failed.began_at) for each in failed.suspects)
+        if not dead and cause in _MAY_BE_A_PAUSE and any(disturbed):
+            failed = failed._replace(cause=(cause := Cause.PAUSED))
         log.warning(
             "attempt_failed",
             request_id=context.id,
@@ -91,12 +95,12 @@ class RetryPolicy:
         if dead or cause is Cause.SILENT:
             for endpoint in dead or [failed.endpoint]:
                 self._note_outage(context, failed._replace(endpoint=endpoint))
-        elif cause not in (Cause.STALE, Cause.LEASE, Cause.MISMATCH):
+        elif cause is Cause.UNREACHABLE or cause not in (*NOT_ATTEMPTS, Cause.MISMATCH):
             self._note_failure(context, failed)
             await self._stop_if_at_fault(context, failed, failure)
 
         # Moving the requests of one bad endpoint to its peers adds no load, however many there are.
-        free = bool(dead) or cause in (*NEVER_ARRIVED, Cause.SILENT, Cause.MISMATCH)
+        free = bool(dead) or cause in (*NOT_ATTEMPTS, Cause.SILENT, Cause.MISMATCH)
         free = free or (state.attempts == 1 and self._is_alone_in_failing(failed))
         spent = state.attempts >= context.deadlines.settings.max_attempts
         spent = spent or sum(not each.gave_output for each in state.failures) >= _MAX_FAILURES
@@ -153,7 +157,8 @@ class RetryPolicy:
             self._avoid(context, endpoint)
         if failed.cause is Cause.REFUSED and context.generates:
             context.job.sliceable = False  # The peer would compute every slice before it refused too.
-        if context.is_metered:  # A route that an engine lacks says nothing about its health.
+        # A route that an engine lacks says nothing about its health, and neither does an order to abort.
+        if context.is_metered and failed.cause is not Cause.ABORTED:
             context.retry.unexplained.append(failed)
             failed.monitor.failed(failed.endpoint, turned_away=failed.cause in _TURNED_AWAY)
 
@@ -216,7 +221,7 @@ def _partner(attempt: EngineAttempt, failure: Failure) -> Endpoint | None:
     """The endpoint at the other end of the transfer, if the failure may have come from there."""
     role = failure.endpoint.role
     transferring = not attempt.flowing and (role is Role.DECODE or attempt.pool.handshake.concurrent)
-    if transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT):
+    if transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT, Cause.WEIGHTS):
         return attempt.prefill if role is Role.DECODE else attempt.decode
     return None
 

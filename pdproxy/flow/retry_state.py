@@ -9,7 +9,8 @@ from pdproxy.fleet.monitor import Monitor
 from pdproxy.flow.failure import Cause
 from pdproxy.routing.claims import Role
 
-NEVER_ARRIVED = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE)
+NOT_ATTEMPTS = (Cause.UNREACHABLE, Cause.STALE, Cause.LEASE, Cause.WEIGHTS, Cause.PAUSED)
+"""The request was never really tried."""
 _BACK_AT_ONCE_S = 2.0
 _WHAT_HAPPENED = {
     Cause.UNREACHABLE: "could not connect",
@@ -76,7 +77,7 @@ class RetryState:
     @property
     def attempts(self) -> int:
         """The failures that count towards `max_attempts`."""
-        return sum(not (each.cause in NEVER_ARRIVED or each.is_made_good) for each in self.failures)
+        return sum(not (each.cause in NOT_ATTEMPTS or each.is_made_good) for each in self.failures)
 
     def looks_like_a_hang(self, role: Role) -> bool:
         """An endpoint of this role that seemed hung worked again as soon as this request had left it."""

@@ -94,6 +94,13 @@ class AttemptWatch(Struct, eq=False):
     def call_on(self, endpoint: Endpoint) -> Call | None:
         return self._calls.get(endpoint)
 
+    def is_held(self) -> bool:
+        """One of its endpoints is paused, or has only just resumed. That time is not the attempt's."""
+        since = monotonic() - self._context.deadlines.settings.silence_timeout_s
+        return any(
+            each.server.versions.was_disturbed(max(since, self._record.began_at)) for each in self._calls
+        )
+
     def keeps_waiting(self, endpoint: Endpoint) -> bool:
         """Whether a long silence is normal for this request, on an endpoint that still works.
 
@@ -122,6 +129,17 @@ class AttemptWatch(Struct, eq=False):
 
     def leave(self, endpoint_name: str) -> None:
         self._abort(Failure(Cause.SILENT, self._pool.endpoints[endpoint_name]))
+
+    def weights_changed(self, endpoint_name: str) -> None:
+        """Start again if decode may yet write from KV, or go on from text, that other weights made.
+
+        An answer that is under way goes on, as it would without us. An unstreamed one does not show whether
+        it is, but its mark will, if the engine marks its answers.
+        """
+        context, record = self._context, self._record
+        will_show = context.editor.kv_weights and not context.stream
+        if (record.mode == "split" or record.kind == "resume") and not (record.first_token_at or will_show):
+            self._abort(Failure(Cause.WEIGHTS, self._pool.endpoints[endpoint_name]))
 
     # Its own
 

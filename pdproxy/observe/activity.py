@@ -81,9 +81,7 @@ class Activity:
     def observe(self, record: AccessRecord) -> None:
         if turn := self._misses.explain(record):
             self._new_turns.append(turn)
-        if flow := self._pools.flows.get(record.pool):
-            endpoint = flow.pool.endpoints.get(record.decode or record.prefill or "")
-            record.group = endpoint.group if endpoint else ""
+        flow = self._pools.flows.get(record.pool)
         request = self.request_of(record)
         if is_troubled(record):
             self.troubled.add(request)

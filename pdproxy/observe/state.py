@@ -64,6 +64,7 @@ class _PoolView:
             "pool": self.pool.name,
             "role": endpoint.role_name,
             "group": endpoint.group,
+            "version": endpoint.version.label,
             "pairing": endpoint.pairing,
             "rank": endpoint.rank,
             "source": endpoint.source,

@@ -218,7 +218,7 @@ class Saboteur:
                 return "misreport", {"prompt_tokens": 2**31 - 1}
             case "abort" if call.path == MESSAGES and call.body.get("stream"):
                 return "eof", {"after_tokens": strike.after_tokens or 1, "chunks": _ABORTED_MESSAGE}
-            case "abort" if call.path == MESSAGES:
+            case "abort" if call.path in (MESSAGES, "/generate"):  # A plain abort is an answer on the latter.
                 return "error", where
             case "recomputed" if call.path in (CHAT, COMPLETIONS) and call.body.get("stream"):
                 chunks = [event({"choices": [_HANDED_BACK]}), DONE]

@@ -29,7 +29,7 @@ def test_each_state_has_a_cause_and_is_ended_by_its_own_sign_alone(state):
     assert health.recover(STATES[state].ended_by, 100)
     assert (health.state, health.problem) == (State.UP, None)
     assert [health.weight(now) for now in (100, 105, 110)] == (
-        [1] * 3 if state == "suspect" else [0.2, 0.5, 1]
+        [1] * 3 if state in ("suspect", "paused") else [0.2, 0.5, 1]
     )
 
 

@@ -6,7 +6,7 @@ import yaml
 
 from pdproxy.engines import HANDSHAKES
 from pdsim.engine import expected_text
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKEN_IDS, body_for
 from tests.support.rig import Rig
 
 EXAMPLES = Path(__file__).parents[2] / "config/engines"
@@ -33,7 +33,11 @@ def paths_of(rig):
 
 def request(path, topic="rivers", stream=False, **more):
     """A prompt of several blocks that no other topic starts like."""
-    options = {"stream_options": {"include_usage": True}} if stream and path in (CHAT, COMPLETIONS) else {}
+    options = (
+        {"stream_options": {"include_usage": True}}
+        if stream and path in (CHAT, COMPLETIONS, TOKEN_IDS)
+        else {}
+    )
     return body_for(path, f"{topic} {path} {stream}: " + "Say more. " * 40, stream=stream, **options) | more
 
 

@@ -34,7 +34,7 @@ async def settled(rig):
 
 
 async def test_every_api_gets_the_right_text_from_prefills_kv_and_prefills_hit_as_usage(name, tmp_path):
-    async with rig_for(name, tmp_path) as rig:
+    async with rig_for(name, tmp_path, {"scale_out": True}) as rig:
         for path, stream in ((path, stream) for path in paths_of(rig) for stream in (False, True)):
             body = request(path, stream=stream)
             prompt = expected_prompt_tokens(path, body, rig.engine)
@@ -66,7 +66,7 @@ async def test_decode_gets_the_clients_request_and_prefill_generates_one_token(n
 
 
 async def test_private_fields_pass_neither_way(name, tmp_path):
-    async with rig_for(name, tmp_path) as rig:
+    async with rig_for(name, tmp_path, {"scale_out": True}) as rig:
         for path, stream in ((path, stream) for path in paths_of(rig) for stream in (False, True)):
             body = request(path, stream=stream)
             answer = await rig.post(path, body | dict.fromkeys(REQUEST_FIELDS, "forged"))

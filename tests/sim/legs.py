@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from pdsim.engine import model
+
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     "/v1/chat/completions",
     "/v1/completions",
@@ -14,8 +16,13 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     "/v1/messages",
 )
 
+TOKEN_IDS = "/inference/v1/generate"
+
 
 def body_for(path, text="Name a river.", tokens=6, **more):
+    if path == TOKEN_IDS:
+        ids = model.to_ids(text.encode())
+        return {"model": "sim", "token_ids": ids, "sampling_params": {"max_tokens": tokens}} | more
     messages = [{"role": "user", "content": text}]
     own = {
         CHAT: {"messages": messages, "max_tokens": tokens},
@@ -56,15 +63,19 @@ class Answer:
 def _whole_text(answer):
     if "choices" in answer:
         choice = answer["choices"][0]
-        return choice["message"]["content"] if "message" in choice else choice["text"]
+        return choice["message"]["content"] if "message" in choice else _choice_text(choice)
     if "meta_info" in answer:
         return answer["text"]
     return (answer["output"][0] if "output" in answer else answer)["content"][0]["text"]
 
 
+def _choice_text(choice):
+    return choice.get("text") or (model.from_ids(ids).decode() if (ids := choice.get("token_ids")) else "")
+
+
 def _delta_text(event):
     for choice in event.get("choices", ()):
-        return choice.get("text") or choice.get("delta", {}).get("content") or ""
+        return _choice_text(choice) or choice.get("delta", {}).get("content") or ""
     delta = event.get("delta", "")
     return delta if isinstance(delta, str) else delta.get("text", "")
 

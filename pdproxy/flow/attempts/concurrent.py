@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.apis.events import Json
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempts.generation import GenerationAttempt
@@ -18,20 +19,27 @@ _SECOND_OPINION_S = 0.5
 
 class Concurrent(GenerationAttempt):
     _first: Exchange
+    _second: Exchange
     _late_prefill: asyncio.TimerHandle | None = None
+    _final: Json | None = None
+    """Prefill's answer, if the request ended there."""
 
     async def _carry_out(self) -> None:
         prefill, decode = self._pair()
         send_decode = partial(self._send_decode, on_stopped=self._wait_no_longer)
         first, second = self._send_together(send_decode)
-        self._first, first.on_done = first, self._on_prefill
+        self._first, self._second, first.on_done = first, second, self._on_prefill
         try:
             try:
                 await self._legs.outcome(second, decode)
             except Failure as failure:
+                if self._final is not None:
+                    return self._end_in_prefill(prefill, self._final)
                 if failure.cause is Cause.ERROR and second.status == 200 and not self.flowing:
                     await self._hear_prefill_out(prefill)
                 raise
+            if not first.done and self._was_aborted(second, decode):
+                return self._deliver(second, decode)  # Prefill would only report that decode has left.
             self._wait_no_longer()
             await first.wait()
             if not self.context.events.ended:
@@ -54,7 +62,7 @@ class Concurrent(GenerationAttempt):
             self._legs.fail(error.with_traceback(None))
             return
         try:
-            if self._relay is not None:
+            if self._relay is not None and self._final is None:
                 self._relay.prefill_settled()
         except Exception as error:
             self._legs.fail(classified(error, decode))
@@ -71,6 +79,15 @@ class Concurrent(GenerationAttempt):
             answer, editor = self._take_prefill(self._first, prefill), self.context.editor
             if editor.prefill_answer is None:  # A later one would show the cache that the first one warmed.
                 editor.prefill_answer = answer
+            if not (self.flowing or self._second.succeeded):
+                self._final = self._final_answer(prefill, answer)
+            if self._final is not None:
+                self._second.abort()
+
+    def _was_aborted(self, second: Exchange, decode: Endpoint) -> bool:
+        if not self.context.api.is_for_trainers or second.streaming:
+            return False
+        return self._final_answer(decode, self._read(second, decode)[0]) is not None
 
     def _wait_no_longer(self) -> None:
         if self._late_prefill is None and not self._first.done:

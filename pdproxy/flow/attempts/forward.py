@@ -53,7 +53,7 @@ class Outage(PoolListener):
         self.endpoints_changed()
 
     def endpoints_changed(self) -> None:
-        if any(self._pool.usable.values()):
+        if any(self._pool.usable.values()) or self._pool.paused:
             self._over.set()
         elif self._over.is_set():
             self._over.clear()
@@ -77,6 +77,7 @@ def _choose(dispatcher: Dispatcher, progress: Progress) -> Endpoint:
     pool, loads, attempts = dispatcher.pool, dispatcher.ledger.mirror.loads, progress.attempts
     lacking = pool.lacking.get(progress.model, ())
     usable = [each for endpoints in pool.usable.values() for each in endpoints if each.name not in lacking]
+    usable = usable or [each for each in pool.paused if each.name not in lacking]  # They still tokenize.
     if not usable:
         raise busy(503, "no_endpoint", "No engine is available for this model.", 2)
     avoid = {*progress.avoid, *(each.failed_endpoint for each in attempts)}

@@ -1,19 +1,22 @@
 """An attempt on endpoints that routing has booked: the steps that every order of legs is made of."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import structlog
 
-from pdproxy.apis.answer import read_answer
+from pdproxy.apis.answer import SHAPE_ERRORS, read_answer
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.events import EngineError
+from pdproxy.apis.events import EngineError, Json
 from pdproxy.apis.meter import ExpectedHit
 from pdproxy.apis.prompt import truncates
+from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.common.ids import random_id
+from pdproxy.engines.as_events import as_events
 from pdproxy.engines.base import Leg, Request
 from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.endpoint import Endpoint
@@ -55,7 +58,7 @@ class GenerationAttempt(EngineAttempt):
         self.placement = placement
         self._history = history
         self._relay: Relay | None = None
-        context.editor.kv_tokens = None
+        context.editor.kv_tokens = context.editor.kv_weights = context.editor.weights = None
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
@@ -92,6 +95,8 @@ class GenerationAttempt(EngineAttempt):
         context, record, meter = self.context, self.record, self.context.meter
         if self._handshake.trusts_kv:
             context.editor.kv_tokens = usage.prompt
+        with suppress(*SHAPE_ERRORS):
+            context.editor.kv_weights = context.api.weights(answer[0] if isinstance(answer, list) else answer)
         record.prefilled_at, record.cached_tokens = monotonic(), usage.cached
         if prefill.facts.offloads:
             record.tier_hits = self.pool.handshake.tier_hits(answer)
@@ -108,8 +113,29 @@ class GenerationAttempt(EngineAttempt):
         return answer
 
     def _note_no_handoff(self) -> None:
-        self.record.mode, self.context.editor.kv_tokens = "fallback", None
+        self.record.mode, editor = "fallback", self.context.editor
+        editor.kv_tokens = editor.kv_weights = None
         self.context.progress.anomalies.append("no_handoff")
+
+    def _final_answer(self, prefill: Endpoint, answer: Any) -> Json | None:
+        try:
+            return self._handshake.final_answer(self._request, answer)
+        except SHAPE_ERRORS:
+            raise Failure(Cause.MALFORMED, prefill) from None
+
+    def _end_in_prefill(self, prefill: Endpoint, answer: Json) -> None:
+        context = self.context
+        self.record.first_token_at, self.record.decode = monotonic(), None
+        context.editor.prefill_answer = None
+        try:
+            if context.stream:
+                context.events.begin(context.progress.splice)
+                context.events.feed(as_events(answer, self._request.body))
+                context.events.close()
+            else:
+                context.writer.reply(200, context.editor.edit_whole(dumps(answer)))
+        except Exception as error:
+            raise classified(error, prefill) from None
 
     # Decode's answer
 
@@ -172,7 +198,7 @@ class GenerationAttempt(EngineAttempt):
             self._silence = Silence(limit_s, context.events.activity, context.writer, self._on_silence)
 
     def _on_silence(self) -> None:
-        if self.decode is not None and not self._watch.keeps_waiting(self.decode):
+        if self.decode is not None and not (self._watch.is_held() or self._watch.keeps_waiting(self.decode)):
             self.abort(Failure(Cause.TIMEOUT, self.decode))
 
     # The end
@@ -243,10 +269,14 @@ class GenerationAttempt(EngineAttempt):
                 )
                 if isinstance(error, Failure) and error.cause is Cause.MISMATCH:
                     self._note_mismatch()
+                elif isinstance(error, Failure) and error.cause is Cause.WEIGHTS:
+                    self._note_other_weights()
             elif self.context.lost_its_usage:
                 self.context.meter.disturbed(self._expected_hit(), may_have_computed=False)
             elif self.prefill is None and (usage := self.context.meter.uncorrected()):
                 self.record.cached_tokens = usage.cached
+            if weights := self.context.editor.weights:  # Its own mark is newer than our last reading.
+                self.record.version = self.record.version._replace(weights=weights)
             if self._relay is not None:
                 self._relay.detach()
                 self._relay = None
@@ -265,6 +295,16 @@ class GenerationAttempt(EngineAttempt):
             fix = "start both with the same model, tokenizer and chat template"
             log.error("pair_unlike", request_id=context.id, prefill=prefill.name, decode=decode.name, fix=fix)
         elif self.pool.can_fall_back:
+            context.progress.splittable = False
+
+    def _note_other_weights(self) -> None:
+        context = self.context
+        context.progress.anomalies.append("weights_changed")
+        if self.flowing:
+            context.events.transcript = None  # The text so far rests on the wrong KV.
+        if self.decode is not None and self.decode.facts.caches:
+            self.pool.spoil(cache_of(self.decode.server.url, self._request.body))
+        if self.pool.can_fall_back:  # An answer may take longer than the weights last.
             context.progress.splittable = False
 
     def _expected_hit(self) -> ExpectedHit:

@@ -6,10 +6,7 @@ from typing import Any
 
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
-from pdproxy.apis.events import Json
-from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN
-from pdproxy.engines.as_events import as_events
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.leases import Lease
@@ -33,6 +30,7 @@ class Sequential(GenerationAttempt):
         if (handoff := context.progress.handoff) is not None:  # The last attempt did not reach its decode.
             self._request, self._lease = handoff.request, handoff.lease
             self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
+            context.editor.kv_weights = context.api.weights(handoff.answer)
             return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
@@ -105,12 +103,6 @@ class Sequential(GenerationAttempt):
                 self.pool.abandoned_leases.watch(lease, cache)
         super()._end(error)
 
-    def _final_answer(self, prefill: Endpoint, answer: Any) -> Json | None:
-        try:
-            return self._handshake.final_answer(self._request, answer)
-        except SHAPE_ERRORS:
-            raise Failure(Cause.MALFORMED, prefill) from None
-
     def _decode_leg(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> Leg | None:
         try:
             return self._handshake.decode_leg(self._request, prefill.peer, decode.peer, answer)
@@ -122,16 +114,3 @@ class Sequential(GenerationAttempt):
             raise Failure(Cause.MALFORMED, prefill)
         self._note_no_handoff()
         return self._handshake.whole_leg(self._request, decode.peer)
-
-    def _end_in_prefill(self, prefill: Endpoint, answer: Json) -> None:
-        context = self.context
-        self.record.first_token_at, self.record.decode = monotonic(), None
-        try:
-            if context.stream:
-                context.events.begin(context.progress.splice)
-                context.events.feed(as_events(answer, self._request.body))
-                context.events.close()
-            else:
-                context.writer.reply(200, context.editor.edit_whole(dumps(answer)))
-        except Exception as error:
-            raise classified(error, prefill) from None

@@ -42,6 +42,12 @@ class PrefixCache:
         while len(self._blocks) > self._capacity_blocks:
             self._blocks.popitem(last=False)
 
+    def spoil(self) -> None:
+        self._blocks = OrderedDict.fromkeys(self._blocks, True)
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
 
 class Hit(NamedTuple):
     tokens: int = 0

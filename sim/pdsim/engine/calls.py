@@ -16,6 +16,7 @@ APIS = {
     "/v1/responses": "responses",
     "/v1/messages": "messages",
     "/generate": "generate",
+    "/inference/v1/generate": "token_ids",
 }
 MAX_CHOICES = 128
 _LIMIT_FIELDS = {
@@ -24,6 +25,7 @@ _LIMIT_FIELDS = {
     "responses": ("max_output_tokens",),
     "messages": ("max_tokens",),
     "generate": ("max_new_tokens",),
+    "token_ids": ("max_tokens",),
 }
 _DEFAULT_LIMITS = {"completions": 16, "generate": 128}
 
@@ -54,6 +56,8 @@ class Choice:
     text: str = ""
     reasoning: str = ""
     finish: str | None = None
+    weight_versions: list[Json] = field(default_factory=list)
+    """The span of its output that each version of the weights wrote."""
 
 
 @dataclass
@@ -116,6 +120,7 @@ def parse(api: str, body: Any, headers: Mapping[str, str], template: Template) -
     """Check the schema. Checks of values belong to the dialect."""
     try:
         sampling = (body.get("sampling_params") or {}) if api == "generate" else body
+        sampling = body["sampling_params"] if api == "token_ids" else sampling
         _number(sampling, "temperature", float)
         limits = [_number(sampling, name, int) for name in _LIMIT_FIELDS[api]]
         limit = next((limit for limit in limits if limit is not None), _DEFAULT_LIMITS.get(api))
@@ -130,7 +135,7 @@ def parse(api: str, body: Any, headers: Mapping[str, str], template: Template) -
             raise ValueError(f"n times the number of prompts must be from 1 to {MAX_CHOICES}")
         repeated = [prompt for prompt in rendered for _ in range(samples)]
         choices = [Choice(i, prompt, model.count_tokens(prompt)) for i, prompt in enumerate(repeated)]
-        least = _number(sampling, "min_tokens", int) if api in ("chat", "completions") else 0
+        least = _number(sampling, "min_tokens", int) if api in ("chat", "completions", "token_ids") else 0
         ignore_eos = api != "messages" and is_true(sampling.get("ignore_eos"))
     except KeyError as missing:
         raise EngineError(400, f"1 validation error: field {missing} is required") from None

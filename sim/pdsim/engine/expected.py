@@ -14,10 +14,11 @@ def expected_text(path: str, body: Json, index: int = 0, dialect: str = "vllm", 
     engine = Settings(**settings)
     call = calls.parse(calls.APIS[path], body, {}, DIALECTS[dialect].template.set_up(engine))
     choice = call.choices[index]
-    choice.kv = model.read(choice.prompt)
+    choice.kv = model.read(choice.prompt, engine.weights)
     tokens, _ = call.ending(choice, engine)
     markers = model.markers(engine.reasoning_tokens, engine.special_token_at)
-    return Parser(call.api, body, choice.prompt, engine).feed(model.write(choice.kv, tokens, markers)[0]).text
+    written, _ = model.write(choice.kv, tokens, markers, engine.weights)
+    return Parser(call.api, body, choice.prompt, engine).feed(written).text
 
 
 def expected_prompt_tokens(path: str, body: Json, dialect: str = "vllm", **settings: Any) -> int:

@@ -66,7 +66,7 @@ class Gpu:
         finally:
             self.counters["computed_tokens"] += prefill.computed_tokens
             self.counters["begun_tokens"] += prefill.tokens * (prefill.hit is not None)
-        hit, kv = prefill.look_up(), model.read(choice.prompt)
+        hit, kv = prefill.look_up(), model.read(choice.prompt, self.settings.weights)
         choice.kv = kv.corrupted() if hit.corrupt else kv
         choice.cached_tokens, choice.host_tokens = hit.tokens, hit.host_tokens
         choice.written_tokens = len(prefill.chain) * self.settings.block_tokens - hit.tokens
@@ -93,8 +93,9 @@ class Gpu:
         hit, _, corrupt = cache.match(chain, choice.prompt_tokens)
         moved = choice.prompt_tokens - hit
         await self.spend(moved / self.settings.transfer_tokens_per_s)
-        cache.store(chain, corrupt or kv != model.read(choice.prompt))
-        choice.kv = model.read(choice.prompt).corrupted() if corrupt else kv
+        right = model.read(choice.prompt, self.settings.weights)
+        cache.store(chain, corrupt or kv != right)
+        choice.kv = right.corrupted() if corrupt else kv
         choice.cached_tokens = choice.prompt_tokens
         self.counters.update(cached_tokens=hit, transferred_tokens=moved, transfers=1)
 

@@ -34,8 +34,12 @@ def answer_in(prompt: bytes) -> bytes:
     return prompt[end:]
 
 
-def read(prompt: bytes) -> Kv:
-    return Kv(crc32(prompt), len(answer_in(prompt)) // TOKEN_BYTES)
+def _seed(weights: str) -> int:
+    return 0 if weights == "default" else crc32(weights.encode())
+
+
+def read(prompt: bytes, weights: str = "default") -> Kv:
+    return Kv(crc32(prompt, _seed(weights)), len(answer_in(prompt)) // TOKEN_BYTES)
 
 
 def markers(reasoning_tokens: int, special_token_at: int) -> dict[int, bytes]:
@@ -45,11 +49,11 @@ def markers(reasoning_tokens: int, special_token_at: int) -> dict[int, bytes]:
     return {position: marker.encode() for position, marker in (think | special).items()}
 
 
-def write(kv: Kv, tokens: int, markers: Mapping[int, bytes] = {}) -> tuple[str, Kv]:
-    digest = kv.digest
+def write(kv: Kv, tokens: int, markers: Mapping[int, bytes] = {}, weights: str = "default") -> tuple[str, Kv]:
+    digest, seed = kv.digest, _seed(weights)
     words = []
     for position in range(kv.answered_tokens, kv.answered_tokens + tokens):
-        word = markers.get(position) or _WORDS[digest % len(_WORDS)]
+        word = markers.get(position) or _WORDS[(digest + seed) % len(_WORDS)]
         words.append(word)
         digest = crc32(word, digest)
     return b"".join(words).decode(), Kv(digest, kv.answered_tokens + tokens)

@@ -37,6 +37,8 @@ def render(api: str, body: Json, template: Template) -> list[bytes]:
     """One prompt, or several for a batch. A malformed body raises a built-in error."""
     if api == "completions":
         return _plain(body["prompt"])
+    if api == "token_ids":
+        return _plain([int(each) for each in body["token_ids"]])
     if api == "generate":
         return _plain(body.get("text") or body["input_ids"])
     if template.drops_old_reasoning:

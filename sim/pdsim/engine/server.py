@@ -256,8 +256,10 @@ class SimEngine:
                 return web.Response()
             if request.path not in APIS and (fault := self._script.take(request.path, generates=False)):
                 await strike(fault, request)
-            if request.method == "POST" and not (
-                request.content_type == "application/json" and isinstance(request[BODY], dict)
+            if (
+                request.method == "POST"
+                and request.path not in self.dialect.needs_no_body
+                and not (request.content_type == "application/json" and isinstance(request[BODY], dict))
             ):
                 raise EngineError(400, "The body must be a JSON object, sent as application/json.")
             if request.path in self.dialect.asks_core:

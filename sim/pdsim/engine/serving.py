@@ -7,6 +7,7 @@ from aiohttp import web
 
 from pdsim.engine import listener, model
 from pdsim.engine.calls import Call, Choice, EngineError
+from pdsim.engine.controls import Aborted
 from pdsim.engine.faults import Fault
 from pdsim.engine.reasoning import Parser
 from pdsim.engine.writers import json_response
@@ -100,10 +101,17 @@ class Generation:
         await self._reach(0)
         if self._aborted():
             return
-        await self.engine.core_runs.wait()
-        async with self.dialect.loaded(self.call):
+        controls = self.dialect.controls
+        try:
+            async with controls.abortable():
+                await self.engine.core_runs.wait()
+                await controls.admits.wait()
+                async with self.dialect.loaded(self.call):
+                    await self._open_stream()
+                    await self._decode()
+        except Aborted:
             await self._open_stream()
-            await self._decode()
+            await self._abort()
         if self.fault and self.fault.kind == "null_params":
             self.call.handoff = {"kv_transfer_params": None}
 
@@ -125,6 +133,7 @@ class Generation:
                     done = self._stop_at_fault(done)
                 await self.engine.thawed.wait()
                 await self.engine.core_runs.wait()
+                await self.dialect.controls.steps.wait()
                 events = [
                     self._advance(c, done, *endings[c.index]) for c in self.call.choices if not c.finish
                 ]
@@ -139,7 +148,11 @@ class Generation:
 
     def _advance(self, choice: Choice, done: int, tokens: int, finish: str) -> bytes:
         new_tokens = min(done, tokens) - choice.output_tokens
-        generated, choice.kv = model.write(choice.kv, new_tokens, self._markers)
+        weights, spans = self.engine.settings.weights, choice.weight_versions
+        generated, choice.kv = model.write(choice.kv, new_tokens, self._markers, weights)
+        if not spans or spans[-1]["version"] != weights:
+            spans.append({"version": weights, "start": choice.output_tokens})
+        spans[-1]["end"] = choice.output_tokens + new_tokens
         reasoning, text = self._parsers[choice.index].feed(generated)
         self.engine.counters["output_tokens"] += new_tokens
         if self.call.tool and not choice.text and (text or done >= tokens):
@@ -172,9 +185,12 @@ class Generation:
         if self.fault.kind == "withhold":
             await self._withhold(self.fault)
         if self.fault.kind == "abort":
-            for choice in self.call.choices:
-                choice.finish = "abort"
-                await self._send(self.writer.delta(choice, ""))
+            await self._abort()
+
+    async def _abort(self) -> None:
+        for choice in self.call.choices:
+            choice.finish = "abort"
+            await self._send(self.writer.delta(choice, ""))
 
     async def _withhold(self, fault: Fault) -> None:
         for _ in range(_WITHHELD_TOKENS):

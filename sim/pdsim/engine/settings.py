@@ -19,6 +19,8 @@ def _setting(default: Any, meaning: str) -> Any:
 @dataclass(kw_only=True)
 class Settings:
     model: str = _setting("sim", "the served model name")
+    version: str = _setting("", "the engine's version; empty means the release that it imitates")
+    weights: str = _setting("default", "the version of the weights; each gives other answers")
     api_key: str = _setting("", "the bearer key that requests must carry")
     max_model_len: int = _setting(300_000, "the longest prompt, in tokens")
     answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
@@ -77,9 +79,12 @@ class Settings:
     log_stats: bool = _setting(True, "vLLM has metrics of its own, as without --disable-log-stats")
     first_rank: int = _setting(0, "the number of vLLM's first rank in a group that spans servers")
     rust_frontend: bool = _setting(False, "vLLM wants a rank's number in the group, and not in the server")
-    scale_out: bool = _setting(False, "vLLM has its render routes, as with --enable-scale-out")
-    dev_mode: bool = _setting(False, "vLLM has /server_info, as with VLLM_SERVER_DEV_MODE=1")
+    scale_out: bool = _setting(False, "vLLM has its render and token-id routes, as with --enable-scale-out")
+    dev_mode: bool = _setting(
+        False, "vLLM has /server_info and the routes for trainers, as with VLLM_SERVER_DEV_MODE=1"
+    )
     answers_alone: bool = _setting(True, "SGLang's prefill answers a one-token request that names no decode")
+    session_cache: bool = _setting(False, "SGLang tracks sessions, as with --enable-session-radix-cache")
     log_size: int = _setting(256, "how many received requests to remember")
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from pdsim.engine import calls, model
 from pdsim.engine.calls import Call, EngineError
+from pdsim.engine.controls import Controls
 from pdsim.engine.gpu import Gpu
 from pdsim.engine.prompts import Json, Template
 from pdsim.engine.writers import Writer, json_response
@@ -31,12 +32,15 @@ class Dialect(ABC):
     late_headers: ClassVar[tuple[str, ...]] = ()
     # The routes, beside the generation routes, that wait while the engine's core is stopped.
     asks_core: ClassVar[tuple[str, ...]] = ("/v1/embeddings",)
+    # The POST routes that take their arguments from the query.
+    needs_no_body: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, engine: "SimEngine") -> None:
         self.engine = engine
         self.settings = engine.settings
         self.counters = engine.counters
         self.gpu = Gpu(engine.settings, engine.counters)
+        self.controls = Controls(self.gpu)
         self.started_at = time.time()
         self.alive = True
         self._client: aiohttp.ClientSession | None = None

@@ -44,10 +44,13 @@ class Sglang(Dialect):
     template: ClassVar = Template(truncates=False, continues_responses=False, strips_billing_line=False)
     late_headers: ClassVar = ("chat", "completions")
     asks_core: ClassVar = (*Dialect.asks_core, "/health", "/health_generate", "/server_info")
+    needs_no_body: ClassVar = ("/flush_cache",)
 
     def __init__(self, engine: "SimEngine") -> None:
         super().__init__(engine)
         self._rooms: dict[tuple[int, int], _Room] = {}
+        self.sessions: set[str] = set()
+        """Those whose cached prompts it protects."""
 
     @property
     def pinned(self) -> int:
@@ -62,6 +65,10 @@ class Sglang(Dialect):
 
     def check(self, call: Call) -> None:
         call.adapter = self._adapter(call)
+        if (session := call.body.get("session_id")) and call.api != "messages":
+            if call.body.get("session_params"):
+                raise EngineError(400, "session_id and session_params cannot both be set.")
+            self.sessions |= {session} if self.settings.session_cache else set()
         longest = self.settings.max_model_len
         context = f"This model's maximum context length is {longest} tokens on this server."
         if (tokens := max(choice.prompt_tokens for choice in call.choices)) >= longest:
@@ -182,7 +189,7 @@ class Sglang(Dialect):
                 del self._rooms[key]
 
     def side_routes(self) -> list[web.RouteDef]:
-        return [web.post("/room", self._on_decode), web.get("/health", self._ready)]
+        return [web.post("/room", self._on_decode), web.get("/health", self.health)]
 
     async def _on_decode(self, request: web.Request) -> web.Response:
         place = await request.json()
@@ -215,15 +222,45 @@ class Sglang(Dialect):
             *(web.get(path, self._model_info) for path in ("/model_info", "/get_model_info")),
             *(web.post(path, self._tokenize) for path in ("/tokenize", "/v1/tokenize")),
             web.get("/ready", self._ready),
+            web.get("/ping", self.health),
+            web.route("*", "/{action:flush_cache}", self._for_trainers),
+            web.post("/{action:pause_generation|continue_generation|abort_request}", self._for_trainers),
+            web.post("/{action:update_weights_from_disk|close_session}", self._for_trainers),
             web.get("/v1/loads", self._loads),
             web.get("/v1/models", self._models),
             web.get("/metrics", self._metrics),
         ]
 
     async def _ready(self, _: web.Request) -> web.Response:
-        return web.Response()
+        return web.Response(status=503 if self.controls.is_paused else 200)
+
+    async def _for_trainers(self, request: web.Request) -> web.Response:
+        controls, body = self.controls, request[BODY] or {}
+        match request.match_info["action"]:
+            case "pause_generation" if (mode := body.get("mode", "abort")) in (
+                "abort",
+                "retract",
+                "in_place",
+            ):
+                await controls.pause("abort" if mode == "abort" else "keep")
+            case "continue_generation":
+                controls.resume()
+            case "abort_request" if body.get("abort_all"):
+                controls.abort_all()
+            case "update_weights_from_disk" if "model_path" in body:
+                controls.load_weights(body.get("weight_version") or self.settings.weights)
+                if body.get("flush_cache", True):
+                    controls.flush()
+            case "flush_cache":
+                controls.flush()
+            case "close_session" if isinstance(body.get("session_id"), str):
+                self.sessions.discard(body["session_id"])
+            case _:
+                raise EngineError(400, "1 validation error: an argument is missing or unknown")
+        return json_response({"success": True})
 
     async def _health(self, _: web.Request) -> web.Response:
+        await self.controls.admits.wait()
         await self.gpu.spend(HEALTH_S)
         return web.Response()
 
@@ -238,12 +275,15 @@ class Sglang(Dialect):
         }
 
     async def _model_info(self, _: web.Request) -> web.Response:
-        return json_response(self._identity() | {"is_generation": True, "weight_version": "default"})
+        return json_response(
+            self._identity() | {"is_generation": True, "weight_version": self.settings.weights}
+        )
 
     async def _server_info(self, _: web.Request) -> web.Response:
         settings = self.settings
         info = self._identity() | {
-            "version": VERSION,
+            "version": settings.version or VERSION,
+            "enable_session_radix_cache": settings.session_cache,
             "api_key": settings.api_key or None,  # the real one leaks it too
             "disaggregation_bootstrap_port": self.engine.bootstrap_port,
             "disaggregation_transfer_backend": "nixl",

@@ -9,12 +9,11 @@ from pdsim.engine.settings import Settings
 from pdsim.engine.writers import DONE, LOGPROB, data_event, nulls
 
 _MATCHED = nulls("matched_stop")
-_ANSWER = {
-    "metadata": {
-        "weight_version": "default",
-        "weight_versions": [{"version": "default", "start": 0, "end": 0}],
-    }
-}
+
+
+def _marks(choice: Choice, settings: Settings) -> Json:
+    spans = choice.weight_versions or [{"version": settings.weights, "start": 0, "end": 0}]
+    return {"weight_version": spans[-1]["version"], "weight_versions": spans}
 
 
 def _tiers(choice: Choice, settings: Settings) -> Json | None:
@@ -24,14 +23,13 @@ def _tiers(choice: Choice, settings: Settings) -> Json | None:
 
 class Completions(writers.Completions):
     extras: ClassVar = {
-        "answer": _ANSWER,
         "choice": _MATCHED,
         "chunk_choice": _MATCHED,
         "chunk": nulls("usage"),
     }
 
     def whole(self) -> Json:
-        answer = super().whole()
+        answer: Json = super().whole() | {"metadata": _marks(self.first, self.settings)}
         if self.call.flag("return_token_ids"):
             for entry, choice in zip(answer["choices"], self.call.choices, strict=True):
                 entry["prompt_token_ids"] = model.to_ids(choice.prompt)
@@ -56,7 +54,6 @@ class Completions(writers.Completions):
 
 class Chat(writers.Chat, Completions):
     extras: ClassVar = {
-        "answer": _ANSWER,
         "choice": _MATCHED,
         "role_choice": _MATCHED,
         "chunk_choice": _MATCHED,
@@ -120,6 +117,7 @@ class Generate(writers.Writer):
             "completion_tokens": choice.output_tokens,
             "cached_tokens": choice.cached_tokens,
             "cached_tokens_details": _tiers(choice, self.settings),
+            **_marks(choice, self.settings),
         }
         if choice.finish == "length":
             meta["finish_reason"]["length"] = choice.output_tokens

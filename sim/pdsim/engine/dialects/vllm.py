@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from aiohttp import web
 
 from pdsim.engine import model
-from pdsim.engine.calls import APIS, Call, Choice, EngineError
+from pdsim.engine.calls import APIS, Call, Choice, EngineError, is_true
 from pdsim.engine.dialects.base import BODY, Dialect, anthropic_error, metrics_response
 from pdsim.engine.dialects.vllm_writers import VERSION, WRITERS, wants_prompt_logprobs
 from pdsim.engine.leases import Leases
@@ -33,12 +33,15 @@ class _Pin(NamedTuple):
 
 class Vllm(Dialect):
     writers: ClassVar = WRITERS
+    asks_core: ClassVar = (*Dialect.asks_core, "/is_paused", "/weight_info", "/pause", "/resume")
+    needs_no_body: ClassVar = ("/pause", "/resume", "/reset_prefix_cache")
     transfer_mode = "pull"
 
     def __init__(self, engine: "SimEngine") -> None:
         super().__init__(engine)
         self.engine_id = str(uuid.uuid4())
         self._pins = Leases[_Pin](self.settings, self.counters)
+        self.version = self.settings.version or VERSION
         self._next_block = 1
         self._late_reads_seen = self.counters["stale_reads"]
 
@@ -53,6 +56,8 @@ class Vllm(Dialect):
         return f"cmpl-{base}" if call.api == "completions" else f"chatcmpl-{base}"
 
     def check(self, call: Call) -> None:
+        if call.api == "token_ids":
+            self._check_scale_out()
         if call.api == "chat" and (ids := self.params(call).get("prompt_token_ids")):
             for choice in call.choices:  # They replace the messages, unchecked.
                 choice.prompt, choice.prompt_tokens = model.from_ids(ids), len(ids)
@@ -197,7 +202,7 @@ class Vllm(Dialect):
             await self._tell_prefill(action, params)
 
     async def _tell_prefill(self, action: str, params: Json) -> Json:
-        message = {key: params.get(key) for key in _NEEDED_TO_PULL}
+        message = {key: params.get(key) for key in _NEEDED_TO_PULL} | {"version": self.version}
         return await self.ask_peer(message["remote_host"], message["remote_port"], f"/nixl/{action}", message)
 
     def _pin(self, call: Call, choice: Choice, kv: model.Kv) -> Json:
@@ -236,7 +241,7 @@ class Vllm(Dialect):
 
     async def _on_notice(self, request: web.Request) -> web.Response:
         notice, action = await request.json(), request.match_info["action"]
-        if notice["remote_engine_id"] != self.engine_id:
+        if (notice["remote_engine_id"], notice["version"]) != (self.engine_id, self.version):
             raise web.HTTPNotFound
         request_id = str(notice["remote_request_id"])
         pin = self._pins.get(request_id)
@@ -262,7 +267,7 @@ class Vllm(Dialect):
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.status}}
 
     def guards(self, path: str) -> bool:
-        return path.startswith("/v1")
+        return path.startswith(("/v1", "/inference"))
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -273,11 +278,42 @@ class Vllm(Dialect):
             web.get("/metrics", self._metrics),
             web.get("/server_info", self._server_info),
             web.post("/tokenize", self._tokenize),
+            web.get("/{action:is_paused|weight_info}", self._for_trainers),
+            web.post(
+                "/{action:pause|resume|abort_requests|update_weight_version|reset_prefix_cache}",
+                self._for_trainers,
+            ),
             *(web.post(f"{path}/render", self._render) for path in APIS if APIS[path] in self.writers),
         ]
 
     async def _version(self, _: web.Request) -> web.Response:
-        return json_response({"version": VERSION})
+        return json_response({"version": self.version})
+
+    async def _for_trainers(self, request: web.Request) -> web.Response:
+        """Here a new label is all that new weights take."""
+        controls, mode = self.controls, request.query.get("mode", "abort")
+        if not self.settings.dev_mode:
+            raise web.HTTPNotFound
+        match request.match_info["action"]:
+            case "is_paused":
+                return json_response({"is_paused": controls.is_paused or self.engine.asleep})
+            case "weight_info":
+                return json_response({"weight_version": self.settings.weights})
+            case "pause" if mode in ("abort", "wait", "keep"):
+                await controls.pause(mode)
+                if mode != "keep" and is_true(request.query.get("clear_cache", True)):
+                    controls.flush()
+            case "resume":
+                controls.resume()
+            case "abort_requests":
+                controls.abort_all()
+            case "update_weight_version" if isinstance(version := request[BODY].get("new_version"), str):
+                controls.load_weights(version)
+            case "reset_prefix_cache":
+                controls.flush()
+            case _:
+                raise EngineError(400, "1 validation error: an argument is missing or unknown")
+        return json_response({"success": True})
 
     async def _models(self, _: web.Request) -> web.Response:
         name = self.settings.model
@@ -303,11 +339,14 @@ class Vllm(Dialect):
         ids, longest = self.token_ids(body), self.settings.max_model_len
         return json_response({"count": len(ids), "max_model_len": longest, "tokens": ids, "token_strs": None})
 
-    async def _render(self, request: web.Request) -> web.Response:
+    def _check_scale_out(self) -> None:
         if not self.settings.scale_out:
             raise EngineError(
                 403, "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out."
             )
+
+    async def _render(self, request: web.Request) -> web.Response:
+        self._check_scale_out()
         call = self.parse(APIS[request.path.removesuffix("/render")], request[BODY])
         self._check_body(call)
         rendered = [{"token_ids": model.to_ids(choice.prompt)} for choice in call.choices[:: call.samples]]

@@ -133,9 +133,31 @@ class Responses(writers.Responses):
         return b""  # vLLM has no error event here: the stream just ends
 
 
+class TokenIds(Completions):
+    extras: ClassVar = {"answer": _TRANSFER | nulls("prompt_logprobs", "prompt_token_ids", "metrics")}
+
+    def head(self, kind: str) -> Json:
+        return {"request_id": self.call.id, "output_mode": "tokens"}
+
+    def choice(self, choice: Choice) -> Json:
+        return self.entry(choice, choice.text)
+
+    def entry(self, choice: Choice, text: str) -> Json:
+        ids = model.to_ids(text.encode())
+        scored = {"content": [{"token_id": token, "logprob": LOGPROB, "top_logprobs": []} for token in ids]}
+        return {
+            "index": choice.index,
+            "token_ids": ids,
+            "logprobs": None if self.call.body["sampling_params"].get("logprobs") is None else scored,
+            "finish_reason": choice.finish,
+            "weight_versions": choice.weight_versions or None if choice.finish else None,
+        }
+
+
 WRITERS: dict[str, type[writers.Writer]] = {
     "chat": Chat,
     "completions": Completions,
     "messages": Messages,
     "responses": Responses,
+    "token_ids": TokenIds,
 }
