@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -65,6 +66,7 @@ class Dispatcher(PoolListener):
         self._outage_ends_at = monotonic() + settings.outage_wait_s
         """Until when requests wait for a role that has lost its last usable endpoint."""
         self._paused_until = pool.paused_until
+        self._has_endpoints = asyncio.Event()
         self._unpaired: list[Job] = []
         self._pairing_timer: asyncio.Handle | None = None
         self._alarm: asyncio.Handle | None = None
@@ -119,6 +121,20 @@ class Dispatcher(PoolListener):
             waiter.answer = None
             del self._waiters[job]
 
+    def refuse(self, job: Job, refusal: Refusal) -> None:
+        """End a job's wait. One whose booking is being confirmed goes on, but will not wait again."""
+        if (waiter := self._waiters.get(job)) is not None:
+            waiter.wait_s = 0.0
+            if waiter.queued:
+                self.scheduler.withdraw(job, monotonic())
+                waiter.wake(refusal)
+
+    async def wait_out_outage(self, wait_s: float) -> None:
+        """For a request that books nothing, and that any endpoint can serve."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(wait_s, self._outage_ends_at - monotonic())):
+                await self._has_endpoints.wait()
+
     def withdraw(self, job: Job) -> None:
         """Give up the place that a job keeps between its slices."""
         self.scheduler.withdraw(job, monotonic())
@@ -149,6 +165,7 @@ class Dispatcher(PoolListener):
         if (specs, paused_until) == (self._specs, self._paused_until):
             return
         self._specs = specs
+        (self._has_endpoints.set if specs else self._has_endpoints.clear)()
         self.scheduler.set_endpoints(specs, now)
         staffed = {(spec.group, spec.role) for spec in specs}
         if (staffed, paused_until) != (self._staffed, self._paused_until):

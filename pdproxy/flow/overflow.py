@@ -4,14 +4,12 @@ A request that goes straight to an engine is refused there at once, and pays not
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
-from typing import TypeVar
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
+from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.tokenizer import refuse_if_too_long
 from pdproxy.routing.claims import DECODE, PREFILL
 
@@ -19,57 +17,28 @@ _ASK_AFTER_S = 0.1
 _CLOSE_SHARE = 0.8
 """An engine is asked when the estimated prompt fills this share of the room that its output leaves."""
 
-T = TypeVar("T")
-
 
 def is_close_to_limit(context: RequestContext, pool: Pool) -> bool:
     """Whether a request that has not been sent to any engine yet may be too long."""
-    if context.progress.attempts or not (endpoints := _readers(pool)):
+    if context.progress.attempts or not (endpoints := pool.usable[PREFILL] or pool.usable[DECODE]):
         return False
     limit, job = endpoints[0].facts.context_tokens, context.job
     return bool(limit and job.prompt.tokens >= _CLOSE_SHARE * (limit - (job.max_output or 0)))
 
 
-async def unless_too_long(waiting: Awaitable[T], context: RequestContext, pool: Pool) -> T:
-    """Wait for `waiting`, but give up with an engine's own Refusal if it finds the request too long."""
-    refusals: list[Refusal] = []
+async def check_while_waiting(context: RequestContext, dispatcher: Dispatcher) -> None:
+    """End the request's wait with an engine's own Refusal, if that finds it too long."""
 
-    async def ask(wait: asyncio.Timeout) -> None:
-        await asyncio.sleep(_ASK_AFTER_S)
-        if endpoints := _readers(pool):
-            try:
-                await _check(context, pool, max(endpoints, key=lambda each: _suitability(each, context)))
-            except Refusal as refusal:
-                refusals.append(refusal)
-                wait.reschedule(0)
+    def suitability(each: Endpoint) -> tuple[bool, int, int]:
+        """Ask an endpoint that has the model and the longest context, and spread the calls among those."""
+        is_fit = each.name not in context.progress.avoid
+        return is_fit, each.facts.context_tokens or 0, hash((each.name, context.id))
 
-    tasks = Tasks()
-    try:
-        async with asyncio.timeout(None) as wait:
-            tasks.spawn(ask(wait), f"length of {context.id}")
-            return await waiting
-    except TimeoutError:
-        if not refusals:
-            raise
-        raise refusals.pop() from None
-    finally:
-        tasks.cancel()
-
-
-def _readers(pool: Pool) -> Sequence[Endpoint]:
-    """The endpoints that would read the prompt first."""
-    return pool.usable[PREFILL] or pool.usable[DECODE]
-
-
-def _suitability(endpoint: Endpoint, context: RequestContext) -> tuple[bool, int, int]:
-    """Ask an endpoint that has the model and the longest context, and spread the calls among those."""
-    return (
-        endpoint.name not in context.progress.avoid,
-        endpoint.facts.context_tokens or 0,
-        hash((endpoint.name, context.id)),
-    )
-
-
-async def _check(context: RequestContext, pool: Pool, endpoint: Endpoint) -> None:
-    if usage := await refuse_if_too_long(pool.handshake, endpoint, context.api, context.body):
-        context.meter.add_slice(usage)
+    await asyncio.sleep(_ASK_AFTER_S)
+    pool = dispatcher.pool
+    if endpoint := max(pool.usable[PREFILL] or pool.usable[DECODE], key=suitability, default=None):
+        try:
+            if usage := await refuse_if_too_long(pool.handshake, endpoint, context.api, context.body):
+                context.meter.add_slice(usage)
+        except Refusal as refusal:
+            dispatcher.refuse(context.job, refusal)

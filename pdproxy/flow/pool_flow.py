@@ -1,7 +1,6 @@
 """One pool as a destination: which attempt comes next, on which endpoints, and whether to try again."""
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import suppress
 from time import monotonic
 
@@ -17,7 +16,7 @@ from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import count_input
 from pdproxy.flow.attempts.concurrent import Concurrent
 from pdproxy.flow.attempts.fanout import FanOut
-from pdproxy.flow.attempts.forward import Forward, Outage
+from pdproxy.flow.attempts.forward import Forward
 from pdproxy.flow.attempts.generation import GenerationAttempt
 from pdproxy.flow.attempts.sequential import Sequential
 from pdproxy.flow.attempts.slice import Slice
@@ -51,7 +50,6 @@ class Flow:
         """A pool that a reload has replaced is closed when this reaches 0."""
         self._history = history
         self._retry_policy = RetryPolicy(pool)
-        self._outage = Outage(pool, limits)
         self._sidecar = Sidecar(pool) if pool.settings.allowed_prefills else None
         self._ids_distrusted_until: dict[str, float] = {}
         """By API."""
@@ -98,12 +96,9 @@ class Flow:
             await self._sidecar.steer(context)
         if progress.buffered_bytes > HUGE_BYTES:
             await asyncio.to_thread(context.read_prompt)
-        job, decodes = make_job(context, pool), pool.usable[PREFILL] and pool.usable[DECODE]
-        if (
-            progress.splittable
-            and decodes
-            and handshake.will_refuse(context.api, context.body, decodes[0].facts)
-        ):
+        job = make_job(context, pool)
+        decodes = progress.splittable and pool.usable[PREFILL] and pool.usable[DECODE]
+        if decodes and handshake.will_refuse(context.api, context.body, decodes[0].facts):
             progress.splittable, job.sliceable = not handshake.serves_whole, False
         return replace(context, job=job)
 
@@ -111,7 +106,8 @@ class Flow:
         progress, queued_at = context.progress, monotonic()
         if not context.generates:
             if not context.is_helper:
-                await self._outage.wait(context)
+                await self.dispatcher.wait_out_outage(context.deadlines.queue_left_s())
+                context.waited(monotonic() - queued_at)
             kind = count_input.CountInput if context.route == count_input.PATH else Forward
             return kind(context, self.dispatcher)
         if not (progress.splittable or self.pool.handshake.serves_whole):
@@ -129,9 +125,8 @@ class Flow:
         if placement.slice_tokens is not None:
             if progress.slicer is None:
                 trusts_ids = began_at >= self._ids_distrusted_until.get(context.api.name, 0.0)
-                progress.slicer = Slicer(
-                    self.pool.handshake, context.job.prompt.tokens, trusts_ids=trusts_ids
-                )
+                estimate = context.job.prompt.tokens
+                progress.slicer = Slicer(self.pool.handshake, estimate, trusts_ids=trusts_ids)
             return Slice(context, record, self.dispatcher, placement, self._history)
         return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
 
@@ -139,20 +134,18 @@ class Flow:
         pool, progress, deadlines = self.pool, context.progress, context.deadlines
         if pool.unlike_pairs and progress.splittable:
             context.job.avoid |= pool.unlike_pairs.odd_ones(context.tenant, pool.usable)
-        # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
-        placing: Awaitable[Placement]
-        placing = self.dispatcher.place(context.job, split=progress.splittable, wait_s=self.limits.max_wait_s)
+        job, dispatcher, timer, asking = context.job, self.dispatcher, None, None
+        if not deadlines.streamed:
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(deadlines.request_left_s(), lambda: dispatcher.refuse(job, timed_out()))
         if overflow.is_close_to_limit(context, pool):
-            placing = overflow.unless_too_long(placing, context, pool)
-        try:
-            async with asyncio.timeout(None if deadlines.streamed else deadlines.request_left_s()):
-                placement = await placing
-        except TimeoutError:
-            raise timed_out() from None
-        if progress.attempts and (others := self._of_other_versions(progress, placement)):
-            self.dispatcher.finish(placement)
-            context.job.excluded |= others
-            return await self._place(context)
+            asking = pool.access.tasks.spawn(overflow.check_while_waiting(context, dispatcher), "length")
+        try:  # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
+            placement = await dispatcher.place(job, split=progress.splittable, wait_s=self.limits.max_wait_s)
+        finally:
+            for each in (timer, asking):
+                if each is not None:
+                    each.cancel()
         if not self._is_unlike_pair(context, placement):
             return placement
         self.dispatcher.finish(placement)  # Routing takes what it should avoid if it has nothing else.

@@ -1,6 +1,5 @@
 """Errors reach each client in the form that it acts on. `make test-agents` tries the real clients."""
 
-import asyncio
 import json
 
 import anthropic
@@ -154,7 +153,7 @@ async def test_a_waiting_request_that_fits_causes_no_error_on_any_engine(engine,
 async def test_a_pool_that_does_not_split_also_refuses_a_waiting_overflow():
     async with Rig("vllm", 0, 0, wholes=1, sim=SMALL) as rig:
         dispatcher = next(iter(rig.app.pools.flows.values())).dispatcher
-        dispatcher.place = lambda *_, **__: asyncio.sleep(15)  # A queue that does not move.
+        dispatcher._enqueue = lambda *_: None  # A queue that does not move.
         answer = await rig.post(CHAT, body_for(CHAT, TOO_LONG))
         assert_overflow(CHAT, answer.json)
 

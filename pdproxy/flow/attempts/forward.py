@@ -1,7 +1,5 @@
 """A request that generates nothing, such as tokenizing. Any one endpoint serves it, without a booking."""
 
-import asyncio
-from contextlib import suppress
 from time import monotonic
 
 from pdproxy.apis.body import Body
@@ -10,13 +8,11 @@ from pdproxy.apis.events import EngineError
 from pdproxy.apis.usage import Usage, count
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import EMBEDDINGS, Progress, RequestContext
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.failure import classified
 from pdproxy.flow.record import OK, AttemptRecord
-from pdproxy.flow.settings import FlowSettings
 from pdproxy.routing.claims import Role
 
 PATHS = frozenset(
@@ -39,34 +35,6 @@ class Forward(EngineAttempt):
             deliver(context, exchange.body)
         except EngineError as error:
             raise classified(error, endpoint) from None
-
-
-class Outage(PoolListener):
-    """Holds these requests while a pool has no usable endpoint, for as long as its queue holds the others."""
-
-    def __init__(self, pool: Pool, limits: FlowSettings) -> None:
-        self._pool = pool
-        self._limits = limits
-        self._began_at = monotonic()
-        self._over = asyncio.Event()
-        pool.subscribe(self)
-        self.endpoints_changed()
-
-    def endpoints_changed(self) -> None:
-        if any(self._pool.usable.values()) or self._pool.paused:
-            self._over.set()
-        elif self._over.is_set():
-            self._over.clear()
-            self._began_at = monotonic()
-
-    async def wait(self, context: RequestContext) -> None:
-        if self._over.is_set():
-            return
-        now = monotonic()
-        left_s = min(self._began_at + self._limits.outage_wait_s - now, context.deadlines.queue_left_s())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._over.wait(), left_s)
-        context.waited(monotonic() - now)
 
 
 def _choose(dispatcher: Dispatcher, progress: Progress) -> Endpoint:

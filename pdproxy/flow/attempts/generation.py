@@ -62,7 +62,6 @@ class GenerationAttempt(EngineAttempt):
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
-        self._expected_cached = placement.expected_cached
         self._handshake = pool.handshake
         self._request = Request(context.api, context.progress.continued or context.body, random_id())
 
@@ -310,10 +309,10 @@ class GenerationAttempt(EngineAttempt):
     def _expected_hit(self) -> ExpectedHit:
         """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""
         prompt, endpoint = self.context.job.prompt, self.prefill or self.decode
-        page = endpoint.facts.kv_layout.get("page_size", "") if endpoint else ""
-        share = min(1.0, self._expected_cached / prompt.tokens)
+        share = min(1.0, self.record.expected_cached_tokens / prompt.tokens)
         earlier = self._history.expected_hit(prompt, monotonic())
         is_there = share > 0 and abs(earlier.share - share) < 0.02
         # Routing sees a list of prompts as one text, which matches only up to its first new part.
         share = min(1.0, share * self.context.api.prompts(self.context.body))
-        return ExpectedHit(earlier.tokens if is_there else 0, share, int(page) if page.isdecimal() else 1)
+        page_tokens = endpoint.facts.page_tokens if endpoint else 1
+        return ExpectedHit(earlier.tokens if is_there else 0, share, page_tokens)

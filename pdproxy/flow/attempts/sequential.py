@@ -78,16 +78,13 @@ class Sequential(GenerationAttempt):
             in_time = await Gate(lease, second, lambda: self.flowing).wait()
         except Exception as error:
             raise classified(error, decode) from None
-        finally:
-            second.on_done = None
         if not in_time:
             raise self._too_late(decode)
 
     def _too_late(self, decode: Endpoint) -> Failure:
         if self._lease is not None and not self._lease.has_counters and self.pool.can_fall_back:
-            self.context.progress.splittable = (
-                False  # Another handoff would take as long, and be as much in doubt.
-            )
+            # Another handoff would take as long, and be as much in doubt.
+            self.context.progress.splittable = False
         return Failure(Cause.LEASE, decode)
 
     def _end(self, error: BaseException | None) -> None:
