@@ -30,6 +30,7 @@ from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.keep_alive import KeepAlive, keep_alive_for
 from pdproxy.apis.sizes import check_sizes
+from pdproxy.apis.tiers import FLEX, FLEX_PRIORITY, TIER_FIELD
 from pdproxy.apis.usage import Usage
 from pdproxy.billing.usage_file import UsageFile
 from pdproxy.common.tasks import Tasks
@@ -243,6 +244,9 @@ class Pipeline:
         if context.generates:
             api.check(context.body)
         context = await self._auth.admit(replace(context, body=without_private_fields(api, context.body)))
+        if context.flex or TIER_FIELD in context.body.fields:
+            context = _in_its_tier(context)
+            self.memory.hold(context, 0)  # At its new priority.
         writer.holds_ending = context.finalize is not None
         if self._usage_file is not None and context.is_metered and not context.from_region:
             self._usage_file.check()
@@ -354,11 +358,21 @@ def _health_check(passes: Callable[[], bool]) -> Probe:
     return answer
 
 
+def _in_its_tier(context: RequestContext) -> RequestContext:
+    """The proxy provides the flex tier, so engines are not asked for it. Some would refuse the field."""
+    if not (context.generates and (context.flex or context.body.text(TIER_FIELD) == FLEX)):
+        return replace(context, flex=False)
+    context.editor.tier, context.deadlines.is_patient = FLEX, True
+    priority = context.priority + (0 if context.from_region else FLEX_PRIORITY)
+    return replace(context, flex=True, priority=priority, body=context.body.without([TIER_FIELD]))
+
+
 def _keep_alive_for(context: RequestContext) -> KeepAlive:
     if context.from_region:  # The region that has the client gives it the signs of life.
         return KeepAlive()
     sent = 0 if context.writer.can_restart else context.events.position
-    return keep_alive_for(context.api, context.body.text("model") or "", sent, time(), context.editor.rewrite)
+    edit = partial(context.editor.edit, usage=None)
+    return keep_alive_for(context.api, context.body.text("model") or "", sent, time(), edit)
 
 
 def _complete(context: RequestContext, last: bytes) -> None:

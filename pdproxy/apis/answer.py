@@ -10,6 +10,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError, Json, raise_if_error
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.rawjson import dumps, loads, loads_except
+from pdproxy.apis.tiers import TIER_FIELD
 from pdproxy.apis.usage import Usage, count, total
 
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError)
@@ -76,6 +77,8 @@ class Editor(Struct, eq=False):
     private: frozenset[str] = frozenset()
     rewrite: Callable[[Json], bool] | None = None
     """Makes any further changes to an event or an answer, and says whether it made one."""
+    tier: str = ""
+    """The service tier to name in the answer, in place of the engine's."""
     prefill_answer: Any = None
     kv_tokens: int | None = None
     """The length of the prompt whose KV this attempt's decode was given. Its own count must be the same."""
@@ -103,6 +106,8 @@ class Editor(Struct, eq=False):
             changed |= self.api.graft(payload, self.prefill_answer)
         if self.rewrite is not None:
             changed |= self.rewrite(payload)
+        if self.tier and (holder := self.api.tier_holder(payload)):
+            holder[TIER_FIELD], changed = self.tier, True
         if usage is None:
             return changed
         reported = self.api.read_usage(usage)

@@ -117,6 +117,10 @@ class Api(ABC):
         usage = payload.get("usage")
         return usage if type(usage) is dict else None
 
+    def tier_holder(self, payload: Json) -> Json | None:
+        """The object in an event, or in a whole answer, that names the service tier."""
+        return payload
+
     def read_usage(self, usage: Json) -> Usage:
         details = usage.get(self.details_key)
         return Usage(

@@ -72,6 +72,9 @@ class Generate(Api):
     def find_usage(self, payload: Json) -> Json | None:
         return payload.get("meta_info")
 
+    def tier_holder(self, payload: Json) -> Json | None:
+        return self.find_usage(payload)
+
     def read_usage(self, usage: Json) -> Usage:
         return Usage(
             count(usage, "prompt_tokens"),

@@ -59,10 +59,8 @@ class _ForResponses(KeepAlive):
         return sse.frame(dumps(payload), fields)
 
 
-def keep_alive_for(
-    api: Api, model: str, sent: int, unix_s: float, rewrite: Callable[[Json], bool] | None
-) -> KeepAlive:
-    """For a stream that has had `sent` events. `rewrite` edits the proxy's event as it does an engine's."""
+def keep_alive_for(api: Api, model: str, sent: int, unix_s: float, edit: Callable[[Json], bool]) -> KeepAlive:
+    """For a stream that has had `sent` events. `edit` changes the proxy's event as it does an engine's."""
     if api.name != "responses":
         return _Ping() if api.name == "messages" else KeepAlive()
     if sent:
@@ -79,8 +77,7 @@ def keep_alive_for(
         "tools": [],
     }
     opening = {"type": _CREATED, "response": response}
-    if rewrite is not None:
-        rewrite(opening)
+    edit(opening)
     return _ForResponses(0, opening)
 
 

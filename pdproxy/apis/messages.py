@@ -60,6 +60,9 @@ class Messages(Api):
     def find_usage(self, payload: Json) -> Json | None:
         return super().find_usage(payload["message"] if payload.get("type") == "message_start" else payload)
 
+    def tier_holder(self, payload: Json) -> Json | None:
+        return self.find_usage(payload)
+
     def read_usage(self, usage: Json) -> Usage:
         fresh, read, written = count(usage, "input_tokens"), count(usage, _READ), count(usage, _WRITTEN)
         prompt = None if fresh is None else fresh + (read or 0) + (written or 0)

@@ -79,6 +79,9 @@ class Responses(Api):
     def find_usage(self, payload: Json) -> Json | None:
         return super().find_usage(payload.get("response") or payload)
 
+    def tier_holder(self, payload: Json) -> Json | None:
+        return payload.get("response") if "type" in payload else payload
+
     def error_event(self, refusal: Refusal, position: int) -> bytes:
         """Two events: the OpenAI SDK raises only on `error`, and Codex reads only `response.failed`."""
         kind = error_type(refusal.status)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from pdproxy.apis.tiers import DEFAULT, FLEX
 from pdproxy.billing import money
 from pdproxy.billing.records import Record, Tariff
 from pdproxy.billing.settings import Price
@@ -24,15 +25,17 @@ class Biller:
         self._file = file
         self._count = count
         self._numbers = itertools.count(1)
-        self._tariffs: dict[str, Tariff] = {}
+        self._tariffs: dict[str, dict[str, Tariff]] = {DEFAULT: {}, FLEX: {}}
 
     def set_prices(self, prices: Mapping[str, Price]) -> None:
-        self._tariffs = {model: Tariff.of(price) for model, price in prices.items()}
+        self._tariffs[DEFAULT] = {model: Tariff.of(price) for model, price in prices.items()}
+        self._tariffs[FLEX] = {model: Tariff.of(price.flex or price) for model, price in prices.items()}
 
     def bill(self, access: AccessRecord, model: str, parent: str | None = None) -> None:
         """An adapter that has no price of its own has its `parent`'s."""
-        charge = access.charge
-        tariff = self._tariffs.get(model) or self._tariffs.get(parent or "") or self._tariffs.get(ANY_MODEL)
+        charge, tier = access.charge, FLEX if access.flex else DEFAULT
+        tariffs = self._tariffs[tier]
+        tariff = tariffs.get(model) or tariffs.get(parent or "") or tariffs.get(ANY_MODEL)
         record = Record(
             id=f"{self._writer}-{next(self._numbers)}",
             time=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
@@ -49,6 +52,7 @@ class Biller:
             estimated=charge.estimated,
             cost=money.to_text(tariff.cost(charge)) if tariff else None,
             currency=self._currency,
+            service_tier=tier,
         )
         self._count(record)
         if self._file is not None:

@@ -4,9 +4,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from pdproxy.apis.tiers import DEFAULT
 from pdproxy.apis.usage import Charge
 from pdproxy.billing import money
-from pdproxy.billing.settings import Price
+from pdproxy.billing.settings import Rates
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -32,6 +33,7 @@ class Record(msgspec.Struct, kw_only=True):
     cost: str | None
     """None for a model without a price."""
     currency: str
+    service_tier: str = DEFAULT
 
 
 class Tariff(NamedTuple):
@@ -42,7 +44,7 @@ class Tariff(NamedTuple):
     output: int
 
     @classmethod
-    def of(cls, price: Price) -> "Tariff":
+    def of(cls, price: Rates) -> "Tariff":
         cached = price.input if price.cached_input is None else price.cached_input
         return cls(*map(money.per_token, (price.input, cached, price.output)))
 

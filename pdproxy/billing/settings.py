@@ -22,7 +22,7 @@ PerMillion = Annotated[
 ]
 
 
-class Price(BaseModel):
+class Rates(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     input: PerMillion = Field(description="The price of a million prompt tokens that were not cached.")
@@ -32,6 +32,12 @@ class Price(BaseModel):
         "not set.",
     )
     output: PerMillion = Field(description="The price of a million output tokens.")
+
+
+class Price(Rates):
+    flex: Rates | None = Field(
+        None, description="The prices for flex requests. They are the ordinary ones when this is not set."
+    )
 
 
 class BillingSettings(BaseModel):

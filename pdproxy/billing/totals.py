@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from pdproxy.apis.tiers import FLEX
 from pdproxy.billing import money
 from pdproxy.billing.records import Record
 
@@ -34,6 +35,8 @@ class Sums(msgspec.Struct):
     session_input_tokens: int = 0
     session_cached_tokens: int = 0
     amount: int = 0
+    flex_requests: int = 0
+    flex_amount: int = 0
 
     def count(self, record: Record) -> None:
         self.requests += 1
@@ -45,10 +48,12 @@ class Sums(msgspec.Struct):
         if record.session:
             self.session_input_tokens += record.input_tokens
             self.session_cached_tokens += record.cached_tokens
-        if record.cost is None:
-            self.unpriced_requests += 1
-        else:
-            self.amount += money.from_text(record.cost)
+        amount = 0 if record.cost is None else money.from_text(record.cost)
+        self.unpriced_requests += record.cost is None
+        self.amount += amount
+        if record.service_tier == FLEX:
+            self.flex_requests += 1
+            self.flex_amount += amount
 
     def add(self, other: "Sums") -> None:
         for name in self.__struct_fields__:
@@ -71,7 +76,8 @@ def _row(heading: Heading, sums: Sums, by_model: bool) -> dict[str, Any]:
     other_input = sums.input_tokens - sums.session_input_tokens
     other_cached = sums.cached_tokens - sums.session_cached_tokens
     counts = msgspec.structs.asdict(sums)
-    cost = money.to_text(counts.pop("amount"))
+    cost, flex_cost = (money.to_text(counts.pop(name)) for name in ("amount", "flex_amount"))
+    flex_requests = counts.pop("flex_requests")
     return {
         "day": heading.day,
         "tenant": heading.tenant,
@@ -82,6 +88,8 @@ def _row(heading: Heading, sums: Sums, by_model: bool) -> dict[str, Any]:
         "hit_ratio_without_session": _ratio(other_cached, other_input),
         "cost": cost,
         "currency": heading.currency,
+        "flex_requests": flex_requests,
+        "flex_cost": flex_cost,
     }
 
 

@@ -42,6 +42,8 @@ class Facts:
     """How many tokens of KV one rank holds in host memory. That usually includes a copy of the GPU's."""
     offloads: bool = False
     """Whether it is known to keep KV beyond the GPU, even if the size of that tier is not."""
+    can_skip_host: bool = False
+    """Whether a request can ask not to be stored in host memory."""
     shared_store: bool = False
     """Whether it is known to keep KV in a store that other servers can read."""
     interleaves: bool | None = None
@@ -242,6 +244,10 @@ class Handshake(ABC):
     def slices_alone(self, prefill: Peer) -> bool:
         """Whether prefill answers a slice by itself. Otherwise a slice is sent as a split request."""
         return True
+
+    def skipping_host(self, leg: Leg) -> Leg:
+        """`leg`, changed so that its prompt evicts nothing from host memory. See `Facts.can_skip_host`."""
+        return leg
 
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg | None:
         """The real request, changed so that prefill checks its length and then refuses it in any case."""

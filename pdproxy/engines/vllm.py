@@ -96,6 +96,9 @@ class Vllm(Handshake):
         start = turns.first_turns(api, body, share)
         return self.leg(request, prefill, start) if start else None
 
+    def skipping_host(self, leg: Leg) -> Leg:
+        return _with_param(leg, "max_offload_tokens", 0)
+
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
         # vLLM refuses a `top_p` of 0, but only after it has tokenized the prompt and checked the lengths.
         limit, context = request.api.limit(request.body), prefill.facts.context_tokens
@@ -132,6 +135,11 @@ class Vllm(Handshake):
 
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         return vllm_facts.read_metrics(raw, prefill=prefill)
+
+
+def _with_param(leg: Leg, name: str, value: object) -> Leg:
+    params = leg.body.child(PARAMS).edited({name: value})
+    return leg._replace(body=leg.body.edited({PARAMS: params.encode()}))
 
 
 def _has_bad_limits(api: Api, body: Body, facts: Facts) -> bool:

@@ -22,7 +22,8 @@ _LOADED = re.compile(
 )
 _RUST_ENDING = b"# EOF"
 _PYTHON_METRICS = (b"\npython_info", b"\nhttp_request_duration_highr_seconds")
-_OFFLOAD_METRICS = (b"\nvllm:kv_offload_", b"\nlmcache:")
+_OWN_OFFLOAD_METRICS = b"\nvllm:kv_offload_"
+_OFFLOAD_METRICS = (_OWN_OFFLOAD_METRICS, b"\nlmcache:")
 _STORE_METRICS = (b"\nvllm:mooncake_store_", b"\nvllm:hf3fs_")
 
 
@@ -50,6 +51,7 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         ranks=ranks,
         kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
         offloads=offloads,
+        can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )

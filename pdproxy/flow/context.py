@@ -139,6 +139,8 @@ class RequestContext(Struct, frozen=True, eq=False):
     """Its tenant's weight in the queue."""
     group: str | None = None
     """Keeps it to one group of endpoints."""
+    flex: bool = False
+    """It runs only on spare capacity, and waits for as long as its client does."""
     needs_usage: bool = False
     """It is billed or rate limited, so its usage must be exact even if the client did not ask for it."""
     is_helper: bool = False
@@ -172,7 +174,7 @@ class RequestContext(Struct, frozen=True, eq=False):
 
     def waited(self, seconds: float) -> None:
         """It has waited in a queue."""
-        self.deadlines.queued_s += seconds
+        self.deadlines.waited(seconds)
         if self.writer.can_restart:
             self.progress.waited_s += seconds
 
@@ -220,7 +222,7 @@ class RequestContext(Struct, frozen=True, eq=False):
         return replace(child, deadlines=replace(self.deadlines))
 
     def _child(self, body: Body, writer: BufferWriter, meter: UsageMeter) -> "RequestContext":
-        own, editor = self.progress, Editor(self.api, meter)
+        own, editor = self.progress, Editor(self.api, meter, tier=self.editor.tier)
         progress = Progress(own.attempts, own.retries, own.resumes, own.anomalies, own.model)
         events = Stream(editor, writer.write)
         return replace(

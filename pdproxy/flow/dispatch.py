@@ -78,8 +78,8 @@ class Dispatcher(PoolListener):
 
     @property
     def overloaded(self) -> bool:
-        """A request has waited in the queue for longer than the whole TTFT target."""
-        oldest = next(iter(self._waiters), None)
+        """A request that is not flex has waited in the queue for longer than the whole TTFT target."""
+        oldest = next((job for job in self._waiters if not job.flex), None)
         return oldest is not None and oldest.waited_s(monotonic()) > self.pool.settings.ttft_target
 
     # What a request calls
@@ -148,10 +148,10 @@ class Dispatcher(PoolListener):
         self.engine_queues.unstarted.pop(placement, None)
         self.scheduler.decoded(placement, output_tokens, monotonic())
 
-    def finish(self, placement: Placement, usage: Usage | None = None) -> None:
+    def finish(self, placement: Placement, usage: Usage | None = None, output: int | None = None) -> None:
         prompt, cached, _, _ = usage or UNKNOWN
         self.engine_queues.unstarted.pop(placement, None)
-        self.scheduler.finished(placement, monotonic(), prompt, cached)
+        self.scheduler.finished(placement, monotonic(), prompt, cached, output)
         self._run()
 
     # What the pool calls

@@ -51,6 +51,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.session,
         None if name is None else session_tag(name),
         context.stream,
+        context.flex,
         context.trace_id,
         context.from_region,
         unlisted_model=""

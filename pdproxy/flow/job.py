@@ -19,6 +19,7 @@ def make_job(context: RequestContext, pool: Pool) -> Job:
         context.tenant,
         context.priority,
         context.share,
+        flex=context.flex,
         excluded=parent.excluded.union(pool.lacking.get(context.progress.model, ())),
     )
     job.arrived_at, job.reason = parent.arrived_at, parent.reason  # A helper call keeps its parent's place.

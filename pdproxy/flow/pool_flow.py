@@ -1,6 +1,7 @@
 """One pool as a destination: which attempt comes next, on which endpoints, and whether to try again."""
 
 import asyncio
+import math
 from contextlib import suppress
 from time import monotonic
 
@@ -135,13 +136,15 @@ class Flow:
         if pool.unlike_pairs and progress.splittable:
             context.job.avoid |= pool.unlike_pairs.odd_ones(context.tenant, pool.usable)
         job, dispatcher, timer, asking = context.job, self.dispatcher, None, None
-        if not deadlines.streamed:
+        if not (deadlines.streamed or context.flex):
             loop = asyncio.get_running_loop()
             timer = loop.call_later(deadlines.request_left_s(), lambda: dispatcher.refuse(job, timed_out()))
         if overflow.is_close_to_limit(context, pool):
             asking = pool.access.tasks.spawn(overflow.check_while_waiting(context, dispatcher), "length")
-        try:  # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
-            placement = await dispatcher.place(job, split=progress.splittable, wait_s=self.limits.max_wait_s)
+        # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
+        wait_s = math.inf if context.flex else self.limits.max_wait_s
+        try:
+            placement = await dispatcher.place(job, split=progress.splittable, wait_s=wait_s)
         finally:
             for each in (timer, asking):
                 if each is not None:
@@ -159,7 +162,8 @@ class Flow:
         job, barred = context.job, context.job.avoid | context.job.excluded
         is_usable = context.progress.retries[-1] == Cause.UNREACHABLE and monotonic() < handoff.usable_until
         if is_usable and any(each.name not in barred for each in handoff.partners()):
-            first = replace(job, group=handoff.decode.pairing, priority=2**31, warmed=None, queued_s=0.0)
+            first = replace(job, group=handoff.decode.pairing, warmed=None, queued_s=0.0)
+            first.priority, first.flex = 2**31, False  # Its KV will not keep.
             with suppress(Refusal):
                 return await self.dispatcher.place(first, split=False, wait_s=_HANDOFF_WAIT_S)
         _release_kv(context.progress)

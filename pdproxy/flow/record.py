@@ -68,6 +68,7 @@ class AccessRecord(Struct, gc=False):
     session_tag: str | None = None
     """A digest of the session's name alone, by which an operator can search."""
     stream: bool = False
+    flex: bool = False
     trace_id: str | None = None
     """Set if its spans are exported."""
     from_region: str = ""

@@ -18,6 +18,8 @@ def usable_specs(pool: Pool, now: float) -> list[Spec]:
             caches=endpoint.facts.caches,
             serves_whole=pool.handshake.serves_whole,
             group=endpoint.pairing,
+            offloads=endpoint.facts.offloads,
+            can_skip_host=endpoint.facts.can_skip_host,
             offload_tokens=endpoint.facts.host_capacity_tokens,
             has_store=endpoint.facts.shared_store,
             scheduling=_SCHEDULING[endpoint.facts.interleaves],

@@ -21,8 +21,7 @@ class Memory:
         """
         context.progress.buffered_bytes += size_bytes
         self.held_bytes += size_bytes
-        if context.progress not in self._holders:
-            self._holders[context.progress] = context, asyncio.current_task()
+        self._holders[context.progress] = context, asyncio.current_task()
         while self.held_bytes > self._limit_bytes:
             shed = self._least_entitled(context)
             if shed.progress is context.progress or (task := self._holders[shed.progress][1]) is None:
@@ -47,7 +46,7 @@ class Memory:
 
         def may_go(each: RequestContext) -> bool:
             if each.tenant == asking.tenant:
-                return each.progress is asking.progress
+                return each.progress is asking.progress or each.priority < asking.priority
             return not each.progress.attempts or 2 * held[each.tenant] > self._limit_bytes
 
         running = (each for each, task in self._holders.values() if task and not task.done())

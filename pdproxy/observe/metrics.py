@@ -26,7 +26,9 @@ MAX_TENANTS = 200
 MAX_MODELS = 200
 """Engines can load any number of adapters, and each is a model."""
 _BATCH_RECORDS = 128
-_labels_of = attrgetter("pool", "model", "route", "status", "outcome", "mode", "placement", "from_region")
+_labels_of = attrgetter(
+    "pool", "model", "route", "status", "outcome", "mode", "placement", "from_region", "flex"
+)
 _tenant_of = attrgetter("tenant")
 OTHERS = "(others)"
 
@@ -80,6 +82,8 @@ class Metrics(Collector):
         self.predicted = counter("predicted_tokens", "Prompt or cached tokens that routing expected.", _KIND)
         self.reported = counter("reported_tokens", "Tokens reported, where routing predicted them.", _KIND)
         self.mispredicted = counter("mispredicted_tokens", "The summed error of those predictions.", _KIND)
+        self.flex_requests = counter("flex_requests", "Flex requests that have ended.", ("pool", "outcome"))
+        self.flex_tokens = counter("flex_tokens", "The tokens charged for flex requests.", _KIND)
         self.kv_events = counter("kv_events", "KV events from the engines.", ("endpoint", "kind"))
         self.ttft = histogram("ttft_seconds", "From a stream's arrival to its first token.")
         self.phases = histogram(
@@ -121,14 +125,17 @@ class Metrics(Collector):
         first, count = records[0], len(records)
         pool, model = first.pool, (first.pool, self._models(first.model))
         self.requests.labels(*model, first.route, str(first.status), first.outcome).inc(count)
-        if first.outcome not in ("ok", "client_closed"):
+        if first.flex:
+            self._count_flex(records, pool)
+        elif first.outcome not in ("ok", "client_closed"):
             self.refusals.labels(pool, first.outcome).inc(count)
         if not first.from_region:  # The region that sent it counts it.
             for record in filter(_tenant_of, records):
                 self._count_tenant(record)
         if first.mode:
             self.placements.labels(pool, first.mode, first.placement).inc(count)
-            self._count_times(records, pool, model)
+            if not first.flex:
+                self._count_times(records, pool, model)
             self._count_tokens(records, pool, model)
             self._count_detours(records, pool)
 
@@ -138,8 +145,15 @@ class Metrics(Collector):
         self.tenant_tokens.labels(tenant, "prompt").inc(charge.input_tokens)
         self.tenant_tokens.labels(tenant, "cached").inc(charge.cached_tokens)
         self.tenant_tokens.labels(tenant, "output").inc(charge.output_tokens)
-        if (ttft_s := record.ttft_s) is not None:
+        if (ttft_s := record.ttft_s) is not None and not record.flex:
             self.tenant_ttft.labels(tenant).observe(ttft_s)
+
+    def _count_flex(self, records: list[AccessRecord], pool: str) -> None:
+        """Their waits and refusals are by design, so no alert or autoscaler may see them among the others."""
+        self.flex_requests.labels(pool, records[0].outcome).inc(len(records))
+        charged = zip(*(each.charge for each in records), strict=True)
+        for kind, tokens in zip(("prompt", "cached", "output"), charged, strict=False):
+            self.flex_tokens.labels(pool, kind).inc(sum(tokens))
 
     def _count_times(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
         _observe(self.duration, model, [each.ended_at - each.arrived_at for each in records])

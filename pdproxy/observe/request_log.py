@@ -12,7 +12,7 @@ from pdproxy.observe.rows import attempt_phases_s
 
 _ONLY_IF_SET = (
     *("tenant", "key_id", "session_tag", "slices", "retries", "resumes", "not_resumed", "anomalies"),
-    *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region", "misses"),
+    *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region", "misses", "flex"),
 )
 _optional_values = attrgetter(*_ONLY_IF_SET)
 _ATTEMPT_FIELDS = ("prefill", "decode", "region", "mode", "placement", "failed_endpoint", "engine_status")

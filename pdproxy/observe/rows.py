@@ -56,6 +56,7 @@ class Row(Struct, kw_only=True):
     session: str | None
     session_tag: str | None
     stream: bool
+    flex: bool
     trace_id: str | None
     prefill: str | None
     decode: str | None
@@ -100,7 +101,7 @@ _COPIED = (
     ),
     *("stream", "trace_id", "prefill", "decode", "mode", "placement", "slices", "retries", "resumes"),
     *("anomalies", "from_region", "to_region", "expected_cached_tokens", "usage_is_estimate"),
-    *("ttft_s", "phases_s", "tpot_s", "method", "error_message", "not_resumed"),
+    *("ttft_s", "phases_s", "tpot_s", "method", "error_message", "not_resumed", "flex"),
 )
 
 

@@ -71,7 +71,7 @@ class Tally(Struct, omit_defaults=True):
         elif prompt and not record.usage_is_estimate:
             self.unstated += 1
             self.unstated_prompt_tokens += prompt
-        if (ttft_s := record.ttft_s) is None:
+        if record.flex or (ttft_s := record.ttft_s) is None:
             return
         _note(self.ttft, ttft_s)
         if (tpot_s := record.tpot_s) is not None:
@@ -84,7 +84,7 @@ class Tally(Struct, omit_defaults=True):
 
     def count_for_comparison(self, record: AccessRecord) -> None:
         self.count(record)
-        if (ttft_s := record.ttft_s) is not None:
+        if (ttft_s := record.ttft_s) is not None and not record.flex:
             conversation = record.session or (record.outline and record.outline.opening) or record.id
             batch = xxh3_64_intdigest(ascii(conversation).encode()) % _BATCHES
             self.batch_streams[batch] = self.batch_streams.get(batch, 0) + 1
@@ -99,7 +99,9 @@ class Tally(Struct, omit_defaults=True):
                 setattr(self, name, getattr(self, name) + part)
 
     def _count_error(self, record: AccessRecord) -> None:
-        if record.outcome == "client_closed":
+        if record.flex and record.status in (429, 499):  # It gave way, or its client stopped waiting.
+            self.refused += 1
+        elif record.outcome == "client_closed":
             self.abandoned += record.first_token_at is None
         elif is_failure(record.status, record.outcome):
             self.failures[record.outcome] = self.failures.get(record.outcome, 0) + 1

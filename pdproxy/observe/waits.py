@@ -15,7 +15,7 @@ _USUAL_LIMIT = 4096
 
 
 class Waits(Struct):
-    """Of one pool's open requests."""
+    """Of one pool's open requests, without the flex ones."""
 
     open: int = 0
     late: int = 0
@@ -38,7 +38,7 @@ def open_waits(
         for name, flow in pools.flows.items()
     }
     for context in reversed(list(requests)):
-        if not (context.generates and (name := context.progress.pool)):
+        if context.flex or not (context.generates and (name := context.progress.pool)):
             continue
         waits[name].open += 1
         if sent_so_far(context) or context.writer.answered:

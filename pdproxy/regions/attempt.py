@@ -1,6 +1,7 @@
 """Another region as a destination. It retries and resumes on its own engines; we pass its answer on."""
 
 import asyncio
+import math
 from time import monotonic
 
 from pdproxy.apis.answer import SHAPE_ERRORS
@@ -86,7 +87,7 @@ class PeerAttempt(Attempt):
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         else:  # No first token shows, so the limit is that of the whole answer.
-            allowed_s = deadlines.request_left_s()
+            allowed_s = math.inf if context.flex else deadlines.request_left_s()
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
         await exchange.wait()
         try:
@@ -110,6 +111,7 @@ class PeerAttempt(Attempt):
             context.route,
             body_digest(parts),
             heartbeat=True,
+            flex=context.flex,
         )
         headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
         context.events.begin()

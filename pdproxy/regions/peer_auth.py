@@ -41,6 +41,7 @@ class PeerAuth:
             priority=token.priority,
             share=token.share,
             group=token.group,
+            flex=token.flex,
             must_queue=token.insist,
             wants_heartbeat=token.heartbeat,
             check_body=token.check_body,

@@ -48,6 +48,7 @@ class PeerToken:
     """The only body that it is good for."""
     heartbeat: bool = False
     """The sender can read a deferred reply."""
+    flex: bool = False
     issued_at: float = field(default_factory=time.time)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 

@@ -51,9 +51,16 @@ class TenantAuth:
     def identify(self, context: RequestContext) -> RequestContext:
         """The request on the terms of the tenant that owns its key."""
         name, key_id = self._keyring.owner(context.client.headers)
-        tenant = self._tenants.get(name)
-        priority, share = (tenant.priority, tenant.share) if tenant else (0, 1.0)
-        return replace(context, tenant=name, key_id=key_id, priority=priority, share=share)
+        if (tenant := self._tenants.get(name)) is None:
+            return replace(context, key_id=key_id)
+        return replace(
+            context,
+            tenant=name,
+            key_id=key_id,
+            priority=tenant.priority,
+            share=tenant.share,
+            flex=tenant.flex,
+        )
 
     async def let_in(self, context: RequestContext) -> None:
         """Check the tenant's limits, before the body is read."""

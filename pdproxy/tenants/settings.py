@@ -34,6 +34,9 @@ class Tenant(BaseModel):
         le=1000,
         description="The tenant's weight when tenants of the same priority share the queue.",
     )
+    flex: bool = Field(
+        False, description="Serve all of the tenant's requests in the flex tier, on spare capacity only."
+    )
     requests_per_minute: int | None = Field(
         None, gt=0, description="The tenant's rate limit in requests, over all replicas."
     )

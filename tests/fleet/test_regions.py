@@ -45,6 +45,14 @@ async def test_a_session_finds_its_cache_by_any_door(site):
     assert [await served_by(world, entry, None) for entry in NAMES] == list(NAMES)
 
 
+async def test_a_flex_request_is_flex_in_the_other_region_too(site):
+    world = await World.start(site)
+    session, _ = await homed(world, "eu")
+    report = await world["us"].chat(session, service_tier="flex")
+    await world.idle()
+    assert (report.to_region, report.flex, world["eu"].reports[-1].flex) == ("eu", True, True)
+
+
 async def test_every_api_crosses_unchanged_with_the_prefills_counts(site):
     world = await World.start(site)
     session, _ = await homed(world, "eu")

@@ -150,6 +150,8 @@ class GenerationAttempt(EngineAttempt):
         context = self.context
         if self.pool.salts.spoiled_at_ms and decode.facts.caches:
             leg = leg._replace(body=self.pool.salts.salted(decode.server.url, leg.body))
+        if self.placement.skips_host:
+            leg = self._handshake.skipping_host(leg)
         if not context.stream:
             self._decodes_vitals = decode.server.counters.latest
             return self._legs.send(decode, leg)
@@ -281,7 +283,8 @@ class GenerationAttempt(EngineAttempt):
                 self._relay = None
             super()._end(error)
         finally:
-            self.dispatcher.finish(self.placement, usage)
+            output = self.context.meter.reported().output if error is None else None
+            self.dispatcher.finish(self.placement, usage, output)
 
     def _note_mismatch(self) -> None:
         context, (prefill, decode) = self.context, self._pair()

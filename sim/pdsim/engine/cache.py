@@ -71,7 +71,10 @@ class Tiers:
             return Hit(on_host, on_host - on_gpu, corrupt or corrupt_on_host)
         return Hit(on_gpu, 0, corrupt)
 
-    def store(self, chain: list[int], corrupt: bool = False) -> None:
+    def store(self, chain: list[int], corrupt: bool = False, host_tokens: int | None = None) -> None:
+        """Only the first `host_tokens` are copied to host memory, if that is given."""
         self.gpu.store(chain, corrupt)
         if self.host:
-            self.host.store(chain, corrupt)
+            self.host.store(
+                chain if host_tokens is None else chain[: host_tokens // self.block_tokens], corrupt
+            )

@@ -76,6 +76,8 @@ class Call:
     # What the handshake adds to the top level of an unstreamed answer.
     handoff: Json = field(default_factory=dict)
     collected: bool = False
+    most_offloaded: int | None = None
+    """The most tokens of its prompt that may be copied to host memory."""
 
     @property
     def stream(self) -> bool:

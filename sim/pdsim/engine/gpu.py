@@ -60,7 +60,8 @@ class Gpu:
 
     async def prefill(self, call: Call, choice: Choice, *, use_cache: bool = True) -> None:
         """Compute the prompt here. The decode batch stalls meanwhile."""
-        prefill = Prefill(self.caches[call.rank], self.chain(call, choice), choice.prompt_tokens, use_cache)
+        cache, chain = self.caches[call.rank], self.chain(call, choice)
+        prefill = Prefill(cache, chain, choice.prompt_tokens, use_cache, call.most_offloaded)
         try:
             await self._prefill_steps[call.rank % len(self._prefill_steps)].compute(prefill, call.rank)
         finally:
@@ -94,7 +95,7 @@ class Gpu:
         moved = choice.prompt_tokens - hit
         await self.spend(moved / self.settings.transfer_tokens_per_s)
         right = model.read(choice.prompt, self.settings.weights)
-        cache.store(chain, corrupt or kv != right)
+        cache.store(chain, corrupt or kv != right, call.most_offloaded)
         choice.kv = right.corrupted() if corrupt else kv
         choice.cached_tokens = choice.prompt_tokens
         self.counters.update(cached_tokens=hit, transferred_tokens=moved, transfers=1)

@@ -22,6 +22,7 @@ class Prefill:
     chain: list[int]
     tokens: int
     use_cache: bool
+    most_offloaded: int | None = None
     arrived_at: float = field(default_factory=monotonic)
     hit: Hit | None = None
     """What the cache held when the prompt got its first step."""
@@ -38,7 +39,7 @@ class Prefill:
         """Put what has been computed in the cache."""
         if self.hit is not None:
             blocks = (self.hit.tokens + self.computed_tokens) // self.cache.block_tokens
-            self.cache.store(self.chain[:blocks], self.hit.corrupt)
+            self.cache.store(self.chain[:blocks], self.hit.corrupt, self.most_offloaded)
 
 
 Batch = dict[Prefill, int]

@@ -62,6 +62,8 @@ class Vllm(Dialect):
             for choice in call.choices:  # They replace the messages, unchecked.
                 choice.prompt, choice.prompt_tokens = model.from_ids(ids), len(ids)
         self._check_body(call)
+        if type(most := self.params(call).get("max_offload_tokens")) is int and most >= 0:
+            call.most_offloaded = most
         if isinstance(top_p := call.body.get("top_p"), int | float) and not 0 < top_p <= 1:
             raise EngineError(400, f"top_p must be in (0, 1], got {float(top_p)}.", "top_p")
         rank = call.headers.get("x-data-parallel-rank", "")
