@@ -7,7 +7,7 @@ from typing import Any
 import uvloop
 
 from pdproxy.app import App
-from pdproxy.check import advice, makeup, names, regions, servers, surroundings
+from pdproxy.check import advice, makeup, names, pulls, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
 from pdproxy.fleet.kv_events.settings import KvEventsSettings
@@ -72,6 +72,8 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     for finding in (*verdicts, *doubts, *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
+    async for finding in pulls.examine(flow, working):
+        printout.add(finding)
     prefills = [each for each in working if each.role is Role.PREFILL]
     for finding in await advice.examine(pool, prefills):
         printout.add(finding)

@@ -61,7 +61,7 @@ async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: s
     exchanges: dict[Endpoint, list[Exchange]] = {each: [] for each in ends}
     context = replace(
         open_context(name, route, APIS[route], Client(), deadlines, Estimator(), BufferWriter()),
-        body=Body.parse(dumps(_request(_model(flow, ends), prompt, route))),
+        body=Body.parse(dumps(_request(model_for(flow, ends), prompt, route))),
         group=decode.pairing,
         on_exchange=lambda endpoint, exchange: exchanges.get(endpoint, []).append(exchange),
     )
@@ -73,7 +73,7 @@ async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: s
     return Trial(prefill, decode, build_record(context, Ending(monotonic())), None, exchanges)
 
 
-def _model(flow: Flow, ends: list[Endpoint]) -> str | None:
+def model_for(flow: Flow, ends: list[Endpoint]) -> str | None:
     names = [name for name, card in flow.pool.models.items() if not card.get("parent")]
     shared = (name for name in names if all(name in each.models for each in ends))
     return next(shared, names[0] if names else None)

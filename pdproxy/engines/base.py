@@ -46,6 +46,10 @@ class Facts:
     """Whether a request can ask not to be stored in host memory."""
     shared_store: bool = False
     """Whether it is known to keep KV in a store that other servers can read."""
+    peer_tier: bool = False
+    """Whether it can pull a prefix from another server's host memory, and offers its own."""
+    first_rank: int = 0
+    """The number of its first rank, in a group of ranks that spans servers."""
     interleaves: bool | None = None
     """Whether a short prompt is computed alongside a long one that arrived before it."""
     step_tokens: int | None = None
@@ -247,6 +251,14 @@ class Handshake(ABC):
 
     def skipping_host(self, leg: Leg) -> Leg:
         """`leg`, changed so that its prompt evicts nothing from host memory. See `Facts.can_skip_host`."""
+        return leg
+
+    def warming_leg(self, request: Request, peer: Peer) -> Leg | None:
+        """A call that only puts the request's whole prompt in the prefix cache."""
+        return None
+
+    def pulling(self, leg: Leg, host: str, port: int, pull_id: str) -> Leg:
+        """`leg`, with the order to pull its prompt's prefix from a server that has `Facts.peer_tier`."""
         return leg
 
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg | None:

@@ -99,6 +99,13 @@ class Vllm(Handshake):
     def skipping_host(self, leg: Leg) -> Leg:
         return _with_param(leg, "max_offload_tokens", 0)
 
+    def warming_leg(self, request: Request, peer: Peer) -> Leg:
+        return self.leg(request, peer, unsplit_prefill(request))
+
+    def pulling(self, leg: Leg, host: str, port: int, pull_id: str) -> Leg:
+        source = {"kv_request_id": pull_id, "remote_host": host, "remote_port": port}
+        return _with_param(leg, "remote_kv_source", source)
+
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
         # vLLM refuses a `top_p` of 0, but only after it has tokenized the prompt and checked the lengths.
         limit, context = request.api.limit(request.body), prefill.facts.context_tokens

@@ -20,6 +20,7 @@ _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MUL
 _LOADED = re.compile(
     rb'^vllm:prompt_tokens_by_source_total\{[^}]*"external_kv_transfer"[^}]*\} [1-9]', re.MULTILINE
 )
+_PEER_TIER = re.compile(rb'^vllm:kv_offload_tiering_\w+\{[^}]*\btier="\d+:p2p"', re.MULTILINE)
 _RUST_ENDING = b"# EOF"
 _PYTHON_METRICS = (b"\npython_info", b"\nhttp_request_duration_highr_seconds")
 _OWN_OFFLOAD_METRICS = b"\nvllm:kv_offload_"
@@ -32,7 +33,8 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
     config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
     labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
     numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
-    rank_names = _rank_names(raw)
+    in_group = sorted(set(map(int, _RANK.findall(raw))))
+    rank_names = _rank_names(raw, in_group)
     ranks = len(rank_names) or 1
     has_offloading_flag = labels.get("kv_offloading_size", "None") != "None"
     in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
@@ -53,15 +55,16 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         offloads=offloads,
         can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
+        peer_tier=offloads and _PEER_TIER.search(raw) is not None,
+        first_rank=min(in_group, default=0),
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )
 
 
-def _rank_names(raw: bytes) -> list[int | None]:
+def _rank_names(raw: bytes, in_group: list[int]) -> list[int | None]:
     """A server may have ranks 4 to 7 of a larger group. The Rust frontend knows them by those numbers, and
     the Python one as 0 to 3. Each refuses the other's, so an unknown frontend is left to choose for itself.
     """
-    in_group = sorted(set(map(int, _RANK.findall(raw))))
     if raw.rstrip().endswith(_RUST_ENDING):
         return [*in_group]
     from_zero = 0 in in_group or any(name in raw for name in _PYTHON_METRICS)

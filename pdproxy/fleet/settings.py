@@ -65,6 +65,10 @@ class EndpointSettings(BaseModel):
         description="The engine's container image, which stands in for a version that the engine does not "
         "report. In Kubernetes it is read from the pod.",
     )
+    peer_port: Port | None = Field(
+        None,
+        description="The port of this vLLM server's peer tier, if it differs from the pool's `peer_port`.",
+    )
     drain: bool = Field(False, description="Send this endpoint no new requests.")
 
     @model_validator(mode="before")
@@ -194,6 +198,11 @@ class FleetSettings(EngineSettings):
         None,
         description="This many data-parallel ranks are behind each URL. With 1, the engine chooses the "
         "rank. The number is read from the engine when this is not set.",
+    )
+    peer_port: Port = Field(
+        5710,
+        description="vLLM servers that have a peer tier were started with this port for it. A conversation "
+        "that moves then pulls its cache from the server that holds it.",
     )
     converts_kv: bool = Field(
         False,

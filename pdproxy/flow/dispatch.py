@@ -15,6 +15,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.flow.engine_queues import EngineQueues
+from pdproxy.flow.pulls import Pulls
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slots import Slots
 from pdproxy.flow.specs import usable_specs
@@ -56,6 +57,7 @@ class Dispatcher(PoolListener):
         self.events = events
         self.ledger = ledger
         self.slots = Slots(ledger)
+        self.pulls = Pulls(pool)
         self.scheduler = Scheduler(pool.settings, ledger)
         self.engine_queues = EngineQueues(pool, self.scheduler, self._run)
         self._settings = settings
@@ -154,11 +156,17 @@ class Dispatcher(PoolListener):
         self.scheduler.finished(placement, monotonic(), prompt, cached, output)
         self._run()
 
+    def backlog_s(self, endpoint: Endpoint) -> float:
+        """How long the prompts that are booked on an endpoint should still take."""
+        routed = self.scheduler.fleet.endpoints.get(endpoint.name)
+        return routed.backlog_s(monotonic()) if routed else 0.0
+
     # What the pool calls
 
     def endpoints_changed(self) -> None:
         pool, now = self.pool, monotonic()
         self.scheduler.fleet.avoid_pairs = pool.monitor.avoided_pairs(now)
+        self.scheduler.fleet.sources = self.pulls.sources()
         if self.events is not None:
             self._follow(self.events)
         specs, paused_until = usable_specs(pool, now), pool.paused_until

@@ -32,6 +32,8 @@ class Cause(StrEnum):
     """Decode did not read the KV while prefill still kept it, or may not have."""
     TAKEN_BACK = "taken_back"
     """Decode's batch was full, so the request was taken out of the engine's queue to wait in ours."""
+    PULL = "pull"
+    """A call that was to pull its prefix from a peer took too long, so the prefix is computed."""
     MISMATCH = "mismatch"
     """Prefill and decode counted different prompt lengths, so the KV is not that of decode's prompt."""
     WEIGHTS = "weights"

@@ -205,6 +205,10 @@ class Flow:
         assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
         if not context.writer.can_restart and context.progress.splice is None and attempt.decode is not None:
             self._stay_with(context.job, attempt.decode)
+        if attempt.record.source:
+            context.job.may_pull = False
+        if failure.cause is Cause.PULL:  # No endpoint of this attempt has failed.
+            return
         try:
             await self._retry_policy.check(context, attempt, failure)
         except Refusal as refusal:

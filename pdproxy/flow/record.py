@@ -44,6 +44,8 @@ class AttemptRecord(Struct, gc=False):
     """`ok`, `open`, `client_closed`, a failure's cause, or a refusal's reason."""
     failed_endpoint: str | None = None
     engine_status: int = 0
+    source: str | None = None
+    """The endpoint from which it was to pull its prefix."""
     group: str = ""
     version: Version = _NO_VERSION
     """Those of its decode, or of its only endpoint."""

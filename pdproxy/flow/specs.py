@@ -26,6 +26,7 @@ def usable_specs(pool: Pool, now: float) -> list[Spec]:
             step_tokens=endpoint.facts.step_tokens,
             server=endpoint.settings.lockstep_group
             or ("" if endpoint.facts.lockstep is False else endpoint.server.url),
+            pulls=endpoint.facts.peer_tier,
             page_tokens=endpoint.facts.page_tokens,
             context_tokens=endpoint.facts.context_tokens,
             slices_alone=pool.handshake.slices_alone(endpoint.peer),

@@ -91,10 +91,10 @@ async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg:
 Send = Callable[[Endpoint, Leg], Awaitable[Exchange | None]]
 
 
-async def send_aside(endpoint: Endpoint, leg: Leg) -> Exchange | None:
+async def send_aside(endpoint: Endpoint, leg: Leg, timeout_s: float | None = None) -> Exchange | None:
     """A call whose failure does not fail an attempt. None if it takes too long."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s or _TIMEOUT_S):
             return await endpoint.origin.call(leg.path, leg.headers, leg.body.parts())
     return None
 

@@ -9,7 +9,7 @@ from prometheus_client import Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pdproxy.flow.record import AccessRecord
+from pdproxy.flow.record import AccessRecord, AttemptRecord
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
 from pdproxy.observe.gauges import Labels, gauges
@@ -30,6 +30,7 @@ _labels_of = attrgetter(
     "pool", "model", "route", "status", "outcome", "mode", "placement", "from_region", "flex"
 )
 _tenant_of = attrgetter("tenant")
+_source_of = attrgetter("source")
 OTHERS = "(others)"
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -67,6 +68,7 @@ class Metrics(Collector):
         self.refusals = counter("refusals", "Requests that ended in an error.", ("pool", "reason"))
         self.fallbacks = counter("fallbacks", "Requests that decode served alone.", ("pool", "reason"))
         self.slices = counter("slices", "Calls that computed one part of a long prompt.", ("pool",))
+        self.pulls = counter("pulls", "Calls that were to pull a prefix from a peer.", ("pool", "outcome"))
         self.retries = counter("retries", "Failed attempts that were followed by another.", ("pool", "cause"))
         self.resumes = counter("resumes", "Attempts to resume a broken stream.", ("pool", "method"))
         self.anomalies = counter("anomalies", "Requests with something unexpected.", _KIND)
@@ -202,6 +204,8 @@ class Metrics(Collector):
                 self.fallbacks.labels(pool, cause).inc()
             if record.slices:
                 self.slices.labels(pool).inc(record.slices)
+            for attempt in filter(_source_of, record.attempts):
+                self.pulls.labels(pool, _pull_outcome(attempt)).inc()
             for cause in record.retries:
                 self.retries.labels(pool, cause).inc()
             for method in record.resumes:
@@ -236,6 +240,12 @@ class Metrics(Collector):
         histogram = Histogram(f"pdproxy_{name}", description, labels, buckets=bounds, registry=None)
         self._instruments.append(histogram)
         return histogram
+
+
+def _pull_outcome(attempt: AttemptRecord) -> str:
+    if attempt.cached_tokens is None:
+        return "failed" if attempt.failed_endpoint else "unknown"
+    return "ok" if 2 * attempt.cached_tokens >= attempt.expected_cached_tokens else "missed"
 
 
 def _observe(histogram: Histogram, labels: Labels, values: Sequence[float]) -> None:

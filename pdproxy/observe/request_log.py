@@ -15,7 +15,16 @@ _ONLY_IF_SET = (
     *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region", "misses", "flex"),
 )
 _optional_values = attrgetter(*_ONLY_IF_SET)
-_ATTEMPT_FIELDS = ("prefill", "decode", "region", "mode", "placement", "failed_endpoint", "engine_status")
+_ATTEMPT_FIELDS = (
+    "prefill",
+    "decode",
+    "region",
+    "mode",
+    "placement",
+    "source",
+    "failed_endpoint",
+    "engine_status",
+)
 
 
 def log_request(record: AccessRecord) -> None:
@@ -54,7 +63,8 @@ def log_request(record: AccessRecord) -> None:
         line["found_tokens"] = record.found_tokens
     if attempts:
         line["phases_ms"] = _phases_ms(attempts[-1], record)
-        if len(attempts) > 1 or record.outcome != "ok":  # Otherwise the line has said all of it.
+        # Otherwise the line has said all of it.
+        if len(attempts) > 1 or record.outcome != "ok" or attempts[0].source:
             line["attempts"] = [_attempt(attempt, record) for attempt in attempts]
     logs.write_info(line)
 

@@ -24,6 +24,7 @@ CAUSES = {
     "silent": "froze, hung or fell asleep",
     "refused": "refused the request",
     "lease": "may not have read the prefill's KV before it expired",
+    "pull": "did not get the prefix from its peer in time",
     "mismatch": "counted another prompt length than the prefill",
 }
 KINDS = {

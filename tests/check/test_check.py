@@ -337,3 +337,19 @@ async def test_the_command_and_its_exit_status(pair):
     flags = ("--prefill", prefill.url, "--decode", decode.url)
     statuses = await asyncio.gather(command(*flags), command(*flags, "--engine=sglang"), command(*flags[:2]))
     assert statuses == [0, 1, 2]
+
+
+@pytest.mark.parametrize("fault", [None, "wrong port", "no port", "other blocks"])
+async def test_a_pull_between_peer_tiers_is_proved(start, run, fault):
+    tier = {"peer_tier": True, "host_kv_tokens": 100_000}
+    one = await start("vllm", "prefill", **tier)
+    two = await start("vllm", "prefill", **tier, block_tokens=32 if fault == "other blocks" else 16)
+    decode = await start("vllm", "decode")
+    ports = {"wrong port": (decode.peer_port, two.peer_port), "no port": (None, None)}
+    ports = ports.get(fault, (one.peer_port, two.peer_port))
+    entries = [{"url": each.url, "peer_port": port} for each, port in zip((one, two), ports, strict=True)]
+    _, findings = await run(decode, prefill=entries, converts_kv=True)
+    failed = [finding for finding in findings if "pull from" in finding]
+    assert len(failed) == {None: 0, "wrong port": 1}.get(fault, 2)
+    assert run.output.count("ok pull from") == 2 - len(failed)
+    assert all("peer_port" in finding for finding in failed)

@@ -20,6 +20,10 @@ async def until(condition, timeout_s=15):
             await asyncio.sleep(0.005)
 
 
+def entry(engine):
+    return {"url": engine.url, "peer_port": engine.peer_port if engine.settings.peer_tier else None}
+
+
 class Rig:
     """`async with Rig(...)`. On the way out it checks that nothing is still booked or open.
 
@@ -59,8 +63,8 @@ class Rig:
         for engine in self.engines:
             await self._stack.enter_async_context(engine)
         endpoints = {
-            "prefill": [{"url": e.url, "bootstrap_port": e.bootstrap_port or None} for e in self.prefills],
-            "decode": [e.url for e in self.decodes],
+            "prefill": [entry(e) | {"bootstrap_port": e.bootstrap_port or None} for e in self.prefills],
+            "decode": [entry(e) for e in self.decodes],
         }
         if any(e.role == "whole" for e in self.engines):
             endpoints = {"engine": "unsplit", "unsplit": [e.url for e in self.engines]}

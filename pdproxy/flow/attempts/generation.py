@@ -1,5 +1,6 @@
 """An attempt on endpoints that routing has booked: the steps that every order of legs is made of."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.progress import Call
 from pdproxy.fleet.salts import cache_of
 from pdproxy.fleet.work_done import Witness
+from pdproxy.flow import pulls
 from pdproxy.flow.attempt import EngineAttempt
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
@@ -76,6 +78,25 @@ class GenerationAttempt(EngineAttempt):
         assert leg is not None
         first = self._legs.send(prefill, handshake.prefill_leg(request, prefill.peer, decode.peer))
         return first, send_decode(decode, leg)
+
+    def _send_prompt(self, endpoint: Endpoint, leg: Leg) -> Exchange:
+        """Send a call that only computes the prompt. It pulls the prefix, if routing has found a source."""
+        placement, dispatcher = self.placement, self.dispatcher
+        if placement.skips_host:
+            leg = self._handshake.skipping_host(leg)
+        source = self.pool.endpoints.get(placement.source) if placement.source else None
+        if source is None or (pulling := dispatcher.pulls.leg(leg, endpoint, source)) is None:
+            return self._legs.send(endpoint, leg)
+        exchange, self.record.source = self._legs.send(endpoint, pulling), source.name
+        # vLLM waits for a frozen source without end.
+        allowed_s = pulls.allowed_s(placement.expected_cached, dispatcher.backlog_s(endpoint))
+        deadline = asyncio.get_running_loop().call_later(allowed_s, self._give_up_pull, endpoint, source)
+        exchange.on_done = deadline.cancel
+        return exchange
+
+    def _give_up_pull(self, endpoint: Endpoint, source: Endpoint) -> None:
+        self.dispatcher.pulls.came_too_late(source)
+        self.abort(Failure(Cause.PULL, endpoint))
 
     # Prefill's answer
 

@@ -34,7 +34,7 @@ class Sequential(GenerationAttempt):
             return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
-        first = self._legs.send(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
+        first = self._send_prompt(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
         handoff = Handoff(self.pool, self._request, prefill, decode, first, self._lease)
         context.progress.handoff = handoff
         if not await self._prefilled(first, prefill):

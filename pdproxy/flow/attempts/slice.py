@@ -56,7 +56,7 @@ class Slice(GenerationAttempt):
     async def _compute(self, prefill: Endpoint, leg: Leg) -> Usage:
         self._request = self._request._replace(api=APIS.get(leg.path, self._request.api), body=leg.body)
         if self.decode is None:
-            exchange = await self._legs.call(prefill, leg)
+            await self._legs.outcome(exchange := self._send_prompt(prefill, leg), prefill)
         else:
             exchange = await self._send_split(prefill, self.decode)
         return self._read(exchange, prefill)[1]
