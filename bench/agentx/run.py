@@ -18,7 +18,8 @@ from bench.overhead.routers import tree_cpu_s
 from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, running
 
 ROUTERS = ("pdproxy", *(name for name in rivals.ROUTERS if not name.startswith("pdproxy")))
-PORT, ADMIN_PORT = 8000, 8001
+PORT = 8000
+"""A router's admin port is the one after its own."""
 _UNSHARE = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc")
 _SET_UP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
 
@@ -36,6 +37,10 @@ class Run:
 
     async def result(self) -> dict:
         """Raises LaunchError."""
+        return asdict(self) | await self.in_namespaces(__name__)
+
+    async def in_namespaces(self, module: str) -> dict:
+        """Run a module that is given this run as JSON, and that prints JSON."""
         command = (
             *_UNSHARE,
             "sh",
@@ -44,7 +49,7 @@ class Run:
             "sh",
             sys.executable,
             "-m",
-            __name__,
+            module,
             json.dumps(asdict(self)),
         )
         process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
@@ -55,7 +60,7 @@ class Run:
                 process.kill()
         if process.returncode:
             raise LaunchError(f"the run of {self.router} failed; its logs are in {self.folder}")
-        return asdict(self) | json.loads(output)
+        return json.loads(output)
 
 
 class Reading(NamedTuple):
@@ -97,15 +102,19 @@ def _between(first: Reading, last: Reading, fleet: Fleet) -> dict[str, float]:
     }
 
 
-def _router_command(name: str, fleet: list[servers.Server]) -> tuple[list[str], str]:
+def router_command(name: str, fleet: list[servers.Server], port: int = PORT) -> tuple[list[str], str]:
     """The command, and the route that shows it has started."""
-    address = ["--host", LOOPBACK, "--port", str(PORT)]
+    address = ["--host", LOOPBACK, "--port", str(port)]
     endpoints = [word for server in fleet for word in (f"--{server.role}", server.url)]
     if name == "pdproxy":
-        return [*PDPROXY, "serve", "--admin-port", str(ADMIN_PORT), *address, *endpoints], "/ready"
+        return [*PDPROXY, "serve", "--admin-port", str(port + 1), *address, *endpoints], "/ready"
     cache = {"host_kv_tokens": max(fleet[0].timing.kv_tokens, fleet[0].timing.host_tokens)}
-    command = [*rivals.ROUTERS[name](rivals.Case("", "vllm", 0, (), cache), 1, ADMIN_PORT), *address]
+    command = [*rivals.ROUTERS[name](rivals.Case("", "vllm", 0, (), cache), 1, port + 1), *address]
     return (command, "/liveness") if name.startswith("smg") else ([*command, *endpoints], "/readiness")
+
+
+def logged(command: list[str], file: Path) -> list[str]:
+    return ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(file), *command]
 
 
 async def _measure(run: Run) -> dict:
@@ -115,9 +124,8 @@ async def _measure(run: Run) -> dict:
         readings.append(await _read(fleet))
 
     async with servers.started(FLEETS[run.fleet], folder) as fleet:
-        command, ready = _router_command(run.router, fleet)
-        logged = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(folder / "router.log"), *command]
-        async with running(logged, url + ready):
+        command, ready = router_command(run.router, fleet)
+        async with running(logged(command, folder / "router.log"), url + ready):
             if run.router.startswith("smg"):
                 await rivals.register_with_smg(url, fleet, "vllm")
             result = await load.play(

@@ -62,7 +62,7 @@ class FleetView:
         self._writing = SideLoop("fleet view", self._write, timeout_s=_TIMEOUT_S)
         self._judging = Tasks()
         self._problems: dict[str, tuple[float, float]] = {}
-        """By headline: when this replica first and last saw each, whether or not anybody looked."""
+        """When this replica first and last saw each, whether or not anybody looked."""
         self._leaving = False
         self._one_read = asyncio.Lock()
         self._few_searches = asyncio.Semaphore(2)
@@ -130,9 +130,9 @@ class FleetView:
         """Keep the age of each problem that this replica can see by itself."""
         now, replica = monotonic(), self._condition(self.activity.name)
         coverage = Coverage.of([replica], 1, self._writing.failing)
-        seen = {headline: times for headline, times in self._problems.items() if now - times[1] < _GAP_S}
+        seen = {key: times for key, times in self._problems.items() if now - times[1] < _GAP_S}
         for problem in find_problems(self._state(), [replica], coverage, self.activity.timeline):
-            seen[problem.headline] = seen.get(problem.headline, (now - problem.for_s,))[0], now
+            seen[problem.key] = seen.get(problem.key, (now - problem.for_s,))[0], now
         self._problems = seen
 
     def _close_counts(self) -> None:
@@ -153,7 +153,7 @@ class FleetView:
 
     def _report(self, most_open: int | None) -> Report:
         now, replica = monotonic(), self._condition(self.activity.name)
-        replica.problems_for_s = {headline: now - first for headline, (first, _) in self._problems.items()}
+        replica.problems_for_s = {key: now - first for key, (first, _) in self._problems.items()}
         still_open = map(build_record, islice(self._open_requests(), most_open))
         return Report(replica, list(map(self.activity.request_of, still_open)))
 

@@ -29,7 +29,7 @@ class Replica(Struct):
     waits: dict[str, Waits] = {}
     """By pool."""
     problems_for_s: dict[str, float] = {}
-    """How long it has been seeing each problem, by the problem's headline."""
+    """How long it has been seeing each problem, by the problem's key."""
 
 
 class Request(Struct, gc=False, omit_defaults=True):

@@ -56,6 +56,12 @@ class Problem(NamedTuple):
     text: str
     for_s: float = 0.0
     """It has lasted at least this long."""
+    where: str = ""
+
+    @property
+    def key(self) -> str:
+        """It stays the same while the problem lasts, although the figures in its text change."""
+        return f"{self.headline} {self.where}"
 
 
 def find_problems(
@@ -87,7 +93,7 @@ def verdict(problems: Sequence[Problem], replicas: Sequence[Replica]) -> dict[st
     """The first problem gives the headline. Each is as old as any replica knows it to be."""
 
     def age_s(problem: Problem) -> float:
-        return max(problem.for_s, *(each.problems_for_s.get(problem.headline, 0) for each in replicas))
+        return max(problem.for_s, *(each.problems_for_s.get(problem.key, 0) for each in replicas))
 
     listed = [{"level": each.level, "text": each.text, "since_s": age_s(each)} for each in problems]
     level, text, *_ = problems[0] if problems else (GOOD, "Ready")
@@ -107,7 +113,7 @@ def _of_waits(pool: State, replicas: Sequence[Replica], recent: Tally) -> Iterat
             f"Requests to {where} that have waited for over the target of {ttft_target_s:g} s: {late:,}, "
             f"the oldest for {longest_s:.0f} s."
         )
-        yield Problem(WARN, "Users wait too long", text, longest_s - ttft_target_s)
+        yield Problem(WARN, "Users wait too long", text, longest_s - ttft_target_s, where)
     for headline, what, histogram, target_s in (
         ("Users wait too long", "first token", recent.ttft, ttft_target_s),
         ("Answers are slow", "time per token", recent.tpot, tpot_target_s),
@@ -116,8 +122,11 @@ def _of_waits(pool: State, replicas: Sequence[Replica], recent: Tally) -> Iterat
             sum(histogram.values()) >= _ENOUGH_TO_JUDGE
             and (p90_s := percentile(histogram, 90) or 0) > target_s
         ):
-            text = f"On {where}, the {what} has a p90 of {p90_s:.3g} s, against a target of {target_s:g} s."
-            yield Problem(WARN, headline, text)
+            text = (
+                f"On {where}, the {what} has a p90 of {p90_s:.3g} s over the last {_RECENT_S:g} s. "
+                f"The target is {target_s:g} s."
+            )
+            yield Problem(WARN, headline, text, where=where)
 
 
 def _of_old_router(old_router: State | None) -> Iterator[Problem]:

@@ -10,6 +10,10 @@ COMMANDS = {
     "demo": ("pdsim.demo", "start simulated engines and pdproxy, and play a few sessions"),
     "run": ("pdsim.run", "compare routing policies in a discrete-event simulation"),
     "plan": ("pdsim.plan", "size the prefill and decode pools for a workload"),
+    "predict": (
+        "pdsim.predict",
+        "say what pdproxy would do with traffic recorded in front of another router",
+    ),
     "replay": ("pdsim.replay.command", "play a workload over HTTP against any router"),
 }
 

@@ -19,6 +19,8 @@ from pdsim.model.runs import Runs
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import LIMIT, POLICIES
 from pdsim.model.study import Study
+from pdsim.plan.profiles import PlanError, read_profile
+from pdsim.plan.search import Layout, Roles
 from pdsim.workloads import BUILT_IN, Workload, WorkloadError, open_workload
 
 
@@ -38,6 +40,14 @@ def _policies(text: str) -> list[str]:
     if unknown := [name for name in names or [text] if name not in POLICIES]:
         raise argparse.ArgumentTypeError(f"no policy {unknown[0]!r}; choose from {', '.join(POLICIES)}")
     return list(dict.fromkeys(names))
+
+
+def _fleet(text: str) -> str | Path:
+    if text.lower() in FLEETS:
+        return text.lower()
+    if not Path(text).expanduser().is_file():
+        raise argparse.ArgumentTypeError(f"no fleet or file {text!r}; choose from {', '.join(FLEETS)}")
+    return Path(text)
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -65,7 +75,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache", type=Path, metavar="FILE", help="keep finished runs here, and use them again")
 
     add = parser.add_argument_group("the fleet (each flag changes what --fleet gives)").add_argument
-    add("--fleet", type=str.lower, choices=FLEETS, default="small-cache", help="default small-cache")
+    add(
+        "--fleet",
+        type=_fleet,
+        default="small-cache",
+        help=f"one of {', '.join(FLEETS)} (the default is the first), or a profile",
+    )
+    add("--profile", type=Path, nargs="+", metavar="FILE", help="your own hardware: PREFILL [DECODE]")
     add("--engine", type=str.lower, choices=("vllm", "sglang"))
     add("--prefills", type=_number(int, 0), help="prefill servers; with 0, the engines are unsplit")
     add("--decodes", type=count, help="decode servers")
@@ -94,7 +110,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _scenario(args: argparse.Namespace, workload: Workload) -> Scenario:
-    fleet = fleet_for(args.fleet, workload)
+    profiles = [args.fleet] if isinstance(args.fleet, Path) else args.profile
+    fleet = fleet_for("small-cache" if isinstance(args.fleet, Path) else args.fleet, workload)
+    if profiles:
+        roles = Roles(read_profile(profiles[0]), read_profile(profiles[-1]))
+        fleet = Layout(roles, len(fleet.prefills), len(fleet.decodes)).scenario(Scenario())
     prefill = replace(fleet.prefills[0], **_given(host_tokens=args.host_tokens))
     decode = replace(fleet.decodes[0], **_given(tokens_per_step=args.tokens_per_step))
     prefills = len(fleet.prefills) if args.prefills is None else args.prefills
@@ -106,7 +126,8 @@ def _scenario(args: argparse.Namespace, workload: Workload) -> Scenario:
     fleet = replace(
         fleet, prefills=(prefill,) * prefills, decodes=(decode,) * (args.decodes or len(fleet.decodes))
     )
-    fleet = with_engine(fleet, args.engine or fleet.engine)
+    if args.engine or not profiles:
+        fleet = with_engine(fleet, args.engine or fleet.engine)
     return replace(
         fleet,
         batch_tokens=args.batch_tokens or fleet.batch_tokens or (8192 if needs_steps else None),
@@ -145,7 +166,7 @@ def _usual_load(workload: Workload, scenario: Scenario) -> float:
 def main(args: argparse.Namespace) -> int:
     try:
         _run(args)
-    except (WorkloadError, OSError) as error:
+    except (WorkloadError, PlanError, OSError) as error:
         print(f"pdsim run: {error}", file=sys.stderr)
         return 2
     return 0

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -175,6 +176,46 @@ def test_a_fit_finds_the_hardware_and_a_check_shows_a_wrong_profile(tmp_path, pl
 
     assert median_error(file) <= 5
     assert median_error(write(tmp_path / "slow", SMALL)) > 50
+
+
+def queued_in_decode():
+    """The same hardware, but decode runs only four requests, and is given bursts of sixteen."""
+    rng = random.Random(1)
+    for burst in range(6):
+        free_at = [0.0] * 4
+        for number in range(16):
+            tokens, at = rng.randrange(500, 1500), 200 * burst + 0.4 * number
+            prefill_s = 0.03 + tokens / 5000 + tokens / 1e6
+            ttft_s = max(at + prefill_s, min(free_at)) + tokens / 50_000 + tokens / 1e6 + 0.02 - at
+            entry = Entry(pdproxy_trace=1, arrived_at=at, input_tokens=tokens, output_tokens=1001)
+            entry.prefill, entry.decode, entry.kv_tokens, entry.plain = "p", "d", 500_000, True
+            entry.prefill_s, entry.ttft_s, entry.duration_s = prefill_s, ttft_s, ttft_s + 1000 * 0.02
+            free_at[free_at.index(min(free_at))] = at + entry.duration_s
+            yield entry
+
+
+def test_a_queue_in_decode_is_fitted_as_a_batch_limit_and_not_as_a_slow_transfer(tmp_path, plan):
+    trace, file = write_trace(tmp_path / "t", list(queued_in_decode())), tmp_path / "fitted.yaml"
+    assert plan(trace, "--fit", file, "--gpus", 1)[0] == 0
+    fitted = read_profile(file)
+    assert (fitted.max_requests, fitted.transfer_tokens_per_s) == (4, pytest.approx(50_000, rel=0.05))
+
+
+def test_a_fit_that_does_not_reproduce_its_recording_is_not_written(tmp_path, plan):
+    entries = list(measured_on_known_hardware())
+    for entry in entries:  # A wait that nothing in the recording explains.
+        entry.ttft_s, entry.duration_s = entry.ttft_s + 9, entry.duration_s + 9
+    status, out, error = plan(write_trace(tmp_path / "t", entries), "--fit", tmp_path / "p", "--gpus", 1)
+    assert (status, "does not reproduce" in error, (tmp_path / "p").exists()) == (1, True, False)
+    assert "- transfer_tokens_per_s" in out
+
+
+@pytest.mark.parametrize("flag", ["--profile", "--fleet"])
+def test_policies_can_be_compared_on_a_profile(tmp_path, flag):
+    trace, results = steady(tmp_path / "t", 2000, 2, gap_s=20), tmp_path / "results.json"
+    words = ["run", trace, flag, write(tmp_path / "mine.yaml", SMALL), "--policies", "sticky", "--load", 1]
+    assert cli.main([*map(str, words), "--json", str(results)]) == 0
+    assert 1 < float(re.search(r'"ttft_p50_s": ([\d.]+)', results.read_text())[1]) < 1.1
 
 
 def test_a_fit_says_what_the_recording_lacks(tmp_path, plan):

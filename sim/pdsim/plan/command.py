@@ -34,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("trace", metavar="TRACE", help=f"a recording or other trace, or one of {', '.join(BUILT_IN)}")
     add("--gpus", type=int, metavar="N", help="the budget; with --fit, the GPUs of one endpoint")
     add("--profile", type=Path, nargs="+", action="extend", metavar="FILE", help="what a server may run")
-    add("--ttft-target", type=_positive, default=usual.ttft_target_s, metavar="SECONDS", help="default 5")
-    add("--tpot-target", type=_positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
+    add("--ttft-target", type=positive, default=usual.ttft_target_s, metavar="SECONDS", help="default 5")
+    add("--tpot-target", type=positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
     add("--disaggregate", choices=("always", "auto"), default="auto", help="as for `pdproxy serve`")
-    add("--load", type=_positive, help="today's load in the workload's unit; 1 for a trace with timestamps")
+    add("--load", type=positive, help="today's load in the workload's unit; 1 for a trace with timestamps")
     add("--model", help="which model's requests to take from a recording")
-    add("--minutes", type=_positive, help="how much traffic to play; of a recording, its busiest 30")
+    add("--minutes", type=positive, help="how much traffic to play; of a recording, its busiest 30")
     add("--exhaustive", action="store_true", help="try every split, and not only those near the best")
     add("--seed", type=int, default=1)
     add("--jobs", type=int, default=os.cpu_count() or 1, metavar="N", help="processes; default one a core")
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """1 means that no layout carries the load, and 2 that the input is wrong."""
+    """1: no layout carries the load, or a profile does not fit. 2: the input is wrong."""
     try:
         return (_fit if args.fit else _check if args.check else _plan)(args)
     except (PlanError, WorkloadError) as error:
@@ -92,11 +92,15 @@ def _fit(args: argparse.Namespace) -> int:
     if args.fit.resolve() == Path(args.trace).resolve():
         raise PlanError("--fit names the profile to write, which would replace the recording")
     entries = _recording(args)
+    if all(entry.old_router is not None for entry in entries):
+        raise PlanError("another router served this recording, and hid its endpoints: use `pdsim predict`")
+    entries = [entry for entry in entries if entry.old_router is None]
     profile = fit_profile(entries, args.fit.stem, args.gpus, args.kv_tokens)
-    args.fit.write_text(profile.to_yaml(), encoding="utf-8")
     print(profile.to_yaml())
-    if any(entry.ttft_s for entry in entries):
-        _compare(args, entries, Roles(profile, profile))
+    if any(entry.ttft_s for entry in entries) and not _compare(args, entries, Roles(profile, profile)):
+        _say(f"{args.fit} was not written. Record a quieter time too, or try `pdsim predict`.")
+        return 1
+    args.fit.write_text(profile.to_yaml(), encoding="utf-8")
     return 0
 
 
@@ -104,12 +108,15 @@ def _check(args: argparse.Namespace) -> int:
     profiles = _profiles(args)
     if len(profiles) > 2:
         raise PlanError("--check takes one profile, or prefill's and then decode's")
-    _compare(args, _recording(args), Roles(profiles[0], profiles[-1]))
-    return 0
+    return 0 if _compare(args, _recording(args), Roles(profiles[0], profiles[-1])) else 1
 
 
-def _compare(args: argparse.Namespace, entries: list[Entry], roles: Roles) -> None:
-    print(comparison_text(compare_ttft(_stretch(args, entries), roles, _targets(args, None))))
+def _compare(args: argparse.Namespace, entries: list[Entry], roles: Roles) -> bool:
+    comparison = compare_ttft(_stretch(args, entries), roles, _targets(args, None))
+    print(comparison_text(comparison))
+    if not comparison.is_close:
+        _say("This profile does not reproduce the recording, so a plan made with it would be wrong.")
+    return comparison.is_close
 
 
 def _profiles(args: argparse.Namespace) -> list[Profile]:
@@ -190,7 +197,7 @@ def _check_plot(path: Path) -> None:
         raise PlanError(f"--plot needs a file in an existing folder, ending in {', '.join(_PLOT_SUFFIXES)}")
 
 
-def _positive(text: str) -> float:
+def positive(text: str) -> float:
     try:
         if 0 < (value := float(text)) < math.inf:
             return value

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pdproxy.billing.trace import Entry
 from pdsim.model.scenario import Scenario
-from pdsim.model.simulation import PDPROXY, simulate
+from pdsim.model.simulation import PDPROXY, quantile, simulate
 from pdsim.plan.profiles import PlanError, Profile
 from pdsim.plan.search import Layout, Roles
 from pdsim.workloads.recorded import recorded_workload
@@ -19,6 +20,9 @@ _ALONE = 1.02
 """The most requests, on average, on an endpoint whose time can be put down to one of them."""
 _TOKENIZE_PER_S = Scenario().tokenize_tokens_per_s
 _USUAL_STEP_GROWTH = 0.0075
+_QUEUED_STEPS = 5
+_FEWEST_TRANSFERS = 3
+_CLOSE_FACTOR = 2.0
 
 _Span = tuple[str, float, float]
 """An endpoint, and from when to when a request kept it busy."""
@@ -31,14 +35,22 @@ def fit_profile(entries: Sequence[Entry], name: str, gpus: int, kv_tokens: int |
         raise PlanError("the engines did not report their KV capacity: give it with --kv-tokens")
     fields: dict[str, Any] = {"version": 1, "name": name, "model": entries[0].model, "gpus": gpus}
     fields["kv_tokens"] = kv_tokens or statistics.median_low(capacities)
-    fields |= _fit_prefill(entries) | _fit_decode(entries)
-    if rate := _fit_transfer(entries, fields["step_s"]):
+    fields |= _fit_prefill(entries) | fit_decode(entries)
+    limit, unqueued = _batch_limit(entries, fields["step_s"])
+    if limit:
+        fields["max_requests"] = limit
+    if rate := _fit_transfer(unqueued, fields["step_s"], fields["prefill_tokens_per_s"]):
         fields["transfer_tokens_per_s"] = rate
-    fields = {key: float(f"{value:.4g}") if type(value) is float else value for key, value in fields.items()}
+    elif any(entry.prefill for entry in entries):
+        fields["assumed"] = [*fields.get("assumed", ()), "transfer_tokens_per_s"]
     try:
-        return Profile(**fields, source=f"Fitted to a recording of {len(entries):,} requests.")
+        return Profile(**rounded(fields), source=f"Fitted to a recording of {len(entries):,} requests.")
     except ValueError as error:
         raise PlanError(f"the recording gives no usable profile: {error}") from None
+
+
+def rounded(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: float(f"{value:.4g}") if type(value) is float else value for key, value in fields.items()}
 
 
 def _fit_prefill(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -54,10 +66,13 @@ def _fit_prefill(entries: Sequence[Entry]) -> dict[str, Any]:
     return {"prefill_tokens_per_s": 1 / token_s, "prefill_step_s": fixed_s}
 
 
-def _fit_decode(entries: Sequence[Entry]) -> dict[str, Any]:
-    """Speculation needs no fields of its own, as its gain is in the time per token."""
+def fit_decode(entries: Sequence[Entry], servers: int = 1) -> dict[str, Any]:
+    """Speculation needs no fields of its own, as its gain is in the time per token.
+
+    Each of the entries' endpoints stands for `servers` servers, which share its requests evenly.
+    """
     points = [
-        (crowd, (end - start) / (entry.output_tokens - 1))
+        (1 + (crowd - 1) / servers, (end - start) / (entry.output_tokens - 1))
         for entry, (_, start, end), crowd in _with_crowds(entries, _decoding)
         if entry.plain and entry.output_tokens and entry.output_tokens >= 4
     ]
@@ -75,15 +90,47 @@ def _fit_decode(entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _fit_transfer(entries: Sequence[Entry], step_s: float) -> float | None:
-    """The transfer's speed. It is fitted to cold prompts, since decode has none of their KV already."""
+def _batch_limit(entries: Sequence[Entry], step_s: float) -> tuple[int | None, list[Entry]]:
+    """The most requests that a decode runs, if they were seen to queue for it, and those that cannot have.
+
+    A request that queued gets its first token just after another's end, and long after its own prefill.
+    """
+    starts, ends = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    for name, start, end in filter(None, map(_decoding, entries)):
+        insort(starts[name], start)
+        insort(ends[name], end)
+    unqueued, batches = [], []
+    for entry in entries:
+        if entry.plain and entry.prefill and entry.decode and entry.ttft_s:
+            own_starts, own_ends = starts[entry.decode], ends[entry.decode]
+            prefilled_at, first_at = (
+                entry.arrived_at + entry.waited_s + entry.prefill_s,
+                entry.arrived_at + entry.ttft_s,
+            )
+            ended = bisect_right(own_ends, first_at)
+            if ended == bisect_right(own_ends, prefilled_at):
+                unqueued.append(entry)
+            elif own_ends[ended - 1] - prefilled_at > max(
+                _QUEUED_STEPS * step_s, first_at - own_ends[ended - 1]
+            ):
+                batches.append(bisect_right(own_starts, first_at) - ended)
+    is_limited = len(batches) >= max(MIN_SAMPLES, len(unqueued) / 10)
+    return statistics.median_high(batches) if is_limited else None, unqueued
+
+
+def _fit_transfer(entries: Sequence[Entry], step_s: float, prefill_tokens_per_s: float) -> float | None:
+    """The transfer's speed, from cold prompts, since decode has none of their KV already.
+
+    None without enough of them. A transfer that seems slower than computing the prompt was really a wait.
+    """
     rates = [
         _computed(entry) / max(1e-4, handover_s - step_s - entry.input_tokens / _TOKENIZE_PER_S)
         for entry in entries
-        if entry.plain and entry.prefill and entry.ttft_s and _computed(entry) > entry.input_tokens / 2
+        if entry.ttft_s and _computed(entry) > entry.input_tokens / 2
         for handover_s in [entry.ttft_s - entry.waited_s - entry.prefill_s]
     ]
-    return statistics.median(rates) if rates else None
+    rate = statistics.median(rates) if len(rates) >= _FEWEST_TRANSFERS else 0
+    return rate if rate > prefill_tokens_per_s else None
 
 
 def _computed(entry: Entry) -> int:
@@ -151,6 +198,14 @@ class Comparison(NamedTuple):
     measured_s: list[float]
     predicted_s: list[float]
     """Of the same requests, in the same order."""
+
+    @property
+    def is_close(self) -> bool:
+        pairs = [
+            (quantile(sorted(self.measured_s), share), quantile(sorted(self.predicted_s), share))
+            for share in (0.5, 0.9)
+        ]
+        return all(max(pair) <= _CLOSE_FACTOR * min(pair) for pair in pairs)
 
 
 def compare_ttft(entries: Sequence[Entry], roles: Roles, targets: Scenario) -> Comparison:

@@ -74,6 +74,7 @@ class Profile(BaseModel):
     step_s: _Seconds = Field(gt=0)
     step_per_request_s: _Seconds = 0.0
     step_per_context_token_s: Annotated[_Seconds, BeforeValidator(_as_number)] = 0.0
+    max_requests: int | None = Field(None, ge=1)
     speculative_tokens: int = Field(0, ge=0, le=64)
     speculative_acceptance: Annotated[float, BeforeValidator(_as_fraction)] = Field(0.0, ge=0, le=1)
     source: str = ""
@@ -108,6 +109,7 @@ class Profile(BaseModel):
             host_tokens=0 if split else self.host_tokens,
             ranks=self.ranks,
             prefix_cache=caches or not split,
+            max_requests=self.max_requests,
         )
 
     def to_yaml(self) -> str:

@@ -25,8 +25,8 @@ def recorded_workload(name: str, entries: Sequence[Entry]) -> Workload:
     start_s = entries[0].arrived_at
     span_s = entries[-1].arrived_at - start_s + 0.001
     conversations: defaultdict[int, list[Turn]] = defaultdict(list)
-    numbers = _conversation_numbers(entries)
-    for entry, number, request in zip(entries, numbers, _requests(entries, numbers), strict=True):
+    numbers = conversation_numbers(entries)
+    for entry, number, request in zip(entries, numbers, requests_of(entries, numbers), strict=True):
         conversations[number].append(Turn(entry.arrived_at - start_s, request))
 
     def users(load: float, seed: int) -> Iterator[Iterator[Turn]]:
@@ -51,7 +51,7 @@ def _chain(entry: Entry) -> list[bytes]:
     return [entry.blocks[at : at + FINGERPRINT_BYTES] for at in starts][: len(OFFSETS) - 1]
 
 
-def _conversation_numbers(entries: Sequence[Entry]) -> list[int]:
+def conversation_numbers(entries: Sequence[Entry]) -> list[int]:
     """A conversation is a session, or else a series of prompts that each extend the one before."""
     sessions: dict[str, int] = {}
     tips: dict[bytes, tuple[int, int]] = {}
@@ -68,7 +68,7 @@ def _conversation_numbers(entries: Sequence[Entry]) -> list[int]:
     return numbers
 
 
-def _requests(entries: Sequence[Entry], numbers: Sequence[int]) -> Iterator[Request]:
+def requests_of(entries: Sequence[Entry], numbers: Sequence[int]) -> Iterator[Request]:
     users: defaultdict[bytes, set[int]] = defaultdict(set)
     for entry, number in zip(entries, numbers, strict=True):
         for block in _chain(entry):
