@@ -78,7 +78,7 @@ def report(args: argparse.Namespace) -> None:
     )
     roles = Roles(*(read_profile(folder / f"fitted-{role}.yaml") for role in Roles._fields))
     model = Model(Layout(roles, len(fleet.prefills), len(fleet.decodes)), PDPROXY)
-    runs = model.play(Playback(watched), Scenario(disaggregate="auto"))
+    runs = model.play(Playback(watched), Scenario(disaggregate="auto", answer_alike=False))
     later = {each.size_bytes: each for each in moved if each.outcome == "ok"}
     in_both = [at for at, each in enumerate(watched) if each.outcome == "ok" and each.size_bytes in later]
     # The warm-up's requests ask for one token.

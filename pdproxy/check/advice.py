@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
-from pdproxy.check.findings import Finding, some, tip
+from pdproxy.check.findings import Finding, tip
+from pdproxy.common.words import some
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.tokenizer import tokenize

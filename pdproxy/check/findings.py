@@ -5,8 +5,9 @@ from collections import Counter
 from enum import StrEnum
 from typing import NamedTuple
 
+from pdproxy.common.words import plural, printable
+
 _WIDTH = 110
-_MOST_NAMES = 3
 
 
 class Level(StrEnum):
@@ -41,12 +42,6 @@ def fail(subject: str, text: str, fix: str) -> Finding:
     return Finding(Level.FAIL, subject, text, fix)
 
 
-def some(names: list[str]) -> str:
-    """The first few names, and how many more there are."""
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-
-
 class Printout:
     """Findings are printed as they come, since a request to a broken pair can take a while."""
 
@@ -54,7 +49,7 @@ class Printout:
         self.counts: Counter[Level] = Counter()
 
     def heading(self, text: str) -> None:
-        print(_plain(text), flush=True)
+        print(printable(text), flush=True)
 
     def add(self, finding: Finding) -> None:
         self.counts[finding.level] += 1
@@ -66,19 +61,12 @@ class Printout:
     def conclude(self) -> int:
         """Returns the exit status."""
         failures, warnings = self.counts[Level.FAIL], self.counts[Level.WARN]
-        print(f"\n{_counted(failures, 'problem')}, {_counted(warnings, 'warning')}.")
+        print(f"\n{plural(failures, 'problem')}, {plural(warnings, 'warning')}.")
         return 1 if failures else 0
 
 
 def _wrapped(lead: str, text: str) -> str:
-    lines = textwrap.wrap(_plain(text), _WIDTH - len(lead), break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        printable(" ".join(text.split())), _WIDTH - len(lead), break_long_words=False, break_on_hyphens=False
+    )
     return lead + f"\n{' ' * len(lead)}".join(lines)
-
-
-def _plain(text: str) -> str:
-    """Replace control characters, since the text may quote an engine and goes to a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

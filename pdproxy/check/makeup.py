@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from pdproxy.check.findings import Finding, fail, some, warn
+from pdproxy.check.findings import Finding, fail, warn
+from pdproxy.common.words import some
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 

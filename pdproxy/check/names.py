@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from pdproxy.billing.biller import ANY_MODEL
-from pdproxy.check.findings import Finding, some, warn
+from pdproxy.check.findings import Finding, warn
+from pdproxy.common.words import some
 from pdproxy.fleet.catalogue import Models
 from pdproxy.settings import Settings
 

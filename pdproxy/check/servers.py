@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pdproxy.apis.events import Json
-from pdproxy.check.findings import Finding, fail, ok, some, warn
+from pdproxy.check.findings import Finding, fail, ok, warn
+from pdproxy.common.words import some
 from pdproxy.engines.vllm_facts import HAS_OFFLOADING_FLAG, RANK_NAMES
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State

@@ -119,7 +119,7 @@ def _obstacle(admin: AdminClient, url: str) -> str:
     if state["ledger"]["degraded"]:
         return "Redis does not answer, so the other replicas' requests are unknown"
     names = {each["url"] for each in endpoints}
-    heard = [each for each in activity["replicas"] if each.get("silent_s") is None]
+    heard = [each for each in activity["replicas"] if each["silent_s"] is None]
     if late := [each["name"] for each in heard if not names <= set(each["draining_endpoints"])]:
         return f"{', '.join(late)} has not confirmed the drain"
     if len(heard) < state["ledger"]["replicas"]:

@@ -164,7 +164,7 @@ def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
             return {str(key): _as_written(arguments[1], item, folder) for key, item in value.items()}
         if is_model(part) and isinstance(value, dict):
             kinds = {name: field.annotation for name, field in part.model_fields.items()}
-            named = _by_setting_name(value)
+            named = by_setting_name(value)
             return {
                 key: _as_written(kinds.get(key), item, folder)
                 for key, item in named.items()
@@ -177,7 +177,7 @@ def _as_written(annotation: Any, value: Any, folder: Path) -> Any:
     return yaml_text.typed(value)
 
 
-def _by_setting_name(mapping: dict[Any, Any]) -> dict[str, Any]:
+def by_setting_name(mapping: dict[Any, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in mapping.items():
         if (name := _setting_name(key)) in named:

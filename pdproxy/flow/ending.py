@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.outline import outline
+from pdproxy.common.words import printable
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.record import CLIENT_CLOSED, OK, OPEN, AccessRecord, session_tag
 
@@ -25,12 +26,7 @@ class Ending(Struct, gc=False):
     @classmethod
     def refused(cls, refusal: Refusal) -> "Ending":
         ours = refusal.engine_body is None and refusal.reason not in _QUOTING_AN_ENGINE
-        return cls(monotonic(), refusal.status, refusal.reason, _printable(refusal.message) if ours else "")
-
-
-def _printable(text: str) -> str:
-    """A client's text may hold lone surrogates, which no encoder takes, and a terminal's control codes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        return cls(monotonic(), refusal.status, refusal.reason, printable(refusal.message) if ours else "")
 
 
 def build_record(context: RequestContext, ending: Ending | None = None) -> AccessRecord:
@@ -42,7 +38,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.route,
         context.arrived_at,
         context.client.method,
-        _printable(context.client.path[:_MAX_PATH_LENGTH]),
+        printable(context.client.path[:_MAX_PATH_LENGTH]),
         context.client.address,
         context.key_id,
         context.tenant,
@@ -56,7 +52,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.from_region,
         unlisted_model=""
         if progress.model
-        else _printable((context.body.text("model") or "")[:_MAX_PATH_LENGTH]),
+        else printable((context.body.text("model") or "")[:_MAX_PATH_LENGTH]),
         attempts=progress.attempts,
         retries=progress.retries,
         resumes=progress.resumes,

@@ -42,6 +42,7 @@ class OldRouter:
         self.servers: Counter[str] = Counter()
         """By role, as it lists them."""
         self.models: set[str] = set()
+        self.reports_hits = False
         self._pools = pools
         self._edits = edits
         self._stores = stores

@@ -59,7 +59,7 @@ async def pass_on(
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=silence_s),
         ) as answer:
-            ending = await _relay(answer, context, record, writer)
+            ending = await _relay(router, answer, context, record, writer)
     except (aiohttp.ClientError, TimeoutError):
         record.outcome = "old_router_failed"
         raise Refusal(502, record.outcome, "The router behind this proxy did not answer.") from None
@@ -84,7 +84,11 @@ def _begin(router: OldRouter, context: RequestContext) -> AttemptRecord:
 
 
 async def _relay(
-    answer: aiohttp.ClientResponse, context: RequestContext, record: AttemptRecord, writer: SocketWriter
+    router: OldRouter,
+    answer: aiohttp.ClientResponse,
+    context: RequestContext,
+    record: AttemptRecord,
+    writer: SocketWriter,
 ) -> Ending:
     status, tap = answer.status, Tap(context, record, is_stream=answer.content_type == "text/event-stream")
     is_readable = status == 200 and context.is_metered and "content-encoding" not in answer.headers
@@ -105,7 +109,7 @@ async def _relay(
             writer.write(b"", last=True)
         raise
     finally:
-        tap.close()
+        router.reports_hits = tap.close(trusts_hits=router.reports_hits)
     if tap.saw_error:
         return Ending(monotonic(), 502, "stream_broken")
     record.engine_status = status if status >= 400 else 0

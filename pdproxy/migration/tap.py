@@ -35,17 +35,21 @@ class Tap:
         except EngineError:
             self.saw_error, self._splitter = True, sse.Splitter()
 
-    def close(self) -> None:
-        """Put the counts on the request's meter."""
+    def close(self, *, trusts_hits: bool) -> bool:
+        """Put the counts on the request's meter. Returns whether cache hits can be trusted from now on.
+
+        A router may pass on decode's count, which has all the KV that decode was handed. So a hit of a whole
+        prompt counts only once a smaller one has been seen.
+        """
         meter, usage = self._context.meter, self._usage
         if self._whole:
             with suppress(EngineError):
                 answer, usage = read_answer(self._context.api, bytes(self._whole))
                 meter.keep_answer(answer)
-        if usage.prompt and (usage.cached or 0) >= usage.prompt - 1:
-            usage = usage._replace(cached=None)  # This is a decode that counts the KV it was handed.
+        trusts_hits |= usage.cached is not None and usage.cached < (usage.prompt or 0) - 1
         meter.sent(self._context.progress.events_sent)
-        meter.add_answer(usage)
+        meter.add_answer(usage if trusts_hits else usage._replace(cached=None))
+        return trusts_hits
 
     def _read(self, data: bytes) -> None:
         api, payload = self._context.api, loads(data)

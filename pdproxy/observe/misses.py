@@ -51,6 +51,8 @@ class Misses:
         self._pools = pools
         self._turns: defaultdict[str, OrderedDict[int, list[Turn]]] = defaultdict(OrderedDict)
         """By tenant and conversation, the most recent last."""
+        self._reporting: set[str] = set()
+        """The pools that have reported a cache hit. Some engines leave the count out when it is 0."""
         self._used: dict[str, OrderedDict[tuple[int, int | None], Turn]] = {}
         """By endpoint: the latest turn of each branch that it has served, the most recent last."""
 
@@ -81,7 +83,10 @@ class Misses:
         starts = [each for each in earlier if each.last_block == _block(prompt, each.blocks, conversation)]
         continued = max(starts, key=lambda each: (each.blocks, each.at), default=None)
         turn.continues = continued.last_block if continued else None
+        if record.found_tokens is None and record.pool in self._reporting and not record.usage_is_estimate:
+            record.found_tokens = 0
         if (found := record.found_tokens) is not None:
+            self._reporting.add(record.pool)
             may_change = earlier and (record.session or outline.opening)
             before = continued or (earlier[-1] if may_change else None)
             record.misses = self._causes(record, turn, before, found, used[0] if used else None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 
+from pdproxy.common.words import some
 from pdproxy.flow.record import OLD_ROUTER
 from pdproxy.observe.reports import Replica
 from pdproxy.observe.tally import Tally, percentile, total
@@ -17,7 +18,6 @@ BAD, WARN, GOOD = "bad", "warn", "good"
 FAILING_SHARE = 0.02
 """The headline is red from this share of failed requests. The alert PdproxyErrors uses the same share."""
 _ENOUGH_TO_JUDGE = 5
-_LISTED = 5
 _RECENT_S = 30.0
 _LATE_SHARE = 0.1
 _FAR_TOO_LONG = 4
@@ -44,7 +44,7 @@ class Coverage(Struct):
         elif heard < expected:
             who = "The others are starting or stopping, or run another version"
             if silent:
-                names = _some([f"{each.name} for {each.silent_s:.0f} s" for each in silent])
+                names = some([f"{each.name} for {each.silent_s:.0f} s" for each in silent])
                 who = f"Nothing has come from {names}. A silent replica has died, hung or lost Redis"
             problem = f"New traffic and requests are shown for only {heard} of {expected} replicas. {who}."
         return cls(problem is None, heard, [each.name for each in silent], problem)
@@ -140,9 +140,7 @@ def _of_old_router(old_router: State | None) -> Iterator[Problem]:
 def _of_requests(lately: Tally) -> Iterator[Problem]:
     of_all = f"of the last {lately.requests:,} requests"
     if lately.failed:
-        causes = _some(
-            [f"{outcome} ({count:,})" for outcome, count in Counter(lately.failures).most_common()]
-        )
+        causes = some([f"{outcome} ({count:,})" for outcome, count in Counter(lately.failures).most_common()])
         text = f"{lately.failed:,} {of_all} failed: {causes}."
         if lately.failed >= FAILING_SHARE * lately.requests:
             yield Problem(BAD, "Requests are failing", text)
@@ -173,7 +171,7 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[Problem]:
                 BAD, f"No {role} endpoint is up", f'No {role} endpoint of pool "{name}" is up.{alone}'
             )
         elif sick:
-            states = _some([f"{each['url']} is {each['state']}" for each in sick])
+            states = some([f"{each['url']} is {each['state']}" for each in sick])
             yield Problem(
                 WARN,
                 "Some endpoints are out",
@@ -186,13 +184,13 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[Problem]:
     if problem := pool["discovery_problem"]:
         yield Problem(WARN, "Discovery fails", f'Discovery fails in pool "{name}": {problem}')
     if pairs := [" to ".join(pair) for pair in pool["avoided_pairs"]]:
-        text = f'KV transfers fail in pool "{name}", so these pairs are avoided: {_some(pairs)}.'
+        text = f'KV transfers fail in pool "{name}", so these pairs are avoided: {some(pairs)}.'
         yield Problem(WARN, "KV transfers fail", text)
 
 
 def _of_replicas(state: State, replicas: Sequence[Replica]) -> Iterator[Problem]:
     def names(chosen: Sequence[Replica]) -> str:
-        return _some([each.name for each in chosen])
+        return some([each.name for each in chosen])
 
     if waiting := [each for each in replicas if not each.ready]:
         level = WARN if len(waiting) < len(replicas) else BAD
@@ -206,7 +204,7 @@ def _of_replicas(state: State, replicas: Sequence[Replica]) -> Iterator[Problem]
     healthy_here = {each["url"] for each in state["endpoints"] if each["healthy"] and not each["draining"]}
     if doubters := [each for each in replicas if healthy_here.intersection(each.unhealthy_endpoints)]:
         urls = sorted(healthy_here.intersection(url for each in doubters for url in each.unhealthy_endpoints))
-        text = f"Up from here, but not from {names(doubters)}: {_some(urls)}."
+        text = f"Up from here, but not from {names(doubters)}: {some(urls)}."
         yield Problem(WARN, "Replicas disagree on health", text)
 
 
@@ -227,10 +225,5 @@ def _of_surroundings(state: State, coverage: Coverage, silent_s: float) -> Itera
 def _of_drains(endpoints: Sequence[State]) -> Iterator[Problem]:
     """A drain outlasts its engine, so the one that replaces it would stand idle unnoticed."""
     if drained := [each["url"] for each in endpoints if each["draining"] and not each["inflight_requests"]]:
-        text = f"Drained and idle: {_some(drained)}. To use one again, run pdproxy drain URL --undo."
+        text = f"Drained and idle: {some(drained)}. To use one again, run pdproxy drain URL --undo."
         yield Problem(WARN, "An endpoint is drained", text)
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more

@@ -250,7 +250,7 @@ async def test_an_engines_error_is_quoted_without_the_key_or_control_characters(
     prefill, decode = await pair()
     decode.inject("refuse", status=500, body={"error": {"message": "NIXL\x1b[2J failed: hush"}}, path=CHAT)
     result = await run(prefill, decode, engine_api_key="hush")
-    only(result, 1, "decode answered 500: NIXL [2J failed: ***", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+    only(result, 1, r"decode answered 500: NIXL\x1b[2J failed: ***", "VLLM_NIXL_SIDE_CHANNEL_HOST")
 
 
 async def test_a_hanging_pool_is_given_up_on(start, run):

@@ -176,3 +176,20 @@ async def test_a_router_that_is_named_as_an_unsplit_endpoint_gets_the_session_he
     engine = await site.engine("whole")
     await (await site.replica(unsplit=[engine.url])).chat("mine")
     assert engine.requests[0].headers["x-session-id"] == "mine"
+
+
+async def test_a_decodes_claim_that_everything_was_cached_is_not_recorded_as_a_hit(site):
+    router = RawRouter()
+    replica = await site.replica(old_router=await router.start(site))
+    for cached in (100, 99, 0, 99):
+        usage = {
+            "prompt_tokens": 100,
+            "completion_tokens": 1,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+        body = json.dumps({"choices": [{"message": {"content": "a"}}], "usage": usage}).encode()
+        for part in (b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + body, b""):
+            router.answer.put_nowait(part)
+        assert (await replica.post()).raw == body
+    await until(lambda: len(replica.reports) == 4)
+    assert [each.found_tokens for each in replica.reports] == [None, None, 0, 99]

@@ -144,3 +144,11 @@ async def test_a_retry_on_a_cold_engine_shows_its_real_hit_beside_the_billed_one
         row = activity["requests"][0]
         assert (row["cached_tokens"], activity["summary"]["hit_ratio"]) == (0, 0)
         assert row["billed_cached_tokens"] > 0.9 * first.usage.prompt
+
+
+async def test_a_miss_has_its_cause_where_the_engine_leaves_out_a_count_of_zero():
+    async with Rig("sglang", 0, 0, wholes=1) as rig:
+        for turns in (1, 2):
+            await rig.post(MESSAGES, turn(MESSAGES, turns), SESSION)
+        assert await main_cause(rig, turn(MESSAGES, 3, tool="Writes a file. "), MESSAGES) == "tools_changed"
+        assert rig.reports[-1].usage.cached is None

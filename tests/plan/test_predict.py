@@ -70,7 +70,9 @@ def test_it_finds_the_hardware_and_predicts_what_pdproxy_does_on_it(tmp_path, pr
     assert read_profile(tmp_path / "fitted-prefill.yaml").prefill_tokens_per_s == pytest.approx(
         4000, rel=0.15
     )
-    truth = figures(Playback(entries).play("pdproxy", replace(FLEET, disaggregate="auto"), seed=7))
+    truth = figures(
+        Playback(entries).play("pdproxy", replace(FLEET, disaggregate="auto", answer_alike=False), seed=7)
+    )
     for name in ("ttft_mean_s", "duration_mean_s", "cache_hits"):
         assert report["predicted"]["pdproxy"][name] == pytest.approx(truth[name], rel=0.25)
     assert report["traffic"]["cache_hits"] <= report["traffic"]["possible_cache_hits"] < 0.9

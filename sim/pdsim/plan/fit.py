@@ -5,6 +5,7 @@ import statistics
 from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -210,10 +211,10 @@ class Comparison(NamedTuple):
 
 def compare_ttft(entries: Sequence[Entry], roles: Roles, targets: Scenario) -> Comparison:
     """Play the recording on as many endpoints as it used. The first fifth only warms the caches."""
-    prefills = math.ceil(
-        len({entry.prefill for entry in entries} - {None}) / (roles.prefill or roles.decode).ranks
-    )
-    decodes = math.ceil(len({entry.decode for entry in entries} - {None}) / roles.decode.ranks)
+    on_prefill, on_decode = ({getattr(entry, role) for entry in entries} - {None} for role in Roles._fields)
+    prefills = math.ceil(len(on_prefill) / (roles.prefill or roles.decode).ranks)
+    decodes = math.ceil(len(on_decode - on_prefill) / roles.decode.ranks)
+    targets = replace(targets, answer_alike=bool(on_prefill & on_decode))  # Prefill answers only if it did.
     layout = Layout(roles if prefills else roles._replace(prefill=None), prefills, max(1, decodes))
     outcome = simulate(recorded_workload("", entries), 1, PDPROXY, layout.scenario(targets), seed=1)
     counted = entries[len(entries) - len(outcome.flights) :]

@@ -11,6 +11,8 @@ from pydantic_core import ErrorDetails
 
 from pdproxy.common.text import file_text
 from pdproxy.common.values import Listed
+from pdproxy.config import yaml_text
+from pdproxy.config.sources import by_setting_name
 from pdsim.model.scenario import Hardware, Scenario
 
 
@@ -132,26 +134,16 @@ def read_profile(path: Path) -> Profile:
 
 def _read_fields(path: Path) -> dict[str, Any]:
     try:
-        text = file_text(path.expanduser().read_bytes())
+        document = yaml_text.typed(
+            yaml_text.parse(file_text(path.expanduser().read_bytes()).replace("\t", "  "))
+        )
+        if not isinstance(document, dict):
+            raise ValueError("expected lines such as `kv_tokens: 686000`")
+        return {name: value for name, value in by_setting_name(document).items() if value is not None}
     except OSError as error:
         raise PlanError(f"{path}: cannot read it: {error.strerror}") from None
     except ValueError as error:
         raise PlanError(f"{path}: {error}") from None
-    try:
-        text = text.replace("\t", "  ").replace("\xa0", " ")
-        node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise PlanError(f"{path}: this is not YAML: {error}") from None
-    if node is None or not isinstance(document, dict):
-        raise PlanError(f"{path}: expected lines such as `kv_tokens: 686000`")
-    names = [_field_name(key.value) for key, _ in node.value]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise PlanError(f"{path}: `{twice}` is set twice; keep one")
-    return {_field_name(key): value for key, value in document.items() if value is not None}
-
-
-def _field_name(key: object) -> str:
-    return str(key).strip().lower().replace("-", "_")
 
 
 def _explain(problem: ErrorDetails) -> str:

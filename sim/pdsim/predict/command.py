@@ -65,6 +65,7 @@ def _predict(args: argparse.Namespace) -> Report:
     ours = Scenario(
         ttft_target_s=args.ttft_target, tpot_target_s=args.tpot_target, disaggregate=args.disaggregate
     )
+    ours = replace(ours, answer_alike=False)  # No recording shows that prefill servers could answer too.
     theirs = replace(ours, disaggregate="always")
     was_ours = playback.entries[0].old_router is None
     policies = [args.policy] if args.policy else [PDPROXY] if was_ours else USUAL_POLICIES
@@ -113,8 +114,11 @@ def _entries(args: argparse.Namespace) -> list[Entry]:
 
 def _servers(args: argparse.Namespace, entries: Sequence[Entry]) -> tuple[int, int]:
     listed = Counter(entries[len(entries) // 2].old_router)
-    prefills = listed["prefill"] or len({each.prefill for each in entries} - {None})
-    decodes = listed["decode"] or listed["unsplit"] or len({each.decode for each in entries} - {None})
+    on_prefill = {each.prefill for each in entries} - {None}
+    prefills = listed["prefill"] or len(on_prefill)
+    decodes = (
+        listed["decode"] or listed["unsplit"] or len({each.decode for each in entries} - on_prefill - {None})
+    )
     if not decodes and None in (args.prefills, args.decodes):
         raise PlanError("the router did not list its servers: give --prefills (0 if unsplit) and --decodes")
     prefills = prefills if args.prefills is None else args.prefills
