@@ -53,6 +53,8 @@ FLEET_WIDE = frozenset(
 
 def gauges(state: dict[str, Any]) -> Iterator[Metric]:
     endpoints, pools = state["endpoints"], state["pools"]
+    if state["old_router"] and not endpoints:  # Pools that have no engines yet must raise no alert.
+        pools = []
     for name, (key, description) in _OF_ENDPOINTS.items():
         series = (((each["pool"], each["role"], each["url"]), each[key]) for each in endpoints)
         yield _gauge(name, description, ("pool", "role", "endpoint"), series)

@@ -164,6 +164,7 @@ async def test_the_headline_is_green_without_engines_and_red_without_the_old_rou
     engine = await site.engine("whole")
     watcher = await site.replica(old_router=engine.url)
     assert (await read(watcher, "/admin/activity"))["headline"]["text"] == "Ready"
+    assert b"pdproxy_pool_can_serve{" not in (await watcher.admin("GET", "/metrics")).raw
     await engine.kill()
     await once(
         watcher, "/admin/activity", lambda answer: answer["headline"]["text"] == "The old router is out"

@@ -2,20 +2,35 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
 
 from tests.real_engines.clients import STORY, Client, post, user
 from tests.real_engines.cutter import cutter_before
-from tests.real_engines.launches import MODEL, VLLM_BLOCK_TOKENS, VLLM_CACHE_TOKENS
+from tests.real_engines.launches import LAUNCHES, MODEL, VLLM_BLOCK_TOKENS, VLLM_CACHE_TOKENS, vllm
 from tests.real_engines.proxy import serving
-from tests.real_engines.servers import wait_until
+from tests.real_engines.servers import running, wait_until
 
 EXPIRED, LATE_READS = "vllm:nixl_num_kv_expired_reqs_total", "vllm:nixl_num_notifications_after_expiry_total"
 QUESTION = [user(f"{STORY} {STORY} What is my dog called, and what does he do?")]
 FREE_BLOCKS = VLLM_CACHE_TOKENS // VLLM_BLOCK_TOKENS - 1
 
 
-def test_kv_that_is_read_after_its_lease_reaches_no_client(vllm_pair):
-    prefill, decode = vllm_pair
+@pytest.fixture(params=["default lease", "short lease"])
+def pair(request, shared, monkeypatch):
+    if request.param == "default lease":
+        yield shared("vllm-prefill", "vllm-decode")
+        return
+    monkeypatch.setitem(
+        LAUNCHES, "vllm-hasty", partial(vllm, "NixlConnector", "kv_producer", kv_lease_duration=3)
+    )
+    with running("vllm-hasty") as (prefill,):
+        yield prefill, *shared("vllm-decode")
+
+
+def test_kv_that_is_read_after_its_lease_reaches_no_client(pair):
+    prefill, decode = pair
     salts = {stream: Client(prefill.url).extra for stream in (False, True)}
 
     def ask(url, stream):
