@@ -46,6 +46,7 @@ from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.writer import DONE
 from pdproxy.front import headers
+from pdproxy.front.admin import GROUP_HEADER
 from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.drain import Drain
 from pdproxy.front.memory import Memory
@@ -174,7 +175,8 @@ class Pipeline:
                 from_peer = self._peer_auth and await self._peer_auth.identify(context)
                 context = self.drain.open[task] = from_peer or self._auth.identify(context)
                 await self._auth.let_in(context)
-                old_router = None if context.from_region else self._old_router
+                is_ours = context.from_region or GROUP_HEADER in request.headers
+                old_router = None if is_ours else self._old_router
                 if old_router is not None:
                     sent = await self.body_reader.receive(request, context)
                     with suppress(Refusal):  # A body that we cannot read is the old router's to judge.
@@ -273,7 +275,7 @@ class Pipeline:
 
     async def _serve(self, context: RequestContext) -> None:
         model = self._pools.model_of(context)
-        if self._regions is None:
+        if self._regions is None or context.group is not None:
             flow = self._pools.choose(context, model)
             if (
                 context.session and flow.pool.unsplit

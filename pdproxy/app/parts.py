@@ -51,12 +51,13 @@ class Parts:
         self.pool_manager = PoolManager(
             self.pools, self.ledgers, lambda *labels: self.metrics.kv_events.labels(*labels).inc()
         )
-        admin_access = AdminAccess(settings)
-        self.admin = admin_app(admin_access, self.pool_manager.edits, self.state)
-        other_routers.add_routes(self.admin, self.pool_manager.edits, self.state)
+        self.admin_access = AdminAccess(settings)
+        self.admin = admin_app(self.admin_access, self.pool_manager.edits, self.state)
+        self.workers = other_routers.Workers(self.pool_manager.edits, self.state)
+        other_routers.add_routes(self.admin, self.workers, self.state)
         self.on_listening: list[Callable[[], Awaitable[None]]] = []
         """Called once both listeners are open and their ports are known."""
-        self.on_reload: list[Callable[[Settings], None]] = [admin_access.configure]
+        self.on_reload: list[Callable[[Settings], None]] = [self.admin_access.configure]
         self.live_settings = {*PoolSettings.model_fields, *FlowSettings.model_fields, "pools", "aliases"}
         """The settings that a reload applies. The rest need a restart."""
         self.live_settings.add("admin_token")

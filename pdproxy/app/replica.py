@@ -15,7 +15,7 @@ from pdproxy.app.parts import Parts
 from pdproxy.app.regions import start_regions
 from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError
-from pdproxy.front import models
+from pdproxy.front import models, trainers
 from pdproxy.front.listener import MAX_HEADER_BYTES, Listener
 from pdproxy.pipeline import Pipeline
 from pdproxy.settings import Settings
@@ -74,7 +74,11 @@ class App(Parts):
             self.usage_file,
         )
         stack.push_async_callback(self.clients.close)
-        self.preparers.append(gate.check_model)
+        routes[trainers.FINISH_SESSION] = trainers.finish_session_route(pools, self.clients.body_reader.read)
+        if self.settings.trainer_networks:
+            workers = trainers.workers_route(self.workers, self.admin_access, self.settings)
+            routes.add_probe(workers, trainers.WORKERS)
+        self.preparers.extend((self.admin_access.steer, gate.check_model))
         start_storing(self, regions, gate.check_tokens, stack)
 
     async def _open_admin(self, stack: AsyncExitStack) -> None:

@@ -52,6 +52,8 @@ class Biller:
             estimated=charge.estimated,
             cost=money.to_text(tariff.cost(charge)) if tariff else None,
             currency=self._currency,
+            group=access.group,
+            version=access.version,
             service_tier=tier,
         )
         self._count(record)

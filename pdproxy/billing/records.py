@@ -33,6 +33,9 @@ class Record(msgspec.Struct, kw_only=True):
     cost: str | None
     """None for a model without a price."""
     currency: str
+    group: str = ""
+    version: str = ""
+    """Those of the engine that wrote the answer."""
     service_tier: str = DEFAULT
 
 

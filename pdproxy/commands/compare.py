@@ -40,6 +40,7 @@ def lines(comparison: Json) -> Iterator[str]:
     yield f"Side by side, over the last {duration(comparison['seconds'])}"
     figures = {
         "": lambda side: side["name"],
+        "Version": lambda side: ", ".join(side["versions"]) or "-",
         "Servers": lambda side: count(side["servers"]),
         "Requests": lambda side: count(side["requests"]),
         "Answers a second, per server": lambda side: count(side["requests_per_server_s"]),
@@ -49,6 +50,7 @@ def lines(comparison: Json) -> Iterator[str]:
         "Per token, p90": lambda side: duration(side["tpot_s"]["p90"]),
         "Cache hits": lambda side: percent(side["hit_ratio"]),
         "Failed": lambda side: count(sum(side["failures"].values())),
+        "Failed attempts": lambda side: count(side["failed_attempts"]),
         "Client errors": lambda side: count(side["client_errors"]),
     }
     yield from table(

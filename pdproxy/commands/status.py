@@ -95,7 +95,7 @@ def _pool(pool: Json, endpoints: list[Json]) -> Iterator[str]:
         [*facts, ("Saturation", saturation or "no endpoints"), *_beliefs(pool["routing"], endpoints)]
     )
     yield ""
-    heading = ("ENDPOINT", "ROLE", "STATE", "REQUESTS", "QUEUED", "TOKENS", "CAPACITY", "")
+    heading = ("ENDPOINT", "ROLE", "STATE", "REQUESTS", "QUEUED", "TOKENS", "CAPACITY", "RUNS", "")
     yield from table([heading, *map(_endpoint, endpoints)])
 
 
@@ -123,6 +123,7 @@ def _endpoint(endpoint: Json) -> tuple[str, ...]:
         endpoint["role"],
         state,
         *(count(endpoint[name]) for name in figures),
+        " ".join(filter(None, (endpoint["group"], endpoint["version"]))) or "-",
         endpoint["problem"] or "",
     )
 

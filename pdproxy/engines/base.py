@@ -293,6 +293,14 @@ class Handshake(ABC):
         """A call to any decode endpoint that frees the KV which `decode_leg` would have fetched."""
         return None
 
+    def in_session(self, body: Body, session: str, facts: Facts) -> Body:
+        """The request, marked as part of a session if such an engine would then cache it better."""
+        return body
+
+    def end_session_leg(self, session: str, facts: Facts) -> Leg | None:
+        """A call that lets the engine evict the session's prompts first."""
+        return None
+
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         """Read the answer from `facts_path`."""
         return Facts()

@@ -137,6 +137,15 @@ class Sglang(Handshake):
         tiers = extras.get("cached_tokens_details") if isinstance(extras, dict) else None
         return TierHits(count(tiers, "host") or 0, count(tiers, "storage") or 0) if tiers else None
 
+    def in_session(self, body: Body, session: str, facts: Facts) -> Body:
+        is_taken = body.raw("session_id") or body.raw("session_params")  # The client has one of its own.
+        tracks = facts.details.get(sglang_facts.TRACKS_SESSIONS)
+        return body.edited({"session_id": session}) if tracks and not is_taken else body
+
+    def end_session_leg(self, session: str, facts: Facts) -> Leg | None:
+        tracks = facts.details.get(sglang_facts.TRACKS_SESSIONS)
+        return Leg("/close_session", Body({}).edited({"session_id": session})) if tracks else None
+
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
         return sglang_facts.read_server_info(raw, prefill=prefill)
 

@@ -12,6 +12,8 @@ from pdproxy.engines.base import Facts, kv_layout
 
 ANSWERS_ALONE = "prefill_answers_alone"
 """In `Facts.details`: a prefill server computes a one-token request that names no decode server."""
+TRACKS_SESSIONS = "enable_session_radix_cache"
+"""In `Facts.details`: it evicts the prompts of ended sessions first."""
 
 # Only these policies make room in a step for short prompts while a long one is being computed.
 _INTERLEAVING_POLICIES = ("shortest-prefill-first", "uniboost")
@@ -34,7 +36,7 @@ def read_server_info(raw: bytes, *, prefill: bool) -> Facts:
         boot_id=_boot_id(info),
         ranks=ranks,
         kv_layout=kv_layout(page_size=info.get("page_size"), kv_dtype=info.get("kv_cache_dtype")),
-        details={ANSWERS_ALONE: info.get(ANSWERS_ALONE) is True},
+        details={flag: info.get(flag) is True for flag in (ANSWERS_ALONE, TRACKS_SESSIONS)},
         host_capacity_tokens=_host_capacity_tokens(info) if hicache else None,
         offloads=bool(hicache or shared_store or any(map(info.get, _OTHER_CACHES))),
         shared_store=shared_store,

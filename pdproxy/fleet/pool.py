@@ -193,6 +193,11 @@ class Pool:
         split = not (self.can_fall_back or self.settings.allowed_prefills)
         return not self._all_failing and any(pairing.serves(split) for pairing in self.pairings)
 
+    @property
+    def takes_requests(self) -> bool:
+        """It can serve them, or hold them until a pause ends."""
+        return self.can_serve or time.monotonic() < self.paused_until
+
     def prober(self, endpoint: Endpoint) -> Prober:
         return self.registry.probers[endpoint.server.url]
 
@@ -311,7 +316,7 @@ class Pool:
         self.is_changing = any(each.is_changing for each in self.pairings)
         unpaired = [each.name for each in self.pairings if each.name != each.group and not each.serves(True)]
         if unpaired and not self._mismatched:
-            fix = "start the engines alike, or set converts_kv if they convert"
+            fix = "give both roles the same version, weights and flags"
             log.warning("kv_mismatch", pool=self.name, without_partner=unpaired, fix=fix)
         self._mismatched = bool(unpaired)
 
@@ -342,7 +347,7 @@ class Pool:
                 self._void_cache(endpoint)
         self.refresh()  # At once, so that no further request is given a pair that does not match.
         if before.weights and version.weights != before.weights and version.engine == before.engine:
-            if self.handshake.trusts_kv:
+            if self.handshake.trusts_kv and server.role is Role.PREFILL:
                 self.spoil(EVERY_CACHE)  # A decode may have cached KV from other weights than its own.
             for endpoint in server.endpoints.values():
                 for call in list(endpoint.progress.calls):

@@ -25,6 +25,13 @@ def cache_of(url: str, body: Body) -> str:
     return "/".join(xxh3_64_hexdigest(ascii(each).encode()) for each in (owner, (url, salt)))
 
 
+def for_weights(body: Body, weights: str) -> Body:
+    """New weights must not find the old ones' KV. vLLM cannot flush its cache while it hands KV over."""
+    return body.edited(
+        {"cache_salt": xxh3_128_hexdigest(b"%a %a" % (weights, body.get("cache_salt") or None))}
+    )
+
+
 class Salts:
     def __init__(self) -> None:
         self.spoiled_at_ms: dict[str, int] = {}

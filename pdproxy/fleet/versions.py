@@ -22,9 +22,13 @@ class Version(NamedTuple):
     weights: str = ""
 
     @property
+    def named_weights(self) -> str:
+        return "" if self.weights == "default" else self.weights
+
+    @property
     def label(self) -> str:
-        """Such as `0.32.0/step-7`. Weights that nobody has named are left out."""
-        text = "/".join(part[:_MAX_LABEL_LENGTH] for part in self if part and part != "default")
+        """Such as `0.32.0/step-7`."""
+        text = "/".join(part[:_MAX_LABEL_LENGTH] for part in (self.engine, self.named_weights) if part)
         return text if text.isprintable() else ascii(text)
 
     def differs_from(self, other: "Version") -> bool:

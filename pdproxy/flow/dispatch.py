@@ -173,7 +173,7 @@ class Dispatcher(PoolListener):
         if (specs, paused_until) == (self._specs, self._paused_until):
             return
         self._specs = specs
-        (self._has_endpoints.set if specs else self._has_endpoints.clear)()
+        (self._has_endpoints.set if specs or pool.paused else self._has_endpoints.clear)()
         self.scheduler.set_endpoints(specs, now)
         staffed = {(spec.group, spec.role) for spec in specs}
         if (staffed, paused_until) != (self._staffed, self._paused_until):
@@ -201,6 +201,9 @@ class Dispatcher(PoolListener):
     def booked_endpoints(self) -> Collection[str]:
         """The endpoints on which this replica has a request."""
         return {booking.endpoint for booking in self.ledger.bookings.values()}
+
+    def prefill_tokens_per_s(self, role: Role) -> float | None:
+        return self.scheduler.learning.measured_tokens_per_s(role)
 
     def prefill_tokens_elsewhere(self, name: str) -> int:
         """The prompt tokens that other replicas have booked on an endpoint and it has yet to compute."""

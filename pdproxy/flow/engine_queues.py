@@ -37,7 +37,7 @@ class EngineQueues:
             self._read_at = {
                 (server := endpoints[name].server): self._read_at.get(server, 0.0)
                 for name, each in self._scheduler.fleet.endpoints.items()
-                if each.batch.is_in_question(each.load.requests) and name in endpoints
+                if each.is_batch_in_question and name in endpoints
             }
             due = sorted(self._read_at.keys() - self._reading, key=self._read_at.__getitem__)
             for server in due[:_SERVERS_IN_A_ROUND]:

@@ -8,6 +8,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
+from pdproxy.fleet.salts import for_weights
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure, verdict
 from pdproxy.flow.watch import AttemptWatch
@@ -40,7 +41,9 @@ class Legs(Struct, eq=False):
         context = self._context
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
         fresh = bool(context.progress.retries)  # A pooled connection may be what failed.
-        exchange = endpoint.origin.post(leg.path, headers, leg.body.parts(), on_events, fresh=fresh)
+        weights = context.generates and endpoint.version.named_weights
+        body = for_weights(leg.body, weights) if weights else leg.body
+        exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=fresh)
         self._exchanges.append(exchange)
         self._last[endpoint] = exchange
         self._watch.sent(endpoint)

@@ -82,6 +82,8 @@ class Flow:
             body = body.without(handshake.private_fields)
         if self.pool.settings.strip_billing_line:
             body = strip_billing_line(api, body)
+        if context.session and (prefills := self.pool.usable[PREFILL]):
+            body = handshake.in_session(body, context.session, prefills[0].facts)
         progress.splittable = handshake.can_split(api, body)
         # Only its usage can show that a stream's decode read another prompt than prefill did.
         if context.stream and (handshake.trusts_kv or handshake.can_continue(api)):
@@ -149,6 +151,10 @@ class Flow:
             for each in (timer, asking):
                 if each is not None:
                     each.cancel()
+        if progress.attempts and (others := self._of_other_versions(progress, placement)):
+            dispatcher.finish(placement)
+            job.excluded |= others
+            return await self._place(context)
         if not self._is_unlike_pair(context, placement):
             return placement
         self.dispatcher.finish(placement)  # Routing takes what it should avoid if it has nothing else.

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from time import monotonic
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
@@ -56,8 +55,7 @@ class Pools:
 
     @property
     def ready(self) -> bool:
-        now = monotonic()
-        here = any(flow.pool.can_serve or now < flow.pool.paused_until for flow in self.flows.values())
+        here = any(flow.pool.takes_requests for flow in self.flows.values())
         if self.regions is None:
             return self.started and here
         return self.started and self.regions.looked and (here or self.regions.can_serve)
@@ -86,6 +84,8 @@ class Pools:
     def choose(self, context: RequestContext, model: str) -> Flow:
         if (flow := self.flow_for(context, model)) is None:
             raise self.unknown_model()
+        if context.group is not None and not _has_group(flow, context.group):
+            raise Refusal(400, "unknown_group", "No endpoint of this model is in that group.")
         context.progress.model = listed_name(model, flow.pool.models) or ""
         return flow
 
@@ -129,11 +129,17 @@ class Pools:
 
 def _best_fit(flows: list[Flow], context: RequestContext) -> Flow:
     """Of those that can serve: one whose shape fits, else one with no shape, else any."""
+    if context.group is not None:
+        flows = [flow for flow in flows if _has_group(flow, context.group)] or flows
     flows = [flow for flow in flows if flow.pool.can_serve] or flows
     fitting = [flow for flow in flows if _fits(flow, context)]
     shapeless = [flow for flow in flows if flow.pool.settings.shape is None]
     best = {flow.pool.name: flow for flow in fitting or shapeless or flows}
     return best[rank_by_hash(dict.fromkeys(best, 1.0), context.session)[0]]
+
+
+def _has_group(flow: Flow, group: str) -> bool:
+    return any(each.group == group for each in flow.pool.endpoints.values())
 
 
 def _fits(flow: Flow, context: RequestContext) -> bool:

@@ -12,6 +12,7 @@ from pdproxy.fleet.versions import Version
 from pdproxy.routing.prompts import Prompt
 
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
+_NOBODYS_FAULT = ("taken_back", "paused", "weights", "aborted", "refused")
 _NO_VERSION = Version()
 OLD_ROUTER = "(old router)"
 """The pool of a request that was passed on to `old_router`."""
@@ -125,6 +126,11 @@ class AccessRecord(Struct, gc=False):
     """`ok`, `open`, `client_closed`, or a refusal's reason."""
     error_message: str = ""
     """What the client was told, unless those were an engine's words, which can quote a prompt."""
+
+    @property
+    def failed_attempts(self) -> list[AttemptRecord]:
+        """A retry on another group can hide from clients that a canary fails."""
+        return [each for each in self.attempts if each.failed_endpoint and each.outcome not in _NOBODYS_FAULT]
 
     @property
     def ttft_s(self) -> float | None:

@@ -221,7 +221,7 @@ def _partner(attempt: EngineAttempt, failure: Failure) -> Endpoint | None:
     """The endpoint at the other end of the transfer, if the failure may have come from there."""
     role = failure.endpoint.role
     transferring = not attempt.flowing and (role is Role.DECODE or attempt.pool.handshake.concurrent)
-    if transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT, Cause.WEIGHTS):
+    if failure.cause is Cause.WEIGHTS or (transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT)):
         return attempt.prefill if role is Role.DECODE else attempt.decode
     return None
 

@@ -32,6 +32,8 @@ class AttemptWatch(Struct, eq=False):
     _calls: dict[Endpoint, Call] = {}
     holds_kv_lease: bool = False
     """Decode has transfer parameters that it may yet use, even after they have gone stale."""
+    is_marked: bool = False
+    """Prefill's answer named its weights, so decode's will."""
 
     # For the attempt
 
@@ -137,7 +139,7 @@ class AttemptWatch(Struct, eq=False):
         it is, but its mark will, if the engine marks its answers.
         """
         context, record = self._context, self._record
-        will_show = context.editor.kv_weights and not context.stream
+        will_show = self.is_marked and not context.stream
         if (record.mode == "split" or record.kind == "resume") and not (record.first_token_at or will_show):
             self._abort(Failure(Cause.WEIGHTS, self._pool.endpoints[endpoint_name]))
 

@@ -11,9 +11,11 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.fleet.edits import Edits
+from pdproxy.flow.context import RequestContext, replace
 from pdproxy.front.keys import Keyring
 from pdproxy.front.settings import FrontSettings, is_loopback
 
+GROUP_HEADER, TOKEN_HEADER = "X-Pdproxy-Group", "X-Pdproxy-Admin-Token"
 _OPEN_PATHS = ("/", "/metrics", "/liveness", "/readiness")
 
 
@@ -53,12 +55,34 @@ class AdminAccess:
         elif not is_loopback(request.url.host or ""):
             # A web page can reach loopback under a DNS name of its own.
             raise Refusal(403, "wrong_host", "Call the admin listener as localhost, or set admin_token.")
-        if request.method not in ("GET", "HEAD"):
-            origin = request.headers.get("Origin")
-            if origin is not None and origin.partition("://")[2] != request.host:
-                raise Refusal(403, "cross_origin", "Web pages of other origins may not change anything here.")
-            if request.body_exists and request.content_type != "application/json":
-                raise Refusal(415, "not_json", "Send `Content-Type: application/json`.")
+        _check_not_forged(request)
+
+    def check_trainer(self, request: web.BaseRequest) -> None:
+        """For an admin route on the client listener, once the caller's address has been allowed."""
+        if self._keyring is not None:
+            self._keyring.owner(request.headers)
+        elif "Origin" in request.headers:  # A web page can reach any address under a DNS name of its own.
+            raise Refusal(403, "cross_origin", "Web pages may not change anything here.")
+        _check_not_forged(request)
+
+    async def steer(self, context: RequestContext) -> RequestContext:
+        """Keep a request to the group that an operator names."""
+        headers = context.client.headers
+        if (group := headers.get(GROUP_HEADER)) is None:
+            return context
+        if self._keyring is None or not self._keyring.knows(headers.get(TOKEN_HEADER, "")):
+            raise Refusal(403, "admin_token_needed", f"{GROUP_HEADER} needs admin_token, in {TOKEN_HEADER}.")
+        return replace(context, group=group)
+
+
+def _check_not_forged(request: web.BaseRequest) -> None:
+    """A web page must not be able to change anything."""
+    if request.method not in ("GET", "HEAD"):
+        origin = request.headers.get("Origin")
+        if origin is not None and origin.partition("://")[2] != request.host:
+            raise Refusal(403, "cross_origin", "Web pages of other origins may not change anything here.")
+        if request.body_exists and request.content_type != "application/json":
+            raise Refusal(415, "not_json", "Send `Content-Type: application/json`.")
 
 
 def admin_app(access: AdminAccess, edits: Edits, state: Callable[[], dict[str, Any]]) -> web.Application:
@@ -84,7 +108,7 @@ def admin_app(access: AdminAccess, edits: Edits, state: Callable[[], dict[str, A
     return app
 
 
-async def read_object(request: web.Request) -> dict[str, Any]:
+async def read_object(request: web.BaseRequest) -> dict[str, Any]:
     return {key: loads(raw) for key, raw in Body.parse(await request.read()).fields.items()}
 
 

@@ -33,6 +33,9 @@ class Keyring:
         self._owners = {digest: Owner(name, digest.hex()[:8]) for digest, name in names.items()}
         self._open = open_if_empty and not self._owners
 
+    def knows(self, key: str) -> bool:
+        return _digest(key) in self._owners
+
     def owner(self, headers: Mapping[str, str]) -> Owner:
         """The owner of the request's key. Raises a Refusal if the key is unknown."""
         if self._open:

@@ -3,7 +3,7 @@
 import ipaddress
 from typing import Self
 
-from pydantic import BaseModel, Field, FilePath, model_validator
+from pydantic import BaseModel, Field, FilePath, IPvAnyNetwork, model_validator
 
 from pdproxy.common.values import Key, Listed
 
@@ -31,6 +31,11 @@ class FrontSettings(BaseModel):
         None,
         description="Require this bearer token for the admin API and the status page. Without one, they "
         "work only when the admin listener is on loopback. `/metrics` never needs it.",
+    )
+    trainer_networks: Listed[IPvAnyNetwork] = Field(
+        [],
+        description="Offer `/workers` on the client port too, to these addresses or networks, such as "
+        "`10.4.0.0/16`. They can then add and remove engines, with `admin_token` if that is set.",
     )
     tls_cert_file: FilePath | None = Field(
         None, description="Serve clients over HTTPS, with the certificate chain in this PEM file."

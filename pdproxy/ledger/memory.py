@@ -64,6 +64,12 @@ class Ledger:
         """Drop what an endpoint was thought to have cached, as after its restart."""
         self.mirror.index.forget(endpoint)
 
+    def end_session(self, endpoint: str, session: str) -> None:
+        """What the session has cached there is no longer worth keeping."""
+        self.mirror.index.cache(endpoint).end_session(session)
+        self.mirror.changed_elsewhere(endpoint, self.clock())
+        self.on_room()
+
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
         """Tell the other replicas what waits here, by line, in place of the last announcement."""
 

@@ -116,6 +116,11 @@ class SharedLedger(Ledger):
         self._outbox.forget(endpoint)
         self._flush(urgent=False)
 
+    def end_session(self, endpoint: str, session: str) -> None:
+        super().end_session(endpoint, session)
+        self._outbox.add_prompt(Prompt(endpoint, "", 0, "", "", session))
+        self._flush(urgent=True)
+
     def announce(self, waiting: Mapping[str, Waiting]) -> None:
         if waiting != self._outbox.waiting:
             self._outbox.waiting = dict(waiting)
@@ -191,7 +196,10 @@ class SharedLedger(Ledger):
         for endpoint in event.forgotten:
             super().forget(endpoint)
         for prompt in event.prompts:
-            super().remember(prompt.cached())
+            if prompt.tokens:
+                super().remember(prompt.cached())
+            else:
+                super().end_session(prompt.endpoint, prompt.session)
         if fell or event.gone or event.queues is not False:
             self.make_room()
 

@@ -62,15 +62,19 @@ class Prompt(Struct, array_like=True):
     """The last fingerprint of the longest prefix that the endpoint was known to hold, or empty."""
     tip: str
     """The last fingerprint, under which Redis keeps the prompt."""
+    session: str = ""
+    """A prompt of no tokens says that this session has ended."""
 
     @classmethod
     def of(cls, prompt: CachedPrompt, known_blocks: int) -> Self:
         chain = b2a_base64(prompt.chain, newline=False).decode()
         known = prompt.chain[: 8 * known_blocks]
-        return cls(prompt.endpoint, chain, prompt.tokens, known[-8:].hex(), prompt.chain[-8:].hex())
+        return cls(
+            prompt.endpoint, chain, prompt.tokens, known[-8:].hex(), prompt.chain[-8:].hex(), prompt.session
+        )
 
     def cached(self) -> CachedPrompt:
-        return CachedPrompt(self.endpoint, a2b_base64(self.chain), self.tokens)
+        return CachedPrompt(self.endpoint, a2b_base64(self.chain), self.tokens, self.session)
 
 
 class Call(Struct, array_like=True):

@@ -25,7 +25,7 @@ _KEPT_COUNTS = 80_000
 """Ten minutes of 64 replicas' counts."""
 _KEPT_TURNS = 1000
 """In batches of half a second. Every replica reads them at once."""
-_NOT_TRAFFIC = ("/v1/models", "other")
+_NOT_TRAFFIC = ("/v1/models", "/finish_session", "other")
 
 
 class Recent:
@@ -89,7 +89,9 @@ class Activity:
             self.latest.add(request)
             self._counting[record.pool].count(record)
             if record.group or self._has_old_router or (flow and len(flow.pool.pairings) > 1):
-                self._counting_sides[side_of(record)].count_for_comparison(record)
+                self._counting_sides[side_of(record.pool, record.group)].count_for_comparison(record)
+                for attempt in record.failed_attempts:
+                    self._counting_sides[side_of(record.pool, attempt.group)].failed_attempts += 1
 
     def request_of(self, record: AccessRecord) -> Request:
         """The prompt's fingerprints are left out, since they would show who sent the same text."""

@@ -1,4 +1,4 @@
-"""The Prometheus metrics. Every label comes from the configuration or from a fixed set."""
+"""The Prometheus metrics. No label comes from a client, and each has a bounded number of values."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -18,6 +18,7 @@ from pdproxy.observe.tally import PHASES
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _MODEL = ("pool", "model")
+_GROUP = ("pool", "group", "version")
 _KIND = ("pool", "kind")
 _TENANT_SECONDS = (0.25, 0.5, 1, 2, 5, 10, 30, 60)
 _EJECTION_CAUSES = ("peers", "probe", "hung", "asleep")
@@ -25,9 +26,21 @@ _EJECTION_CAUSES = ("peers", "probe", "hung", "asleep")
 MAX_TENANTS = 200
 MAX_MODELS = 200
 """Engines can load any number of adapters, and each is a model."""
+MAX_VERSIONS = 16
+"""A trainer names new weights at every step. The series of the version that served longest ago end."""
 _BATCH_RECORDS = 128
 _labels_of = attrgetter(
-    "pool", "model", "route", "status", "outcome", "mode", "placement", "from_region", "flex"
+    "pool",
+    "model",
+    "route",
+    "status",
+    "outcome",
+    "mode",
+    "placement",
+    "from_region",
+    "group",
+    "version",
+    "flex",
 )
 _tenant_of = attrgetter("tenant")
 _source_of = attrgetter("source")
@@ -93,6 +106,16 @@ class Metrics(Collector):
         )
         self.tpot = histogram("tpot_seconds", "A stream's mean time per output token.", _TOKEN_SECONDS)
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.")
+        self.group_requests = counter("group_requests", "A group's ended requests.", (*_GROUP, "outcome"))
+        self.group_failures = counter(
+            "group_failed_attempts", "Attempts that a group's engines failed.", (*_GROUP, "cause")
+        )
+        self.group_tokens = counter(
+            "group_tokens", "A group's prompt, cached and output tokens.", (*_GROUP, "kind")
+        )
+        self.group_ttft = histogram("group_ttft_seconds", "A group's time to first token.", labels=_GROUP)
+        self.group_tpot = histogram("group_tpot_seconds", "A group's time per token.", _TOKEN_SECONDS, _GROUP)
+        self.group_duration = histogram("group_duration_seconds", "A group's whole requests.", labels=_GROUP)
         self.tenant_requests = counter("tenant_requests", "A tenant's ended requests.", ("tenant", "outcome"))
         self.tenant_tokens = counter("tenant_tokens", "The tokens charged to a tenant.", ("tenant", "kind"))
         self.tenant_ttft = histogram(
@@ -102,6 +125,8 @@ class Metrics(Collector):
             ("tenant",),
         )
         self.tenants, self._models = BoundedLabel(MAX_TENANTS), BoundedLabel(MAX_MODELS)
+        self._versions: dict[str, None] = {}
+        """Oldest first."""
 
     def observe(self, record: AccessRecord) -> None:
         """Records are counted in batches, since those that have the same labels can be summed together."""
@@ -115,7 +140,7 @@ class Metrics(Collector):
         self._count_batch()
         self.tenants.values.intersection_update(tenants)
         for of_tenants in (self.tenant_requests, self.tenant_tokens, self.tenant_ttft, self.missed_tokens):
-            _keep_only(of_tenants, {"", OTHERS, *self.tenants.values})
+            _keep_only(of_tenants, {"", OTHERS, *self.tenants.values}, "tenant")
 
     def _count_batch(self) -> None:
         batch, self._uncounted, self._uncounted_records = self._uncounted, defaultdict(list), 0
@@ -125,7 +150,10 @@ class Metrics(Collector):
     def _count(self, records: list[AccessRecord]) -> None:
         """The records agree in all of `_labels_of`, so the first gives the labels for all."""
         first, count = records[0], len(records)
-        pool, model = first.pool, (first.pool, self._models(first.model))
+        pool, model = (
+            first.pool,
+            (first.pool, self._models(first.model)),
+        )
         self.requests.labels(*model, first.route, str(first.status), first.outcome).inc(count)
         if first.flex:
             self._count_flex(records, pool)
@@ -137,9 +165,20 @@ class Metrics(Collector):
         if first.mode:
             self.placements.labels(pool, first.mode, first.placement).inc(count)
             if not first.flex:
-                self._count_times(records, pool, model)
-            self._count_tokens(records, pool, model)
+                group = pool, first.group, self._version(first.version)
+            self.group_requests.labels(*group, first.outcome).inc(count)
+            self._count_times(records, pool, model, group)
+            self._count_tokens(records, pool, model, group)
             self._count_detours(records, pool)
+
+    def _version(self, label: str) -> str:
+        self._versions.pop(label, None)
+        self._versions[label] = None
+        if len(self._versions) > MAX_VERSIONS:
+            del self._versions[next(iter(self._versions))]
+            for instrument in self._instruments:
+                _keep_only(instrument, self._versions, "version")
+        return label
 
     def _count_tenant(self, record: AccessRecord) -> None:
         tenant, charge = self.tenants(record.tenant), record.charge
@@ -157,20 +196,30 @@ class Metrics(Collector):
         for kind, tokens in zip(("prompt", "cached", "output"), charged, strict=False):
             self.flex_tokens.labels(pool, kind).inc(sum(tokens))
 
-    def _count_times(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
-        _observe(self.duration, model, [each.ended_at - each.arrived_at for each in records])
-        _observe(self.ttft, model, [ttft_s for each in records if (ttft_s := each.ttft_s) is not None])
-        _observe(self.tpot, model, [tpot_s for each in records if (tpot_s := each.tpot_s) is not None])
+    def _count_times(self, records: list[AccessRecord], pool: str, model: Labels, group: Labels) -> None:
+        for of_model, of_group, values in (
+            (self.duration, self.group_duration, [each.ended_at - each.arrived_at for each in records]),
+            (self.ttft, self.group_ttft, [ttft_s for each in records if (ttft_s := each.ttft_s) is not None]),
+            (self.tpot, self.group_tpot, [tpot_s for each in records if (tpot_s := each.tpot_s) is not None]),
+        ):
+            _observe(of_model, model, values)
+            _observe(of_group, group, values)
         phases_s = [phases for each in records if (phases := each.phases_s)]
         for phase, seconds in zip(PHASES, zip(*phases_s, strict=True), strict=False):
             _observe(self.phases, (pool, phase), seconds)
 
-    def _count_tokens(self, records: list[AccessRecord], pool: str, model: Labels) -> None:
-        if not records[0].from_region:
-            prompt, cached, _, output = zip(*[each.usage for each in records], strict=True)
-            self.prompt_tokens.labels(*model).inc(sum(filter(None, prompt)))
-            self.cached_tokens.labels(*model).inc(sum(filter(None, cached)))
-            self.output_tokens.labels(*model).inc(sum(filter(None, output)))
+    def _count_tokens(self, records: list[AccessRecord], pool: str, model: Labels, group: Labels) -> None:
+        prompt, cached, _, output = (
+            sum(filter(None, one)) for one in zip(*[r.usage for r in records], strict=True)
+        )
+        for kind, of_model, tokens in (
+            ("prompt", self.prompt_tokens, prompt),
+            ("cached", self.cached_tokens, cached),
+            ("output", self.output_tokens, output),
+        ):
+            self.group_tokens.labels(*group, kind).inc(tokens)
+            if not records[0].from_region:
+                of_model.labels(*model).inc(tokens)
         missed: defaultdict[Labels, int] = defaultdict(int)
         for record in records:
             for cause, tokens in record.misses.items():
@@ -208,6 +257,9 @@ class Metrics(Collector):
                 self.pulls.labels(pool, _pull_outcome(attempt)).inc()
             for cause in record.retries:
                 self.retries.labels(pool, cause).inc()
+            for attempt in record.failed_attempts:
+                version = self._version(attempt.version.label)
+                self.group_failures.labels(pool, attempt.group, version, attempt.outcome).inc()
             for method in record.resumes:
                 self.resumes.labels(pool, method).inc()
             for kind in record.anomalies:
@@ -216,7 +268,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         self._count_batch()
         state, ledger = self._state(), self._ledgers.counters
-        _keep_only(self.kv_events, {endpoint["url"] for endpoint in state["endpoints"]})
+        _keep_only(self.kv_events, {endpoint["url"] for endpoint in state["endpoints"]}, "endpoint")
         for instrument in self._instruments:
             yield from instrument.collect()
         yield from gauges(state)
@@ -255,12 +307,12 @@ def _observe(histogram: Histogram, labels: Labels, values: Sequence[float]) -> N
             series.observe(value)
 
 
-def _keep_only(instrument: Counter | Histogram, first_labels: Container[str]) -> None:
-    """End the series whose first label names something that is gone."""
-    samples = (sample for family in instrument.collect() for sample in family.samples)
-    for labels in {tuple(sample.labels.values()) for sample in samples if "le" not in sample.labels}:
-        if labels[0] not in first_labels:
-            instrument.remove(*labels)
+def _keep_only(instrument: Counter | Histogram, values: Container[str], label: str) -> None:
+    """End the series in which this label names something that is gone."""
+    samples = (each for family in instrument.collect() for each in family.samples if "le" not in each.labels)
+    gone = (each.labels for each in samples if label in each.labels and each.labels[label] not in values)
+    for labels in {tuple(each.values()) for each in gone}:
+        instrument.remove(*labels)
 
 
 def _counted_by_pools(pools: list[dict[str, Any]]) -> Iterator[Metric]:

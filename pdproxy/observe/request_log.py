@@ -11,6 +11,7 @@ from pdproxy.observe import logs
 from pdproxy.observe.rows import attempt_phases_s
 
 _ONLY_IF_SET = (
+    *("group", "version"),
     *("tenant", "key_id", "session_tag", "slices", "retries", "resumes", "not_resumed", "anomalies"),
     *("usage_is_estimate", "error_message", "trace_id", "from_region", "to_region", "misses", "flex"),
 )
@@ -18,6 +19,7 @@ _optional_values = attrgetter(*_ONLY_IF_SET)
 _ATTEMPT_FIELDS = (
     "prefill",
     "decode",
+    "group",
     "region",
     "mode",
     "placement",

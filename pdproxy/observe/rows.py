@@ -16,6 +16,8 @@ class AttemptRow(Struct, kw_only=True):
     purpose: str
     prefill: str | None
     decode: str | None
+    group: str
+    version: str
     region: str | None
     placement: str
     why: str
@@ -51,6 +53,8 @@ class Row(Struct, kw_only=True):
     key_id: str
     tenant: str
     pool: str
+    group: str
+    version: str
     model: str
     unlisted_model: str
     session: str | None
@@ -100,7 +104,15 @@ _COPIED = (
         "session_tag",
     ),
     *("stream", "trace_id", "prefill", "decode", "mode", "placement", "slices", "retries", "resumes"),
-    *("anomalies", "from_region", "to_region", "expected_cached_tokens", "usage_is_estimate"),
+    *(
+        "group",
+        "version",
+        "anomalies",
+        "from_region",
+        "to_region",
+        "expected_cached_tokens",
+        "usage_is_estimate",
+    ),
     *("ttft_s", "phases_s", "tpot_s", "method", "error_message", "not_resumed", "flex"),
 )
 
@@ -158,6 +170,8 @@ def _attempt_row(attempt: AttemptRecord, record: AccessRecord) -> AttemptRow:
         purpose=wording.KINDS.get(attempt.kind, attempt.kind),
         prefill=attempt.prefill,
         decode=attempt.decode,
+        group=attempt.group,
+        version=attempt.version.label,
         region=attempt.region or None,
         placement=attempt.placement,
         why=wording.reason(attempt.placement),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from pdproxy.flow.record import OLD_ROUTER, AccessRecord
+from pdproxy.flow.record import OLD_ROUTER
 from pdproxy.observe.tally import Tally, total_of_pools
 
 ENOUGH_BATCHES = 20
@@ -15,8 +15,8 @@ _ERRORS_FOR_95_PERCENT = 2.1
 State = dict[str, Any]
 
 
-def side_of(record: AccessRecord) -> str:
-    return f"{record.pool}\n{record.group}"
+def side_of(pool: str, group: str) -> str:
+    return f"{pool}\n{group}"
 
 
 def compare(state: State, tallies: Mapping[str, Tally], seconds: float) -> dict[str, Any] | None:
@@ -34,8 +34,18 @@ def compare(state: State, tallies: Mapping[str, Tally], seconds: float) -> dict[
     firsts: dict[str, tuple[str, Tally]] = {}
     for (pool, group), count in sides.items():
         name = "old router" if pool == OLD_ROUTER else f"pool {pool}" + (f", group {group}" if group else "")
-        tally = total_of_pools([tallies.get(f"{pool}\n{group}", Tally())])
-        rows.append({"name": name, "pool": pool, "group": group, **_figures(tally, count, seconds)})
+        tally = total_of_pools([tallies.get(side_of(pool, group), Tally())])
+        members = (each for each in state["endpoints"] if (each["pool"], each["group"]) == (pool, group))
+        versions = sorted({each["version"] for each in members} - {""})
+        rows.append(
+            {
+                "name": name,
+                "pool": pool,
+                "group": group,
+                "versions": versions,
+                **_figures(tally, count, seconds),
+            }
+        )
         first = firsts.setdefault("" if old_router else pool, (name, tally))
         if first[0] != name:
             notes.append(_note(name, tally, *first))
@@ -46,6 +56,7 @@ def _figures(tally: Tally, servers: int | None, seconds: float) -> dict[str, Any
     answered, streams = tally.answered, sum(tally.batch_streams.values())
     return tally.describe() | {
         "servers": servers,
+        "failed_attempts": tally.failed_attempts,
         "requests_per_server_s": servers and answered / servers / seconds,
         "output_tokens_per_server_s": servers and tally.output_tokens / servers / seconds,
         "ttft_mean_s": sum(tally.batch_ttft_s.values()) / streams if streams else None,

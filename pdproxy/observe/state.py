@@ -44,7 +44,7 @@ class _PoolView:
             "name": pool.name,
             "engine": pool.settings.engine,
             "models": list(pool.models),
-            "can_serve": pool.can_serve,
+            "can_serve": pool.takes_requests,
             "problem": pool.problem,
             "discovery_problem": pool.discovery_problem,
             **queue_figures(self._scheduler),

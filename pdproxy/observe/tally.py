@@ -30,6 +30,8 @@ class Tally(Struct, omit_defaults=True):
     """Errors that were the client's doing, such as a bad request or a rate limit."""
     failures: dict[str, int] = {}
     """Errors that were the fleet's doing, by outcome."""
+    failed_attempts: int = 0
+    """Only for a comparison. They count for the side that failed them, whichever served the request."""
     abandoned: int = 0
     """Requests whose client hung up before the first token."""
     with_session: int = 0

@@ -161,10 +161,15 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[Problem]:
         cause = pool["problem"] or "it lacks usable endpoints. Run pdproxy check to see why"
         text = f'The pool "{name}" cannot serve: {cause}.'
         yield Problem(BAD, "Cannot serve", text)
+    elif paused := [each for each in own if each["state"] == "paused"]:
+        text = f'Requests wait for these engines of pool "{name}": {some([each["url"] for each in paused])}.'
+        yield Problem(WARN, "Engines are paused", text, max(each["since_s"] for each in paused))
+    elif pool["problem"]:
+        yield Problem(WARN, "No pair matches", f'In pool "{name}", {pool["problem"]}.')
     for role in dict.fromkeys(each["role"] for each in own):
         members = [each for each in own if each["role"] == role]
         serving = [each for each in members if not each["draining"]]
-        sick = [each for each in serving if each["state"] not in ("up", "suspect") or not each["healthy"]]
+        sick = [each for each in serving if not (each["healthy"] or each["state"] == "paused")]
         if len(sick) == len(serving):
             alone = " Decode computes the prompts itself." if role == "prefill" and pool["can_serve"] else ""
             yield Problem(

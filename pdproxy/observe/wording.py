@@ -26,6 +26,9 @@ CAUSES = {
     "lease": "may not have read the prefill's KV before it expired",
     "pull": "did not get the prefix from its peer in time",
     "mismatch": "counted another prompt length than the prefill",
+    "weights": "had other weights than those that computed the KV",
+    "paused": "was being paused or changed",
+    "aborted": "was told to abort it",
 }
 KINDS = {
     "generate": "answer",

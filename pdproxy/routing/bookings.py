@@ -124,4 +124,4 @@ class Bookings:
     def _remember(self, placement: Placement, name: str, chain: bytes, tokens: int) -> None:
         endpoint = self._fleet.endpoints.get(name)
         if chain and endpoint and endpoint.spec.caches and not placement.skips_host:
-            self._ledger.remember(CachedPrompt(name, chain, tokens))
+            self._ledger.remember(CachedPrompt(name, chain, tokens, placement.job.session or ""))

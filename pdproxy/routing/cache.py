@@ -31,6 +31,7 @@ class Span(Struct, eq=False):
     tokens_per_byte: float
     tokens: int
     size_bytes: int
+    session: str = ""
     evicted: bool = False
 
 
@@ -53,6 +54,7 @@ class Cache:
         self.evicted_tokens = 0
         self.size_bytes = 0
         self.used_at = -math.inf
+        self.sessions: dict[str, set[Span]] = {}
         self._live_tokens = 0.0
 
     def emptied(self) -> "Cache":
@@ -85,6 +87,8 @@ class Cache:
             self._live_tokens, self.used_at = self.live_tokens(span.used_at), span.used_at
         self.held[span] = None
         self.size_bytes += span.size_bytes
+        if span.session:
+            self.sessions.setdefault(span.session, set()).add(span)
         self._count(span, span.tokens)
         if self.evicted or self.tokens > self.capacity_tokens:
             self.resize(self.capacity_tokens)
@@ -98,6 +102,15 @@ class Cache:
         span.tokens = 0
         self.size_bytes -= span.size_bytes
         del (self.evicted if span.evicted else self.held)[span]
+        if (of_session := self.sessions.get(span.session)) is not None:
+            of_session.discard(span)
+            if not of_session:
+                del self.sessions[span.session]
+
+    def end_session(self, session: str) -> None:
+        """Its prompts take up no room any more, although others may still find their openings here."""
+        for span in self.sessions.pop(session, ()):
+            self.shrink(span, 0)
 
     def _count(self, span: Span, tokens: int) -> None:
         if span.evicted:

@@ -79,3 +79,4 @@ class CachedPrompt(Struct, frozen=True, gc=False):
     chain: bytes
     """The prompt's chained fingerprints, 8 bytes for each block."""
     tokens: int
+    session: str = ""

@@ -6,7 +6,7 @@ from pdproxy.routing import tuning
 from pdproxy.routing.cache import Cache, Span
 from pdproxy.routing.capacity import Capacity
 from pdproxy.routing.claims import FLEX, LENT, PREFILL
-from pdproxy.routing.estimators import Batch, Speed
+from pdproxy.routing.estimators import Batch, Flushes, Speed
 from pdproxy.routing.jobs import Spec
 from pdproxy.routing.mirror import Mirror
 from pdproxy.routing.queue import Line, Shares
@@ -39,6 +39,7 @@ class Endpoint:
         self.speed = Speed()
         """One object for all of `ranks`."""
         self.capacity = Capacity()
+        self.flushes = Flushes()
         self.batch = Batch()
         self.tpot_s = 0.0
         """The recent time per output token, or 0 while there is no evidence."""

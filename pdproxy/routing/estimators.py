@@ -8,6 +8,7 @@ _SPEED_MEMORY_TOKENS = 200_000
 _SPEED_PRIOR_TOKENS = 2_000
 _FULL_WEIGHT_TOKENS = 8192
 _REUSE_KEPT = 0.998  # The share follows the last 500 requests or so.
+_MISSES_OF_A_FLUSH = 3
 _STORE_VOTES, _MOST_STORE_VOTES = 3, 8
 
 
@@ -63,6 +64,24 @@ class Batch:
         elif booked >= self.places and (running != self.largest or not waiting):
             self.places += max(1, self.places // 4)  # The engine could do more than it is given.
         self.running, self.waiting, self.largest = running, waiting, max(running, self.largest)
+
+
+class Flushes:
+    """Whether a cache has been emptied, which engines do not report. Prompts that it had room for miss."""
+
+    def __init__(self) -> None:
+        self._misses = 0
+        self._since = -math.inf
+
+    def missed(self, now: float) -> bool:
+        """True once enough have."""
+        self._since = self._since if self._misses else now
+        self._misses = (self._misses + 1) % _MISSES_OF_A_FLUSH
+        return not self._misses
+
+    def hit(self, used_at: float) -> None:
+        if used_at < self._since:  # A prompt that is older than those misses has survived.
+            self._misses = 0
 
 
 class Reuse:

@@ -89,6 +89,9 @@ class PrefixIndex:
         """The span in which the endpoint's longest prefix of `chain` ends, evicted or not, and its blocks."""
         return self.find(chain).last_use(cache) if (cache := self._caches.get(endpoint)) else None
 
+    def holders_of(self, session: str) -> list[str]:
+        return [name for name, cache in self._caches.items() if session in cache.sessions]
+
     def add(self, prompt: CachedPrompt, now: float) -> int:
         """The endpoint has just used the whole prompt. Returns how many of its blocks were known there."""
         blocks = len(prompt.chain) // WIDTH
@@ -100,7 +103,7 @@ class PrefixIndex:
         before = cache.size_bytes
         path = self._grow(prompt.chain[: blocks * WIDTH])
         density = prompt.tokens / OFFSETS[blocks]
-        span = Span(path[-1], now, density, prompt.tokens, _SPAN_BYTES + len(prompt.chain))
+        span = Span(path[-1], now, density, prompt.tokens, _SPAN_BYTES + len(prompt.chain), prompt.session)
         taken: dict[Span, int] = {}
         known = 0
         for node in path:
@@ -112,7 +115,8 @@ class PrefixIndex:
                 cache.remove(older)
                 _merge(older.tip)
             else:
-                cache.shrink(older, round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte))
+                left = round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte)
+                cache.shrink(older, min(older.tokens, left))
         cache.add(span)
         self.size_bytes += cache.size_bytes - before
         if cache.evicted or self.size_bytes > self.max_bytes:

@@ -1,6 +1,7 @@
 """Keeps the beliefs about endpoints up to date with what the engines' answers show."""
 
 import math
+from collections.abc import Callable
 
 from pdproxy.routing import tuning
 from pdproxy.routing.capacity import Capacity
@@ -21,13 +22,16 @@ _SPEED_KEPT = 0.8  # An endpoint's own evidence of its speed fades by this facto
 
 
 class Learning:
-    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
+    def __init__(self, settings: RoutingSettings, fleet: Fleet, forget_cache: Callable[[str], None]) -> None:
         self.settings = settings
         self.fleet = fleet
         self.reuse = Reuse()
         # Evidence from the whole pool stands in for an endpoint that has too little of its own.
         self._speeds = {PREFILL: Speed(), DECODE: Speed()}
+        self._whole_answers = Speed()
+        """Too low, since an unstreamed answer does not show where its prefill ended."""
         self._capacities = {PREFILL: Capacity(), DECODE: Capacity()}
+        self._forget_cache = forget_cache
         self._store = SharedStore()
         self._store_is_reported = False
         self._aged_at = -math.inf
@@ -37,7 +41,7 @@ class Learning:
         return self.settings.shared_store or self._store_is_reported or self._store.is_seen
 
     def measured_tokens_per_s(self, role: Role) -> float | None:
-        return self._speeds[role].measured or self._speeds[PREFILL].measured
+        return self._speeds[role].measured or self._speeds[PREFILL].measured or self._whole_answers.measured
 
     def fleet_changed(self) -> None:
         self._store_is_reported = any(each.spec.has_store for each in self.fleet.computing)
@@ -85,7 +89,7 @@ class Learning:
             cached = self._cached_by_time(endpoint, placement, hoped, seconds)
             work = min(work if cached is None else sent - cached, prompt_tokens or sent)
         if seen and cached is not None:
-            self._learn_capacity(endpoint, seen, sent, cached)
+            self._learn_capacity(endpoint, seen, sent, cached, placement.prefilled_at)
         if cached is not None and cached < warmed / 2 - endpoint.spec.page_tokens:
             job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
         elif cached and not warmed:
@@ -96,6 +100,8 @@ class Learning:
                 speed.learn(work, placement.ahead_tokens, seconds)
             for each in endpoint.ranks:
                 self._apply_speed(each)
+        elif not timed and work > 0:
+            self._whole_answers.learn(work, placement.ahead_tokens, seconds)
 
     def sighting(self, endpoint: Endpoint, prompt: Prompt, match: Match) -> Sighting | None:
         """None if the hit that the endpoint reports for this prompt would teach nothing."""
@@ -125,21 +131,27 @@ class Learning:
         if anywhere - here > 2 * _rounding(endpoint):
             self._store.vote(cached > (here + anywhere) / 2)
 
-    def _learn_capacity(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int) -> None:
+    def _learn_capacity(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int, now: float) -> None:
         here, rounding, role = min(seen.here, sent), _rounding(endpoint), endpoint.spec.role
         own = seen.own - (seen.here - here)
         if own < 2 * rounding:
             return
         missing = max(0, here - cached)
         was_kept, cache = missing <= max(rounding, 0.2 * own), endpoint.cache
+        if was_kept:
+            endpoint.flushes.hit(seen.used_at)
         if was_kept and not cache.evicted and _SURE * cache.tokens <= endpoint.capacity.at_least:
             return  # No prompt in this cache is deep enough for its hit to say anything new.
         depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
+        if not was_kept and depth < _reported_tokens(endpoint) / 2:  # It was not lost for lack of room.
+            if endpoint.capacity.at_least and endpoint.flushes.missed(now):
+                self._forget_cache(endpoint.name)
+            return
         usual = self._capacities[role].at_most
         for capacity in (endpoint.capacity, self._capacities[role]):
             if was_kept:
                 capacity.hit(depth)
-            elif depth >= _reported_tokens(endpoint) / 2:  # A shallower prompt was not lost for lack of room.
+            else:
                 capacity.miss(max(depth, _TELLING_TOKENS))
         for each in self.fleet.by_role[role] if self._capacities[role].at_most != usual else [endpoint]:
             self._apply_capacity(each)

@@ -55,7 +55,7 @@ class Scheduler:
     def __init__(self, settings: RoutingSettings, ledger: Ledger) -> None:
         self.settings = settings
         self.fleet = Fleet(ledger.mirror)
-        self.learning = Learning(settings, self.fleet)
+        self.learning = Learning(settings, self.fleet, ledger.forget)
         self.pacing = Pacing(self.learning)
         self.lending = Lending(settings, self.fleet)
         self.queue = Queue()

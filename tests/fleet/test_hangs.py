@@ -160,6 +160,17 @@ async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_m
     await together(story, ("vllm", False), ("vllm", True), ("sglang", False), ("sglang", True))
 
 
+async def test_the_time_allowed_for_a_prompt_follows_the_speed_that_routing_has_measured():
+    sim = {"speed": 1, "prefill_tokens_per_s": 4000, "prefill_overhead_s": 0}
+    async with Rig(sim=sim, disaggregate="always") as rig:
+        prefill, longest_s = rig.pool.endpoints[rig.prefill.url], rig.pool.hangs.longest_prefill_s
+        assert longest_s(prefill, 50_000) == 50_000 / hangs.SLOWEST_TOKENS_PER_S
+        await rig.post(CHAT, body_for(CHAT, "word " * 1600, tokens=1))
+        assert 50 <= longest_s(prefill, 50_000) < 100
+        prefill.progress.counts_chunks = True
+        assert longest_s(prefill, 1_000_000) == longest_s(prefill, 32_768)
+
+
 async def test_a_rank_that_waits_for_another_ranks_long_step_is_not_hung():
     async with Rig(
         "vllm", 1, 1, sim={"speed": 1, "ranks": 2, "lockstep": True}, disaggregate="always", **QUICK

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tests.real_engines import install
 
 MODEL = "smol"
+ADMIN_KEY = "for-the-trainer"
 CONTEXT_TOKENS = 4096
 VLLM_BLOCK_TOKENS = 32
 VLLM_CACHE_TOKENS = 5824
@@ -81,9 +82,9 @@ def vllm(connector: str, role: str, ports: Ports, **extra_config: object) -> Lau
     return Launch(command, LOCAL_AND_QUIET | environment)
 
 
-def with_render_routes(ports: Ports) -> Launch:
+def with_render_routes(ports: Ports, role: str = "kv_producer") -> Launch:
     """The other vLLM prefill servers lack them, so that both ways of slicing are tested."""
-    launch = vllm("NixlConnector", "kv_producer", ports)
+    launch = vllm("NixlConnector", role, ports)
     return launch._replace(command=[*launch.command, "--enable-scale-out"])
 
 
@@ -150,6 +151,13 @@ def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
     return Launch(command, LOCAL_AND_QUIET | environment)
 
 
+def sglang_for_trainer(mode: str, ports: Ports) -> Launch:
+    """Without an admin key, SGLang refuses pauses and new weights."""
+    launch = sglang(mode, ports)
+    flags = ["--admin-api-key", ADMIN_KEY, "--enable-session-radix-cache"]
+    return launch._replace(command=[*launch.command, *flags])
+
+
 def llamacpp(ports: Ports) -> Launch:
     slots = install.CACHE / "scratch/slots"
     slots.mkdir(parents=True, exist_ok=True)
@@ -203,6 +211,10 @@ LAUNCHES: dict[str, Callable[[Ports], Launch]] = {
     "sglang-decode": partial(sglang, "decode"),
     "sglang-spare": partial(sglang, "decode"),
     "sglang-unsplit": partial(sglang, "null"),
+    "vllm-trained-prefill": with_render_routes,
+    "vllm-trained-decode": partial(with_render_routes, role="kv_consumer"),
+    "sglang-trained-prefill": partial(sglang_for_trainer, "prefill"),
+    "sglang-trained-decode": partial(sglang_for_trainer, "decode"),
     "push-prefill": partial(vllm, "NixlPushConnector", "kv_producer"),
     "push-decode": partial(vllm, "NixlPushConnector", "kv_consumer"),
     "llamacpp-prefill": llamacpp,

@@ -60,7 +60,10 @@ class GenerationAttempt(EngineAttempt):
         self.placement = placement
         self._history = history
         self._relay: Relay | None = None
-        context.editor.kv_tokens = context.editor.kv_weights = context.editor.weights = None
+        context.editor.kv_tokens = context.editor.weights = None
+        # An engine whose marks never agree with its own version must not fail every attempt.
+        is_checked = not pool.unsplit and Cause.WEIGHTS not in context.progress.retries
+        context.editor.kv_weights = record.version.weights if is_checked else None
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
@@ -115,8 +118,7 @@ class GenerationAttempt(EngineAttempt):
         context, record, meter = self.context, self.record, self.context.meter
         if self._handshake.trusts_kv:
             context.editor.kv_tokens = usage.prompt
-        with suppress(*SHAPE_ERRORS):
-            context.editor.kv_weights = context.api.weights(answer[0] if isinstance(answer, list) else answer)
+        self._take_mark(answer, prefill)
         record.prefilled_at, record.cached_tokens = monotonic(), usage.cached
         if prefill.facts.offloads:
             record.tier_hits = self.pool.handshake.tier_hits(answer)
@@ -132,9 +134,17 @@ class GenerationAttempt(EngineAttempt):
         self._watch.prefilled(prefill)
         return answer
 
+    def _take_mark(self, answer: Any, prefill: Endpoint) -> None:
+        """Prefill must have run the weights whose salt it was sent, and decode must run the same."""
+        editor = self.context.editor
+        with suppress(*SHAPE_ERRORS):
+            if mark := self.context.api.weights(answer[0] if isinstance(answer, list) else answer):
+                if mark != (editor.kv_weights or mark):
+                    raise Failure(Cause.WEIGHTS, prefill)
+                editor.kv_weights, self._watch.is_marked = mark, True
+
     def _note_no_handoff(self) -> None:
-        self.record.mode, editor = "fallback", self.context.editor
-        editor.kv_tokens = editor.kv_weights = None
+        self.record.mode, self.context.editor.kv_tokens = "fallback", None
         self.context.progress.anomalies.append("no_handoff")
 
     def _final_answer(self, prefill: Endpoint, answer: Any) -> Json | None:
@@ -325,10 +335,10 @@ class GenerationAttempt(EngineAttempt):
         context.progress.anomalies.append("weights_changed")
         if self.flowing:
             context.events.transcript = None  # The text so far rests on the wrong KV.
-        if self.decode is not None and self.decode.facts.caches:
+        if self.decode is not None and self.decode.facts.caches and self._watch.call_on(self.decode):
             self.pool.spoil(cache_of(self.decode.server.url, self._request.body))
-        if self.pool.can_fall_back:  # An answer may take longer than the weights last.
-            context.progress.splittable = False
+        if self.pool.can_fall_back and Cause.WEIGHTS in context.progress.retries:
+            context.progress.splittable = False  # Its answer may take longer than any weights last.
 
     def _expected_hit(self) -> ExpectedHit:
         """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""

@@ -30,7 +30,7 @@ class Sequential(GenerationAttempt):
         if (handoff := context.progress.handoff) is not None:  # The last attempt did not reach its decode.
             self._request, self._lease = handoff.request, handoff.lease
             self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
-            context.editor.kv_weights = context.api.weights(handoff.answer)
+            self._take_mark(handoff.answer, prefill)
             return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)

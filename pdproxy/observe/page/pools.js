@@ -76,7 +76,7 @@ function trouble({ problem, since_s, retry_in_s }) {
 function condition({ healthy, draining, state }) {
   if (draining) return ["warn", state === "up" ? "draining" : `${state}, draining`];
   if (state === "up" && healthy) return ["good", state];
-  return [{ unknown: "dim", suspect: "warn", asleep: "warn" }[state] ?? "bad", state];
+  return [{ unknown: "dim", suspect: "warn", asleep: "warn", paused: "warn" }[state] ?? "bad", state];
 }
 
 function cell(endpoint, load) {
@@ -98,7 +98,7 @@ function endpointColumns(role, load) {
   const status = (each) => h(`span.dot.${condition(each)[0]}`, { title: each.problem ?? "" }, condition(each)[1]);
   const ofCapacity = (each) => each.capacity_tokens && h("span.dim", ` / ${count(each.capacity_tokens)}`);
   return [
-    ["Endpoint", "bare", "", (each) => [name(shortUrl(each.url), each.url), each.pairing && [" ", h("span.dim", name(each.pairing))]]],
+    ["Endpoint", "bare", "", (each) => [name(shortUrl(each.url), [each.url, each.version].filter(Boolean).join("\n")), each.pairing && [" ", h("span.dim", name(each.pairing))]]],
     ["Health", "bare", "", status],
     ["Requests", "number", "Booked legs, and those that wait for this endpoint",
       (each) => [count(each.inflight_requests), each.queued_requests > 0 && h("span.warn", ` +${count(each.queued_requests)}`)]],

@@ -98,7 +98,8 @@ function detail(request) {
   const tokens = ["prompt", "cached", "output"].map((kind) => `${count(request[`${kind}_tokens`])} ${kind}`).join(", ");
   return h("div.detail",
     facts(["Id", code(request.request_id)], ["Replica", code(request.replica)], ["Path", code(`${request.method} ${request.path}`)],
-      ["Model", code(request.model || request.unlisted_model)], ["Pool", request.pool], ["Client", code(request.client)], ["Tenant", request.tenant],
+      ["Model", code(request.model || request.unlisted_model)], ["Pool", request.pool], ["Group", request.group], ["Version", request.version],
+      ["Client", code(request.client)], ["Tenant", request.tenant],
       ["Key id", code(request.key_id)], ["Session", code(request.session)], ["Trace", code(request.trace_id)],
       ["Tokens", tokens + (request.usage_is_estimate ? " (estimated)" : "")], ["Not cached", request.why_missed],
       ["Billed as cached", request.billed_cached_tokens !== request.cached_tokens && count(request.billed_cached_tokens)], ["Resumed by", request.resumes.join(", ")],

@@ -4,7 +4,7 @@ function sidesCard({ old_router }, { comparison }) {
   if (!comparison) return null;
   const failed = (side) => sum(Object.values(side.failures));
   const columns = [
-    ["Side", "bare", "", (side) => h("b", side.name)],
+    ["Side", "bare", "", (side) => [h("b", side.name), " ", h("span.dim", side.versions.join(", "))]],
     ["Servers", "number", "", (side) => count(side.servers)],
     ["Requests", "number", "", (side) => count(side.requests)],
     ["Answers/s per server", "number", "", (side) => count(side.requests_per_server_s)],
@@ -14,6 +14,7 @@ function sidesCard({ old_router }, { comparison }) {
     ["Per token, p90", "number", "", (side) => duration(side.tpot_s.p90)],
     ["Cache hits", "number", "", (side) => percent(side.hit_ratio)],
     ["Failed", "number", "", (side) => h(`span.${failed(side) ? "bad" : ""}`, count(failed(side)))],
+    ["Failed attempts", "number", "Those that a retry made good count too", (side) => count(side.failed_attempts)],
     ["Client errors", "number", "", (side) => count(side.client_errors)],
   ];
   return h("section.card", { id: "sides" },

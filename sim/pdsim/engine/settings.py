@@ -22,6 +22,7 @@ class Settings:
     version: str = _setting("", "the engine's version; empty means the release that it imitates")
     weights: str = _setting("default", "the version of the weights; each gives other answers")
     api_key: str = _setting("", "the bearer key that requests must carry")
+    admin_api_key: str = _setting("", "the key without which SGLang refuses pauses and new weights")
     max_model_len: int = _setting(300_000, "the longest prompt, in tokens")
     answer_tokens: int = _setting(64, "where an answer ends unless max_tokens or ignore_eos says otherwise")
     reasoning_tokens: int = _setting(0, "the words in a think block that starts every answer")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 VERSION = "1.0.1"
 HEALTH_S = 1.0
+_ONLY_FOR_ADMINS = ("pause_generation", "continue_generation", "update_weights_from_disk")
 
 
 class TransferError(EngineError):
@@ -236,7 +237,12 @@ class Sglang(Dialect):
 
     async def _for_trainers(self, request: web.Request) -> web.Response:
         controls, body = self.controls, request[BODY] or {}
-        match request.match_info["action"]:
+        action, key = request.match_info["action"], self.settings.admin_api_key
+        if not key and action in _ONLY_FOR_ADMINS:
+            raise EngineError(403, "Restart with --admin-api-key to enable this route.")
+        if key and action != "close_session" and request.headers.get("authorization") != f"Bearer {key}":
+            raise EngineError(401, "Unauthorized")
+        match action:
             case "pause_generation" if (mode := body.get("mode", "abort")) in (
                 "abort",
                 "retract",
