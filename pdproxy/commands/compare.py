@@ -45,7 +45,7 @@ def lines(comparison: Json) -> Iterator[str]:
         "Requests": lambda side: count(side["requests"]),
         "Answers a second, per server": lambda side: count(side["requests_per_server_s"]),
         "Output tokens a second, per server": lambda side: count(side["output_tokens_per_server_s"]),
-        "First token, mean": lambda side: duration(side["ttft_mean_s"]),
+        "Wait for the first output, mean": lambda side: duration(side["wait_mean_s"]),
         "First token, p90": lambda side: duration(side["ttft_s"]["p90"]),
         "Per token, p90": lambda side: duration(side["tpot_s"]["p90"]),
         "Cache hits": lambda side: percent(side["hit_ratio"]),

@@ -156,7 +156,7 @@ class AccessRecord(Struct, gc=False):
     @property
     def phases_s(self) -> tuple[float, float, float] | None:
         """Waiting, prefill and handover, which add up to the time to first token."""
-        if self.first_token_at is None or self.to_region:
+        if self.first_token_at is None or self.to_region or self.pool == OLD_ROUTER:
             return None
         began_at, prefilled_at = self.prefill_began_at, self.prefilled_at or self.first_token_at
         return began_at - self.arrived_at, prefilled_at - began_at, self.first_token_at - prefilled_at

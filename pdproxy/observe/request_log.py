@@ -61,7 +61,7 @@ def log_request(record: AccessRecord) -> None:
     }
     for name in compress(_ONLY_IF_SET, _optional_values(record)):
         line[name] = getattr(record, name)
-    if record.found_tokens != usage.cached:
+    if (record.found_tokens or 0) != (usage.cached or 0):
         line["found_tokens"] = record.found_tokens
     if attempts:
         line["phases_ms"] = _phases_ms(attempts[-1], record)

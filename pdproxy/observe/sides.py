@@ -9,7 +9,7 @@ from pdproxy.flow.record import OLD_ROUTER
 from pdproxy.observe.tally import Tally, total_of_pools
 
 ENOUGH_BATCHES = 20
-"""A side's mean can be judged once its streams come from this many batches of conversations."""
+"""A side's mean can be judged once its requests come from this many batches of conversations."""
 _ERRORS_FOR_95_PERCENT = 2.1
 
 State = dict[str, Any]
@@ -53,33 +53,33 @@ def compare(state: State, tallies: Mapping[str, Tally], seconds: float) -> dict[
 
 
 def _figures(tally: Tally, servers: int | None, seconds: float) -> dict[str, Any]:
-    answered, streams = tally.answered, sum(tally.batch_streams.values())
+    answered, requests = tally.answered, sum(tally.batch_requests.values())
     return tally.describe() | {
         "servers": servers,
         "failed_attempts": tally.failed_attempts,
         "requests_per_server_s": servers and answered / servers / seconds,
         "output_tokens_per_server_s": servers and tally.output_tokens / servers / seconds,
-        "ttft_mean_s": sum(tally.batch_ttft_s.values()) / streams if streams else None,
+        "wait_mean_s": sum(tally.batch_wait_s.values()) / requests if requests else None,
     }
 
 
 def _note(name: str, tally: Tally, other_name: str, other: Tally) -> str:
-    counts = len(tally.batch_streams), len(other.batch_streams)
+    counts = len(tally.batch_requests), len(other.batch_requests)
     if min(counts) < ENOUGH_BATCHES:
         return (
-            f"There is not enough traffic to tell {name} from {other_name}. Each needs streams from about "
+            f"There is not enough traffic to tell {name} from {other_name}. Each needs requests from about "
             f"{ENOUGH_BATCHES} conversations, and they have had about {counts[0]} and {counts[1]}."
         )
     (mean_s, error_s), (other_mean_s, other_error_s) = _mean(tally), _mean(other)
     gap_s, margin_s = mean_s - other_mean_s, _ERRORS_FOR_95_PERCENT * math.hypot(error_s, other_error_s)
     figures = f"{abs(gap_s):.3g} s {'later' if gap_s > 0 else 'sooner'} on {name} than on {other_name}"
     verdict = "That is enough traffic to tell" if abs(gap_s) > margin_s else "That may be chance"
-    return f"On average, the first token comes {figures}, give or take {margin_s:.2g} s. {verdict}."
+    return f"On average, the first output comes {figures}, give or take {margin_s:.2g} s. {verdict}."
 
 
 def _mean(tally: Tally) -> tuple[float, float]:
-    """The mean TTFT and its standard error. A conversation's turns are alike, so each batch counts as one."""
-    streams, sums_s = tally.batch_streams, tally.batch_ttft_s
-    mean_s = sum(sums_s.values()) / sum(streams.values())
-    spread = sum((sums_s[batch] - mean_s * count) ** 2 for batch, count in streams.items())
-    return mean_s, math.sqrt(spread * len(streams) / (len(streams) - 1)) / sum(streams.values())
+    """The mean wait and its standard error. A conversation's turns are alike, so each batch counts as one."""
+    requests, sums_s = tally.batch_requests, tally.batch_wait_s
+    mean_s = sum(sums_s.values()) / sum(requests.values())
+    spread = sum((sums_s[batch] - mean_s * count) ** 2 for batch, count in requests.items())
+    return mean_s, math.sqrt(spread * len(requests) / (len(requests) - 1)) / sum(requests.values())

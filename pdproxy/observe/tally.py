@@ -51,9 +51,10 @@ class Tally(Struct, omit_defaults=True):
     tpot: Histogram = {}
     misses: dict[str, int] = {}
     """The prompt tokens that were computed, by `CAUSE TENANT`."""
-    batch_streams: dict[int, int] = {}
-    batch_ttft_s: dict[int, float] = {}
-    """Only for a comparison: the streams of each batch of conversations, and the sum of their TTFTs."""
+    batch_requests: dict[int, int] = {}
+    batch_wait_s: dict[int, float] = {}
+    """Only for a comparison: the requests of each batch of conversations, and the sum of their waits.
+    A stream waits for its first token, and any other request for its whole answer."""
 
     def count(self, record: AccessRecord) -> None:
         self.requests += 1
@@ -86,11 +87,13 @@ class Tally(Struct, omit_defaults=True):
 
     def count_for_comparison(self, record: AccessRecord) -> None:
         self.count(record)
-        if (ttft_s := record.ttft_s) is not None and not record.flex:
+        is_whole_answer = record.outcome == "ok" and not record.stream and record.outline is not None
+        wait_s = record.ended_at - record.arrived_at if is_whole_answer else record.ttft_s
+        if wait_s is not None and not record.flex:
             conversation = record.session or (record.outline and record.outline.opening) or record.id
             batch = xxh3_64_intdigest(ascii(conversation).encode()) % _BATCHES
-            self.batch_streams[batch] = self.batch_streams.get(batch, 0) + 1
-            self.batch_ttft_s[batch] = self.batch_ttft_s.get(batch, 0.0) + ttft_s
+            self.batch_requests[batch] = self.batch_requests.get(batch, 0) + 1
+            self.batch_wait_s[batch] = self.batch_wait_s.get(batch, 0.0) + wait_s
 
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:

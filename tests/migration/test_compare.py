@@ -25,7 +25,7 @@ async def both_sides(site, **old_engine):
 
 
 async def in_pool(replica, sessions):
-    reports = await asyncio.gather(*(replica.chat(str(session), stream=True) for session in sessions))
+    reports = await asyncio.gather(*(replica.chat(str(session)) for session in sessions))
     return {session for session, report in zip(sessions, reports, strict=True) if report.pool != OLD_ROUTER}
 
 
@@ -75,7 +75,7 @@ async def test_both_sides_have_their_own_figures(site):
     assert ours["output_tokens_per_server_s"] == pytest.approx(
         8 * ours["requests"] / 2 / comparison["seconds"]
     )
-    assert 0.4 < ours["hit_ratio"] < 0.5 and theirs["hit_ratio"] > 0 and theirs["ttft_mean_s"] > 0
+    assert 0.4 < ours["hit_ratio"] < 0.5 and theirs["hit_ratio"] > 0 and theirs["wait_mean_s"] > 0
     assert "not enough traffic" in comparison["notes"][0]
 
 

@@ -9,7 +9,7 @@ function sidesCard({ old_router }, { comparison }) {
     ["Requests", "number", "", (side) => count(side.requests)],
     ["Answers/s per server", "number", "", (side) => count(side.requests_per_server_s)],
     ["Tokens/s per server", "number", "Output tokens", (side) => count(side.output_tokens_per_server_s)],
-    ["First token, mean", "number", "", (side) => duration(side.ttft_mean_s)],
+    ["Wait, mean", "number", "Until the first token, or the whole answer if it is not streamed", (side) => duration(side.wait_mean_s)],
     ["First token, p90", "number", "", (side) => duration(side.ttft_s.p90)],
     ["Per token, p90", "number", "", (side) => duration(side.tpot_s.p90)],
     ["Cache hits", "number", "", (side) => percent(side.hit_ratio)],
