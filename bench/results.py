@@ -14,13 +14,14 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
+from bench import whole_fleet
 from bench.comparison import SEEDS, Comparison, Figures
 from bench.tables import print_table
 from pdproxy.routing import tuning
 from pdsim.model.fleets import FLEETS, fleet_for, with_flag
 from pdsim.model.rivals import RIVALS
 from pdsim.model.runs import Runs
-from pdsim.model.scenario import DECODE_H200
+from pdsim.model.scenario import DECODE_H200, Scenario
 from pdsim.model.simulation import PDPROXY, YARDSTICK, simulate
 from pdsim.workloads import BUILT_IN, Turn, Workload, WorkloadError, open_workload
 
@@ -47,7 +48,6 @@ ABLATIONS = [
     ("Learned capacity: nothing is believed evicted", "hybrid", 1.5, {"cache_tokens": 10**12}, {}),
     ("Trying a prompt at the edge of the capacity", "hybrid", 2, {}, {"DOUBT": 0}),
     ("Balancing the live conversations", "small-cache", 1, {}, {"BALANCE_PRICE": 0}),
-    ("Larger slices while others wait", "wide-ep-gpu-only", 2, {}, {"MOST_SLICES": 1}),
     ("Gathering long prompts", "store", 1, {}, {"GATHERING": 0, "STEPS_WAITED": 0}),
     ("Booking more KV than decode has", "decode-bound", 1.5, {}, {"OVERBOOKING": 1}),
 ]
@@ -252,6 +252,77 @@ def with_flood(calm: Workload, from_s: float) -> Workload:
     return replace(calm, users=users)
 
 
+def split_row(what: str, scenario: Scenario, other: str) -> list:
+    case = Comparison(runs(), trace(AGENTS), scenario, 300)
+    compared = case.at(PDPROXY, 300), case.at(other, 300)
+    gaps = " / ".join(f"{each['gap_p99_s']:.2f}" for each in compared)
+    return [what, *pairs(*compared)[:4], gaps, f"{compared[0]['lent']:.0%}"]
+
+
+def splits() -> None:
+    """Twelve `tiered` servers with 300 conversations, under pdproxy and under sticky routing."""
+    split, either = whole_fleet.split, whole_fleet.EITHER
+    cases = {f"{count} + {12 - count}": split(count, 12 - count) for count in (6, 7, 8, 9)}
+    cases["9 + 3, prefill decodes 3 times slower"] = split(9, 3, whole_fleet.SLOW_PREFILL)
+    for count in (0, 1, 2, 4):
+        name = f"{count} + {12 - count}" if count else "unsplit"
+        cases[f"Identical hardware, {name}"] = split(count, 12 - count, either, either)
+    rows = in_parallel(split_row, [(*case, "sticky") for case in cases.items()])
+    print_table(["Prefill + decode", *list(FIGURES)[:4], "Longest gap p99 (s)", "Lent"], rows)
+
+
+def day_row(policy: str, prefills: int) -> list:
+    scenario = whole_fleet.split(prefills, 12 - prefills)
+    found = [whole_fleet.shifting_day(trace(AGENTS), policy, scenario, 300, seed).summary() for seed in SEEDS]
+    means = {name: fmean(each[name] for each in found) for name in found[0]}
+    return [
+        f"`{policy}`",
+        f"{prefills} + {12 - prefills}",
+        f"{means['tokens_per_s']:,.0f}",
+        *pairs(means)[:4],
+    ]
+
+
+def shifting_day() -> None:
+    """300 users turn from agents to long writing half-way, on twelve `tiered` servers."""
+    rows = in_parallel(day_row, itertools.product((PDPROXY, "sticky", "cache-aware"), (5, 6, 7)))
+    print_table(["Policy", "Prefill + decode", "Tokens/s", *list(FIGURES)[:4]], rows)
+
+
+def drain_row(what: str, drains: bool, pulls: bool) -> list:
+    hits = (
+        whole_fleet.hits_after_a_drain(trace(AGENTS), 100, seed, drains=drains, pulls=pulls) for seed in SEEDS
+    )
+    return [what, f"{fmean(hits):.1%}"]
+
+
+def drains() -> None:
+    """The next turn of the conversations on one of four prefill servers, with 100 conversations in all."""
+    cases = [
+        ("It stays", False, True),
+        ("It is drained", True, True),
+        ("It is drained, without peer tiers", True, False),
+    ]
+    print_table(["The server", "Cache hits"], in_parallel(drain_row, cases))
+
+
+def flex_row(fleet: str) -> list:
+    load = round(on(fleet).knee / 2)
+    found = [whole_fleet.flex_figures(trace(AGENTS), FLEETS[fleet], load, seed) for seed in SEEDS]
+    means = {name: fmean(each[name] for each in found) for name in found[0]}
+    forms = {"served_per_s": ".2f", "ttft_p90_s": ".2f", "cache_hits": ".1%"}
+    cells = (f"{means[f'{name} with flex']:{form}} / {means[name]:{form}}" for name, form in forms.items())
+    return [f"`{fleet}`, {load}", f"{means['share']:.0%}", *cells]
+
+
+def flex() -> None:
+    """Conversations at half the knee, with endless flex work and without it."""
+    rows = in_parallel(flex_row, [("tiered",), ("wide-ep",), ("small-cache",)])
+    print_table(
+        ["Fleet, conversations", "Spare capacity used", "Requests/s", "p90 TTFT (s)", "Cache hits"], rows
+    )
+
+
 def cloudflare() -> None:
     """The same 12 engines balanced by tokens, unsplit and split; then split, with session affinity."""
     split = replace(FLEETS["small-cache"], batch_tokens=8192, duration_s=2250)
@@ -268,7 +339,10 @@ def cloudflare() -> None:
     print_table(["Engines", "Time per token p90", "Longest gap p99", "Cache hits"], rows)
 
 
-_TABLES = (fleets, ablations, flags, flagged_fleets, conditions, other_traffic, floods, rivals, cloudflare)
+_TABLES = (
+    *(fleets, ablations, splits, shifting_day, drains, flex, conditions, floods, cloudflare),
+    *(flags, flagged_fleets, other_traffic, rivals),
+)
 SECTIONS = {table.__name__: table for table in _TABLES}
 
 

@@ -26,10 +26,17 @@ class Fleet:
     conversations: int
     rivals: tuple[str, ...] = ()
     """vllm-router and SMG, each with its best policy for this fleet."""
+    peer_tiers: bool = False
+    """The servers with a host tier can pull from each other."""
+    drains: bool = False
+    """The first prefill server is drained when the measured window begins."""
+    flex_workers: int = 0
+    """Clients that send one flex request after another during that window."""
 
 
 PREFILL = Timing(2500, 686_000)
 DECODE = Timing(2500, 1_370_000)
+_PEERS = Fleet((Timing(4000, 200_000, host_tokens=1_600_000),) * 2, (DECODE,), 8, peer_tiers=True)
 
 FLEETS = {
     "prefill-bound": Fleet((PREFILL,) * 2, (DECODE,), 20, ("vllm-router-sticky", "smg")),
@@ -45,4 +52,7 @@ FLEETS = {
         24,
         ("vllm-router-sticky", "smg-least"),
     ),
+    "peers": _PEERS,
+    "peers-drain": replace(_PEERS, drains=True),
+    "peers-flex": replace(_PEERS, flex_workers=8),
 }

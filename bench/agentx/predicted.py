@@ -42,10 +42,10 @@ def conversations(traces: str) -> dict[str, Conversation]:
 
 
 def predict(run: Mapping) -> dict | None:
-    """`run` is a real run's result. None if the simulator has no such router."""
-    if (policy := POLICIES.get(run["router"])) is None:
-        return None
+    """`run` is a real run's result. None if the simulator has no such router, or no such events."""
     fleet = FLEETS[run["fleet"]]
+    if (policy := POLICIES.get(run["router"])) is None or fleet.drains or fleet.flex_workers:
+        return None
     scenario = Scenario(
         prefills=tuple(Hardware(**asdict(each)) for each in fleet.prefills),
         decodes=tuple(Hardware(**asdict(each)) for each in fleet.decodes),

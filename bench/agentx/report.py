@@ -20,6 +20,9 @@ _CLIENTS_SAW = {
 }
 _ENGINES_DID = {
     "From host memory": ("host_hits", ".1%"),
+    "Lent": ("lent", ".0%"),
+    "Pulled": ("pulled", ".1%"),
+    "Flex share of spare prefill": ("flex_share", ".0%"),
     "Prefill busy": ("prefill_busy", ".0%"),
     "Decode busy": ("decode_busy", ".0%"),
     "CPU": ("cpu", ".0%"),

@@ -35,6 +35,7 @@ class Server:
     port: int
     transfer_port: int
     timing: Timing
+    peer_port: int | None = None
 
     @property
     def url(self) -> str:
@@ -77,6 +78,8 @@ def _transfer(server: Server) -> dict:
         return nixl
     tier = {"spec_module_path": "timed", "spec_name": "HostTier"}
     tier["cpu_bytes_to_use"] = server.timing.host_tokens * KV_BYTES_PER_TOKEN
+    if server.peer_port:
+        tier["secondary_tiers"] = [{"type": "p2p", "host": LOOPBACK, "port": server.peer_port}]
     offloading = {
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",
@@ -107,7 +110,8 @@ def _launch(server: Server, folder: Path) -> tuple[list[str], dict[str, str], st
 @asynccontextmanager
 async def started(fleet: Fleet, folder: Path) -> AsyncIterator[list[Server]]:
     """Their logs go to `folder`."""
-    servers = [Server("prefill", *free_ports(2), each) for each in fleet.prefills]
+    peer_ports = free_ports(len(fleet.prefills)) if fleet.peer_tiers else [None] * len(fleet.prefills)
+    servers = [Server("prefill", *free_ports(2), *each) for each in zip(fleet.prefills, peer_ports, strict=True)]
     servers += [Server("decode", *free_ports(2), each) for each in fleet.decodes]
     environment = os.environ | LOCAL_AND_QUIET
     environment |= {

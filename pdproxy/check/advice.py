@@ -1,13 +1,16 @@
 """Engine flags that would let a working pool serve more. docs/results.md has the figures behind them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
-from pdproxy.check.findings import Finding, tip
+from pdproxy.check.findings import Finding, ok, tip, warn
 from pdproxy.common.words import some
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
+from pdproxy.flow.pool_flow import Flow
+from pdproxy.flow.specs import can_lend
 from pdproxy.flow.tokenizer import tokenize
 
 _QUESTION = Body({}).edited({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
@@ -39,6 +42,33 @@ async def examine(pool: Pool, prefills: Sequence[Endpoint]) -> list[Finding]:
         )
         findings.append(tip(f"prefill {some(urls)}", text, "Add --enable-scale-out."))
     return findings
+
+
+async def on_lending(flow: Flow, prefills: Sequence[Endpoint]) -> list[Finding]:
+    settings = flow.pool.settings
+    if not can_lend(flow.pool) or settings.lend_prefill == "never":
+        return []
+    differing = defaultdict[str | None, list[str]](list)
+    for each in prefills:
+        flags = await flow.dispatcher.likeness.examine(each)
+        differing[None if flags is None else " and ".join(flags)].append(each.server.url)
+    return [
+        _on_likeness(f"prefill {some(urls)}", flags, settings.lend_prefill)
+        for flags, urls in differing.items()
+    ]
+
+
+def _on_likeness(subject: str, flags: str | None, setting: str) -> Finding:
+    if flags == "":
+        return ok(subject, "answers as decode does, so it can be lent while decode is full.")
+    if flags is None:
+        text = "gives no evidence that it answers as decode does."
+        return tip(subject, text, "If it does, `lend_prefill: always` lends it while decode is full.")
+    if setting == "always":
+        text = f"differs from decode in {flags}, so its lent answers will differ too."
+        return warn(subject, text, "Give it decode's flags, or remove `lend_prefill`.")
+    text = f"differs from decode in {flags}, so it is not lent while decode is full."
+    return tip(subject, text, "Give it decode's flags.")
 
 
 async def _renders(pool: Pool, prefill: Endpoint) -> bool:

@@ -75,7 +75,7 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     async for finding in pulls.examine(flow, working):
         printout.add(finding)
     prefills = [each for each in working if each.role is Role.PREFILL]
-    for finding in await advice.examine(pool, prefills):
+    for finding in (*await advice.on_lending(flow, prefills), *await advice.examine(pool, prefills)):
         printout.add(finding)
 
 

@@ -92,11 +92,27 @@ def _pool(pool: Json, endpoints: list[Json]) -> Iterator[str]:
         ]
     saturation = ", ".join(f"{role} {percent(ratio)}" for role, ratio in pool["saturation"].items())
     yield from table(
-        [*facts, ("Saturation", saturation or "no endpoints"), *_beliefs(pool["routing"], endpoints)]
+        [
+            *facts,
+            ("Saturation", saturation or "no endpoints"),
+            *_ratio(pool, endpoints),
+            *_beliefs(pool["routing"], endpoints),
+        ]
     )
     yield ""
     heading = ("ENDPOINT", "ROLE", "STATE", "REQUESTS", "QUEUED", "TOKENS", "CAPACITY", "RUNS", "")
     yield from table([heading, *map(_endpoint, endpoints)])
+
+
+def _ratio(pool: Json, endpoints: list[Json]) -> Iterator[tuple[str, str]]:
+    for role in ("prefill", "decode"):
+        if lent := sum(each["lent_requests"] for each in endpoints if each["role"] == role):
+            yield "Lent", f"{role} does the other role's work for {plural(lent, 'request')}"
+    if advice := pool["change_role"]:
+        yield (
+            "Ratio",
+            f"{advice['to']} is full; make {', '.join(advice['endpoints'])} a {advice['to']} server",
+        )
 
 
 def _beliefs(routing: Json, endpoints: list[Json]) -> Iterator[tuple[str, str]]:

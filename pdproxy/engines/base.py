@@ -103,6 +103,9 @@ class Leg(NamedTuple):
 Ask = Callable[[Leg], Awaitable[Any]]
 """Sends a leg, and returns the JSON of its answer. Returns None unless the status is 200."""
 
+Traits = dict[str, object]
+"""What shows how a server answers, by the flag that sets it. Only equality matters."""
+
 
 class Tokens(NamedTuple):
     """A request's prompt as the engine tokenizes it."""
@@ -260,6 +263,10 @@ class Handshake(ABC):
     def pulling(self, leg: Leg, host: str, port: int, pull_id: str) -> Leg:
         """`leg`, with the order to pull its prompt's prefix from a server that has `Facts.peer_tier`."""
         return leg
+
+    async def read_traits(self, model: str, facts: bytes, ask: Ask) -> Traits | None:
+        """The evidence that a prefill server answers as decode does. `facts` is what `facts_path` gives."""
+        return None
 
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg | None:
         """The real request, changed so that prefill checks its length and then refuses it in any case."""

@@ -9,7 +9,7 @@ from stringzilla import contains  # It searches ten times as fast as `in`.
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.body import Body
-from pdproxy.engines import turns, vllm_facts, vllm_tokens
+from pdproxy.engines import turns, vllm_facts, vllm_tokens, vllm_traits
 from pdproxy.engines.base import (
     OPENAI_AND_ANTHROPIC,
     Ask,
@@ -19,6 +19,7 @@ from pdproxy.engines.base import (
     Peer,
     Request,
     Tokens,
+    Traits,
     one_token,
     only,
     unstreamed,
@@ -105,6 +106,9 @@ class Vllm(Handshake):
     def pulling(self, leg: Leg, host: str, port: int, pull_id: str) -> Leg:
         source = {"kv_request_id": pull_id, "remote_host": host, "remote_port": port}
         return _with_param(leg, "remote_kv_source", source)
+
+    async def read_traits(self, model: str, facts: bytes, ask: Ask) -> Traits | None:
+        return await vllm_traits.read(model, facts, ask)
 
     def length_check_leg(self, request: Request, prefill: Peer) -> Leg:
         # vLLM refuses a `top_p` of 0, but only after it has tokenized the prompt and checked the lengths.

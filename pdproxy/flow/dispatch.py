@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,12 @@ from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.usage import UNKNOWN, Usage
+from pdproxy.common.repeat import repeat
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool, PoolListener
 from pdproxy.flow.engine_queues import EngineQueues
+from pdproxy.flow.likeness import Likeness
 from pdproxy.flow.pulls import Pulls
 from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slots import Slots
@@ -23,6 +26,7 @@ from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Role
 from pdproxy.routing.jobs import Job, Placement, Spec
 from pdproxy.routing.limits import Refuse
+from pdproxy.routing.ratio import Ratio
 from pdproxy.routing.scheduler import Scheduler, Start
 
 if TYPE_CHECKING:  # It needs the optional pyzmq.
@@ -60,6 +64,11 @@ class Dispatcher(PoolListener):
         self.pulls = Pulls(pool)
         self.scheduler = Scheduler(pool.settings, ledger)
         self.engine_queues = EngineQueues(pool, self.scheduler, self._run)
+        self.likeness = Likeness(pool, pool.refresh_soon)
+        self.scheduler.lending.on_unproven = self.likeness.want
+        self.ratio = Ratio(self.scheduler)
+        sampling = partial(repeat, self._sample_ratio, pool.settings.ttft_target)
+        pool.access.tasks.keep_running(sampling, f"ratio {pool.name}")
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
@@ -169,7 +178,7 @@ class Dispatcher(PoolListener):
         self.scheduler.fleet.sources = self.pulls.sources()
         if self.events is not None:
             self._follow(self.events)
-        specs, paused_until = usable_specs(pool, now), pool.paused_until
+        specs, paused_until = usable_specs(pool, now, self.likeness.alike()), pool.paused_until
         if (specs, paused_until) == (self._specs, self._paused_until):
             return
         self._specs = specs
@@ -185,11 +194,14 @@ class Dispatcher(PoolListener):
 
     def endpoint_restarted(self, name: str) -> None:
         self.scheduler.restarted(name)
+        if endpoint := self.pool.endpoints.get(name):
+            self.likeness.forget(endpoint.server)
 
     def cache_voided(self, name: str) -> None:
         self.ledger.forget(name)
 
     def endpoint_left(self, endpoint: Endpoint) -> None:
+        self.likeness.forget(endpoint.server)
         # An endpoint that is still listed has only been replaced, and its engine keeps its cache.
         if endpoint.server.url not in self.pool.registry.listed:
             self.scheduler.restarted(endpoint.name)
@@ -244,6 +256,9 @@ class Dispatcher(PoolListener):
         wake_at = self.scheduler.wake_at
         self._set_alarm(-math.inf if wake_at <= now else wake_at)
         self._busy_s += monotonic() - now
+
+    async def _sample_ratio(self) -> None:
+        self.ratio.sample(monotonic())
 
     def _set_alarm(self, at: float) -> None:
         if at < self._alarm_at:

@@ -260,6 +260,8 @@ def _describe(
     prefill = progress.handoff.prefill.name if progress.handoff else placement.prefill
     if prefill is not None:
         mode = "split"
+    elif placement.lent_by is not None:
+        mode = "lent"
     elif context.job.split or (progress.splittable and progress.decode_only):
         mode = "auto"
     else:

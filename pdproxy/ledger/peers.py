@@ -18,7 +18,7 @@ class Peers:
 
     def add_loads(self, deltas: Iterable[Delta]) -> bool:
         """Return whether any load fell."""
-        fell, now = False, self._clock()
+        fell, now, changed = False, self._clock(), []
         for endpoint, requests, tokens, work in deltas:
             load = self._loads.get(endpoint) or self._loads.setdefault(endpoint, Load())
             _add(load, requests, tokens, work)
@@ -26,8 +26,10 @@ class Peers:
                 del self._loads[endpoint]
             if not self._hidden or endpoint not in self._hidden:
                 _add(self._mirror.loads[endpoint], requests, tokens, work)
-                self._mirror.changed_elsewhere(endpoint, now)
+                changed.append(endpoint)
             fell = fell or requests < 0 or tokens < 0 or work < 0
+        for endpoint in changed:  # Only now do the tallies agree with the loads.
+            self._mirror.changed_elsewhere(endpoint, now)
         return fell
 
     def work(self, endpoint: str) -> int:

@@ -12,6 +12,7 @@ _OF_ENDPOINTS = {
     "endpoint_healthy": ("healthy", "Whether the endpoint passes its probes and is not ejected."),
     "endpoint_draining": ("draining", "Whether the endpoint has been told to take no new requests."),
     "endpoint_inflight_requests": ("inflight_requests", "Legs booked on the endpoint, by all replicas."),
+    "endpoint_lent_requests": ("lent_requests", "Those of them that are the other role's work."),
     "endpoint_inflight_tokens": ("inflight_tokens", "Tokens booked on the endpoint, by all replicas."),
     "endpoint_capacity_tokens": ("capacity_tokens", "The endpoint's KV capacity, where that is known."),
 }

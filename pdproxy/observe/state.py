@@ -7,6 +7,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
+from pdproxy.routing.claims import LENT
 from pdproxy.routing.overview import beliefs, queue_figures, saturation
 
 _NO_BELIEFS = dict.fromkeys(
@@ -33,6 +34,7 @@ class _PoolView:
     def __init__(self, dispatcher: Dispatcher, now: float) -> None:
         self.pool = dispatcher.pool
         self._scheduler = dispatcher.scheduler
+        self._advice = dispatcher.ratio.advice(now)
         self._mirror = dispatcher.ledger.mirror
         self._now = now
         self._beliefs = beliefs(self._scheduler, now)
@@ -49,6 +51,7 @@ class _PoolView:
             "discovery_problem": pool.discovery_problem,
             **queue_figures(self._scheduler),
             "saturation": {each.role_name: ratios[each.role] for each in pool.endpoints.values()},
+            "change_role": self._advice and {"to": self._advice[0], "endpoints": self._advice[1]},
             "ttft_target_s": pool.settings.ttft_target,
             "tpot_target_s": pool.settings.tpot_target,
             "routing": self._beliefs,
@@ -74,5 +77,6 @@ class _PoolView:
             "inflight_tokens": load.tokens,
             "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
             "queued_requests": 0,
+            "lent_requests": self._mirror.loads[name + LENT].requests,
             **_NO_BELIEFS | self._of_endpoints.get(name, {}),
         }

@@ -10,6 +10,7 @@ REASONS = {
     "moved": "Its session's endpoint could not serve it",
     "retry": "Placed again after a failure",
     "local": "Cheaper on decode",
+    "lent": "Lent, since the other role was full",
     "round_robin": "Round robin",
     "hash": "Hash of its session",
 }

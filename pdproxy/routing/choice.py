@@ -170,7 +170,7 @@ class Chooser:
             return estimates
         least = min([each.work for each in estimates])
         unshared = prompt.tokens - prompt.tokens_in(match.shared_blocks())
-        lives = [each.cache.live_tokens(now) for each in endpoints]
+        lives = [self._pacing.live_tokens(each, now) for each in endpoints]
         # A prompt that nobody returns to takes no lasting room, and with a store room does not matter.
         reuse = 0.0 if has_store else self._learning.reuse.share
         per_live = tuning.BALANCE_PRICE * reuse * least / max(1.0, sum(lives) / len(lives))

@@ -58,6 +58,11 @@ class Endpoint:
         return self._mirror.index.cache(self.name)
 
     @property
+    def reported_tokens(self) -> int:
+        """The least that its cache holds. A host tier may only copy the GPU's, so the two are not added."""
+        return max(self.spec.capacity_tokens or 0, self.spec.offload_tokens or 0)
+
+    @property
     def prompts(self) -> int:
         """Its requests, without the answers that a prefill endpoint writes for decode."""
         return self.load.requests - self.lent.requests
@@ -80,9 +85,7 @@ class Endpoint:
     def may_hold(self, span: Span, now: float) -> bool:
         """Whether a prompt is so near the edge of a cache of estimated size that only a try can tell."""
         cache = self.cache
-        is_estimate = cache.capacity_tokens > max(
-            self.spec.capacity_tokens or 0, self.spec.offload_tokens or 0
-        )
+        is_estimate = cache.capacity_tokens > self.reported_tokens
         return is_estimate and self.computes and now - span.used_at < tuning.DOUBT * cache.lifetime_s(now)
 
     def observe(self, now: float) -> None:

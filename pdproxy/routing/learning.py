@@ -65,6 +65,7 @@ class Learning:
             if endpoint is endpoint.ranks[0]:
                 endpoint.speed.fade(_SPEED_KEPT)
             self._apply_speed(endpoint)
+            self._apply_capacity(endpoint)
             if not (endpoint.lent if endpoint.spec.role is PREFILL else endpoint.load).requests:
                 endpoint.tpot_s = 0.0
 
@@ -143,7 +144,7 @@ class Learning:
         if was_kept and not cache.evicted and _SURE * cache.tokens <= endpoint.capacity.at_least:
             return  # No prompt in this cache is deep enough for its hit to say anything new.
         depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
-        if not was_kept and depth < _reported_tokens(endpoint) / 2:  # It was not lost for lack of room.
+        if not was_kept and depth < endpoint.reported_tokens / 2:  # It was not lost for lack of room.
             if endpoint.capacity.at_least and endpoint.flushes.missed(now):
                 self._forget_cache(endpoint.name)
             return
@@ -167,7 +168,7 @@ class Learning:
 
     def _apply_capacity(self, endpoint: Endpoint) -> None:
         """A setting comes first. Otherwise the engine's report is the least that is believed."""
-        cache, reported = endpoint.cache, _reported_tokens(endpoint)
+        cache, reported = endpoint.cache, endpoint.reported_tokens
         own, role = endpoint.capacity, endpoint.spec.role
         learned = max(
             reported, _SURE * max(_SURE * own.at_least, min(own.at_most, self._capacities[role].at_most))
@@ -175,14 +176,12 @@ class Learning:
         if endpoint.computes:
             cache.resize(self.settings.cache_tokens or learned)
         else:
-            cache.resize(tuning.DECODE_CACHE * (learned if endpoint.spec.offloads else reported or math.inf))
+            # A miss on decode stalls its streams. So a host tier is not taken on trust, and room is left for
+            # the prompts that will be transferred before the next one runs.
+            size = learned if endpoint.spec.offloads else reported or math.inf
+            cache.resize(max(size / 2, size - tuning.INFLOW * endpoint.load.tokens))
 
 
 def _rounding(endpoint: Endpoint) -> int:
     """A hit ends on a page, and with speculative decoding it may end a page earlier."""
     return _TELLING_TOKENS + 2 * endpoint.spec.page_tokens
-
-
-def _reported_tokens(endpoint: Endpoint) -> int:
-    """The least that its cache holds. A host tier may only copy the GPU's, so the two are not added."""
-    return max(endpoint.spec.capacity_tokens or 0, endpoint.spec.offload_tokens or 0)

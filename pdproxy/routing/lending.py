@@ -4,6 +4,7 @@ The other direction is part of `choice`, since there a decode endpoint is one mo
 """
 
 import math
+from collections.abc import Callable
 from statistics import fmean
 
 from pdproxy.routing import tuning
@@ -24,12 +25,8 @@ class Lending:
         self._settings = settings
         self._fleet = fleet
         self._lent_at = -math.inf
-
-    def is_allowed(self, lender: Endpoint) -> bool:
-        settings, spec = self._settings, lender.spec
-        if settings.disaggregate != "auto" or not spec.serves_whole:
-            return False
-        return settings.lend_prefill == "always" or (settings.lend_prefill == "proven" and spec.answers_alike)
+        self.on_unproven: Callable[[str], None] = lambda endpoint: None
+        """Called for an endpoint that would be lent, given evidence that it answers as decode does."""
 
     def lends(self, job: Job, lender: Endpoint, decode: Endpoint | None, waiting: int, now: float) -> bool:
         """`decode` has a place for the job. If it is None, the job would wait with `waiting` others."""
@@ -38,7 +35,7 @@ class Lending:
             has_begun = now - self._lent_at < tuning.LENDING * self._settings.ttft_target
             if not has_begun or is_at_ease(decode, tpot_target_s):
                 return False
-        if job.flex or not self.is_allowed(lender) or not _has_room(lender, job):
+        if job.flex or not self._is_allowed(lender) or not _has_room(lender, job):
             return False
         # Places come free as answers end. So the wait is to an answer's time as the number that wait is to
         # the number that run, however long the answers are.
@@ -50,6 +47,15 @@ class Lending:
             return False
         self._lent_at = now
         return True
+
+    def _is_allowed(self, lender: Endpoint) -> bool:
+        settings, spec = self._settings, lender.spec
+        if settings.disaggregate != "auto" or settings.lend_prefill == "never" or not spec.serves_whole:
+            return False
+        if settings.lend_prefill == "always" or spec.answers_alike:
+            return True
+        self.on_unproven(lender.name)
+        return False
 
 
 def _has_room(lender: Endpoint, job: Job) -> bool:

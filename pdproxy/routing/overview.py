@@ -93,8 +93,6 @@ def beliefs(scheduler: Scheduler, now: float) -> dict[str, Any]:
     return {
         "scheduling": scheduling.value,
         "scheduling_source": None if scheduling is Scheduling.UNKNOWN else source,
-        "lent_by_prefill": sum(each.lent.requests for each in scheduler.fleet.by_role[PREFILL]),
-        "lent_by_decode": sum(each.lent.requests for each in scheduler.fleet.by_role[DECODE]),
         "shared_store": scheduler.learning.has_store,
         "waiting_conversations": sum(requests for requests, _ in held),
         "waiting_conversation_tokens": sum(tokens for requests, tokens in held if requests),
@@ -121,7 +119,6 @@ def _endpoint(scheduler: Scheduler, endpoint: Endpoint, now: float) -> dict[str,
     in_lines = endpoint.waiting(endpoint.short)[0] + endpoint.waiting(endpoint.long)[0]
     return {
         "queued_requests": in_lines + endpoint.engine_queue,
-        "lent_requests": endpoint.lent.requests,
         "tiers": tiers,
         "cache_capacity_tokens": _known(cache.capacity_tokens),
         "cached_tokens": cached,

@@ -63,12 +63,24 @@ class Pacing:
     def takes_flex(self, endpoint: Endpoint, now: float) -> bool:
         return endpoint.spec.can_skip_host or self.has_spare_cache(endpoint, now)
 
+    def live_tokens(self, endpoint: Endpoint, now: float) -> float:
+        """What only flex work has used does not count."""
+        is_wanted = now - endpoint.wanted_at <= tuning.KEEP * self._target_s
+        return endpoint.cache.live_tokens(now) if is_wanted else 0.0
+
     def has_spare_cache(self, endpoint: Endpoint, now: float) -> bool:
-        """Whether the next prompts to be evicted are of no live conversation."""
-        keep_s = tuning.KEEP * self._target_s
-        if self._learning.has_store or self._learning.reuse.share < _SOME_REUSE:
+        """Whether its cache surely holds more than all that it has used lately."""
+        keep_s, cache = tuning.KEEP * self._target_s, endpoint.cache
+        if (
+            self._learning.has_store
+            or self._learning.reuse.share < _SOME_REUSE
+            or now - endpoint.wanted_at > keep_s
+        ):
             return True
-        return now - endpoint.wanted_at > keep_s or endpoint.cache.lifetime_s(now) > keep_s
+        known = self._settings.cache_tokens or max(endpoint.reported_tokens, endpoint.capacity.at_least)
+        return cache.tokens_used_since(now - keep_s) < tuning.FLEX_CACHE * min(
+            known or math.inf, cache.capacity_tokens
+        )
 
     def slice_end(self, job: Job, endpoint: Endpoint, cached: int, now: float) -> int | None:
         """How many tokens of a prompt the next slice covers. None if it is to be sent in full."""

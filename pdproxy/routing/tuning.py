@@ -65,8 +65,8 @@ LEAN = 0.4
 """How much later a turn may come, for the sake of being computed in the cache that keeps it longer."""
 LONG_ENOUGH = 12.0
 """A decode cache that keeps an unused prompt for this long is as good as any."""
-DECODE_CACHE = 0.8
-"""The share of a decode cache that is counted on. A surprise miss there stalls every stream."""
+INFLOW = 0.5
+"""For each token that a decode endpoint runs, this much of its cache is not counted on."""
 STALL_TOKENS = 40
 """A prompt that is computed on decode may stall the streams there for this many times `tpot_target`."""
 
@@ -96,8 +96,10 @@ PULL_PRICE = 1.0
 
 FLEX_SLICE = 0.1
 """The work in one slice of flex work. It is what another request may have to wait for."""
-KEEP = 66.0
-"""Flex work evicts no prompt that is younger than this, since providers keep one for five minutes."""
+FLEX_CACHE = 0.9
+"""Flex work fills a cache only this far, since the conversations there go on growing."""
+KEEP = 72.0
+"""Flex work evicts no prompt that is younger than this, which covers an answer and a five-minute pause."""
 
 # Floods
 

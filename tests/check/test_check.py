@@ -264,7 +264,7 @@ async def test_a_hanging_pool_is_given_up_on(start, run):
 async def test_a_base_model_is_tried_with_a_completion(pair, run):
     prefill, decode = await pair()
     prefill.inject("refuse", status=400, body={"message": "You must provide a chat template"}, path=CHAT)
-    assert await run(prefill, decode) == (0, [])
+    assert await run(prefill, decode, lend_prefill="never") == (0, [])
     assert {request.path for request in decode.requests} == {"/v1/completions"}
 
 
@@ -353,3 +353,13 @@ async def test_a_pull_between_peer_tiers_is_proved(start, run, fault):
     assert len(failed) == {None: 0, "wrong port": 1}.get(fault, 2)
     assert run.output.count("ok pull from") == 2 - len(failed)
     assert all("peer_port" in finding for finding in failed)
+
+
+async def test_it_says_what_keeps_a_prefill_from_being_lent(pair, run):
+    assert await run(*await pair()) == (0, [])
+    assert "answers as decode does, so it can be lent" in run.output
+    unlike = await pair(decode={"reasoning_parser": "shown"})
+    assert await run(*unlike) == (0, [])
+    assert "differs from decode in --reasoning-parser, so it is not lent" in run.output
+    _, (warning,) = await run(*unlike, lend_prefill="always")
+    assert "its lent answers will differ too" in warning

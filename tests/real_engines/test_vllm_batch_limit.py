@@ -18,7 +18,12 @@ TENANTS = {"batch": {"keys": ["batch"], "priority": -10}, "urgent": {"keys": ["u
 
 async def test_the_highest_priority_passes_all_that_wait_in_the_proxy_for_decodes_batch(tmp_path):
     async with servers.started(FLEET, tmp_path) as (prefill, decode):
-        addresses = {"prefill": [prefill.url], "decode": [decode.url], "probe_interval_s": 1}
+        addresses = {
+            "prefill": [prefill.url],
+            "decode": [decode.url],
+            "probe_interval_s": 1,
+            "lend_prefill": "never",
+        }
         async with Rig(prefills=0, decodes=0, tenants=TENANTS, **addresses) as rig:
             begun = {}
 

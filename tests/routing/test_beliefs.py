@@ -228,7 +228,7 @@ def test_memory_levels_off_under_endless_sessions_and_endpoints():
         assert play(40) < 1.1 * settled
     finally:
         tracemalloc.stop()
-    assert len(rig.mirror.loads) < 40
+    assert len(rig.mirror.loads) < 3 * 40, "Each endpoint has a load and two tallies."
 
 
 def test_old_prompts_that_were_loaded_before_their_endpoint_came_up_are_kept():

@@ -15,7 +15,8 @@ function facts(...pairs) {
 
 function poolFacts(pool, endpoints, summary) {
   const against = (p90, target) => [h(`span.${p90 > target ? "warn" : ""}`, duration(p90)), h("span.dim", ` (target ${goal(target)})`)];
-  const { routing } = pool;
+  const { routing, change_role: advice } = pool;
+  const lentBy = (role) => endpoints.reduce((sum, each) => sum + (each.role === role ? each.lent_requests : 0), 0);
   const source = { setting: "set in the config", reported: "reported" }[routing.scheduling_source];
   const tiers = new Set(endpoints.flatMap((each) => (each.tiers ?? []).map((tier) => TIERS[tier.name] ?? tier.name)));
   if (routing.shared_store) tiers.add("shared store");
@@ -29,6 +30,9 @@ function poolFacts(pool, endpoints, summary) {
     ["Cache tiers", [...tiers].join(" + ") || NONE],
     ["Live conversations", [`${count(routing.working_set_tokens)} tokens`,
       routing.cache_capacity_tokens && h("span.dim", ` of ${count(routing.cache_capacity_tokens)}`)]],
+    ["Lent", ROLES.map((role) => [role, lentBy(role)]).filter(([, lent]) => lent)
+      .map(([role, lent]) => `${plural(lent, "request")} on ${role}`).join(", ")],
+    ["Ratio", advice && h("span.warn", `make ${advice.endpoints.map(shortUrl).join(", ")} a ${advice.to} server`)],
     ["Waiting for cache room", h(`span.${waiting ? "warn" : ""}`, waiting ? plural(waiting, "conversation") + longest : "none")]);
 }
 

@@ -1,7 +1,7 @@
 // The list of requests, and the attempts of the one that the reader has opened.
 
 const FIRST_REQUESTS = 20;
-const MODES = { whole: "served whole", fallback: "decode served it alone" };
+const MODES = { lent: "lent", whole: "served whole", fallback: "decode served it alone" };
 
 const endpointName = (url) => (url ? name(shortened(shortUrl(url), 24, 15, 8), url) : h("span.dim", "none"));
 

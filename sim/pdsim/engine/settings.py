@@ -30,6 +30,7 @@ class Settings:
     most_output_tokens: int = _setting(0, "the server's own limit on every answer; 0 means none")
     default_penalty: float = _setting(0.0, "the server's own presence penalty, which counts only new output")
     reasoning_parser: str = _setting("none", "none; shown, to send reasoning apart from the text; or hidden")
+    tool_parser: bool = _setting(True, "vLLM has --enable-auto-tool-choice and a --tool-call-parser")
     final_message: str = _setting(
         "open",
         "how the template renders an assistant message that is to be continued: open; trimmed; closed, as "

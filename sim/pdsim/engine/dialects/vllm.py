@@ -82,6 +82,8 @@ class Vllm(Dialect):
         body, limit, longest = call.body, call.max_tokens, self.settings.max_model_len
         if body.get("stream_options") and not call.stream and call.api in ("chat", "completions"):
             raise EngineError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
+        if body.get("tools") and body.get("tool_choice") != "none" and not self.settings.tool_parser:
+            raise EngineError(400, "tool choice requires --tool-call-parser to be set")
         self.check_model(body)
         self.check_counted(call)
         if limit is not None and limit > longest:
@@ -398,6 +400,8 @@ class Vllm(Dialect):
             samples.append(("vllm:engine_sleep_state", own | {"sleep_state": "awake"}, 0))
         if settings.host_kv_tokens and settings.reports_tiers:
             samples.append(("vllm:kv_offload_load_bytes_total", own, loaded_tokens))
+        if settings.tool_parser:
+            samples.append(("vllm:tool_call_parser_invocations_total", own, 0))
         if settings.peer_tier:
             samples.append(("vllm:kv_offload_tiering_active_promotion_jobs", own | {"tier": "1:p2p"}, 0))
         if settings.reports_capacity:

@@ -37,7 +37,9 @@ def _usage(writer: writers.Completions, streamed: bool, written_tokens: int | No
     }
     reports = writer.settings.reports_cached
     if not streamed:
-        both = {"prompt_tokens_details": details if reports else None, "completion_tokens_details": None}
+        parses = writer.settings.reasoning_parser != "none" and writer.call.api == "chat"
+        thought = {"reasoning_tokens": writer.settings.reasoning_tokens} if parses else None
+        both = {"prompt_tokens_details": details if reports else None, "completion_tokens_details": thought}
         return writer.counts() | both
     details = {name: count for name, count in details.items() if count is not None}
     return writer.counts() | ({"prompt_tokens_details": details} if reports else {})

@@ -1,0 +1,94 @@
+"""While one role is full the other does its work, with the same answers and the same bills."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from pdproxy.routing import ratio
+from pdsim.engine import expected_prompt_tokens, expected_text
+from tests.sim.legs import CHAT, MESSAGES, RESPONSES, body_for
+from tests.support.rig import Rig, until
+
+STORY = "The lighthouse keeper kept a diary of storms. " * 200
+
+
+@asynccontextmanager
+async def with_decode_full(engine="vllm", prefills=1, on_prefill=None, **settings):
+    """Yields the rig, and the request that fills decode until it is cancelled."""
+    rig = Rig(engine, prefills, **settings)
+    rig.decode.settings.kv_tokens = 3_000
+    vars(rig.prefill.settings).update(on_prefill or {})
+    async with rig:
+        rig.decode.inject("stall", after_tokens=1)
+        filler = rig.start(CHAT, body_for(CHAT, "Fill it. " * 1000, stream=True))
+        await until(lambda: rig.decode.requests)
+        try:
+            yield rig, filler
+        finally:
+            filler.cancel()
+            await asyncio.wait([filler])
+
+
+@pytest.mark.parametrize(("path", "stream"), [(CHAT, True), (MESSAGES, False), (RESPONSES, True)])
+async def test_a_prefill_that_answers_alike_is_lent_while_decode_is_full(path, stream):
+    async with with_decode_full() as (rig, filler):
+        for hit in (0, 1):
+            body = body_for(path, STORY, stream=stream)
+            assert (await rig.post(path, body)).text == expected_text(path, body)
+            await until(lambda hit=hit: len(rig.reports) > hit)
+            report = rig.reports[-1]
+            assert (report.mode, report.prefill, report.decode) == ("lent", None, rig.prefill.url)
+            assert report.charge.input_tokens == expected_prompt_tokens(path, body)
+            assert report.charge.cached_tokens == pytest.approx(hit * report.charge.input_tokens, abs=32)
+        filler.cancel()
+        await rig.report()
+        await rig.post(path, body_for(path, "Another story. " * 100))
+        assert (await rig.report()).decode == rig.decode.url
+
+
+async def test_operators_see_what_is_lent():
+    async with with_decode_full(lend_prefill="always") as (rig, _):
+        rig.prefill.inject("stall")
+        lent = rig.start(CHAT, body_for(CHAT, STORY, stream=True))
+        await until(lambda: rig.state_of(rig.prefill)["lent_requests"] == 1)
+        assert await rig.metric("pdproxy_endpoint_lent_requests", role="prefill") == 1
+        assert await rig.metric("pdproxy_saturation_ratio", role="decode") == 2
+        lent.cancel()
+        await until(lambda: rig.state_of(rig.prefill)["lent_requests"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "difference"),
+    [
+        ({"tool_parser": False}, "--tool-call-parser"),
+        ({"reasoning_parser": "shown"}, "--reasoning-parser"),
+        ({"max_model_len": 100_000}, "--max-model-len"),
+    ],
+)
+async def test_a_prefill_that_answers_otherwise_is_not_lent(flags, difference):
+    async with with_decode_full(on_prefill=flags) as (rig, filler):
+        waiting = rig.start(CHAT, body_for(CHAT, STORY))
+        likeness = rig.app.pools.flows[rig.pool.name].dispatcher.likeness
+        await until(lambda: likeness.differences(rig.pool.endpoints[rig.prefill.url]) == [difference])
+        assert rig.app.state()["queued_requests"] == 1
+        filler.cancel()
+        await waiting
+        assert (await rig.report()).mode == "split"
+
+
+async def test_a_fleet_that_needs_no_lending_is_asked_nothing():
+    async with Rig() as rig:
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        assert len(rig.prefill.requests) == len(rig.decode.requests) == 1
+
+
+async def test_sglang_cannot_lend_so_the_state_names_a_server_that_should_change_role(monkeypatch):
+    monkeypatch.setattr(ratio, "_SAMPLES", 4)
+    async with with_decode_full("sglang", 2, lend_prefill="always", ttft_target=0.05) as (rig, filler):
+        waiting = rig.start(CHAT, body_for(CHAT, STORY))
+        await until(lambda: rig.app.state()["pools"][0]["change_role"])
+        advice = rig.app.state()["pools"][0]["change_role"]
+        assert advice["to"] == "decode" and advice["endpoints"] in [[each.url] for each in rig.prefills]
+        filler.cancel()
+        await waiting
