@@ -8,12 +8,6 @@ from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
 
 
-def is_at_ease(endpoint: Endpoint, tpot_target_s: float, more_tokens: int = 0) -> bool:
-    size = endpoint.spec.capacity_tokens
-    is_quick = endpoint.tpot_s < tuning.AT_EASE * tpot_target_s
-    return is_quick and (not size or endpoint.load.tokens + more_tokens < tuning.AT_EASE * size)
-
-
 def rank_decodes(
     job: Job, endpoints: Sequence[Endpoint], match: Match, pin: str | None, tpot_target_s: float
 ) -> list[Endpoint]:
@@ -23,7 +17,11 @@ def rank_decodes(
     prompt = job.prompt
     if caching := [each for each in endpoints if each.spec.caches]:
         most_requests = 1.25 * (sum([each.load.requests for each in endpoints]) / len(endpoints) + 1) + 4
-        easy = [e for e in caching if e.load.requests <= most_requests and is_at_ease(e, tpot_target_s)]
+        easy = [
+            e
+            for e in caching
+            if e.load.requests <= most_requests and e.strain(tpot_target_s) < tuning.AT_EASE
+        ]
         if pinned := [each for each in easy if each.name == pin]:
             return pinned
         if easy and 4 * prompt.tokens_in(match.known_blocks) > prompt.tokens:

@@ -128,6 +128,11 @@ class Endpoint:
     def spare_kv_tokens(self) -> float:
         return tuning.OVERBOOKING * (self.spec.capacity_tokens or math.inf) - self.load.tokens
 
+    def strain(self, tpot_target_s: float, more_tokens: int = 0) -> float:
+        """How near its decoding is to a limit, of which 1 is either its KV or the target's time per token."""
+        kv = (self.load.tokens + more_tokens) / (self.spec.capacity_tokens or math.inf)
+        return max(kv, self.tpot_s / tpot_target_s)
+
     def has_place(self, tokens: int) -> bool:
         """Whether it can decode one more request. The engine is left to refuse what can never fit."""
         if self.load.requests >= self.batch.places:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from statistics import fmean
 
 from pdproxy.routing import tuning
-from pdproxy.routing.decode import is_at_ease
+from pdproxy.routing.claims import PREFILL
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import SHORTLIST, Fleet
 from pdproxy.routing.jobs import Job
@@ -18,7 +18,7 @@ from pdproxy.routing.settings import RoutingSettings
 class Lending:
     """A lent stream stalls while its endpoint computes a prompt, so lending begins only when decode is full.
 
-    It then goes on until decode is at ease, since a decode that is nearly full is also slow.
+    It then goes on until decode would be at ease without it, since a decode that is nearly full is also slow.
     """
 
     def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
@@ -31,19 +31,21 @@ class Lending:
     def lends(self, job: Job, lender: Endpoint, decode: Endpoint | None, waiting: int, now: float) -> bool:
         """`decode` has a place for the job. If it is None, the job would wait with `waiting` others."""
         tpot_target_s = self._settings.tpot_target
-        if decode and decode.tpot_s <= tpot_target_s:
-            has_begun = now - self._lent_at < tuning.LENDING * self._settings.ttft_target
-            if not has_begun or is_at_ease(decode, tpot_target_s):
+        is_full = decode is None or decode.tpot_s > tpot_target_s
+        if not is_full and now - self._lent_at > tuning.LENDING * self._settings.ttft_target:
+            return False
+        decodes, prefills = self._fleet.partners(job, lender).all, self._fleet.by_role[PREFILL]
+        running = max(1.0, _mean(decodes, lambda each: each.load.requests) * len(decodes))
+        if decode and not is_full:
+            lent = _mean(prefills, lambda each: each.lent.requests) * len(prefills)
+            if decode.strain(tpot_target_s) * (1 + lent / running) < tuning.AT_EASE:
                 return False
         if job.flex or not self._is_allowed(lender) or not _has_room(lender, job):
             return False
         # Places come free as answers end. So the wait is to an answer's time as the number that wait is to
         # the number that run, however long the answers are.
-        decodes = self._fleet.partners(job, lender).all
-        sample = decodes[:SHORTLIST]
-        running = max(1.0, fmean([each.load.requests for each in sample]) * len(decodes))
         wait = 0.0 if decode else tuning.WAITS_SAVED * (waiting + 1) / running
-        if lender.tpot_s >= (1 + wait) * (fmean([each.tpot_s for each in sample]) or tpot_target_s):
+        if lender.tpot_s >= (1 + wait) * (_mean(decodes, lambda each: each.tpot_s) or tpot_target_s):
             return False
         self._lent_at = now
         return True
@@ -56,6 +58,10 @@ class Lending:
             return True
         self.on_unproven(lender.name)
         return False
+
+
+def _mean(endpoints: list[Endpoint], figure: Callable[[Endpoint], float]) -> float:
+    return fmean([figure(each) for each in endpoints[:: 1 + len(endpoints) // SHORTLIST]])
 
 
 def _has_room(lender: Endpoint, job: Job) -> bool:

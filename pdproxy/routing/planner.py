@@ -10,7 +10,7 @@ from itertools import chain
 from pdproxy.routing import tuning
 from pdproxy.routing.choice import Choice
 from pdproxy.routing.claims import DECODE, Candidate, Claim
-from pdproxy.routing.decode import is_at_ease, rank_decodes
+from pdproxy.routing.decode import rank_decodes
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.fleet import SHORTLIST, Fleet
 from pdproxy.routing.index import Match
@@ -67,12 +67,9 @@ class Planner:
         """Flex work leaves room for what may come, since an answer cannot be taken back once it has begun."""
         if not job.flex or not endpoint.load.requests:
             return endpoint.has_place(tokens)
-        is_roomy = endpoint.load.requests + 1 <= tuning.AT_EASE * endpoint.batch.places
-        return (
-            is_roomy
-            and not endpoint.engine_queue
-            and is_at_ease(endpoint, self._settings.tpot_target, tokens)
-        )
+        strain = endpoint.strain(self._settings.tpot_target, tokens)
+        batch = (endpoint.load.requests + 1) / endpoint.batch.places
+        return max(strain, batch) < tuning.AT_EASE and not endpoint.engine_queue
 
     def decode_claim(
         self, job: Job, prefill: Endpoint, match: Match, tokens: int, *, waits: bool
