@@ -1,4 +1,4 @@
-"""What happens to a fleet during the measured window, besides aiperf's load: a drain, or endless flex work."""
+"""What happens during the measured window, besides aiperf's load: a drain, or endless flex work."""
 
 import asyncio
 import random

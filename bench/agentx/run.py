@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import rivals
-from bench.agentx import load, servers
+from bench.agentx import events, load, servers
 from bench.agentx.fleets import FLEETS, Fleet
 from bench.overhead.routers import tree_cpu_s
 from pdsim.launch import LOOPBACK, PDPROXY, LaunchError, running
@@ -84,19 +84,27 @@ async def _read(fleet: list[servers.Server]) -> Reading:
     )
 
 
-def _between(first: Reading, last: Reading, fleet: Fleet) -> dict[str, float]:
+def _between(first: Reading, last: Reading, fleet: Fleet, flex_tokens: int = 0) -> dict[str, float]:
     """What the machine and the engines did. The routers' own reports of cache hits cannot be compared."""
     seconds, grown = last.at - first.at, last.counters - first.counters
-    prompt_tokens = max(1, grown["decode", "prompt_tokens_total"])
-    computed = grown["prefill", "local_compute"] + grown["decode", "local_compute"]
+    # A prefill leg writes one token, so any more are of lent answers. Their prompts never reach decode.
+    lent_tokens = max(
+        0, grown["prefill", "generation_tokens_total"] - grown["prefill", "request_success_total"]
+    )
+    lent = lent_tokens / max(1, lent_tokens + grown["decode", "generation_tokens_total"])
+    prompt_tokens = max(1, grown["decode", "prompt_tokens_total"] / max(0.01, 1 - lent) - flex_tokens)
+    computed = grown["prefill", "local_compute"] + grown["decode", "local_compute"] - flex_tokens
+    capacity = seconds * sum(each.prefill_tokens_per_s for each in fleet.prefills)
     return {
         "cpu": (last.busy_ticks - first.busy_ticks) / (last.all_ticks - first.all_ticks),
         "own_cores": (last.own_cpu_s - first.own_cpu_s) / seconds,
         "cache_hits": max(0.0, 1 - computed / prompt_tokens),
         "host_hits": grown["prefill", "external_kv_transfer"] / prompt_tokens,
         "computed_on_decode": grown["decode", "local_compute"] / max(1, computed),
-        "prefill_busy": grown["prefill", "local_compute"]
-        / (seconds * sum(each.prefill_tokens_per_s for each in fleet.prefills)),
+        "lent": lent,
+        "pulled": grown["prefill", "p2p"] / prompt_tokens,
+        "flex_share": flex_tokens / max(1, capacity - grown["prefill", "local_compute"] + flex_tokens),
+        "prefill_busy": grown["prefill", "local_compute"] / capacity,
         "decode_busy": grown["decode", "inter_token_latency_seconds_sum"]
         / (seconds * sum(each.max_requests for each in fleet.decodes)),
     }
@@ -113,6 +121,15 @@ def router_command(name: str, fleet: list[servers.Server], port: int = PORT) -> 
     return (command, "/liveness") if name.startswith("smg") else ([*command, *endpoints], "/readiness")
 
 
+def _with_peer_ports(command: list[str], fleet: list[servers.Server], config: Path) -> list[str]:
+    """Only a config file can give each of pdproxy's endpoints a setting of its own."""
+    roles = {"prefill": [], "decode": []}
+    for server in fleet:
+        roles[server.role].append({"url": server.url, "peer_port": server.peer_port})
+    config.write_text(json.dumps(roles))
+    return [*command[: command.index("--prefill")], "--config", str(config)]
+
+
 def logged(command: list[str], file: Path) -> list[str]:
     return ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(file), *command]
 
@@ -120,18 +137,29 @@ def logged(command: list[str], file: Path) -> list[str]:
 async def _measure(run: Run) -> dict:
     folder, url, readings = Path(run.folder), f"http://{LOOPBACK}:{PORT}", []
 
-    async def take_reading() -> None:
+    flex, happenings = Counter(), []
+
+    async def at_window_edge() -> None:
         readings.append(await _read(fleet))
+        if not happenings:
+            admin_url = f"http://{LOOPBACK}:{PORT + 1}"
+            happenings.append(
+                asyncio.create_task(events.play(FLEETS[run.fleet], fleet, url, admin_url, flex))
+            )
+        elif not happenings[0].cancel():
+            happenings[0].result()
 
     async with servers.started(FLEETS[run.fleet], folder) as fleet:
         command, ready = router_command(run.router, fleet)
+        if FLEETS[run.fleet].peer_tiers:
+            command = _with_peer_ports(command, fleet, folder / "pdproxy.yaml")
         async with running(logged(command, folder / "router.log"), url + ready):
             if run.router.startswith("smg"):
                 await rivals.register_with_smg(url, fleet, "vllm")
             result = await load.play(
-                url, Path(run.traces), run.conversations, run.duration_s, run.seed, folder, take_reading
+                url, Path(run.traces), run.conversations, run.duration_s, run.seed, folder, at_window_edge
             )
-    return result | (_between(*readings, FLEETS[run.fleet]) if len(readings) == 2 else {})
+    return result | (_between(*readings, FLEETS[run.fleet], flex["tokens"]) if len(readings) == 2 else {})
 
 
 if __name__ == "__main__":

@@ -111,7 +111,9 @@ def _launch(server: Server, folder: Path) -> tuple[list[str], dict[str, str], st
 async def started(fleet: Fleet, folder: Path) -> AsyncIterator[list[Server]]:
     """Their logs go to `folder`."""
     peer_ports = free_ports(len(fleet.prefills)) if fleet.peer_tiers else [None] * len(fleet.prefills)
-    servers = [Server("prefill", *free_ports(2), *each) for each in zip(fleet.prefills, peer_ports, strict=True)]
+    servers = [
+        Server("prefill", *free_ports(2), *each) for each in zip(fleet.prefills, peer_ports, strict=True)
+    ]
     servers += [Server("decode", *free_ports(2), each) for each in fleet.decodes]
     environment = os.environ | LOCAL_AND_QUIET
     environment |= {

@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import UNKNOWN
+from pdproxy.engines.base import Facts
 from pdproxy.fleet.pairing import Pairing
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow import dispatch
@@ -58,6 +59,8 @@ class ListedPool(SimpleNamespace):
             can_fall_back=False,
             is_changing=False,
             paused_until=0.0,
+            usable={role: [] for role in Role},
+            refresh_soon=None,
             specs=[],
             listeners=[],
         )
@@ -66,7 +69,8 @@ class ListedPool(SimpleNamespace):
 
     def use(self, specs):
         names = {role: {each.name for each in specs if each.role is role} for role in Role}
-        self.specs, self.endpoints = specs, {each.name for each in specs}
+        without_tiers = SimpleNamespace(facts=Facts())
+        self.specs, self.endpoints = specs, {each.name: without_tiers for each in specs}
         self.pairings = [Pairing("", "", names[Role.PREFILL], names[Role.DECODE])]
         for listener in self.listeners:
             listener.endpoints_changed()
@@ -120,7 +124,7 @@ async def one_size(endpoints, waiting):
     # An endpoint takes minutes for one of these, so all but the first on each of them wait.
     jobs = [Job(prompt(rng.randint(900_000, 1_000_000)), str(at)) for at in range(endpoints // 2)]
     await longest_turn(lambda: in_turns(arrive, jobs), has_caught_up)
-    jobs = [Job(prompt(rng.randint(20_000, 100_000)), f"s{at}") for at in range(waiting)]
+    jobs = [Job(prompt(rng.randint(80_000, 140_000)), f"s{at}") for at in range(waiting)]
     began = time.thread_time()
     row = [await longest_turn(lambda: in_turns(arrive, jobs), has_caught_up)]
     arrival_us = 1e6 * (time.thread_time() - began) / waiting
@@ -138,7 +142,7 @@ async def stalls():
         "| Endpoints | Waiting | CPU an arrival | Longest stall: arrivals | Half drained | All lost", end=""
     )
     print(" | All back | All hang up |")
-    with patch.object(dispatch, "usable_specs", lambda pool, now: pool.specs):
+    with patch.object(dispatch, "usable_specs", lambda pool, *_: pool.specs):
         for endpoints, waiting in SIZES:
             await one_size(endpoints, waiting)
             gc.collect()

@@ -117,6 +117,13 @@ def test_the_split_follows_the_traffic(tmp_path, plan, lengths, splits):
     assert everything[0]["prefills"] == layouts[0]["prefills"]
 
 
+def test_it_says_which_servers_should_change_role_and_when_not_to_split(tmp_path, plan):
+    profile = write(tmp_path / "p", SMALL + "engine: sglang\n")
+    _, out, _ = plan(steady(tmp_path / "t", 100, 100), "--gpus", 4, "--profile", profile, "--prefills", 3)
+    assert "make 2 prefill servers decode" in out
+    assert "Best: 4 unsplit" in out and "Split only for smoother streams" in out
+
+
 def test_each_role_gets_the_profile_that_suits_it(tmp_path, plan):
     reader = write(tmp_path / "reader", SMALL.replace("2000\n", "8000\n").replace("0.02", "0.04"))
     writer = write(tmp_path / "writer", SMALL.replace("0.01", "0.002"))

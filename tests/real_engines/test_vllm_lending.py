@@ -13,7 +13,9 @@ from tests.real_engines.proxy import serving
 
 def test_lent_answers_are_those_of_decode(vllm_pair):
     prefill, decode = vllm_pair
-    questions = [[user(f"{STORY} Say {word} and then tell the story again.")] for word in ("one", "two", "three")]
+    questions = [
+        [user(f"{STORY} Say {word} and then tell the story again.")] for word in ("one", "two", "three")
+    ]
     expected = [Client(decode.url).ask("chat", each, limit=48) for each in questions]
     # To routing, one of these requests fills decode.
     small = {"url": decode.url, "capacity_tokens": round(1.3 * expected[0].prompt_tokens)}

@@ -38,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tpot-target", type=positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
     add("--disaggregate", choices=("always", "auto"), default="auto", help="as for `pdproxy serve`")
     add("--load", type=positive, help="today's load in the workload's unit; 1 for a trace with timestamps")
+    add(
+        "--prefills",
+        type=int,
+        metavar="N",
+        help="today's prefill servers, to be told which should change role",
+    )
     add("--model", help="which model's requests to take from a recording")
     add("--minutes", type=positive, help="how much traffic to play; of a recording, its busiest 30")
     add("--exhaustive", action="store_true", help="try every split, and not only those near the best")
@@ -77,7 +83,7 @@ def _plan(args: argparse.Namespace) -> int:
     for found in _explore_all(search, choices, args.jobs):
         _say(f"Tried {len(found)}, of which the best is {describe(max(found, key=_merit).layout)}")
         results += found
-    plan = Plan(sorted(results, key=_merit, reverse=True), workload.unit, args.load or load)
+    plan = Plan(sorted(results, key=_merit, reverse=True), workload.unit, args.load or load, args.prefills)
     print(json.dumps(plan.to_json(), indent=2) if args.json else plan.to_text())
     _warn(plan, search, profiles)
     if args.plot:

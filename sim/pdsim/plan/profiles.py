@@ -70,6 +70,7 @@ class Profile(BaseModel):
     store_tokens_per_s: _Rate = Scenario.store_tokens_per_s
     decode_prefix_cache: bool | None = None
     """By default vLLM has one, and SGLang has none."""
+    decode_host_tier: bool = False
     tokenize_tokens_per_s: _Rate = Scenario.tokenize_tokens_per_s
     tokenizers_per_rank: int | None = Field(None, ge=1, le=1024)
     transfer_tokens_per_s: _Rate = 700_000
@@ -108,7 +109,7 @@ class Profile(BaseModel):
             self.step_per_request_s,
             self.tokens_per_step,
             self.step_per_context_token_s,
-            host_tokens=0 if split else self.host_tokens,
+            host_tokens=self.host_tokens if self.decode_host_tier or not split else 0,
             ranks=self.ranks,
             prefix_cache=caches or not split,
             max_requests=self.max_requests,

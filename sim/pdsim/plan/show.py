@@ -2,18 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pdproxy.common.table import table
+from pdproxy.common.words import plural
 from pdsim.model.simulation import quantile
 from pdsim.plan.fit import Comparison
 from pdsim.plan.search import Layout, Result, Roles
 
 _CLOSE = 0.97
 """Another seed moves a capacity by about this much."""
+_SOME_LENT = 0.005
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,15 @@ class Plan:
     unit: str
     load: float | None
     """Today's, if it is known."""
+    prefills: int | None = None
+    """Today's number of prefill servers."""
 
     def headroom(self, result: Result) -> float | None:
         return result.capacity / self.load - 1 if self.load else None
 
     def to_text(self) -> str:
         heads = ["prefill", "decode", "GPUs", "capacity", "headroom", "requests/s", "tokens/s", "mean TTFT"]
-        heads += ["p99", "over 1 min", "lost", "in target", "p90 TPOT", "hits", "limit"]
+        heads += ["p99", "over 1 min", "lost", "in target", "p90 TPOT", "p99 gap", "hits", "limit"]
         rows = [heads, *map(self._cells, self.results)]
         if self.load is None:
             rows = [row[:4] + row[5:] for row in rows]
@@ -75,6 +79,7 @@ class Plan:
             f"{summary['lost']:.0f}",
             f"{summary['attainment']:.0%}",
             f"{summary['tpot_p90_s'] * 1000:.0f} ms",
+            f"{summary['gap_p99_s']:.2f} s",
             f"{summary['cache_hits']:.0%}",
             result.limit,
         ]
@@ -111,7 +116,24 @@ class Plan:
             lines.append(f"That is {-headroom:.0%} too little. Plan again with about {needed} GPUs.")
         if close := [result for result in others if result.capacity >= _CLOSE * best.capacity]:
             lines.append(f"Too close to tell apart from it: the next {len(close)} in the table.")
+        if split := next((result for result in self.results if result.layout.prefills), None):
+            lines += self._on_splitting(best, split)
         return lines
+
+    def _on_splitting(self, best: Result, split: Result) -> Iterator[str]:
+        """`split` is the best of the layouts that have prefill servers."""
+        if split is not best:
+            gaps = (f"{each.summary['gap_p99_s']:.2f} s" for each in (split, best))
+            share = split.capacity / best.capacity
+            yield (
+                f"The best split, {describe(split.layout)}, carries {share:.0%} of that. "
+                f"Split only for smoother streams: its p99 gap between tokens is {' against '.join(gaps)}."
+            )
+        if split.summary["lent"] >= _SOME_LENT:
+            yield f"That split counts on lending, for {split.summary['lent']:.0%} of its requests."
+        if self.prefills is not None and (more := split.layout.prefills - self.prefills):
+            old, new = ("decode", "prefill") if more > 0 else ("prefill", "decode")
+            yield f"To reach that split, make {plural(abs(more), f'{old} server')} {new}."
 
 
 def describe(layout: Layout) -> str:
