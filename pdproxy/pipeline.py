@@ -190,9 +190,8 @@ class Pipeline:
                     writer.reply(200, await route.handler(context, request))
                 else:
                     if old_router is None:
-                        context = await self._parse(
-                            request, await self.body_reader.read(request, context), context
-                        )
+                        raw = await self.body_reader.read(request, context)
+                        context = await self._parse(request, raw, context)
                     for prepare in self._preparers:
                         context = await prepare(context)
                     context = self.drain.open[task] = await self._admit(context, writer)
@@ -264,10 +263,7 @@ class Pipeline:
     def _output_so_far(self, context: RequestContext) -> int:
         """An estimate for an unstreamed answer: the time that decode has had it, at the target's pace."""
         progress = context.progress
-        last, flow = (
-            progress.attempts[-1] if progress.attempts else None,
-            self._pools.flows.get(progress.pool),
-        )
+        flow, last = self._pools.flows.get(progress.pool), next(reversed(progress.attempts), None)
         if last is None or flow is None or last.kind != "generate" or progress.retries:
             return 0
         began_at = last.prefilled_at if last.prefill else last.began_at
@@ -277,9 +273,7 @@ class Pipeline:
         model = self._pools.model_of(context)
         if self._regions is None or context.group is not None:
             flow = self._pools.choose(context, model)
-            if (
-                context.session and flow.pool.unsplit
-            ):  # Its endpoint may be a router, with sessions of its own.
+            if context.session and flow.pool.unsplit:  # It may be a router, with sessions of its own.
                 context.headers.update(headers.of_session(context.client.headers))
             return await run_attempts(context, flow)
         plan = self._regions.plan(context, model)

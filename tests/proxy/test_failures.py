@@ -171,6 +171,19 @@ async def test_params_that_no_decode_saw_go_to_another_unless_their_lease_is_sho
             assert len(rig.prefill.requests) == 1
 
 
+async def test_they_do_so_even_if_their_prefill_has_left_the_pool_meanwhile():
+    async with Rig(decodes=2, probe_interval_s=60) as rig:
+        hold = rig.prefill.inject("hold")
+        request = rig.start(CHAT, BODY)
+        await hold.reached.wait()
+        (chosen,) = [each for each in rig.decodes if rig.state_of(each)["inflight_requests"]]
+        await chosen.kill()
+        await rig.app.reload(rig.app.settings.model_copy(update={"prefill": [], "start_empty": True}))
+        hold.release.set()
+        assert (await request).text == RIGHT
+        assert rig.prefill.url not in rig.pool.endpoints and rig.prefill.counters["collected"] == 1
+
+
 async def test_kv_that_no_decode_will_fetch_is_freed_early():
     async with Rig(max_attempts=1) as rig:
         rig.pool.handshake.lease_s = 0

@@ -52,8 +52,10 @@ class GenerationAttempt(EngineAttempt):
         placement: Placement,
         history: PromptHistory,
     ) -> None:
-        pool = dispatcher.pool
-        prefill = pool.endpoints[record.prefill] if record.prefill else None
+        pool, prefill = dispatcher.pool, None
+        if record.prefill:  # One that only holds KV has no booking, and may have left the pool.
+            handoff = context.progress.handoff
+            prefill = handoff.prefill if handoff else pool.endpoints[record.prefill]
         decode = pool.endpoints[record.decode] if record.decode else None
         super().__init__(context, record, pool, prefill, decode, context.job.prompt.cautious_tokens)
         self.dispatcher = dispatcher
