@@ -336,7 +336,10 @@ class Pool:
         return min(ranks, MAX_RANKS) if self.handshake.pins_ranks else 1
 
     def _version_or_pause_changed(self, server: Server, before: Version) -> None:
-        version = server.versions.current
+        version, was_in_use = (
+            server.versions.current,
+            any(e.health.in_service for e in server.endpoints.values()),
+        )
         for endpoint in server.endpoints.values():
             self.hangs.note_stop(endpoint)
         if version.differs_from(before):
@@ -347,7 +350,7 @@ class Pool:
                 self._void_cache(endpoint)
         self.refresh()  # At once, so that no further request is given a pair that does not match.
         if before.weights and version.weights != before.weights and version.engine == before.engine:
-            if self.handshake.trusts_kv and server.role is Role.PREFILL:
+            if was_in_use and self.handshake.trusts_kv and server.role is Role.PREFILL:
                 self.spoil(EVERY_CACHE)  # A decode may have cached KV from other weights than its own.
             for endpoint in server.endpoints.values():
                 for call in list(endpoint.progress.calls):

@@ -13,7 +13,7 @@ from tests.sim.legs import CHAT
 FAULTS = (
     *("break_streams", "withhold_tokens", "kill_redis", "sick_decode", "drain_replica", "freeze_engine"),
     *("silence_region", "sick_prefill", "freeze_redis", "stopped_core", "kill_replica", "slow_engine"),
-    *("kill_engine", "lose_region_engines"),
+    *("kill_engine", "lose_region_engines", "pause_engines", "upgrade_engines"),
 )
 
 
@@ -65,6 +65,28 @@ class Faults:
         engine.sicken(sickness)
         await asyncio.gather(self.wait(seconds), self.chaos.more_requests(40))
         self.site.cure(engine)
+
+    async def pause_engines(self):
+        """For twice as long as it takes to call an engine hung."""
+        engines = self.rng.choice(
+            [self.main.engines, self.main.decodes, self.rng.sample(self.main.engines, 2)]
+        )
+        for engine in engines:
+            await engine.dialect.controls.pause("keep")
+        await self.wait(20)
+        urls, states = {engine.url for engine in engines}, await self.site.states()
+        seen = {each["state"] for state in states for each in state["endpoints"] if each["url"] in urls}
+        for engine in engines:
+            engine.dialect.controls.resume()
+        assert seen == {"paused"}, seen
+
+    async def upgrade_engines(self):
+        """Half of a role at a time gets another engine version and the other weights."""
+        prefills, decodes, version = self.main.prefills, self.main.decodes, f"2.{next(self._numbers)}"
+        (weights,) = set(traffic.WEIGHTS) - {prefills[0].settings.weights}
+        for engines in (prefills[:2], decodes[:2], prefills[2:], decodes[2:]):
+            await asyncio.gather(*(self._restart(each, version=version, weights=weights) for each in engines))
+            await self.chaos.more_requests(20)
 
     async def slow_engine(self):
         engine = self.rng.choice(self.main.prefills)
@@ -146,12 +168,17 @@ class Faults:
         for replica in list(self.main.replicas):
             await self._replace(replica, signal.SIGTERM)
         for engine in self.main.engines:
-            await self._set_draining(engine, True)
-            await engine.until(lambda engine=engine: not engine.open_requests)
-            await engine.kill()
-            await engine.restart()
-            await self._set_draining(engine, False)
+            await self._restart(engine)
             assert not await self.site.recovered()
+
+    async def _restart(self, engine, **settings):
+        await self._set_draining(engine, True)
+        await engine.until(lambda: not engine.open_requests, 60)
+        await engine.kill()
+        vars(engine.settings).update(settings)
+        await engine.restart()
+        self.site.note_hits(engine.dialect.gpu)
+        await self._set_draining(engine, False)
 
     async def _set_draining(self, engine, draining):
         async def has_spread():

@@ -75,13 +75,14 @@ class Site(contextlib.AsyncExitStack):
         assert not await self.recovered()
 
     async def _engine(self, role):
-        engine = await self.enter_async_context(SimEngine(self.engine, role, speed=self.speed, log_size=0))
+        settings = {"speed": self.speed, "log_size": 0, "dev_mode": True}
+        engine = await self.enter_async_context(SimEngine(self.engine, role, **settings))
         self.cure(engine)
-        self._note_hits(engine.dialect.gpu)
+        self.note_hits(engine.dialect.gpu)
         return engine
 
-    def _note_hits(self, gpu):
-        """An engine that has restarted is no longer watched."""
+    def note_hits(self, gpu):
+        """A restart ends this."""
         compute = gpu.prefill
 
         async def prefill(call, choice, **options):

@@ -19,6 +19,8 @@ TENANTS = {
 }
 """Only `trial` sends more than its limit allows."""
 POISON = "This request fails on every engine."
+WEIGHTS = ("default", "upgraded")
+"""An answer is right if all of it comes from one of these."""
 HELD_BACK = "held-back tool call"
 _TEMPLATE_TOKENS = 48
 """Enough for what a chat template and the tools put before the text."""
@@ -55,9 +57,8 @@ class Question:
         continued = (COMPLETIONS, CHAT) if engine == "vllm" else (COMPLETIONS,)
         return self.kind.startswith("greedy") or (self.kind == "sampled text" and self.path in continued)
 
-    @property
-    def right_parts(self):
-        text = expected_text(self.path, self.body)
+    def right_parts(self, weights):
+        text = expected_text(self.path, self.body, weights=weights)
         parts = (
             {"tool": "look", "arguments": f'{{"text": "{text}"}}'} if "tools" in self.body else {"text": text}
         )
@@ -161,8 +162,8 @@ def judge(asked, status, raw, ending=None):
         said = answers.Said() if ending and not stream else answers.read(asked.path, raw, stream=stream)
     except answers.Malformed:
         return result
-    right = answers.Said(asked.right_parts)
-    if said.is_start_of(right):
+    rights = (answers.Said(asked.right_parts(weights)) for weights in WEIGHTS)
+    if right := next(filter(said.is_start_of, rights), None):
         result.verdict = ending or _verdict(asked, status, said, right)
     result.told, result.seen_tokens = said.counts, said.visible_tokens
     if result.verdict == "ok":
