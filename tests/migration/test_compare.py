@@ -151,7 +151,7 @@ def test_a_difference_is_called_real_only_if_conversations_do_not_explain_it(gai
     """Each conversation has a usual wait of its own, and five turns, which are no more evidence than one."""
     state = {
         "old_router": {"servers": 1},
-        "endpoints": [{"pool": "p", "group": "", "rank": None, "draining": False}],
+        "endpoints": [{"pool": "p", "group": "", "rank": None, "draining": False, "version": ""}],
     }
     rng, told = random.Random(1), 0
     for _ in range(100):
