@@ -71,6 +71,8 @@ def predict(args: argparse.Namespace) -> None:
 def report(args: argparse.Namespace) -> None:
     """The watch and the cut-over play the same conversations, so a prompt's length finds it in both."""
     folder, fleet = args.out / "predict", FLEETS[args.fleet]
+    if not (args.out / "cut-over/result.json").exists():
+        sys.exit("The cut-over has not been run to its end.")
     if not json.loads((folder / "report.json").read_text())["sound"]:
         sys.exit("Nothing was predicted.")
     watched, moved = (
