@@ -172,6 +172,8 @@ class Handshake(ABC):
     """Where the engine may give its `version`, its `weight_version`, and whether it `is_paused`."""
     alive_path: str | None = None
     """A route that answers 200 while the engine is paused, if its health route then answers 503."""
+    renames_model = False
+    """It lists its model under the path of the weights that it loaded last, and still takes the old name."""
 
     def __init__(self, options: Options | None = None) -> None:  # noqa: B027
         """`options` is of `options_type`."""

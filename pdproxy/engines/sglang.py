@@ -51,6 +51,7 @@ class Sglang(Handshake):
     version_paths = ("/server_info",)
     weights_paths = ("/model_info",)
     alive_path = "/ping"
+    renames_model = True
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         return Leg(

@@ -336,10 +336,8 @@ class Pool:
         return min(ranks, MAX_RANKS) if self.handshake.pins_ranks else 1
 
     def _version_or_pause_changed(self, server: Server, before: Version) -> None:
-        version, was_in_use = (
-            server.versions.current,
-            any(e.health.in_service for e in server.endpoints.values()),
-        )
+        version = server.versions.current
+        was_in_use = any(each.health.in_service for each in server.endpoints.values())
         for endpoint in server.endpoints.values():
             self.hangs.note_stop(endpoint)
         if version.differs_from(before):

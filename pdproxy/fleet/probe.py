@@ -69,6 +69,7 @@ class Prober:
         self._was_refused = self._facts_settled = self._reader_failed = False
         self._extra_facts: bytes | None = None
         self._extra_facts_due_at = 0.0
+        self._first_names: dict[str, Any] = {}
         self._quick_check: asyncio.Task[bool] | None = None
         self._task = access.tasks.keep_running(self._run, f"probe {server.url}")
 
@@ -119,6 +120,7 @@ class Prober:
             restarted = self._was_refused and signal is Signal.OK
         if restarted:
             server.disabled_routes.clear()
+            self._first_names.clear()
             server.counters.restarted()
             self._extra_facts, self._extra_facts_due_at = None, 0.0
         if signal is Signal.OK and (restarted or server.health.state is not State.UP):
@@ -191,7 +193,7 @@ class Prober:
             status, raw = await self.get("/v1/models")
             if status in (401, 403):
                 return _complaint("/v1/models", status)
-            server.models = {str(model["id"]): model for model in loads(raw)["data"]}
+            server.models = self._with_first_names({str(model["id"]): model for model in loads(raw)["data"]})
         facts = server.facts
         try:
             facts = await self._read_facts()
@@ -214,6 +216,12 @@ class Prober:
         limits = filter(None, (count(model, "max_model_len") for model in server.models.values()))
         server.facts = replace(facts, context_tokens=facts.context_tokens or max(limits, default=None))
         return None
+
+    def _with_first_names(self, listed: dict[str, Any]) -> dict[str, Any]:
+        """Clients go on using a name that the engine has dropped, and its partners have that in common."""
+        if self._handshake.renames_model and not (self._first_names and self.server.health.state is State.UP):
+            self._first_names = {name: model for name, model in listed.items() if not model.get("parent")}
+        return self._first_names | listed
 
     async def _read_facts(self) -> Facts:
         """The facts that it gave last, unless it gives new ones."""

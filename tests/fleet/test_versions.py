@@ -80,6 +80,17 @@ async def test_while_no_pair_matches_the_status_says_why(site, engine):
     await until(lambda: "weights=step-1" in (replica.app.state()["pools"][0]["problem"] or ""))
 
 
+async def test_sglang_keeps_its_name_and_its_partner_when_it_loads_weights_from_a_path(site):
+    engines = [await site.engine(role, "sglang", **SIM) for role in ("prefill", "decode")]
+    replica = await site.replica(engine="sglang", prefill=[engines[0].url], decode=[engines[1].url])
+    for engine in engines:
+        await load("step-1", engine, path=f"/checkpoints/{engine.role}")
+    endpoints = replica.app.pools.flows["default"].pool.endpoints.values()
+    await until(lambda: all(f"/checkpoints/{each.role}" in each.models for each in endpoints))
+    assert all(engines[0].settings.model in each.models for each in endpoints)
+    assert (await replica.post()).text == written_by("step-1", CHAT, body_for(CHAT))
+
+
 @pytest.mark.parametrize(
     ("prefills", "decodes", "pairings"),
     [

@@ -40,9 +40,9 @@ async def flush(*engines):
     await _tell(engines, {"/reset_prefix_cache": None}, {"/flush_cache": None})
 
 
-async def load(version, *engines, flushed=True):
+async def load(version, *engines, flushed=True, path="next"):
     from_disk = {
-        "/update_weights_from_disk": {"model_path": "next", "weight_version": version, "flush_cache": False}
+        "/update_weights_from_disk": {"model_path": path, "weight_version": version, "flush_cache": False}
     }
     await _tell(engines, {"/update_weight_version": {"new_version": version}}, from_disk)
     if flushed:

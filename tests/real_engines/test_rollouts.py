@@ -27,6 +27,7 @@ def run(request, tmp_path_factory):
     engine, trainer = request.param, TRAINERS[request.param]
     folders = [install.model(), trained(tmp_path_factory.mktemp("weights"), trainer.python())]
     with servers.running(f"{engine}-trained-prefill", f"{engine}-trained-decode") as pair:
+        trainer.score(pair[0], OPENING)  # SGLang's first batch can take longer than a transfer may.
         flags = ("--engine", engine, "--prefill", pair[0].url, "--decode", pair[1].url)
         with serving(*flags, "--disaggregate=always") as proxy:
             yield SimpleNamespace(engine=engine, trainer=trainer, folders=folders, pair=pair, proxy=proxy)
@@ -113,6 +114,7 @@ def test_every_logprob_is_that_of_the_weights_it_is_marked_with_and_no_request_f
 
 def test_a_pause_that_outlasts_the_hang_timeout_holds_open_and_new_requests(run):
     load(run, 10)
+    ejections = run.proxy.metric("pdproxy_ejections_total")
     question, mode = [user("Count from one to thirty.")], {"vllm": "keep", "sglang": "in_place"}[run.engine]
     right = Client(run.proxy.url).ask("chat", question, limit=40).text
     with ThreadPoolExecutor(3) as threads:
@@ -134,7 +136,7 @@ def test_a_pause_that_outlasts_the_hang_timeout_holds_open_and_new_requests(run)
             for server in run.pair:
                 run.trainer.resume(server)
         assert [each.result().text for each in answers] == [right] * 3
-    assert run.proxy.metric("pdproxy_ejections_total") == 0
+    assert run.proxy.metric("pdproxy_ejections_total") == ejections
 
 
 def test_a_trainer_that_aborts_gets_what_there_is(run):

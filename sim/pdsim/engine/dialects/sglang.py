@@ -52,6 +52,8 @@ class Sglang(Dialect):
         self._rooms: dict[tuple[int, int], _Room] = {}
         self.sessions: set[str] = set()
         """Those whose cached prompts it protects."""
+        self._loaded_from: str | None = None
+        """The path of its newest weights, which replaces its model's name."""
 
     @property
     def pinned(self) -> int:
@@ -255,6 +257,7 @@ class Sglang(Dialect):
                 controls.abort_all()
             case "update_weights_from_disk" if "model_path" in body:
                 controls.load_weights(body.get("weight_version") or self.settings.weights)
+                self._loaded_from = body["model_path"]
                 if body.get("flush_cache", True):
                     controls.flush()
             case "flush_cache":
@@ -271,7 +274,7 @@ class Sglang(Dialect):
         return web.Response()
 
     def _identity(self) -> Json:
-        name = self.settings.model
+        name = self._loaded_from or self.settings.model
         mode = "null" if self.engine.role == "whole" else self.engine.role
         return {
             "served_model_name": name,
@@ -347,7 +350,7 @@ class Sglang(Dialect):
         return json_response({"version": VERSION, "process_start_time": self.started_at, "loads": [load]})
 
     async def _models(self, _: web.Request) -> web.Response:
-        name = self.settings.model
+        name = self._loaded_from or self.settings.model
         card = {
             "id": name,
             "object": "model",
