@@ -150,10 +150,7 @@ class Metrics(Collector):
     def _count(self, records: list[AccessRecord]) -> None:
         """The records agree in all of `_labels_of`, so the first gives the labels for all."""
         first, count = records[0], len(records)
-        pool, model = (
-            first.pool,
-            (first.pool, self._models(first.model)),
-        )
+        pool, model = first.pool, (first.pool, self._models(first.model))
         self.requests.labels(*model, first.route, str(first.status), first.outcome).inc(count)
         if first.flex:
             self._count_flex(records, pool)
@@ -164,10 +161,10 @@ class Metrics(Collector):
                 self._count_tenant(record)
         if first.mode:
             self.placements.labels(pool, first.mode, first.placement).inc(count)
-            if not first.flex:
-                group = pool, first.group, self._version(first.version)
+            group = pool, first.group, self._version(first.version)
             self.group_requests.labels(*group, first.outcome).inc(count)
-            self._count_times(records, pool, model, group)
+            if not first.flex:
+                self._count_times(records, pool, model, group)
             self._count_tokens(records, pool, model, group)
             self._count_detours(records, pool)
 
