@@ -16,11 +16,12 @@ def written_by(weights, path, body):
     return expected_text(path, body, weights=weights)
 
 
-async def _tell(engines, to_vllm, to_sglang):
+async def _tell(engines, to_vllm, to_sglang, statuses=(200,)):
     for engine in engines:
         calls = to_sglang if type(engine.dialect).__name__ == "Sglang" else to_vllm
         for path, body in calls.items():
-            assert (await post(engine, path, body, headers={"Authorization": "Bearer trainer"})).status == 200
+            answer = await post(engine, path, body, headers={"Authorization": "Bearer trainer"})
+            assert answer.status in statuses
 
 
 async def pause(*engines, keep=True):
@@ -37,7 +38,8 @@ async def abort(*engines):
 
 
 async def flush(*engines):
-    await _tell(engines, {"/reset_prefix_cache": None}, {"/flush_cache": None})
+    """An engine refuses while it has requests."""
+    await _tell(engines, {"/reset_prefix_cache": None}, {"/flush_cache": None}, (200, 400))
 
 
 async def load(version, *engines, flushed=True, path="next"):

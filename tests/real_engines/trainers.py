@@ -54,6 +54,14 @@ class Trainer:
         self.unflushed = set()
         """The versions under which an engine went on with its running requests' old KV."""
 
+    def flush(self, url, version, headers=None):
+        try:
+            is_refused = call(url, headers=headers) == {"success": False}
+        except HTTPError:
+            is_refused = True
+        if is_refused:  # Neither engine can while it hands KV over.
+            self.unflushed.add(version)
+
 
 class SkyRl(Trainer):
     pauses = ("keep", "abort", "wait", "keep")
@@ -83,10 +91,7 @@ class SkyRl(Trainer):
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         call(f"{server.url}/collective_rpc", reload)
         call(f"{server.url}/update_weight_version", {"new_version": version})
-        try:
-            call(f"{server.url}/reset_prefix_cache?reset_running_requests=true")
-        except HTTPError:  # It cannot while it hands KV over.
-            self.unflushed.add(version)
+        self.flush(f"{server.url}/reset_prefix_cache?reset_running_requests=true", version)
 
     def resume(self, server):
         call(f"{server.url}/resume")
@@ -117,8 +122,9 @@ class Slime(Trainer):
         call(f"{server.url}/abort_request", {"abort_all": True}, _AS_ADMIN)
 
     def load(self, server, folder, version):
-        body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
+        body = {"model_path": str(folder), "weight_version": version, "flush_cache": False}
         call(f"{server.url}/update_weights_from_disk", body, _AS_ADMIN)
+        self.flush(f"{server.url}/flush_cache", version, _AS_ADMIN)
 
     def resume(self, server):
         call(f"{server.url}/continue_generation", {}, _AS_ADMIN)

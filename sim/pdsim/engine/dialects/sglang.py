@@ -52,6 +52,7 @@ class Sglang(Dialect):
         self._rooms: dict[tuple[int, int], _Room] = {}
         self.sessions: set[str] = set()
         """Those whose cached prompts it protects."""
+        self._has_retracted = False
         self._loaded_from: str | None = None
         """The path of its newest weights, which replaces its model's name."""
 
@@ -251,22 +252,29 @@ class Sglang(Dialect):
                 "in_place",
             ):
                 await controls.pause("abort" if mode == "abort" else "keep")
+                self._has_retracted = mode == "retract"
             case "continue_generation":
                 controls.resume()
+                self._has_retracted = False
             case "abort_request" if body.get("abort_all"):
                 controls.abort_all()
             case "update_weights_from_disk" if "model_path" in body:
                 controls.load_weights(body.get("weight_version") or self.settings.weights)
                 self._loaded_from = body["model_path"]
                 if body.get("flush_cache", True):
-                    controls.flush()
+                    self._flush()
             case "flush_cache":
-                controls.flush()
+                self._flush()
             case "close_session" if isinstance(body.get("session_id"), str):
                 self.sessions.discard(body["session_id"])
             case _:
                 raise EngineError(400, "1 validation error: an argument is missing or unknown")
         return json_response({"success": True})
+
+    def _flush(self) -> None:
+        if self._rooms or (self.gpu.reservations and not self._has_retracted):
+            raise EngineError(400, "Flush cache failed: requests are still running or queued.")
+        self.controls.flush()
 
     async def _health(self, _: web.Request) -> web.Response:
         await self.controls.admits.wait()

@@ -314,6 +314,11 @@ class Vllm(Dialect):
             case "update_weight_version" if isinstance(version := request[BODY].get("new_version"), str):
                 controls.load_weights(version)
             case "reset_prefix_cache":
+                restarts_requests = is_true(request.query.get("reset_running_requests", False))
+                if self.pinned and restarts_requests:
+                    raise EngineError(500, "Failed to reset KV cache: blocks are held for a transfer.")
+                if self.pinned or (self.gpu.reservations and not restarts_requests):
+                    return json_response({"success": False})
                 controls.flush()
             case _:
                 raise EngineError(400, "1 validation error: an argument is missing or unknown")
