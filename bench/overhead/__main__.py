@@ -9,11 +9,12 @@ import sys
 
 import uvloop
 
-from bench.overhead import calls, overload, race, scale, scheduling
+from bench.overhead import calls, overload, plumbing, race, scale, scheduling
 
 PARTS = {
     "race": race.race,
     "calls": calls.calls,
+    "plumbing": lambda args: plumbing.plumbing(args.rounds),
     "memory": lambda args: scale.memory(),
     "delays": lambda args: scale.delays(6 * args.seconds),
     "sizes": lambda args: scale.sizes(),

@@ -1,10 +1,8 @@
 """A request body whose large values are never decoded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import lru_cache
-from typing import Any, Final
-
-from msgspec import Struct
+from typing import Any, Final, TypeVar
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads, split_object
@@ -12,6 +10,7 @@ from pdproxy.apis.rawjson import dumps, loads, split_object
 REMOVE: Final = object()
 """In `Edits`: drop this field."""
 
+T = TypeVar("T")
 Edits = Mapping[str, Any]
 """New values by field. Bytes stand for JSON that is already encoded."""
 
@@ -19,8 +18,8 @@ HUGE_BYTES = 4 * 1024 * 1024
 """Each pass over a larger body takes milliseconds, so it is made in a thread, and tokens flow in between."""
 
 _MAX_DECODED_BYTES = 64 * 1024
-_REMEMBERED_BYTES = 128
-"""Short values, such as the model or the stream's options, are read often and repeat, so are decoded once."""
+_LONGEST_INTEGER = 19
+_REMEMBERED_BYTES = 256
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 
 
@@ -37,10 +36,17 @@ class _Keys(dict[str, bytes]):
 _ENCODED_KEYS = _Keys()
 
 
-class Body(Struct, frozen=True, eq=False, gc=False):
+class Body:
     """A JSON object as its raw top-level values, in the client's order. It is never changed in place."""
 
-    fields: dict[str, bytes]
+    __slots__ = ("fields", "raw")
+
+    def __init__(self, fields: dict[str, bytes]) -> None:
+        self.fields: Final = fields
+        if b"null" in fields.values():
+            fields = {key: raw for key, raw in fields.items() if raw != b"null"}
+        self.raw: Final[Callable[[str], bytes | None]] = fields.get
+        """Gives a field's JSON; None when it is absent or null."""
 
     def __repr__(self) -> str:
         return f"<body of {self.size_bytes} bytes>"  # The fields hold prompts.
@@ -56,16 +62,12 @@ class Body(Struct, frozen=True, eq=False, gc=False):
     def size_bytes(self) -> int:
         return sum(map(len, self.fields.values()))
 
-    def raw(self, key: str) -> bytes | None:
-        """A field's JSON; None when it is absent or null."""
-        return self.fields[key] if key in self.fields and self.fields[key] != b"null" else None
-
     def get(self, key: str) -> Any:
         """A small field's value. A large or unreadable one is the engine's to judge, and reads as None."""
-        if key not in self.fields or (size := len(raw := self.fields[key])) > _MAX_DECODED_BYTES:
+        if (raw := self.raw(key)) is None or len(raw) > _MAX_DECODED_BYTES:
             return None
         try:
-            return _scalar(raw) if size <= _REMEMBERED_BYTES and raw[:1] not in b"[{" else loads(raw)
+            return loads(raw)
         except ValueError:
             return None
 
@@ -75,14 +77,16 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def flag(self, key: str) -> bool:
         """The engines also take 1 and "true" for true."""
-        if key not in self.fields or self.fields[key] == b"true":
-            return key in self.fields
+        if (raw := self.raw(key)) is None or raw == b"true":
+            return raw is not None
         value = self.get(key)
         return value.lower() in _TRUE_WORDS if isinstance(value, str) else value == 1
 
     def integer(self, key: str) -> int | None:
         """The engines also take 2.0 and "2" for 2."""
-        value = self.get(key) if key in self.fields else None
+        if (raw := self.raw(key)) is None:
+            return None
+        value = int(raw) if len(raw) < _LONGEST_INTEGER and raw.isdigit() else self.get(key)
         if value is None or isinstance(value, int):
             return value
         try:
@@ -93,9 +97,8 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
     def child(self, key: str) -> "Body":
         """A field that holds an object; empty when it holds anything else."""
-        if key not in self.fields or (raw := self.fields[key])[:1] != b"{":
-            return EMPTY
-        return _small_object(raw) if len(raw) <= _REMEMBERED_BYTES else Body.parse(raw)
+        raw = self.raw(key)
+        return Body.parse(raw) if raw and raw.startswith(b"{") else EMPTY
 
     def edited(self, edits: Edits) -> "Body":
         fields = self.fields.copy()
@@ -126,5 +129,22 @@ class Body(Struct, frozen=True, eq=False, gc=False):
 
 
 EMPTY = Body({})
-_scalar = lru_cache(1024)(loads)
-_small_object = lru_cache(256)(Body.parse)
+
+
+def remembered(*keys: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """For a function of a body's short fields, whose values most requests repeat. It is shown only those."""
+
+    def decorate(work: Callable[..., T]) -> Callable[..., T]:
+        def on_values(values: tuple[bytes | None, ...], *more: Hashable) -> T:
+            return work(Body({key: raw for key, raw in zip(keys, values, strict=True) if raw}), *more)
+
+        recall = lru_cache(256)(on_values)
+
+        def on_body(body: Body, *more: Hashable) -> T:
+            values = tuple(map(body.fields.get, keys))
+            is_short = sum(map(len, filter(None, values))) <= _REMEMBERED_BYTES
+            return recall(values, *more) if is_short else on_values(values, *more)
+
+        return on_body
+
+    return decorate

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable
 
 from pdproxy.apis.base import Api, first_weights
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import Body, remembered
 from pdproxy.apis.events import (
     FINISH,
     FRAME,
@@ -31,17 +31,12 @@ class ChoicesApi(Api):
         return body.raw("prompt_logprobs") is not None or body.flag("use_beam_search")
 
     def with_usage(self, body: Body) -> Body | None:
-        options = body.child("stream_options")
-        if options.flag("include_usage") or not body.flag("stream"):
-            return None
-        options = options.without(["continuous_usage_stats"]).edited({"include_usage": True})
-        return body.edited({"stream_options": options.encode()})
+        options = _options_for_usage(body)
+        return body.edited({"stream_options": options}) if options else None
 
     def with_running_usage(self, body: Body) -> Body | None:
-        options = body.child("stream_options")
-        if options.flag("continuous_usage_stats") or not options.flag("include_usage"):
-            return None
-        return body.edited({"stream_options": options.edited({"continuous_usage_stats": True}).encode()})
+        options = _options_for_running_usage(body)
+        return body.edited({"stream_options": options}) if options else None
 
     def read_event(self, payload: Json) -> Event:
         kind = FRAME
@@ -80,6 +75,22 @@ class ChoicesApi(Api):
             # This is how vllm-ascend hands back a request that it has preempted. The answer is not complete.
             raise EngineError("the engine preempted the request", 503)
         return str(reason)
+
+
+@remembered("stream", "stream_options")
+def _options_for_usage(body: Body) -> bytes | None:
+    options = body.child("stream_options")
+    if options.flag("include_usage") or not body.flag("stream"):
+        return None
+    return options.without(["continuous_usage_stats"]).edited({"include_usage": True}).encode()
+
+
+@remembered("stream_options")
+def _options_for_running_usage(body: Body) -> bytes | None:
+    options = body.child("stream_options")
+    if options.flag("continuous_usage_stats") or not options.flag("include_usage"):
+        return None
+    return options.edited({"continuous_usage_stats": True}).encode()
 
 
 def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:

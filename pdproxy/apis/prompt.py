@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import xxhash
-from stringzilla import contains, find  # They search ten times as fast as the methods of bytes.
+from stringzilla import contains, find  # They search several times as fast as the methods of bytes.
 
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body

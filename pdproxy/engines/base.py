@@ -218,11 +218,7 @@ class Handshake(ABC):
         Such a request is not sliced, and is sent whole where the engine allows that. So the engine still has
         the last word, but computes nothing first.
         """
-        sampling = api.sampling(body)
-        top_p, temperature = sampling.get("top_p"), sampling.get("temperature")
-        return (isinstance(top_p, int | float) and not 0 <= top_p <= 1) or (
-            isinstance(temperature, int | float) and temperature < 0
-        )
+        return has_bad_sampling(api, body)
 
     async def count_tokens(self, request: Request, peer: Peer, ask: Ask) -> Tokens | None:
         """Like `tokenize`, but only the count is needed, and only from routes that every server has."""
@@ -358,6 +354,14 @@ class SlotHandshake(Handshake):
 
 def kv_layout(**parts: object) -> dict[str, str]:
     return {name: str(value) for name, value in parts.items() if value}
+
+
+def has_bad_sampling(api: Api, body: Body) -> bool:
+    sampling = api.sampling(body)
+    top_p, temperature = sampling.get("top_p"), sampling.get("temperature")
+    return (isinstance(top_p, int | float) and not 0 <= top_p <= 1) or (
+        isinstance(temperature, int | float) and temperature < 0
+    )
 
 
 def unstreamed(body: Body) -> Body:

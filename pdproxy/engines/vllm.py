@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from stringzilla import contains  # It searches ten times as fast as `in`.
+from stringzilla import contains  # It searches several times as fast as `in`.
 
 from pdproxy.apis import APIS, Api
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import Body, remembered
 from pdproxy.engines import turns, vllm_facts, vllm_tokens, vllm_traits
 from pdproxy.engines.base import (
     OPENAI_AND_ANTHROPIC,
@@ -20,6 +20,7 @@ from pdproxy.engines.base import (
     Request,
     Tokens,
     Traits,
+    has_bad_sampling,
     one_token,
     only,
     unstreamed,
@@ -78,8 +79,7 @@ class Vllm(Handshake):
         return await vllm_tokens.without_render_routes(request, ask)
 
     def will_refuse(self, api: Api, body: Body, facts: Facts) -> bool:
-        is_unusable = super().will_refuse(api, body, facts) or body.raw("top_p") in (b"0", b"0.0")
-        return is_unusable or _has_bad_limits(api, body, facts) or _has_bad_stream_options(api, body)
+        return _will_refuse(body, api, facts.context_tokens)
 
     def can_slice(self, api: Api, body: Body) -> bool:
         return not any(map(body.raw, _NOT_IN_THE_IDS)) and body.get("truncation") != "auto"
@@ -153,16 +153,25 @@ def _with_param(leg: Leg, name: str, value: object) -> Leg:
     return leg._replace(body=leg.body.edited({PARAMS: params.encode()}))
 
 
-def _has_bad_limits(api: Api, body: Body, facts: Facts) -> bool:
+@remembered(
+    *("top_p", "temperature", "min_tokens", "sampling_params", "thinking", "stream", "stream_options"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+)
+def _will_refuse(body: Body, api: Api, context_tokens: int | None) -> bool:
+    is_unusable = has_bad_sampling(api, body) or body.raw("top_p") in (b"0", b"0.0")
+    return (
+        is_unusable
+        or _has_bad_limits(api, body, context_tokens or math.inf)
+        or _has_bad_stream_options(api, body)
+    )
+
+
+def _has_bad_limits(api: Api, body: Body, longest: float) -> bool:
     """The prefill leg replaces all of these, so only decode would see that they are wrong."""
     given = api.sampling(body)
     if None in map(given.integer, filter(given.raw, (*api.limit_fields, "min_tokens"))):
         return True
-    limit, least, longest = (
-        api.limit(body),
-        given.integer("min_tokens") or 0,
-        facts.context_tokens or math.inf,
-    )
+    limit, least = api.limit(body), given.integer("min_tokens") or 0
     if limit is None:
         return api.name == "messages" or not 0 <= least <= longest
     budget = body.child("thinking").integer("budget_tokens") if api.name == "messages" else None

@@ -43,6 +43,11 @@ class Server:
         host = URL(self.url).raw_host or ""
         self._host = f"[{host}]" if ":" in host else host
 
+    def update(self, spec: EndpointSpec, facts: Facts) -> None:
+        self.spec, self.facts = spec, facts
+        for endpoint in self.endpoints.values():
+            endpoint.follow_server()
+
     def peer(self, rank: int | None, facts: Facts) -> Peer:
         return Peer(self._host, self.spec.settings.bootstrap_port, facts, rank, self.url)
 
@@ -51,8 +56,6 @@ class Endpoint:
     def __init__(self, server: Server, rank: int | None) -> None:
         self.server = server
         self.rank = rank
-        self._peer: Peer | None = None
-        self._peer_spec = server.spec
         self.name = server.url if rank is None else f"{server.url}@{rank}"
         """Its name in the ledger, in logs and in metrics."""
         self.role = server.role
@@ -67,10 +70,12 @@ class Endpoint:
         """Its drain has been lifted, and it has yet to say which weights it has now."""
         self.pairing = ""
         """Its group, narrowed to the endpoints that it can exchange KV with."""
+        self.follow_server()
 
-    @property
-    def settings(self) -> EndpointSettings:
-        return self.server.spec.settings
+    def follow_server(self) -> None:
+        """Every request reads these several times, so they are copied when they change."""
+        self.settings, self.facts = self.server.spec.settings, self.server.facts
+        self.peer = self.server.peer(self.rank, self.facts)
 
     @property
     def source(self) -> str:
@@ -85,10 +90,6 @@ class Endpoint:
         return self.server.versions.current
 
     @property
-    def facts(self) -> Facts:
-        return self.server.facts
-
-    @property
     def models(self) -> dict[str, dict[str, Any]]:
         return self.server.models
 
@@ -98,14 +99,6 @@ class Endpoint:
         return self.settings.lockstep_group or (
             self.name if self.facts.lockstep is False else self.server.url
         )
-
-    @property
-    def peer(self) -> Peer:
-        server, peer = self.server, self._peer
-        if peer is None or peer.facts is not server.facts or self._peer_spec is not server.spec:
-            peer = self._peer = server.peer(self.rank, server.facts)
-            self._peer_spec = server.spec
-        return peer
 
     def has_other_weights_than(self, other: "Endpoint") -> bool:
         """As far as `/v1/models` tells, where `root` is what a model was loaded from."""

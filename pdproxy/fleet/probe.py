@@ -214,7 +214,8 @@ class Prober:
                 # What it said last holds for as long as it stays up.
                 return None if server.health.state is State.UP else f"cannot read {url}; check bootstrap_port"
         limits = filter(None, (count(model, "max_model_len") for model in server.models.values()))
-        server.facts = replace(facts, context_tokens=facts.context_tokens or max(limits, default=None))
+        context_tokens = facts.context_tokens or max(limits, default=None)
+        server.update(server.spec, replace(facts, context_tokens=context_tokens))
         return None
 
     def _with_first_names(self, listed: dict[str, Any]) -> dict[str, Any]:

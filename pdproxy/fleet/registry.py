@@ -66,7 +66,7 @@ class Registry:
     def _expand(self, server: Server) -> None:
         wanted: Collection[int | None] = ()
         if (spec := self.listed.get(server.url)) and spec.role_name == server.spec.role_name:
-            server.spec = spec
+            server.update(spec, server.facts)
             wanted = range(ranks) if (ranks := self._ranks(server)) > 1 else (None,)
         for rank in wanted:
             if rank not in server.endpoints:

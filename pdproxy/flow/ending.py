@@ -33,6 +33,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
     """Without an `ending`, the record of a request that is still open."""
     ending = ending or Ending(monotonic(), 0, OPEN)
     progress, meter, name = context.progress, context.meter, context.session_name
+    unlisted_model = "" if progress.model else context.body.text("model") or ""
     record = AccessRecord(
         context.id,
         context.route,
@@ -50,9 +51,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.flex,
         context.trace_id,
         context.from_region,
-        unlisted_model=""
-        if progress.model
-        else printable((context.body.text("model") or "")[:_MAX_PATH_LENGTH]),
+        unlisted_model=unlisted_model and printable(unlisted_model[:_MAX_PATH_LENGTH]),
         attempts=progress.attempts,
         retries=progress.retries,
         resumes=progress.resumes,

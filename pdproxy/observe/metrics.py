@@ -1,5 +1,6 @@
 """The Prometheus metrics. No label comes from a client, and each has a bounded number of values."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter, sub
@@ -62,6 +63,17 @@ class BoundedLabel:
                 return OTHERS
             self.values.add(value)
         return value
+
+
+class BatchHistogram(Histogram):
+    def observe_all(self, ordered: Sequence[float]) -> None:
+        """Takes sorted values. `observe` would search the buckets and take two locks for each."""
+        self._sum.inc(sum(ordered))
+        counted = 0
+        for bucket, bound in zip(self._buckets, self._upper_bounds, strict=True):
+            if (within := bisect_right(ordered, bound)) > counted:
+                bucket.inc(within - counted)
+                counted = within
 
 
 class Metrics(Collector):
@@ -285,8 +297,8 @@ class Metrics(Collector):
 
     def _histogram(
         self, name: str, description: str, bounds: tuple[float, ...] = _SECONDS, labels: Labels = _MODEL
-    ) -> Histogram:
-        histogram = Histogram(f"pdproxy_{name}", description, labels, buckets=bounds, registry=None)
+    ) -> BatchHistogram:
+        histogram = BatchHistogram(f"pdproxy_{name}", description, labels, buckets=bounds, registry=None)
         self._instruments.append(histogram)
         return histogram
 
@@ -297,11 +309,9 @@ def _pull_outcome(attempt: AttemptRecord) -> str:
     return "ok" if 2 * attempt.cached_tokens >= attempt.expected_cached_tokens else "missed"
 
 
-def _observe(histogram: Histogram, labels: Labels, values: Sequence[float]) -> None:
+def _observe(histogram: BatchHistogram, labels: Labels, values: Sequence[float]) -> None:
     if values:
-        series = histogram.labels(*labels)
-        for value in values:
-            series.observe(value)
+        histogram.labels(*labels).observe_all(sorted(values))
 
 
 def _keep_only(instrument: Counter | Histogram, values: Container[str], label: str) -> None:

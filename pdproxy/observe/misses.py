@@ -24,7 +24,8 @@ _BRANCHES = 4
 _LEAST_PAGE_TOKENS = 64
 _SURELY_ROOM = 0.5
 """A cache that is known to be this full at most has had no need to evict."""
-_MOST_WEIGHED = 1000
+_SHORT_BYTES = 2048
+"""Losing a shorter prompt costs an engine too little to look for the cause."""
 
 
 class Turn(Struct, gc=False, array_like=True):
@@ -53,13 +54,19 @@ class Misses:
         """By tenant and conversation, the most recent last."""
         self._reporting: set[str] = set()
         """The pools that have reported a cache hit. Some engines leave the count out when it is 0."""
-        self._used: dict[str, OrderedDict[tuple[int, int | None], Turn]] = {}
-        """By endpoint: the latest turn of each branch that it has served, the most recent last."""
 
     def explain(self, record: AccessRecord) -> Turn | None:
         """Fill in the record's `misses`. Returns its turn, for the other replicas to `learn`."""
         prompt, outline, tokens = record.prompt, record.outline, record.usage.prompt
         if prompt is None or outline is None or not tokens or not (record.outcome == OK or record.ttft_s):
+            return None
+        if record.found_tokens is not None:
+            self._reporting.add(record.pool)
+        elif record.pool in self._reporting and not record.usage_is_estimate:
+            record.found_tokens = 0
+        if prompt.size_bytes < _SHORT_BYTES and not prompt.media:
+            if (found := record.found_tokens) is not None:
+                record.misses = _without_history(record, tokens - found)
             return None
         flow = self._pools.flows.get(record.pool)
         endpoints = flow.pool.endpoints if flow else {}
@@ -83,10 +90,7 @@ class Misses:
         starts = [each for each in earlier if each.last_block == _block(prompt, each.blocks, conversation)]
         continued = max(starts, key=lambda each: (each.blocks, each.at), default=None)
         turn.continues = continued.last_block if continued else None
-        if record.found_tokens is None and record.pool in self._reporting and not record.usage_is_estimate:
-            record.found_tokens = 0
         if (found := record.found_tokens) is not None:
-            self._reporting.add(record.pool)
             may_change = earlier and (record.session or outline.opening)
             before = continued or (earlier[-1] if may_change else None)
             record.misses = self._causes(record, turn, before, found, used[0] if used else None)
@@ -101,36 +105,22 @@ class Misses:
         conversations[turn.conversation] = [*others[1 - _BRANCHES :], turn]
         if len(conversations) > MAX_CONVERSATIONS:
             conversations.popitem(last=False)
-        for place in turn.places:
-            if place not in self._used:
-                here = {name for flow in self._pools.flows.values() for name in flow.pool.endpoints}
-                self._used = {name: used for name, used in self._used.items() if name in here}
-            used = self._used.setdefault(place, OrderedDict())
-            used[turn.conversation, turn.last_block] = turn
-            used.move_to_end((turn.conversation, turn.last_block))
-            if turn.continues != turn.last_block:
-                used.pop((turn.conversation, turn.continues), None)
-            if len(used) > _MOST_WEIGHED:
-                used.popitem(last=False)
 
     def _causes(
         self, record: AccessRecord, turn: Turn, before: Turn | None, found: int, endpoint: Endpoint | None
     ) -> dict[str, int]:
         computed = turn.tokens - found
         if before is None:
-            # Another replica may have served the turn before so lately that it has not yet told of it.
-            causes = {NEW_TURN if record.placement == "session" else NEW_CONVERSATION: computed}
-        else:
-            page = endpoint.facts.kv_layout.get("page_size", "") if endpoint else ""
-            rounding = max(_LEAST_PAGE_TOKENS, int(page) if page.isdecimal() else 0)
-            lost = min(before.tokens, turn.tokens) - found
-            if lost <= rounding:
-                return {NEW_TURN: computed} if computed > 0 else {}
-            is_in_tail = lost <= rounding + before.tail_tokens
-            cause = _change(turn, before) or (
-                "history_changed" if is_in_tail else self._loss(record, before, endpoint)
-            )
-            causes = {cause: lost, NEW_TURN: computed - lost}
+            return _without_history(record, computed)
+        rounding = max(_LEAST_PAGE_TOKENS, endpoint.facts.page_tokens if endpoint else 0)
+        lost = min(before.tokens, turn.tokens) - found
+        if lost <= rounding:
+            return {NEW_TURN: computed} if computed > 0 else {}
+        is_in_tail = lost <= rounding + before.tail_tokens
+        cause = _change(turn, before) or (
+            "history_changed" if is_in_tail else self._loss(record, before, endpoint)
+        )
+        causes = {cause: lost, NEW_TURN: computed - lost}
         return {cause: tokens for cause, tokens in causes.items() if tokens > 0}
 
     def _loss(self, record: AccessRecord, before: Turn, endpoint: Endpoint | None) -> str:
@@ -144,14 +134,18 @@ class Misses:
                 return "restarted"
         if has_moved:
             return "moved"
+        mirror = flow.dispatcher.ledger.mirror
         room = _SURELY_ROOM * (endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens or 0)
-        room -= flow.dispatcher.ledger.mirror.loads[endpoint.name].tokens
-        for newer in reversed(self._used.get(endpoint.name, OrderedDict()).values()):
-            if (room := room - newer.tokens) < 0:
-                break
-            if newer is before:
-                return "flushed"
-        return "evicted"
+        used = (
+            mirror.index.cache(endpoint.name).tokens_used_since(before.at)
+            + mirror.loads[endpoint.name].tokens
+        )
+        return "flushed" if room and used <= room else "evicted"
+
+
+def _without_history(record: AccessRecord, computed: int) -> dict[str, int]:
+    """The turn before may have been short, or another replica may not yet have told of it."""
+    return {NEW_TURN if record.placement == "session" else NEW_CONVERSATION: computed} if computed > 0 else {}
 
 
 def _block(prompt: Prompt, number: int, conversation: int) -> int:

@@ -98,6 +98,8 @@ class Tally(Struct, omit_defaults=True):
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:
             part = getattr(other, name)
+            if not part:
+                continue
             if isinstance(part, dict):
                 _add_counts(getattr(self, name), part)
             else:

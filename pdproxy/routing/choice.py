@@ -110,11 +110,12 @@ class Chooser:
 
     def _estimate(self, job: Job, match: Match, endpoint: Endpoint, now: float) -> Estimate:
         prompt, speed, load = job.prompt, endpoint.tokens_per_s, endpoint.load
-        cached, loading = prompt.tokens_in(match.held_blocks(endpoint.cache)), 0.0
+        cache = endpoint.cache
+        cached, loading = prompt.tokens_in(match.held_blocks(cache)), 0.0
         likely = 0
         if job.warmed and job.warmed[0] == endpoint.name:
             cached = max(cached, job.warmed[1])
-        elif endpoint.cache.evicted and (last := match.last_use(endpoint.cache)):
+        elif cache.evicted and (last := match.last_use(cache)):
             likely = prompt.tokens_in(last[1]) if endpoint.may_hold(last[0], now) else 0
         is_decode = endpoint.spec.role is DECODE
         if uses_store := self._learning.has_store and not (is_decode and job.split):

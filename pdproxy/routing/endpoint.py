@@ -108,7 +108,8 @@ class Endpoint:
 
     def backlog_s(self, now: float) -> float:
         """How long its booked work will still take."""
-        self.observe(now)
+        if self.load.work != self._seen_work:
+            self.observe(now)
         return max(0.0, self._free_at - now) if self._seen_work else 0.0
 
     def quiet_s(self, now: float) -> float:

@@ -395,9 +395,9 @@ class Scheduler:
             self._ledger.announce(self._announced)
 
 
-def _charge(job: Job, amount: float, *lines: Line) -> None:
-    """Shares count only while others wait."""
-    if any(line.tenants for line in lines):
-        lines[0].shares.charge(job, amount)
+def _charge(job: Job, amount: float, line: Line, rival: Line | None = None) -> None:
+    """Shares count only while others wait, in this line or in the one that has the same shares."""
+    if line.tenants or (rival and rival.tenants):
+        line.shares.charge(job, amount)
     else:
-        lines[0].shares.clear()
+        line.shares.clear()

@@ -1,6 +1,6 @@
 """A keep-alive connection to an engine, on httptools.
 
-aiohttp's client costs about twice the CPU for a request, and for each streamed token.
+aiohttp's client costs several times the CPU for a request, and twice for a token: see docs/overhead.md.
 """
 
 import asyncio

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdproxy.apis import rawjson
+from pdproxy.apis.body import remembered
 from tests.apis.properties import check_body
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -61,3 +62,12 @@ def test_a_list_that_is_left_encoded_comes_out_the_same(answer):
     kept = rawjson.loads_except(raw, "ids")
     assert rawjson.dumps(kept) == raw
     assert (kept == answer) == ("usage" not in answer)
+
+
+def test_a_remembered_function_runs_once_for_short_values_and_keeps_no_long_one():
+    shown = []
+    look = remembered("a", "b")(lambda body: shown.append(body.fields))
+    short, long = Body({"a": b"1", "b": b"null", "c": b"2"}), Body({"a": b"1" * 1000})
+    for body in (short, short.edited({"c": 3}), long, long):
+        look(body)
+    assert shown == [{"a": b"1", "b": b"null"}, long.fields, long.fields]

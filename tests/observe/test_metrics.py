@@ -1,10 +1,12 @@
 """What the metrics say after known traffic."""
 
 import asyncio
+import random
 
 import pytest
 
 from pdproxy.observe import metrics
+from pdproxy.observe.metrics import BatchHistogram
 from tests.observe.traffic import CHAT, admin, chat, families
 from tests.support.rig import Rig, until
 
@@ -178,3 +180,12 @@ async def test_errors_outlast_the_requests_after_them():
         assert (len(activity["requests"]), activity["summary"]["requests"]) == (100, 1002)
         assert activity["summary"]["ttft_s"]["p90"] == pytest.approx(good.ttft_s, rel=0.021)
         assert "secret" not in str(activity)
+
+
+def test_a_batch_fills_a_histogram_as_single_values_do():
+    values = sorted([0, 0.005, 0.0051, 1, 1, 7, 1e9, *(random.Random(n).expovariate(1) for n in range(200))])
+    batched, single = (BatchHistogram("seconds", "", registry=None) for _ in range(2))
+    batched.observe_all(values)
+    for value in values:
+        single.observe(value)
+    assert batched.collect()[0].samples == single.collect()[0].samples

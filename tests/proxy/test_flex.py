@@ -79,8 +79,8 @@ async def test_it_has_a_price_of_its_own(tmp_path, flex_price, cost):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_it_outwaits_every_limit_goes_last_and_shows_in_no_latency(stream):
-    limits = {"max_wait_s": 0.3, "request_timeout_s": 0.5}
-    async with Rig(tenants=TENANTS, sim={"kv_tokens": 1000}, disaggregate="always", **limits) as rig:
+    limits, sizes = {"max_wait_s": 0.3, "request_timeout_s": 0.5}, {"kv_tokens": 1000, "host_kv_tokens": 9000}
+    async with Rig(tenants=TENANTS, sim=sizes, disaggregate="always", **limits) as rig:
 
         def start(key, word, words, **more):
             return rig.start(CHAT, body_for(CHAT, f"{word} " * words, **more), {"x-api-key": key})

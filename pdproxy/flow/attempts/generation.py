@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -193,9 +192,12 @@ class GenerationAttempt(EngineAttempt):
         exchange = self._legs.send(decode, leg, self._relay.feed)
         self._relay.attach(exchange)
         if context.progress.retries.count(Cause.TAKEN_BACK) < _MOST_TAKEN_BACK:
-            take_back = partial(self.abort, Failure(Cause.TAKEN_BACK, decode))
-            self.dispatcher.engine_queues.unstarted[self.placement] = monotonic(), take_back
+            self.dispatcher.engine_queues.unstarted[self.placement] = monotonic(), self._take_back
         return exchange
+
+    def _take_back(self) -> None:
+        assert self.decode is not None
+        self.abort(Failure(Cause.TAKEN_BACK, self.decode))
 
     def _deliver(self, exchange: Exchange, decode: Endpoint) -> None:
         context = self.context
