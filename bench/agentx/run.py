@@ -153,6 +153,8 @@ async def _measure(run: Run) -> dict:
         command, ready = router_command(run.router, fleet)
         if FLEETS[run.fleet].peer_tiers:
             command = _with_peer_ports(command, fleet, folder / "pdproxy.yaml")
+        if FLEETS[run.fleet].drains:  # Or decode, which caches every conversation here, would hide the drain.
+            command.append("--disaggregate=always")
         async with running(logged(command, folder / "router.log"), url + ready):
             if run.router.startswith("smg"):
                 await rivals.register_with_smg(url, fleet, "vllm")
