@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdproxy.apis import rawjson
-from pdproxy.apis.body import remembered
+from pdproxy.apis.body import Body, remembered
 from tests.apis.properties import check_body
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
