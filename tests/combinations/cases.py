@@ -60,7 +60,7 @@ class Case:
     seed: int = 0
     engine: str = "vllm"
     mode: str = "auto"
-    """`auto`, `split`, `sliced`, or `whole` for a pool of unsplit engines."""
+    """`auto`, `split`, `sliced`, `lent` for prefill engines that answer, or `whole` for a pool of unsplit engines."""
     spares: bool = True
     """Whether each role has a second endpoint."""
     region: str = "none"
@@ -135,7 +135,13 @@ def draw(seed):
     )
     case = replace(case, options=_options(rng, case), strikes=_strikes(rng, case))
     has_quirk = engine == "vllm" and case.model == "plain" and rng.random() < 0.5
-    return replace(case, quirk=rng.choice(list(QUIRKS))) if has_quirk else case
+    case = replace(case, quirk=rng.choice(list(QUIRKS))) if has_quirk else case
+    if (engine, case.mode) == ("vllm", "auto") and rng.random() < 0.4:
+        strikes = (replace(each, role="prefill") if each.role == "decode" else each for each in case.strikes)
+        return replace(case, mode="lent", strikes=tuple(strikes))
+    if major and path in (CHAT, RESPONSES) and case.spares and rng.random() < 0.15:
+        return replace(case, options=case.options | {"service_tier": "flex"})
+    return case
 
 
 def _options(rng, case):

@@ -1,4 +1,4 @@
-"""A case's proxies and engines. The proxies are reached only through released settings and routes."""
+"""A case's proxies and engines. Only lending is forced. All else goes through settings and routes."""
 
 import asyncio
 import json
@@ -76,6 +76,8 @@ class Deployment(AsyncExitStack):
                 settings |= {"region": name, "regions": regions, "region_keys": ["a-secret-of-the-regions"]}
             self.apps.append(await self.enter_async_context(App(Settings(**settings))))
             self._given.append(settings)
+            for flow in self.apps[-1].pools.flows.values() if case.mode == "lent" else ():
+                flow.dispatcher.scheduler.lending.lends = lambda *_: True
             if name == home:
                 self.serving = engines
         self.entry = f"http://127.0.0.1:{ports['entry']}"
@@ -114,7 +116,7 @@ class Deployment(AsyncExitStack):
         # Routing slices a prompt that it expects to take long, whatever the engine's true speed.
         speed = {"tokens_per_s": 2000} if case.mode == "sliced" else {}
         settings |= {"ttft_target": 1} if case.mode == "sliced" else {}
-        settings |= {} if case.mode == "auto" else {"disaggregate": "always"}
+        settings |= {} if case.mode in ("auto", "lent") else {"disaggregate": "always"}
         prefills = [engine for engine in engines if engine.role == "prefill"]
         return settings | {
             "engine": case.engine,
@@ -166,6 +168,7 @@ class Deployment(AsyncExitStack):
             "continued": 'method="continue"',
             "replayed": 'method="replay"',
             "split": 'mode="split"',
+            "lent": 'mode="lent"',
             "served whole by choice": 'mode="auto"',
         }
         counted = [sample for sample in samples if not sample.endswith((" 0", " 0.0"))]
