@@ -82,11 +82,31 @@ class Settings(
             raise ValueError(f"with `pools`, set `{stray[0]}` inside each pool, not at the top level")
         if chained := [alias for alias, model in self.aliases.items() if model in self.aliases]:
             raise ValueError(f"aliases.{chained[0]}: it names an alias; name the model itself")
+        if self.old_router is not None:
+            self._check_old_router()
         for name, pool in self.pool_settings().items():
             pool.check(f"pools.{name}." if self.pools else "")
             if make_handshake(pool).honours_cache_salt is False:
                 self._check_one_cache(pool)
         return self
+
+    def _check_old_router(self) -> None:
+        """Its requests pass unchanged, so any term that needs their bodies or counts could be evaded."""
+        asked = [name for name in ("prices", "usage_file") if getattr(self, name)]
+        for name, tenant in self.tenants.items():
+            terms = tenant.model_dump(include={"models", "tokens_per_minute", "flex"}, exclude_defaults=True)
+            asked += (f"tenants.{name}.{term}" for term in terms)
+        if asked:
+            raise ValueError(
+                f"{asked[0]}: it cannot be applied to the requests that old_router passes on unchanged. "
+                "Remove it until the move is done, or replace old_router with `unsplit` and the same URL"
+            )
+        if len(users := self.kept_apart([])) > 1:
+            raise ValueError(
+                f"tenants: old_router passes requests on unchanged, so the cached prompts of {users[0]} and "
+                f"{users[1]} cannot be kept apart. Let them share a cache with `cache_salt: false`, or "
+                "replace old_router with `unsplit` and the same URL"
+            )
 
     def _check_one_cache(self, pool: PoolSettings) -> None:
         """Tenants whose caches must stay apart cannot share a pool whose engine has only one."""

@@ -117,7 +117,7 @@ class _Accounting(Collector):
 
     def _account(self, access: AccessRecord) -> None:
         # A request that was refused for its key or its rate gets no line, or anybody could fill the disk.
-        admitted = access.pool not in ("", OLD_ROUTER) or access.to_region
+        admitted = access.pool or access.to_region
         metered = access.route in APIS or access.charge.input_tokens
         if self._biller is not None and admitted and metered and not access.from_region:
             model = self._model(access)

@@ -33,6 +33,9 @@ class App(Parts):
 
     async def reload(self, settings: Settings) -> None:
         """Raises ConfigError, having changed nothing, if the settings cannot work."""
+        if self.old_router is not None and settings.old_router is None:
+            # The rest of the change would send it everything again, on terms that it cannot honour.
+            raise ConfigError("old_router: removing it needs a restart")
         await self.pool_manager.configure(settings)
         for apply in self.on_reload:
             apply(settings)

@@ -7,6 +7,8 @@ import json
 import aiohttp
 import pytest
 
+from pdproxy.config import ConfigError
+from pdproxy.settings import Settings
 from pdsim.workloads.traces import read_recording
 from tests.observe.traffic import CHAT, chat, once, read
 from tests.sim.legs import COMPLETIONS, MESSAGES, RESPONSES, body_for
@@ -148,16 +150,43 @@ async def test_it_records_lengths_times_sessions_and_prefixes_and_keeps_the_old_
 
 async def test_a_stream_without_usage_gets_none_and_is_recorded_with_estimates(site, tmp_path):
     engine = await site.engine("whole")
-    watcher = await site.replica(
-        old_router=engine.url, record=tmp_path / "trace", usage_file=tmp_path / "usage"
-    )
+    watcher = await site.replica(old_router=engine.url, record=tmp_path / "trace")
     answer = await watcher.call("POST", CHAT, body_for(CHAT, SECRET, stream=True))
     assert b"prompt_tokens" not in answer.raw and "stream_options" not in engine.requests[0].body
     await until(lambda: watcher.reports)
     await watcher.stop()
     entry = json.loads((tmp_path / "trace").read_text())
     assert entry["input_tokens"] == pytest.approx(len(SECRET) / 4, rel=0.1) and entry["cached_tokens"] is None
-    assert entry["output_tokens"] in (5, 6) and not (tmp_path / "usage").read_text()
+    assert entry["output_tokens"] in (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"prices": {"*": {"input": 1, "output": 1}}}, "prices: "),
+        ({"usage_file": "usage"}, "usage_file: "),
+        ({"tenants": {"a": {"keys": ["a"], "models": ["small"]}}}, "tenants.a.models: "),
+        ({"tenants": {"a": {"keys": ["a"], "models": []}}}, "tenants.a.models: "),
+        ({"tenants": {"a": {"keys": ["a"], "tokens_per_minute": 9}}}, "tenants.a.tokens_per_minute: "),
+        ({"tenants": {"a": {"keys": ["a"], "flex": True}}}, "tenants.a.flex: "),
+        ({"tenants": {"a": {"keys": ["a"]}, "b": {"keys": ["b"]}}}, "prompts of a and b"),
+    ],
+)
+def test_terms_that_its_requests_would_escape_are_refused(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        Settings(old_router="http://127.0.0.1:1", **settings)
+    Settings(unsplit=["http://127.0.0.1:1"], **settings)
+
+
+async def test_keys_and_request_limits_hold_and_no_reload_brings_in_other_terms(site):
+    engine = await site.engine("whole")
+    tenants = {name: {"keys": [name], "requests_per_minute": 1, "cache_salt": False} for name in "ab"}
+    watcher = await site.replica(old_router=engine.url, tenants=tenants)
+    answers = [await watcher.call("POST", CHAT, chat(), {"x-api-key": key}) for key in "caab"]
+    assert [each.status for each in answers] == [401, 200, 429, 200]
+    moved = Settings(unsplit=[engine.url], tenants={"a": {"keys": ["a"], "models": ["small"]}})
+    with pytest.raises(ConfigError, match="old_router: removing it needs a restart"):
+        await watcher.app.reload(moved)
 
 
 async def test_the_headline_is_green_without_engines_and_red_without_the_old_router(site):
