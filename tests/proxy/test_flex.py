@@ -114,6 +114,22 @@ async def test_it_gives_way_in_a_full_queue():
         assert [answer.status for answer in await asyncio.gather(first, later)] == [200, 200]
 
 
+async def test_a_shutdown_sends_it_away_while_it_waits_and_lets_it_finish_once_it_runs():
+    sizes = {"kv_tokens": 1000, "host_kv_tokens": 9000}
+    async with Rig(sim=sizes, disaggregate="always") as rig:
+        hold = rig.decode.inject("hold", after_tokens=1)
+        running = rig.start(CHAT, body_for(CHAT, "first " * 500, service_tier="flex"))
+        await hold.reached.wait()
+        ordinary = rig.start(CHAT, body_for(CHAT, "later " * 500))
+        waiting = rig.start(CHAT, body_for(CHAT, "night " * 300, service_tier="flex"))
+        await until(lambda: len(rig.app.clients.drain.open) == 3)
+        draining = asyncio.create_task(rig.app.clients.drain.run(20, asyncio.Event()))
+        assert (await waiting).json["error"]["code"] == "shutting_down"
+        hold.release.set()
+        assert [answer.status for answer in await asyncio.gather(running, ordinary)] == [200, 200]
+        await draining
+
+
 async def test_it_evicts_no_conversation_from_a_full_host_tier():
     sizes = {"kv_tokens": 4000, "host_kv_tokens": 8000}
     async with Rig(sim=sizes, cache_tokens=5500, disaggregate="always", slicing=False) as rig:
