@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -61,12 +63,35 @@ async def interface(replica):
     return sorted(names)
 
 
+async def kept(replica, chain):
+    """What a replica shows of a chain of stored responses, and of the endpoints that the admin API edits."""
+    return {
+        "responses": [await replica.stored(each) for each in chain["ids"]],
+        "inputs": [await replica.stored(f"{each}/input_items") for each in chain["ids"]],
+        "endpoints": [
+            [each["role"], each["group"], each["draining"]] for each in (await replica.state())["endpoints"]
+        ],
+    }
+
+
+def load_redis(client, commands, moved):
+    """Writes a dump again, with the texts in `moved` replaced, and as if it had just been in use."""
+    old = re.compile("|".join(map(re.escape, moved)))
+    for command in commands:
+        words = [old.sub(lambda match: moved[match[0]], word).encode("latin-1") for word in command]
+        if ticks_per_s := {b"endpoints": 1000, b"order": 1_000_000}.get(words[1].rpartition(b":")[2]):
+            words[2::2] = [int(ticks_per_s * time.time())] * len(words[2::2])
+        client.execute_command(*words)
+
+
 def dump_redis(client):
     """Every key, as the command that would write it again. Bytes are held as Latin-1 text."""
     commands = []
     for key in sorted(client.keys()):
         if client.type(key) == b"hash":
             words = [b"HSET", key, *(word for pair in client.hgetall(key).items() for word in pair)]
+        elif client.type(key) == b"string":
+            words = [b"SET", key, client.get(key)]
         else:
             members = client.zrange(key, 0, -1, withscores=True)
             words = [b"ZADD", key, *(word for name, score in members for word in (b"%f" % score, name))]

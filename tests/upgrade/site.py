@@ -13,15 +13,16 @@ from tests.replicas.processes import Client, Fleet, eventually, logged, running
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Answer, body_for
 from tests.support.redis import RedisServer
 
-RELEASED_COMMIT = "5f5e9b4"
+RELEASED, RELEASED_COMMIT = "0.2.0", "5f5e9b4"
 CHECKOUT = Path(__file__).parents[2]
-FIXTURES = Path(__file__).with_name("0.1.0")
+FIXTURES = Path(__file__).with_name(RELEASED)
 PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+ACME = {"x-api-key": "acme-key"}
 
 
-def unpack_release(folder, commit=RELEASED_COMMIT):
+def unpack_release(folder):
     """The released source in `folder`, or None if this checkout lacks its commit."""
-    command = ["git", "archive", commit, "pdproxy", "sim", "config"]
+    command = ["git", "archive", RELEASED_COMMIT, "pdproxy", "sim", "config"]
     try:
         archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
@@ -52,8 +53,27 @@ class Replica(Client):
         assert answer.status == 429 or (answer.status, answer.text) == (200, expected_text(path, body))
         return answer
 
-    async def admin(self, path):
-        async with self.http.get(self.admin_url + path) as response:
+    async def extend(self, chain, text):
+        """Sends only `text` and the id of the chain's last response, and checks the answer to the whole."""
+        turn = [{"role": "user", "content": text}]
+        body = body_for(RESPONSES, turn, instructions="Be brief.")
+        last = {"previous_response_id": chain["ids"][-1]} if chain["ids"] else {}
+        async with self.http.post(self.url + RESPONSES, json=body | last, headers=ACME) as response:
+            answer = Answer(response.status, await response.read())
+        whole = body | {"input": chain["items"] + turn}
+        assert (answer.status, answer.text) == (200, expected_text(RESPONSES, whole))
+        chain["ids"].append(answer.json["id"])
+        chain["items"] += turn + answer.json["output"]
+
+    async def stored(self, path):
+        async with self.http.get(f"{self.url}{RESPONSES}/{path}", headers=ACME) as response:
+            assert response.status == 200
+            return await response.json()
+
+    async def admin(self, path, change=None):
+        method = "POST" if change else "GET"
+        async with self.http.request(method, self.admin_url + path, json=change) as response:
+            assert response.ok
             return await response.text()
 
     async def totals(self):
@@ -65,9 +85,9 @@ class Replica(Client):
 
 
 class Site(Fleet):
-    def __init__(self, folder):
+    def __init__(self, folder, fixtures=FIXTURES):
         super().__init__()
-        self.folder = folder
+        self.folder, self.config = folder, fixtures / "pdproxy.yaml"
 
     async def __aenter__(self):
         self.redis = self.enter_context(RedisServer())
@@ -76,7 +96,7 @@ class Site(Fleet):
 
     async def start_replica(self, source, *flags):
         """Every replica appends to the same usage file and recording."""
-        words = ["--config", FIXTURES / "pdproxy.yaml", "--redis-url", self.redis.url, *flags]
+        words = ["--config", self.config, "--redis-url", self.redis.url, *flags]
         words += ["--usage-file", self.folder / "usage.jsonl", "--record", self.folder / "recording.jsonl"]
         for engine in self.prefills + self.decodes:
             words += [f"--{engine.role}", engine.url]

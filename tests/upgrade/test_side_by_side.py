@@ -8,7 +8,15 @@ import pytest
 
 from tests.replicas.processes import eventually, logged
 from tests.sim.legs import CHAT
-from tests.upgrade.site import CHECKOUT, RELEASED_COMMIT, Site, conversation, read_lines, unpack_release
+from tests.upgrade.site import (
+    CHECKOUT,
+    RELEASED,
+    RELEASED_COMMIT,
+    Site,
+    conversation,
+    read_lines,
+    unpack_release,
+)
 
 SPLIT = ("--disaggregate", "always")
 
@@ -23,7 +31,7 @@ async def test_both_versions_share_load_sessions_caches_and_rates(released, tmp_
         old, new = both = await asyncio.gather(
             *(site.start_replica(each, *SPLIT) for each in (released, CHECKOUT))
         )
-        assert (await old.state())["version"] == "0.2.0"
+        assert (await old.state())["version"] == RELEASED
         for replica in both:
             await eventually(replica.ledger, ("connected", 2))
 
@@ -54,6 +62,7 @@ async def test_both_versions_share_load_sessions_caches_and_rates(released, tmp_
 async def test_an_upgrade_and_a_rollback_under_traffic_lose_nothing(released, tmp_path):
     async with Site(tmp_path) as site:
         serving, every, answered, done = [], [], [], asyncio.Event()
+        chain = {"ids": [], "items": []}
 
         async def join(source):
             every.append(await site.start_replica(source))
@@ -68,20 +77,28 @@ async def test_an_upgrade_and_a_rollback_under_traffic_lose_nothing(released, tm
                 answered.append(answer.status)
                 await asyncio.sleep(0.02)
 
+        async def chained_client():
+            while not done.is_set():
+                text = "And then?" if chain["ids"] else conversation(6)[1]
+                await serving[len(chain["ids"]) % len(serving)].extend(chain, text)
+                answered.append(200)
+                await asyncio.sleep(0.1)
+
         async def some_traffic():
             wanted = len(answered) + 60
             while len(answered) < wanted and not traffic.done():
                 await asyncio.sleep(0.01)
 
         await join(released)
-        traffic = site.start(*map(client, range(6)))
+        traffic = site.start(*map(client, range(6)), chained_client())
         for source in (CHECKOUT, released):
             await join(source)
             await some_traffic()
             await serving.pop(0).stop()
             await some_traffic()
         done.set()
-        assert (await traffic, set(answered)) == ([None] * 6, {200})
+        assert (await traffic, set(answered)) == ([None] * 7, {200})
+        assert [(await serving[0].stored(each))["id"] for each in chain["ids"]] == chain["ids"]
 
         async def counted():
             return sum(row["requests"] for row in await serving[0].totals())
@@ -91,6 +108,8 @@ async def test_an_upgrade_and_a_rollback_under_traffic_lose_nothing(released, tm
         await serving[0].stop()
         records = read_lines(tmp_path / "usage.jsonl")
         assert len(records) == len(answered)
+        cold = [each for each in records if each["cached_tokens"] < each["input_tokens"] / 2]
+        assert len(cold) == 7  # Only the first turn of each conversation.
         for column in ("input_tokens", "cached_tokens", "output_tokens", "cost"):
             assert sum(Decimal(row[column]) for row in totals) == sum(
                 Decimal(each[column]) for each in records

@@ -1,4 +1,4 @@
-"""Has version 0.1.0 write the files in 0.1.0/: `python -m tests.upgrade.write_fixtures`.
+"""Has the last release write the folder that is named after it: `python -m tests.upgrade.write_fixtures`.
 
 They are kept, so that a checkout without that commit can still be tested against them.
 """
@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.upgrade.observed import CONVERSATIONS, LOAD_CONFIGS, converse, dump_redis, interface
+from pdsim.engine import SimEngine
+from tests.upgrade.observed import CONVERSATIONS, LOAD_CONFIGS, converse, dump_redis, interface, kept
 from tests.upgrade.site import FIXTURES, Site, conversation, importing, unpack_release
 
 READ_PROFILES = """
@@ -27,8 +28,22 @@ def run(source, *words):
     return json.loads(subprocess.check_output([sys.executable, *words], **importing(source)))
 
 
+async def store_and_edit(released, folder):
+    """Stores a chain of responses, adds an endpoint and drains another."""
+    async with Site(folder) as site, SimEngine("vllm", "decode") as added:
+        replica, chain = await site.start_replica(released), {"ids": [], "items": []}
+        for text in ("Name a river, naïve and 長い.", "How long is it?", "And how deep?"):
+            await replica.extend(chain, text)
+        await replica.admin("/admin/endpoints", {"url": added.url, "role": "decode", "group": "canary"})
+        await replica.admin("/admin/drain", {"url": site.decodes[1].url})
+        found = {"chain": chain, "shown": await kept(replica, chain)}
+        await replica.stop()
+        found["engines"] = [engine.url for engine in [*site.prefills, *site.decodes, added]]
+        return found | {"redis": dump_redis(site.redis.client)}
+
+
 async def write(folder):
-    released = unpack_release(folder / "released", "273b85e")
+    released = unpack_release(folder / "released")
     async with Site(folder) as site:
         replica = await site.start_replica(released, "--disaggregate", "always")
         await converse(replica)
@@ -39,6 +54,7 @@ async def write(folder):
         found["prefills"] = [site.prefills_that_saw(conversation(number)[1]) for number in CONVERSATIONS]
     for name in ("usage.jsonl", "recording.jsonl"):
         shutil.copy(folder / name, FIXTURES)
+    found["kept"] = await store_and_edit(released, folder)
     shutil.copytree(released / "config/profiles", FIXTURES / "profiles", dirs_exist_ok=True)
     (FIXTURES / "configs").mkdir(exist_ok=True)
     for file in [*released.glob("config/*.yaml"), *released.glob("config/engines/*.yaml")]:
