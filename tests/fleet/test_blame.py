@@ -44,11 +44,11 @@ async def test_a_stream_that_goes_on_after_each_death_may_see_two_engines_down(d
     body = body_for(CHAT, tokens=40, stream=True, temperature=0)
     async with Rig("vllm", 1, 4, **IN_TURN) as rig:
         holds = {e: e.inject("hold", after_tokens=3, streams_only=True) for e in rig.decodes}
-        request = rig.start(CHAT, body)
+        request, open_requests = rig.start(CHAT, body), rig.app.clients.drain.open
         for _ in range(deaths):
             await until(lambda: any(hold.reached.is_set() for hold in holds.values()))
             victim = next(each for each in holds if holds[each].reached.is_set())
-            await until(lambda: next(rig.app.clients.open_records()).attempts[-1].first_token_at)
+            await until(lambda: next(iter(open_requests.values())).progress.attempts[-1].first_token_at)
             del holds[victim]
             await victim.kill()
         for each in holds:
