@@ -22,6 +22,8 @@ LOOK_EVERY = 0.05
 _READ_COUNTERS_AFTER = 0.25
 _PROBE_AFTER = 0.5
 _LAST_ENDPOINT_GRACE = 3.0
+FIRST_BATCH = 9.0
+"""An engine may compile kernels for its first batch, and its partner then does the same."""
 
 SLOWEST_TOKENS_PER_S = 25.0
 """A CPU's prefill speed. It is assumed until routing has measured one."""
@@ -142,9 +144,11 @@ class HangDetector:
     # Telling a hang from a long prefill
 
     def _judge(self, overdue: list[Endpoint]) -> None:
-        now, allowed_s = monotonic(), defaultdict[str, float](float)
+        now, allowed_s, warm = monotonic(), defaultdict[str, float](float), set[Role]()
         for each in self._endpoints.values():  # Ranks that step together wait for the slowest.
             allowed_s[each.steps_with] = max(allowed_s[each.steps_with], self._may_be_quiet_s(each))
+            if each.progress.made_at > self._monitor.last_start_at[each.role]:
+                warm.add(each.role)
         for endpoint in overdue:
             progress, partners = endpoint.progress, self._monitor.prober.partners(endpoint)
             if progress.probed_since is None:
@@ -156,6 +160,9 @@ class HangDetector:
             is_false_alarm = any(call.caller.looks_like_a_hang(endpoint.role) for call in progress.calls)
             if quiet_s < progress.allowed_s or is_false_alarm:
                 self._monitor.worsen(endpoint, State.SUSPECT, f"{problem}; a long prefill may explain that")
+            elif endpoint.role not in warm and quiet_s < self._timeout_s * FIRST_BATCH:
+                # Its peers have done no work either, so its requests have nowhere better to go.
+                self._monitor.worsen(endpoint, State.SUSPECT, f"{problem}; it may still be warming up")
             else:
                 self._monitor.worsen(endpoint, State.HUNG, problem)
 

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from pdproxy.fleet import hangs
+from pdproxy.fleet.hangs import FIRST_BATCH
 from pdsim.engine import expected_text
 from tests.fleet import sick_fleet
 from tests.handshakes.rigs import NAMES, rig_for
@@ -21,6 +22,11 @@ TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {}}}]
 @pytest.fixture(autouse=True)
 def faster_prefills(monkeypatch):
     monkeypatch.setattr(hangs, "SLOWEST_TOKENS_PER_S", 10 * hangs.SLOWEST_TOKENS_PER_S)
+
+
+@pytest.fixture(autouse=True)
+def engines_start_warm(monkeypatch):
+    monkeypatch.setattr(hangs, "FIRST_BATCH", 0)
 
 
 async def together(story, *cases):
@@ -70,6 +76,25 @@ async def test_a_hang_is_found_even_if_every_client_gives_up_early():
             assert (await rig.post(CHAT, BODY)).text == RIGHT
 
     await together(story, ("vllm",), ("sglang",))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_cold_fleet_has_time_for_its_first_batch_and_for_no_later_one(engine, monkeypatch):
+    monkeypatch.setattr(hangs, "FIRST_BATCH", FIRST_BATCH)
+    async with Rig(engine, disaggregate="always", hang_timeout_s=0.5, outage_wait_s=0) as rig:
+        rig.decode.sicken("stopped")
+        first = rig.start(CHAT, BODY)
+        await until(lambda: "warming up" in (rig.state_of(rig.decode)["problem"] or ""))
+        second = rig.start(CHAT, BODY)
+        await asyncio.sleep(1)
+        rig.decode.heal()
+        assert {answer.text for answer in await asyncio.gather(first, second)} == {RIGHT}
+        assert not rig.pool.monitor.ejections
+        rig.decode.sicken("stopped")
+        later = rig.start(CHAT, BODY)
+        await until(lambda: rig.state_of(rig.decode)["state"] == "hung", 3)
+        rig.decode.heal()
+        await later
 
 
 async def test_a_suspect_that_refuses_the_probe_in_the_end_is_not_left_out():
