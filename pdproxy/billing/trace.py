@@ -45,7 +45,7 @@ class Entry(msgspec.Struct, kw_only=True):
     old_router: dict[str, int] | None = None
     """Set if the old router served it: the number of its servers in each role, where it lists them."""
     plain: bool = False
-    """It was neither retried nor sliced, so its times show the speed of the hardware."""
+    """It was not retried, sliced, lent or pulled, so its times show the speed of the hardware."""
     waited_s: _Seconds = 0.0
     prefill_s: _Seconds = 0.0
     ttft_s: _Seconds | None = None
@@ -65,14 +65,19 @@ class Recorder:
         kv_tokens: int | None,
         old_router: dict[str, int] | None = None,
     ) -> None:
-        """Requests that were refused for overload count as demand, and are recorded. Invalid ones are not."""
+        """Requests that were refused for overload count as demand, and are recorded.
+
+        Invalid ones do not, nor flex ones, which need no capacity of their own and may wait for hours.
+        """
         prompt, usage = access.prompt, access.usage
         if (
             prompt is None
+            or access.flex
             or access.outcome == "engine_refused"
             or (old_router is not None and access.status in _INVALID)
         ):
             return
+        is_unusual = any(each.mode == "lent" or each.source for each in access.attempts)
         duration_s = access.ended_at - access.arrived_at
         entry = Entry(
             pdproxy_trace=1,
@@ -90,7 +95,7 @@ class Recorder:
             decode=self._name(access.decode),
             kv_tokens=kv_tokens,
             old_router=old_router,
-            plain=access.outcome == "ok" and not (access.retries or access.slices),
+            plain=access.outcome == "ok" and not (access.retries or access.slices or is_unusual),
             waited_s=round(access.waited_s, 4),
             prefill_s=round(access.prefill_s, 4),
             ttft_s=None if access.ttft_s is None else round(access.ttft_s, 4),

@@ -1,6 +1,7 @@
 """While one role is full the other does its work, with the same answers and the same bills."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import pytest
@@ -45,6 +46,17 @@ async def test_a_prefill_that_answers_alike_is_lent_while_decode_is_full(path, s
         await rig.report()
         await rig.post(path, body_for(path, "Another story. " * 100))
         assert (await rig.report()).decode == rig.decode.url
+
+
+async def test_a_recording_leaves_flex_work_out_and_gives_no_lent_answer_to_a_fit(tmp_path):
+    async with with_decode_full(lend_prefill="always", record=tmp_path / "trace") as (rig, _):
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        await until(lambda: [each.mode for each in rig.reports] == ["lent"])
+    async with Rig(record=tmp_path / "trace") as rig:
+        for tier in ("flex", "auto"):
+            assert (await rig.post(CHAT, body_for(CHAT, service_tier=tier))).status == 200
+    entries = map(json.loads, (tmp_path / "trace").read_text().splitlines())
+    assert [each["plain"] for each in entries if each["outcome"] == "ok"] == [False, True]
 
 
 async def test_operators_see_what_is_lent():
