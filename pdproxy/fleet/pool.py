@@ -16,6 +16,7 @@ from pdproxy.engines.vitals import total_expiries
 from pdproxy.fleet import catalogue
 from pdproxy.fleet.checking import Access
 from pdproxy.fleet.counters import Counters
+from pdproxy.fleet.departures import Departures
 from pdproxy.fleet.discovery import Discovery
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
 from pdproxy.fleet.hangs import LOOK_EVERY, HangDetector
@@ -102,7 +103,8 @@ class Pool:
         self._fleet_changed = True
         """The endpoints, their models or their facts have changed since the last refresh."""
         self._started = self._mismatched = self._closed = self._is_timed = False
-        self._discovery = Discovery(name, settings, session, self.set_source)
+        self.departures = Departures()
+        self._discovery = Discovery(name, settings, session, self._discovered)
         prober = TokenProber(self.endpoints, self.handshake, settings, self.access)
         self.monitor = Monitor(name, self.endpoints, prober, self._tasks, self._state_changed)
         self.hangs = HangDetector(self.endpoints, self.monitor, self)
@@ -146,6 +148,10 @@ class Pool:
         if self.registry.set_source(source, filter(self.takes, specs)):
             self._fleet_changed = True
             self.refresh()
+
+    def _discovered(self, source: str, specs: list[EndpointSpec]) -> None:
+        self.departures.note(source, specs, self._drained, time.monotonic())
+        self.set_source(source, specs)
 
     def takes(self, spec: EndpointSpec) -> bool:
         return self.unsplit == (spec.role_name == UNSPLIT)

@@ -49,6 +49,10 @@ class _PoolView:
             "can_serve": pool.takes_requests,
             "problem": pool.problem,
             "discovery_problem": pool.discovery_problem,
+            "missing": [
+                {"url": url, "since_s": since_s}
+                for url, since_s in pool.departures.missing(self._now).items()
+            ],
             **queue_figures(self._scheduler),
             "saturation": {each.role_name: ratios[each.role] for each in pool.endpoints.values()},
             "change_role": self._advice and {"to": self._advice[0], "endpoints": self._advice[1]},

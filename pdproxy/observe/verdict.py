@@ -183,6 +183,10 @@ def _of_pool(pool: State, endpoints: Sequence[State]) -> Iterator[Problem]:
                 f'Among the {role} endpoints of pool "{name}", {states}.',
                 max(each["since_s"] or 0 for each in sick),
             )
+    if missing := pool["missing"]:
+        urls = some([each["url"] for each in missing])
+        text = f'Discovery no longer lists these servers of pool "{name}", nor others in their place: {urls}.'
+        yield Problem(WARN, "An endpoint is missing", text, max(each["since_s"] for each in missing))
     if waiting := pool["routing"]["waiting_conversations"]:
         text = f'The caches of pool "{name}" are full. Conversations that wait for room: {waiting:,}.'
         yield Problem(WARN, "Conversations are waiting", text)

@@ -6,6 +6,9 @@ import pytest
 
 from pdproxy.config import ConfigError
 from pdproxy.fleet import dns, kubernetes
+from pdproxy.fleet.departures import MISSED_S, Departures
+from pdproxy.fleet.endpoint import EndpointSpec
+from pdproxy.fleet.settings import EndpointSettings
 from tests.fleet.api_server import ApiServer, pod
 from tests.support.rig import until
 
@@ -66,6 +69,42 @@ async def test_a_pod_serves_from_ready_until_it_terminates_and_finishes_its_stre
     assert (await replica.chat()).decode == new.url
     await finish()
     await until(lambda: old.url not in replica.endpoints)
+
+
+async def test_a_pod_that_vanishes_turns_the_headline_amber_until_another_takes_its_place(site, cluster):
+    async def headline():
+        return (await replica.admin("GET", "/admin/activity")).json["headline"]
+
+    lost, new = await site.engine("decode"), await site.engine("decode")
+    cluster.put(pod("lost", lost))
+    replica, prefill, decode = await started(site, cluster)
+    cluster.delete("lost")
+    await until(lambda: lost.url not in replica.endpoints)
+    assert await headline() == {"level": "warn", "text": "An endpoint is missing"}
+    cluster.put(pod("new", new))
+    await replica.using(prefill, decode, new)
+    assert (await headline())["text"] == "Ready"
+
+
+@pytest.mark.parametrize(
+    ("listings", "missing"),
+    [
+        (["ab", "a"], "b"),
+        (["ab", ""], "ab"),
+        (["", "ab", "a"], "b"),
+        (["ab", "", "b"], "a"),
+        (["ab", "abc", "bc", "bcd", "cd"], ""),
+        (["ab", "b", "bc"], ""),
+        (["az", "a"], ""),
+    ],
+)
+def test_a_server_is_missed_for_a_while_unless_it_was_replaced_or_drained(listings, missing):
+    departures = Departures()
+    for names in listings:
+        specs = [EndpointSpec("decode", EndpointSettings(url=f"http://{name}"), "dns") for name in names]
+        departures.note("decodes", specs, {"http://z"}, 0)
+    assert departures.missing(5) == {f"http://{name}": 5 for name in missing}
+    assert not departures.missing(MISSED_S + 1)
 
 
 async def test_a_watch_resumes_where_it_ended_and_lists_again_after_a_410(site, cluster):
