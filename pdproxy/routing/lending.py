@@ -40,7 +40,7 @@ class Lending:
             lent = _mean(prefills, lambda each: each.lent.requests) * len(prefills)
             if decode.strain(tpot_target_s) * (1 + lent / running) < tuning.AT_EASE:
                 return False
-        if job.flex or not self._is_allowed(lender) or not _has_room(lender, job):
+        if job.flex or lender.name in job.avoid or not self._is_allowed(lender) or not _has_room(lender, job):
             return False
         # Places come free as answers end. So the wait is to an answer's time as the number that wait is to
         # the number that run, however long the answers are.

@@ -59,6 +59,16 @@ async def test_a_recording_leaves_flex_work_out_and_gives_no_lent_answer_to_a_fi
     assert [each["plain"] for each in entries if each["outcome"] == "ok"] == [False, True]
 
 
+async def test_a_lender_that_fails_an_answer_is_not_given_it_again():
+    async with with_decode_full(lend_prefill="always") as (rig, filler):
+        rig.prefill.inject("refuse", status=500, times=None, streams_only=True)
+        request = rig.start(CHAT, body := body_for(CHAT, STORY, stream=True))
+        await until(lambda: request.done() or rig.app.state()["queued_requests"])
+        filler.cancel()
+        assert (await request).text == expected_text(CHAT, body)
+        assert [each.mode for each in (await rig.report()).attempts] == ["lent", "split"]
+
+
 async def test_operators_see_what_is_lent():
     async with with_decode_full(lend_prefill="always") as (rig, _):
         rig.prefill.inject("stall")
