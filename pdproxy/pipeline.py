@@ -358,7 +358,7 @@ def _in_its_tier(context: RequestContext) -> RequestContext:
     """The proxy provides the flex tier, so engines are not asked for it. Some would refuse the field."""
     if not (context.generates and (context.flex or context.body.text(TIER_FIELD) == FLEX)):
         return replace(context, flex=False)
-    context.editor.tier, context.deadlines.is_patient = FLEX, True
+    context.editor.tier = FLEX
     priority = context.priority + (0 if context.from_region else FLEX_PRIORITY)
     return replace(context, flex=True, priority=priority, body=context.body.without([TIER_FIELD]))
 

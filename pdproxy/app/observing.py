@@ -4,13 +4,13 @@ import socket
 import time
 from contextlib import AsyncExitStack
 
-import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 
 from pdproxy import __version__
 from pdproxy.app.parts import Parts
 from pdproxy.config import ConfigError
+from pdproxy.front.admin import json_response
 from pdproxy.observe import page
 from pdproxy.observe.activity import Activity
 from pdproxy.observe.fleet_view import FleetView
@@ -81,20 +81,16 @@ def _serve_page(app: Parts, stack: AsyncExitStack) -> None:
         return web.Response(body=body, headers=headers)
 
     async def get_activity(request: web.Request) -> web.Response:
-        return _json(await view.overview())
+        return json_response(await view.overview())
 
     async def get_requests(request: web.Request) -> web.Response:
-        return _json(await view.find(Search.of(request.query)))
+        return json_response(await view.find(Search.of(request.query)))
 
     stack.push_async_callback(view.close)
     app.on_listening.append(join_fleet)
     app.admin.router.add_get("/", get_page)
     app.admin.router.add_get("/admin/activity", get_activity)
     app.admin.router.add_get("/admin/requests", get_requests)
-
-
-def _json(value: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
 def _trace(app: Parts, stack: AsyncExitStack, url: str) -> None:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 import aiohttp
 
+from pdproxy.common.repeat import wait_until
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError
 from pdproxy.fleet.edits import Edits
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from pdproxy.fleet.kv_events.follower import KvEvents
 
 _FIRST_PROBES_S = 10.0
-_LOOK_S = 0.05
 
 
 class PoolManager:
@@ -76,10 +76,8 @@ class PoolManager:
             for name, settings in wanted.items():
                 if not (name in flows and flows[name].pool.can_take_on(settings)):
                     fresh[name] = self._pool(name, settings)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_FIRST_PROBES_S):
-                    while flows and not all(pool.probed for pool in fresh.values()):
-                        await asyncio.sleep(_LOOK_S)
+            if flows:
+                await wait_until(lambda: all(pool.probed for pool in fresh.values()), _FIRST_PROBES_S)
         except BaseException:
             await asyncio.gather(*(pool.close() for pool in fresh.values()))
             raise
@@ -99,8 +97,7 @@ class PoolManager:
 
     async def _retire(self, flow: Flow) -> None:
         try:
-            while flow.open_requests:
-                await asyncio.sleep(_LOOK_S)
+            await wait_until(lambda: not flow.open_requests)
         finally:
             await _close(flow)
         if flow.pool.name not in self._pools.flows:

@@ -5,7 +5,6 @@ from datetime import date
 from aiohttp import web
 
 from pdproxy.apis.errors import Refusal, busy
-from pdproxy.apis.rawjson import dumps
 from pdproxy.billing.running import RunningTotals, today
 from pdproxy.billing.totals import table, to_csv
 from pdproxy.ledger.client import REDIS_ERRORS
@@ -35,8 +34,7 @@ async def get_usage(request: web.Request, totals: RunningTotals) -> web.Response
         headers = {"Content-Disposition": f'attachment; filename="usage-{first}-to-{last}.csv"'}
         body = to_csv(rows, by_model=by_model)
         return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
-    answer = {"from": str(first), "to": str(last), "totals": rows}
-    return web.Response(body=dumps(answer), content_type="application/json")
+    return web.json_response({"from": str(first), "to": str(last), "totals": rows})
 
 
 def _day(request: web.Request, name: str, default: date) -> date:

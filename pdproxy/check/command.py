@@ -10,6 +10,7 @@ from pdproxy.app import App
 from pdproxy.check import advice, makeup, names, pulls, regions, servers, surroundings
 from pdproxy.check.findings import Level, Printout
 from pdproxy.check.trials import Trials
+from pdproxy.common.repeat import wait_until
 from pdproxy.fleet.kv_events.settings import KvEventsSettings
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.observe import logs
@@ -18,7 +19,6 @@ from pdproxy.settings import Settings
 
 _TRIAL_TIMEOUT_S = 60.0
 _FIRST_PROBES_S = 30.0
-_LOOK_S = 0.02
 _INTERRUPTED = 130
 
 
@@ -40,8 +40,9 @@ async def check(settings: Settings) -> int:
             printout.add(finding)
         for finding in await surroundings.try_response_store(settings):
             printout.add(finding)
-        await _first_probes(app)
+        await wait_until(lambda: app.pools.started, _FIRST_PROBES_S)
         for flow in app.pools.flows.values():
+            flow.pool.refresh()
             await _check_pool(flow, printout)
         served = {
             name: entry for flow in app.pools.flows.values() for name, entry in flow.pool.models.items()
@@ -68,7 +69,7 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     # A leg to a server that is known to be wrong would only hang, and might do harm.
     sound = {url for url, finding in zip(by_url, verdicts, strict=True) if finding.level is not Level.FAIL}
     working = {each: config for each, config in configs.items() if each.server.url in sound}
-    doubts = [*servers.unverified_roles(pool, working), *await servers.unpinned_ranks(pool, list(working))]
+    doubts = [*servers.unverified_roles(pool, working), *servers.unpinned_ranks(pool, list(working))]
     for finding in (*verdicts, *doubts, *makeup.examine(pool, sound)):
         printout.add(finding)
     await Trials(flow, printout.add).run(sound)
@@ -77,14 +78,6 @@ async def _check_pool(flow: Flow, printout: Printout) -> None:
     prefills = [each for each in working if each.role is Role.PREFILL]
     for finding in (*await advice.on_lending(flow, prefills), *await advice.examine(pool, prefills)):
         printout.add(finding)
-
-
-async def _first_probes(app: App) -> None:
-    deadline = asyncio.get_running_loop().time() + _FIRST_PROBES_S
-    while not app.pools.started and asyncio.get_running_loop().time() < deadline:
-        await asyncio.sleep(_LOOK_S)
-    for flow in app.pools.flows.values():
-        flow.pool.refresh()
 
 
 def _for_trials(settings: Settings) -> Settings:

@@ -5,8 +5,8 @@ import asyncio
 from pdproxy.app import App
 from pdproxy.app.regions import make_router
 from pdproxy.check.findings import Finding, ok, warn
+from pdproxy.common.repeat import wait_until
 
-_LOOK_S = 0.02
 _FIX = "Start pdproxy there, with the same `regions` and region_keys. Until then, the others serve its share."
 
 
@@ -15,8 +15,7 @@ async def examine(app: App) -> list[Finding]:
     regions = make_router(app)
     async with asyncio.TaskGroup() as group:
         watch = group.create_task(regions.watch(app.pool_manager.session), name="regions")
-        while not regions.looked:
-            await asyncio.sleep(_LOOK_S)
+        await wait_until(lambda: regions.looked)
         watch.cancel()
     return [
         ok(each["name"], f"serves {', '.join(each['models']) or 'no model now'}.")

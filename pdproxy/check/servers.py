@@ -1,6 +1,5 @@
 """Checks one server: whether it answers, and whether it is what its entry in the settings says."""
 
-import asyncio
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -68,11 +67,11 @@ async def examine(pool: Pool, endpoint: Endpoint, vllm: Json) -> Finding:
     return ok(subject, "; ".join(fact for fact in facts if fact) + ".")
 
 
-async def unpinned_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+def unpinned_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
     """Servers on which vLLM, and not routing, may choose a request's data-parallel rank."""
     if not pool.settings.engine.startswith("vllm"):
         return []
-    return [*_unseen_ranks(pool, endpoints), *await _ranks_on_responses(pool, endpoints)]
+    return [*_unseen_ranks(pool, endpoints), *_ranks_on_responses(pool, endpoints)]
 
 
 def _unseen_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> Iterator[Finding]:
@@ -86,11 +85,10 @@ def _unseen_ranks(pool: Pool, endpoints: Sequence[Endpoint]) -> Iterator[Finding
         yield warn(some(urls), text, "Let pdproxy read its /metrics unchanged, or give each rank a port.")
 
 
-async def _ranks_on_responses(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
+def _ranks_on_responses(pool: Pool, endpoints: Sequence[Endpoint]) -> list[Finding]:
     """Before 0.33, vLLM's Responses route ignores the header that names a rank."""
     ranked = [each for each in endpoints if len(each.server.endpoints) > 1]
-    answers = await asyncio.gather(*(pool.prober(each).get_json("/version") for each in ranked))
-    urls = [each.server.url for each, answer in zip(ranked, answers, strict=True) if _is_before_0_33(answer)]
+    urls = [each.server.url for each in ranked if _is_before_0_33(each.version.engine)]
     if not urls:
         return []
     harm = "miss their cache" + (", or hang" if pool.settings.engine == "vllm-mooncake" else "")
@@ -98,8 +96,8 @@ async def _ranks_on_responses(pool: Pool, endpoints: Sequence[Endpoint]) -> list
     return [warn(some(urls), text, "Upgrade to vLLM 0.33 or later, or give each rank a port of its own.")]
 
 
-def _is_before_0_33(answer: Any) -> bool:
-    minor = re.match(r"0\.(\d{1,3})\.", str(answer.get("version"))) if isinstance(answer, dict) else None
+def _is_before_0_33(version: str) -> bool:
+    minor = re.match(r"0\.(\d{1,3})\.", version)
     return minor is not None and int(minor[1]) < 33
 
 

@@ -1,6 +1,5 @@
 """Checks what the proxy needs besides its engines: Redis, its files, optional packages and its keys."""
 
-import asyncio
 import os
 from collections.abc import Iterator
 from importlib import import_module
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.check.findings import Finding, fail, ok, warn
+from pdproxy.common.repeat import wait_until
 from pdproxy.front.settings import is_loopback
 from pdproxy.ledger.client import REDIS_ERRORS, close_client, make_client
 from pdproxy.ledger.settings import RedisSettings
@@ -21,7 +21,6 @@ from pdproxy.stored.store import Limits
 _SCRATCH_POOL = "pdproxy-check"
 _SCRATCH_LIMITS = Limits(ttl_s=60, tenant_bytes=100_000, chain_bytes=100_000)
 _REDIS_TIMEOUT_S = 10.0
-_LOOK_S = 0.02
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
@@ -50,12 +49,8 @@ async def try_redis(settings: RedisSettings) -> Finding:
     ledgers.open(_SCRATCH_POOL)
     try:
         await ledgers.start()
-        async with asyncio.timeout(_REDIS_TIMEOUT_S):
-            while not ledgers.synced:
-                await asyncio.sleep(_LOOK_S)
-        problem = ledgers.status()["problem"]
-    except TimeoutError:
-        problem = "it does not answer"
+        has_synced = await wait_until(lambda: ledgers.synced, _REDIS_TIMEOUT_S)
+        problem = ledgers.status()["problem"] if has_synced else "it does not answer"
     finally:
         await ledgers.close()
     if problem is None:

@@ -2,11 +2,10 @@
 
 from yarl import URL
 
-from pdproxy.apis.answer import SHAPE_ERRORS
-from pdproxy.apis.rawjson import loads
 from pdproxy.check.findings import Finding, fail, ok, warn
 from pdproxy.check.trial import Trial
 from pdproxy.fleet.pool import Pool
+from pdproxy.flow.failure import error_message
 from pdproxy.front.settings import is_loopback
 
 _QUOTED_CHARACTERS = 300
@@ -121,12 +120,7 @@ def _transfer_fix(trial: Trial, pool: Pool) -> str:
 
 
 def _quoted(body: bytes, pool: Pool) -> str:
-    try:
-        answer = loads(body)
-        error = answer.get("error", answer)
-        text = str(error["message"] if isinstance(error, dict) else error)
-    except SHAPE_ERRORS:
-        text = body.decode(errors="replace")
+    text = error_message(body.decode(errors="replace"))
     if key := pool.settings.engine_api_key:
         text = text.replace(key.get_secret_value(), "***")
     return text[:_QUOTED_CHARACTERS]

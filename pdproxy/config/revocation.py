@@ -46,11 +46,4 @@ def _text(contents: bytes) -> str:
 
 def _holds(text: str, key: SecretStr) -> bool:
     """Whether the key stands in the text by itself, and not as a part of a longer key."""
-    secret = key.get_secret_value()
-    start = text.find(secret)
-    while start >= 0:
-        neighbours = text[start - 1 : start] + text[start + len(secret) : start + len(secret) + 1]
-        if not re.search(r"[\w-]", neighbours):
-            return True
-        start = text.find(secret, start + 1)
-    return False
+    return re.search(rf"(?<![\w-]){re.escape(key.get_secret_value())}(?![\w-])", text) is not None

@@ -16,6 +16,7 @@ from pdproxy.apis.rawjson import loads
 from pdproxy.common.tasks import Tasks
 from pdproxy.common.text import file_text
 from pdproxy.common.tls import client_context
+from pdproxy.fleet.checking import UNREADABLE, fetch
 from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.pods import Pod, read_pod
 from pdproxy.fleet.settings import KubernetesSettings
@@ -76,14 +77,10 @@ class Cluster:
     async def is_engine(self, url: str) -> bool:
         """Whether a pod lists models at `url`, or wants a key for that. `/health` would not tell: the
         workers of a multi-node SGLang server answer it too."""
-        timeout = aiohttp.ClientTimeout(total=_ANSWER_S)
-        try:
-            async with self._session.get(
-                f"{url}/v1/models", timeout=timeout, allow_redirects=False
-            ) as answer:
-                return answer.status == 401 or (answer.status == 200 and "data" in loads(await answer.read()))
-        except (aiohttp.ClientError, OSError, *SHAPE_ERRORS):
-            return False
+        with suppress(OSError, *UNREADABLE):
+            status, raw, _ = await fetch(self._session, f"{url}/v1/models", {}, None, _ANSWER_S)
+            return status == 401 or (status == 200 and "data" in loads(raw))
+        return False
 
 
 class PodWatch:

@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import os
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from time import monotonic
@@ -13,6 +12,7 @@ from pdproxy.apis import APIS
 from pdproxy.apis.answer import SHAPE_ERRORS, read_answer
 from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError
+from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Leg, Request
 from pdproxy.fleet.checking import Access
 from pdproxy.fleet.endpoint import Endpoint
@@ -175,7 +175,7 @@ class _Probe:
         for path in (path for path in _PROMPTS if path in self._handshake.paths):
             body = Body({}).edited({"model": model, "max_tokens": 1, **_PROMPTS[path]})
             try:
-                await self._carry_out(Request(APIS[path], body, os.urandom(16).hex()))
+                await self._carry_out(Request(APIS[path], body, random_id()))
                 return Result(Outcome.PASSED)
             except _Ended as ended:
                 result = ended.result

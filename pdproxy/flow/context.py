@@ -1,5 +1,6 @@
 """The request context: what a client asked for, which is fixed, and the progress made on it."""
 
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -174,9 +175,18 @@ class RequestContext(Struct, frozen=True, eq=False):
 
     def waited(self, seconds: float) -> None:
         """It has waited in a queue."""
-        self.deadlines.waited(seconds)
+        if self.flex:  # It waits for as long as its client does, so no limit counts that time.
+            self.deadlines.arrived_at += seconds
         if self.writer.can_restart:
             self.progress.waited_s += seconds
+
+    def queue_left_s(self) -> float:
+        """For a wait outside the scheduler's queue. The job has the sum of all the waits so far."""
+        if self.flex:
+            return math.inf
+        deadlines = self.deadlines
+        left_s = deadlines.settings.max_wait_s - self.job.queued_s
+        return max(0.0, left_s if deadlines.streamed else min(left_s, deadlines.request_left_s()))
 
     def read_prompt(self) -> Prompt:
         """Routing's view of the prompt. It is worked out again only if an edit of the body can change it."""

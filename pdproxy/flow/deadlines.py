@@ -17,23 +17,7 @@ class Deadlines(Struct, gc=False):
     arrived_at: float
     streamed: bool = False
     """Whether the client asked for a stream. A helper call is unstreamed, but has the stream's limits."""
-    queued_s: float = 0.0
-    """The time spent in queues, over all slices and retries, since the client last got output."""
     longest_attempt_s: float = math.inf
-    is_patient: bool = False
-    """It waits for as long as its client does, so no limit counts its time in a queue."""
-
-    def waited(self, seconds: float) -> None:
-        if self.is_patient:
-            self.arrived_at += seconds
-        else:
-            self.queued_s += seconds
-
-    def queue_left_s(self) -> float:
-        if self.is_patient:
-            return math.inf
-        left_s = self.settings.max_wait_s - self.queued_s
-        return max(0.0, left_s if self.streamed else min(left_s, self.request_left_s()))
 
     def attempt_s(self, prompt_tokens: int) -> float:
         """How long an attempt may take to finish its prefill leg, or to give a stream's first token."""

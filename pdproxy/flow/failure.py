@@ -100,7 +100,7 @@ def broken_stream() -> Refusal:
 
 def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, str]) -> Exception:
     text = body[:_MAX_ERROR_BYTES].decode(errors="replace")
-    message, intact = _message(text), len(body) <= _MAX_ERROR_BYTES
+    message, intact = error_message(text), len(body) <= _MAX_ERROR_BYTES
     # A validation error can quote the whole body, and with it the handshake's addresses.
     if any(word in text for word in _HANDSHAKE_WORDS):
         intact = False
@@ -111,7 +111,7 @@ def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, 
     return Refusal(status, "engine_refused", message, headers=headers, engine_body=body if intact else None)
 
 
-def _message(text: str) -> str:
+def error_message(text: str) -> str:
     try:
         found = loads(text.encode())
     except ValueError:

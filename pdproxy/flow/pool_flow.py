@@ -109,7 +109,7 @@ class Flow:
         progress, queued_at = context.progress, monotonic()
         if not context.generates:
             if not context.is_helper:
-                await self.dispatcher.wait_out_outage(context.deadlines.queue_left_s())
+                await self.dispatcher.wait_out_outage(context.queue_left_s())
                 context.waited(monotonic() - queued_at)
             kind = count_input.CountInput if context.route == count_input.PATH else Forward
             return kind(context, self.dispatcher)

@@ -1,10 +1,9 @@
 """Obeying an upstream scheduler that names a request's prefill endpoint, as llm-d's does."""
 
-import asyncio
-from contextlib import suppress
 from time import monotonic
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.common.repeat import wait_until
 from pdproxy.fleet.allow_list import AllowList
 from pdproxy.fleet.endpoint import EndpointSpec
 from pdproxy.fleet.health import State
@@ -16,7 +15,6 @@ from pdproxy.routing.claims import Role
 HEADER = "x-prefiller-host-port"
 MAX_NAMED = 256
 KEPT_S = 600.0
-_LOOK_S = 0.005
 
 
 class Sidecar:
@@ -62,7 +60,7 @@ class Sidecar:
 
     async def _first_probe(self, url: str) -> None:
         probers = self._pool.registry.probers
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._pool.settings.probe_timeout_s):
-                while url in probers and probers[url].server.health.state is State.UNKNOWN:
-                    await asyncio.sleep(_LOOK_S)
+        await wait_until(
+            lambda: url not in probers or probers[url].server.health.state is not State.UNKNOWN,
+            self._pool.settings.probe_timeout_s,
+        )

@@ -13,6 +13,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.outline import outline
 from pdproxy.apis.rawjson import loads
 from pdproxy.common.rendezvous import rank_by_hash
+from pdproxy.fleet.checking import FETCH_ERRORS, Fetched, fetch
 from pdproxy.fleet.edits import Edits
 from pdproxy.flow.adapters import listed_name
 from pdproxy.flow.context import RequestContext
@@ -21,8 +22,7 @@ from pdproxy.migration.settings import MigrationSettings
 from pdproxy.routing.settings import RoutingSettings
 
 LOOK_EVERY_S = 2.0
-_LOOK_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_MAX_LIST_BYTES = 16 * 1024**2
+_LOOK_TIMEOUT_S = 5.0
 _ROLES = {"prefill": "prefill", "decode": "decode", "regular": "unsplit"}
 _PERCENT = "pool_percent"
 
@@ -107,24 +107,20 @@ class OldRouter:
 
     async def look(self) -> None:
         try:
-            status, models = await self._get("/v1/models")
+            status, models, _ = await self._get("/v1/models")
             self._problem = f"it answers {status} on /v1/models" if status >= 500 else None
             if status < 500:
                 self._wants_a_key = status in (401, 403)
             with suppress(*SHAPE_ERRORS):
                 self.models = {str(each["id"]) for each in loads(models)["data"]}
             with suppress(*SHAPE_ERRORS):
-                workers = loads((await self._get("/workers"))[1])["workers"]
+                workers = loads((await self._get("/workers")).body)["workers"]
                 self.servers = Counter(_ROLES[str(each["worker_type"]).lower()] for each in workers)
-        except (aiohttp.ClientError, TimeoutError):
+        except FETCH_ERRORS:
             self._problem = "it does not answer"
 
-    async def _get(self, path: str) -> tuple[int, bytes]:
-        async with self.session.get(self.url + path, timeout=_LOOK_TIMEOUT, allow_redirects=False) as answer:
-            raw = b""
-            while len(raw) < _MAX_LIST_BYTES and (chunk := await answer.content.readany()):
-                raw += chunk
-            return answer.status, raw
+    async def _get(self, path: str) -> Fetched:
+        return await fetch(self.session, self.url + path, {}, None, _LOOK_TIMEOUT_S)
 
     def _chosen(self) -> dict[str, Any]:
         """What the admin API has set, unless the setting has changed since."""

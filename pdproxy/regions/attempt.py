@@ -85,7 +85,7 @@ class PeerAttempt(Attempt):
         silence_s = min(self._silence_s, allowed_s) if context.stream else self._silence_s
         self._silence = Silence(silence_s, exchange.reads, context.writer, self._on_silence)
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
-            allowed_s = deadlines.queue_left_s() + deadlines.settings.max_attempts * allowed_s
+            allowed_s = context.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         else:  # No first token shows, so the limit is that of the whole answer.
             allowed_s = math.inf if context.flex else deadlines.request_left_s()
         self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)

@@ -15,7 +15,7 @@ from pdproxy.fleet.health import ServerHealth, Signal, State
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.regions.spilled import OVERLAP_S, SpilledSessions
 from pdproxy.regions.tokens import SIGNATURE, PeerToken, Signer, body_digest
-from pdproxy.upstream.exchange import Exchange
+from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 from pdproxy.upstream.origin import Origin
 
 STATUS_PATH = "/pdproxy/v1/region"
@@ -64,13 +64,18 @@ class Peer:
             "open_requests": len(self.on_silence),
         }
 
-    async def call(
-        self, path: str, tenant: str, body: Sequence[bytes], headers: dict[str, str], *, fresh: bool = False
-    ) -> Exchange:
-        """A signed call of the proxy's own, which that region serves even if it has no room."""
-        digest = body_digest(body)
-        token = PeerToken(self.signer.region, self.name, tenant, insist=True, path=path, body_sha256=digest)
-        return await self.origin.call(path, self.signer.headers(token) | headers, body, fresh=fresh)
+    async def call(self, path: str, tenant: str, body: Sequence[bytes], headers: dict[str, str]) -> Exchange:
+        """A signed call of the proxy's own, which that region serves even if it has no room.
+
+        It must be safe to repeat, since a pooled connection that turns out to be stale is replaced.
+        """
+        here, digest = self.signer.region, body_digest(body)
+        for fresh in (False, True):
+            token = PeerToken(here, self.name, tenant, insist=True, path=path, body_sha256=digest)
+            exchange = await self.origin.call(path, self.signer.headers(token) | headers, body, fresh=fresh)
+            if not (isinstance(exchange.error, UpstreamError) and exchange.error.fault is Fault.STALE):
+                break
+        return exchange
 
     async def watch(self, session: aiohttp.ClientSession, spilled: SpilledSessions) -> None:
         told_at = -1e9

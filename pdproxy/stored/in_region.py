@@ -13,7 +13,6 @@ from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.routes import Route
 from pdproxy.regions.peer import Peer
 from pdproxy.stored.store import Found, Saved, Store, unavailable
-from pdproxy.upstream.exchange import Fault, UpstreamError
 
 PATH = "/pdproxy/v1/responses"
 TIMEOUT_S = 10.0
@@ -55,8 +54,6 @@ class RegionStore:
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 exchange = await self._peer.call(PATH, tenant, [body], {})
-                if isinstance(exchange.error, UpstreamError) and exchange.error.fault is Fault.STALE:
-                    exchange = await self._peer.call(PATH, tenant, [body], {}, fresh=True)
             if exchange.succeeded:
                 return msgspec.msgpack.decode(exchange.body, type=answer_type)
         except TimeoutError:

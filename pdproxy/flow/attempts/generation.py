@@ -216,7 +216,6 @@ class GenerationAttempt(EngineAttempt):
     def _on_progress(self, output_tokens: int) -> None:
         if self.record.first_token_at is None:
             self.record.first_token_at, self.flowing = monotonic(), True
-            self.context.deadlines.queued_s = 0.0
             self._watch.first_token()
             self._time_silence()
             if self.prefill is None:

@@ -65,11 +65,12 @@ class BySlots(GenerationAttempt):
 
     async def _book(self, endpoint: Endpoint) -> Peer:
         context, began = self.context, monotonic()
-        wait_s = context.deadlines.queue_left_s()
+        wait_s = context.queue_left_s()
         try:
             slot, self._bookings[endpoint] = await self.dispatcher.slots.book(endpoint, context.job, wait_s)
         finally:
-            context.waited(monotonic() - began)
+            context.waited(waited_s := monotonic() - began)
+            context.job.queued_s += waited_s
         return endpoint.peer._replace(slot=slot)
 
     def _release(self, endpoint: Endpoint) -> None:
