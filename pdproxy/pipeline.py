@@ -21,7 +21,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import Any, cast
 
 import structlog
 from aiohttp import web
@@ -57,7 +56,7 @@ from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.migration.old_router import OldRouter
 from pdproxy.migration.passing import pass_on
 from pdproxy.regions.peer_auth import PeerAuth
-from pdproxy.regions.router import RegionRouter
+from pdproxy.regions.router import RegionPlan, RegionRouter
 from pdproxy.tenants.auth import TenantAuth
 
 Preparer = Callable[[RequestContext], Awaitable[RequestContext]]
@@ -90,6 +89,17 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
         raise resume.ending_of(context, refusal) from None
     finally:
         destination.leave(context)
+
+
+async def _serve_in_regions(context: RequestContext, plan: RegionPlan) -> None:
+    while not context.writer.answered:
+        destination = plan.next_destination()
+        try:
+            await run_attempts(context, destination)
+        except Refusal as refusal:
+            if not (context.writer.can_restart and plan.spills(refusal)):
+                raise
+    plan.served()
 
 
 class Pipeline:
@@ -167,14 +177,16 @@ class Pipeline:
 
     async def _live(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
-        task, context = cast("asyncio.Task[Any]", asyncio.current_task()), self._open(request, route, writer)
+        task, context = asyncio.current_task(), self._open(request, route, writer)
+        assert task is not None
         ending, recorded = None, False
         try:
             try:
                 self.drain.admit(task, context)
                 from_peer = self._peer_auth and await self._peer_auth.identify(context)
                 context = self.drain.open[task] = from_peer or self._auth.identify(context)
-                await self._auth.let_in(context)
+                if context.tenant:
+                    await self._auth.let_in(context)
                 is_ours = context.from_region or GROUP_HEADER in request.headers
                 old_router = None if is_ours else self._old_router
                 if old_router is not None:
@@ -217,7 +229,8 @@ class Pipeline:
             if writer.congested:
                 await self._hold_unread(context, writer)
         finally:
-            self._auth.leave(context)
+            if context.tenant:
+                self._auth.leave(context)
 
     async def _parse(self, request: web.BaseRequest, raw: bytes, context: RequestContext) -> RequestContext:
         body = await asyncio.to_thread(Body.parse, raw) if len(raw) > HUGE_BYTES else Body.parse(raw)
@@ -269,22 +282,14 @@ class Pipeline:
         began_at = last.prefilled_at if last.prefill else last.began_at
         return int((monotonic() - began_at) / flow.pool.settings.tpot_target) if began_at else 0
 
-    async def _serve(self, context: RequestContext) -> None:
+    def _serve(self, context: RequestContext) -> Awaitable[None]:
         model = self._pools.model_of(context)
-        if self._regions is None or context.group is not None:
-            flow = self._pools.choose(context, model)
-            if context.session and flow.pool.unsplit:  # It may be a router, with sessions of its own.
-                context.headers.update(headers.of_session(context.client.headers))
-            return await run_attempts(context, flow)
-        plan = self._regions.plan(context, model)
-        while not context.writer.answered:
-            destination = plan.next_destination()
-            try:
-                await run_attempts(context, destination)
-            except Refusal as refusal:
-                if not (context.writer.can_restart and plan.spills(refusal)):
-                    raise
-        return plan.served()
+        if self._regions is not None and context.group is None:
+            return _serve_in_regions(context, self._regions.plan(context, model))
+        flow = self._pools.choose(context, model)
+        if context.session and flow.pool.unsplit:  # It may be a router, with sessions of its own.
+            context.headers.update(headers.of_session(context.client.headers))
+        return run_attempts(context, flow)
 
     def _end(self, context: RequestContext, ending: Ending) -> None:
         """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""

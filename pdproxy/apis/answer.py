@@ -113,7 +113,7 @@ class Editor(Struct, eq=False):
         reported = self.api.read_usage(usage)
         part = _part_of(payload) if self.api.name != "generate" else count(payload, "index")
         if (
-            self.kv_tokens
+            self.kv_tokens not in (None, reported.prompt)
             and _counts_one_prompt(usage)
             and (part is None or self.api.prompts(self.meter.body) == 1)
         ):

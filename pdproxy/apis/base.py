@@ -9,7 +9,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
 from pdproxy.apis.events import Event, Json, Stamp
 from pdproxy.apis.rawjson import dumps
-from pdproxy.apis.usage import Usage, count
+from pdproxy.apis.usage import MAX_COUNT, Usage
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -46,7 +46,7 @@ class Api(ABC):
 
     def limit(self, body: Body) -> int | None:
         sampling = self.sampling(body)
-        for field in self.limit_fields:
+        for field in filter(sampling.raw, self.limit_fields):
             if (limit := sampling.integer(field)) is not None:
                 return limit
         return None
@@ -122,19 +122,20 @@ class Api(ABC):
         return payload
 
     def read_usage(self, usage: Json) -> Usage:
-        details = usage.get(self.details_key)
-        return Usage(
-            count(usage, self.prompt_key),
-            count(details, "cached_tokens"),
-            count(details, self.written_key),
-            count(usage, self.output_key),
-        )
+        if type(details := usage.get(self.details_key)) is not dict:
+            details = {}
+        cached, written = details.get("cached_tokens"), details.get(self.written_key)
+        given = usage.get(self.prompt_key), cached, written, usage.get(self.output_key)
+        return Usage(*[each if type(each) is int and 0 <= each < MAX_COUNT else None for each in given])
 
     def write_usage(self, usage: Json, counts: Usage) -> None:
         details = usage.get(self.details_key)
         details = details if isinstance(details, dict) else {}
         prompt, cached, written, output = counts
-        put(details, {"cached_tokens": cached, self.written_key: written})
+        if cached is not None:
+            details["cached_tokens"] = cached
+        if written is not None:
+            details[self.written_key] = written
         put(usage, {self.prompt_key: prompt, self.output_key: output, self.details_key: details or None})
         if prompt is not None and output is not None:
             usage["total_tokens"] = prompt + output

@@ -1,6 +1,7 @@
 """A request body whose large values are never decoded."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Final, TypeVar
 
@@ -17,10 +18,20 @@ Edits = Mapping[str, Any]
 HUGE_BYTES = 4 * 1024 * 1024
 """Each pass over a larger body takes milliseconds, so it is made in a thread, and tokens flow in between."""
 
-_MAX_DECODED_BYTES = 64 * 1024
+MAX_DECODED_BYTES = 64 * 1024
 _LONGEST_INTEGER = 19
 _REMEMBERED_BYTES = 256
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
+
+
+def _text(raw: bytes) -> str | None:
+    with suppress(ValueError):
+        return loads(raw) if raw.startswith(b'"') and len(raw) <= MAX_DECODED_BYTES else None
+    return None
+
+
+_recalled_text = lru_cache(256)(_text)
+"""Several steps ask for a request's model, and most requests name the same few."""
 
 
 class _Keys(dict[str, bytes]):
@@ -64,7 +75,7 @@ class Body:
 
     def get(self, key: str) -> Any:
         """A small field's value. A large or unreadable one is the engine's to judge, and reads as None."""
-        if (raw := self.raw(key)) is None or len(raw) > _MAX_DECODED_BYTES:
+        if (raw := self.raw(key)) is None or len(raw) > MAX_DECODED_BYTES:
             return None
         try:
             return loads(raw)
@@ -72,8 +83,9 @@ class Body:
             return None
 
     def text(self, key: str) -> str | None:
-        value = self.get(key)
-        return value if isinstance(value, str) else None
+        if (raw := self.raw(key)) is None:
+            return None
+        return _recalled_text(raw) if len(raw) <= _REMEMBERED_BYTES else _text(raw)
 
     def flag(self, key: str) -> bool:
         """The engines also take 1 and "true" for true."""

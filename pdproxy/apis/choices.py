@@ -63,7 +63,7 @@ class ChoicesApi(Api):
         return any(choice.get("finish_reason") == "abort" for choice in payload.get("choices") or ())
 
     def weights(self, payload: Json) -> str | None:
-        return first_weights(payload.get("metadata"))
+        return first_weights(payload["metadata"]) if "metadata" in payload else None
 
     def _finish_reason(self, choice: Json) -> str:
         reason = choice.get("finish_reason")

@@ -266,12 +266,12 @@ class UsageMeter(Struct, eq=False, gc=False):
 
     def needs_counting(self, *, completed: bool, hung_up: bool) -> bool:
         """Whether the request will be charged for something that no engine has counted."""
-        if completed and self._has_all_counts():
+        if completed and self.has_all_counts():
             return False
         chargeable = self.is_chargeable(completed=completed, hung_up=hung_up)
         return chargeable and (self.lacks_prompt() or self.lacks_output(completed=completed))
 
-    def _has_all_counts(self) -> bool:
+    def has_all_counts(self) -> bool:
         return bool(self._usage.prompt) and self._usage.output is not None and not self._estimated
 
     def is_chargeable(self, *, completed: bool, hung_up: bool) -> bool:
@@ -294,7 +294,7 @@ class UsageMeter(Struct, eq=False, gc=False):
 
     def final(self, *, completed: bool, hung_up: bool) -> tuple[Usage, Charge]:
         """The usage for logs and metrics, and the charge. `completed` means that the client got it all."""
-        if completed and self._has_all_counts():
+        if completed and self.has_all_counts():
             prompt, cached, _, output = self._usage
             return self._usage, Charge(prompt or 0, min(cached or 0, prompt or 0), output or 0)
         usage = self.reported()

@@ -1,8 +1,8 @@
 """Digests of a prompt's parts, which tell what has changed between two turns without any of its text."""
 
 import re
-from typing import NamedTuple
 
+from msgspec import Struct
 from stringzilla import find
 from xxhash import xxh3_64_intdigest
 
@@ -19,7 +19,7 @@ _MOST_SYSTEM_TURNS = 16
 _OPENING_BYTES = 8192
 
 
-class Outline(NamedTuple):
+class Outline(Struct, frozen=True, gc=False, array_like=True):
     tools: int = 0
     system: int = 0
     opening: int = 0

@@ -1,7 +1,7 @@
 """Limits on the lists in a request. Each item costs work that its bytes do not show."""
 
 from pdproxy.apis.base import Api, is_batch
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import MAX_DECODED_BYTES, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import has_more_items, has_more_objects
 
@@ -14,7 +14,7 @@ MAX_TURNS = 100_000
 
 def check_sizes(api: Api, body: Body, *, generates: bool) -> None:
     """Raises a Refusal for a request over a limit, having read no further than that limit."""
-    if body.get("model") is None and body.raw("model"):
+    if len(body.raw("model") or b"") > MAX_DECODED_BYTES:
         raise Refusal(400, "invalid_value", "`model` is far too long to be a model's name.", param="model")
     for field in body.fields.keys() & {"prompt", "text", "input_ids", "input"}:
         if is_batch(raw := body.raw(field)) and has_more_items(raw, MAX_PROMPTS):

@@ -41,50 +41,52 @@ class _Template(msgspec.Struct, gc=False):
     """If events have a running usage for us alone: all that follows its key, without the digits."""
 
 
-class Stream:
+class Stream(msgspec.Struct, eq=False):
     """Tokens pass at once. Every other event is held until tokens or the end follow it.
 
     So a client sees nothing of an attempt that fails before its first token, and never a finish
     reason from an attempt that fails after it.
     """
 
-    __slots__ = (
-        *("_answered", "_api", "_count", "_count_base", "_emit", "_frames", "_held", "_held_bytes"),
-        *("_parsed", "_sent_bytes", "_splice", "_splitter", "_template", "backlog", "editor", "ended"),
-        *("hide_running_usage", "hide_usage", "position", "prefill_pending", "transcript"),
-    )
+    editor: Editor
+    _emit: Callable[[bytes, bool], None]
+    """Takes whole events, and whether they are the last."""
+    position: int = 0
+    """Events sent to the client."""
+    ended: bool = False
+    transcript: Transcript | None = msgspec.field(default_factory=Transcript)
+    """None once the stream cannot be resumed."""
+    hide_usage: bool = False
+    """The engine was asked for a usage event that the client did not ask for."""
+    hide_running_usage: bool = False
+    """The same for a usage on every event."""
+    _sent_bytes: int = 0
+    _parsed: int = 0
+    _frames: int = 0
+    _count: int | bytes | None = None
+    _count_base: int = 0
 
-    def __init__(self, editor: Editor, emit: Callable[[bytes, bool], None]) -> None:
-        """`emit` takes whole events, and whether they are the last."""
-        self.editor = editor
-        self.position = 0
-        """Events sent to the client."""
-        self.ended = False
-        self.transcript: Transcript | None = Transcript()
-        """None once the stream cannot be resumed."""
-        self.hide_usage = False
-        """The engine was asked for a usage event that the client did not ask for."""
-        self.hide_running_usage = False
-        """The same for a usage on every event."""
-        self._api = editor.api
-        self._emit = emit
-        self._sent_bytes = self._parsed = self._frames = self._count_base = 0
-        self._count: int | bytes | None = None
-        self.begin()
+    # Of the current attempt
+    prefill_pending: bool = False
+    """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
+    backlog: list[bytes] | None = None
+    """The events that wait for that."""
+    _answered: bool = False
+    """It has given a token or a finish reason."""
+    _splice: Splice | None = None
+    _splitter: sse.Splitter = msgspec.field(default_factory=sse.Splitter)
+    _held: list[tuple[bytes, Event, Json]] = []
+    _held_bytes: int = 0
+    _template: _Template | None = None
+
+    def __repr__(self) -> str:
+        return f"<stream at event {self.position}>"  # The fields hold the answer.
 
     def begin(self, splice: Splice | None = None, *, prefill_pending: bool = False) -> None:
         """Start on an attempt, dropping what the last one left unsent."""
-        self.prefill_pending = prefill_pending
-        """While set, the stream stops at an event with usage. Clear it and feed nothing to go on."""
-        self.backlog: list[bytes] | None = None
-        """The events that wait for that."""
-        self._answered = False
-        """This attempt has given a token or a finish reason."""
-        self._splice = splice
-        self._splitter = sse.Splitter()
-        self._held: list[tuple[bytes, Event, Json]] = []
-        self._held_bytes = 0
-        self._template: _Template | None = None
+        self.prefill_pending, self._splice, self._answered = prefill_pending, splice, False
+        self._splitter, self._held, self._held_bytes = sse.Splitter(), [], 0
+        self.backlog = self._template = None
 
     @property
     def generated(self) -> int | None:
@@ -179,14 +181,14 @@ class Stream:
                 raise_if_error(payload)
             if payload.get("type") == "ping":
                 return True
-            event = self._api.read_event(payload)
-            usage = self._api.find_usage(payload)
+            event = self.editor.api.read_event(payload)
+            usage = self.editor.api.find_usage(payload)
             if usage is not None and payload.get("choices"):
                 generated = count(usage, "completion_tokens")
                 # Only the final usage has the cache's counts.
                 if has_running_usage := self.hide_running_usage and not usage.get("prompt_tokens_details"):
                     if event.kind is not FRAME:
-                        self.editor.check_prompt(self._api.read_usage(usage))
+                        self.editor.check_prompt(self.editor.api.read_usage(usage))
                     usage = None
                     del payload["usage"]
             if usage is not None:
@@ -251,7 +253,7 @@ class Stream:
         stamps, pieces = transcript.stamps, event.pieces
         if stamps and len(pieces) == 1 and pieces[0].channel == TEXT:
             return
-        for slot, holder, key in self._api.stamps(payload):
+        for slot, holder, key in self.editor.api.stamps(payload):
             if value := holder.get(key):
                 stamps.setdefault(slot, value)
 

@@ -21,12 +21,13 @@ class Usage(NamedTuple):
 
 
 UNKNOWN = Usage()
+MAX_COUNT = 2**53
 
 
 def count(holder: Any, key: str) -> int | None:
     """A token count from an engine's answer, or None for anything else."""
     value = holder[key] if type(holder) is dict and key in holder else None
-    return value if type(value) is int and 0 <= value < 2**53 else None
+    return value if type(value) is int and 0 <= value < MAX_COUNT else None
 
 
 def total(usages: Collection[Usage]) -> Usage:

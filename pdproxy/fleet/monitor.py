@@ -100,7 +100,8 @@ class Monitor:
         now, health = monotonic(), endpoint.health
         call.answered_at, call.events_seen = now, call.caller.events_relayed
         health.errors, health.turns_away, health.failed_probe = 0, False, False
-        health.breaker.succeeded()
+        if health.breaker.strikes:
+            health.breaker.succeeded()
         endpoint.progress.made(now)
         if health.state is not State.UP:
             self.recover(endpoint, Sign.PROGRESS)

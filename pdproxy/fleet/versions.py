@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Version(NamedTuple):
         return "" if self.weights == "default" else self.weights
 
     @property
+    @lru_cache(256)  # noqa: B019 (Every request's record has one.)
     def label(self) -> str:
         """Such as `0.32.0/step-7`."""
         text = "/".join(part[:_MAX_LABEL_LENGTH] for part in (self.engine, self.named_weights) if part)

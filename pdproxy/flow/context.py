@@ -216,7 +216,8 @@ class RequestContext(Struct, frozen=True, eq=False):
     def end_answer(self) -> None:
         if sent := self.events.position:
             self.progress.events_sent = sent
-            self.meter.sent(self.events.output_estimate())
+            if not (self.writer.answered and self.meter.has_all_counts()):
+                self.meter.sent(self.events.output_estimate())
 
     def helper(self, body: Body, writer: BufferWriter) -> "RequestContext":
         """An unstreamed call on this request's behalf, within its deadlines and retries. It is not billed."""

@@ -254,7 +254,8 @@ class Dispatcher(PoolListener):
                 waiter = self._waiters[command.job]
                 waiter.wake(_refusal(command, waiter.lacking))
         wake_at = self.scheduler.wake_at
-        self._set_alarm(-math.inf if wake_at <= now else wake_at)
+        if wake_at < math.inf:
+            self._set_alarm(-math.inf if wake_at <= now else wake_at)
         self._busy_s += monotonic() - now
 
     async def _sample_ratio(self) -> None:
@@ -296,9 +297,10 @@ class Dispatcher(PoolListener):
             pairings = [each for each in pairings if group in (each.group, each.name)]
         # A sidecar may use only the prefill endpoint that it was told to use.
         barred = job.avoid | job.excluded if pool.settings.allowed_prefills else job.excluded
-        job.split = waiter.split and (_any_serves(pairings, True, barred) or not pool.can_fall_back)
+        can_split = waiter.split and _any_serves(pairings, True, barred)
+        job.split = can_split or (waiter.split and not pool.can_fall_back)
         job.group, waiter.lacking = group, None
-        if not _any_serves(pairings, job.split, job.excluded):
+        if not (can_split or _any_serves(pairings, job.split, job.excluded)):
             waiter.lacking = Role.PREFILL if _any_serves(pairings, False, job.excluded) else Role.DECODE
         elif group is not None or pool.settings.groups or pool.is_changing:
             chosen = self._choose(job, pairings)

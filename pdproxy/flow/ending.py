@@ -12,6 +12,8 @@ from pdproxy.flow.record import CLIENT_CLOSED, OK, OPEN, AccessRecord, session_t
 
 _MAX_PATH_LENGTH = 200
 _MAX_ATTEMPTS = 64
+_SHORT_BYTES = 2048
+"""Losing a shorter prompt from a cache costs an engine too little to look for the cause."""
 _QUOTING_AN_ENGINE = ("engine_refused", "request_failed")
 
 
@@ -73,8 +75,9 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
             record.usage_is_estimate = record.charge.estimated
             if record.found_tokens is None:
                 record.found_tokens = meter.found_hit(record.usage)
-            if record.prompt is not None:
+            if (prompt := record.prompt) and (prompt.size_bytes >= _SHORT_BYTES or prompt.media):
                 record.outline = outline(context.api, meter.body)
+        record.work_out_times()
     return record
 
 

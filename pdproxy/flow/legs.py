@@ -41,8 +41,9 @@ class Legs(Struct, eq=False):
         context = self._context
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
         fresh = bool(context.progress.retries)  # A pooled connection may be what failed.
-        weights = context.generates and endpoint.version.named_weights
-        body = for_weights(leg.body, weights) if weights else leg.body
+        body, version = leg.body, endpoint.server.versions.current
+        if version.weights and version.named_weights and context.generates:
+            body = for_weights(body, version.weights)
         exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=fresh)
         self._exchanges.append(exchange)
         self._last[endpoint] = exchange
@@ -62,6 +63,8 @@ class Legs(Struct, eq=False):
     async def outcome(self, exchange: Exchange, endpoint: Endpoint) -> None:
         """Wait for a leg. Raises its Failure or Refusal, or whatever ended the attempt meanwhile."""
         await exchange.wait()
+        if exchange.status == 200 and not (exchange.error or self._error):
+            return
         if error := self._error or self.verdict(exchange, endpoint):
             try:
                 raise error
@@ -101,5 +104,6 @@ class Legs(Struct, eq=False):
     def close(self) -> None:
         self._error = None  # A traceback would tie the request's frames into a cycle.
         for exchange in self._exchanges:
-            exchange.abort()
+            if not exchange.done:
+                exchange.abort()
             exchange.error = None

@@ -67,7 +67,7 @@ class Flow:
             self.open_requests -= 1
             raise
         context.editor.start(context.body, self._private_fields)
-        self._retry_policy.request_began(context)
+        self._retry_policy.requests[context.tenant] += 1
         return context
 
     def _body_for_engines(self, context: RequestContext) -> Body:
@@ -148,14 +148,13 @@ class Flow:
         try:
             placement = await dispatcher.place(job, split=progress.splittable, wait_s=wait_s)
         finally:
-            for each in (timer, asking):
-                if each is not None:
-                    each.cancel()
+            for each in filter(None, (timer, asking)):
+                each.cancel()
         if progress.attempts and (others := self._of_other_versions(progress, placement)):
             dispatcher.finish(placement)
             job.excluded |= others
             return await self._place(context)
-        if not self._is_unlike_pair(context, placement):
+        if not (pool.unlike_pairs and self._is_unlike_pair(context, placement)):
             return placement
         self.dispatcher.finish(placement)  # Routing takes what it should avoid if it has nothing else.
         if not pool.can_fall_back:
@@ -188,7 +187,7 @@ class Flow:
         return set()
 
     def _is_unlike_pair(self, context: RequestContext, placement: Placement) -> bool:
-        if not (self.pool.unlike_pairs and placement.prefill and placement.decode):
+        if not (placement.prefill and placement.decode):
             return False
         servers = (self.pool.endpoints[name].server for name in (placement.prefill, placement.decode))
         return self.pool.unlike_pairs.has(context.tenant, *servers)

@@ -112,14 +112,13 @@ class Pools:
         self.history.note(prompt, tokens, context.arrived_at, context.tenant)
 
     def flow_for(self, context: RequestContext, model: str) -> Flow | None:
-        flows = [flow for flow in self.flows.values() if listed_name(model, flow.pool.models)]
-        if flows:
-            return flows[0] if len(flows) == 1 else _best_fit(flows, context)
         if len(self.flows) == 1:
             (flow,) = self.flows.values()
+            # Unless the settings name the models, the engine decides: it may have just loaded an adapter.
             if not (model and flow.pool.settings.models):
-                return flow  # Let the engine decide: it may have loaded an adapter a moment ago.
-        return None
+                return flow
+        flows = [flow for flow in self.flows.values() if listed_name(model, flow.pool.models)]
+        return _best_fit(flows, context) if len(flows) > 1 else next(iter(flows), None)
 
     def unknown_model(self) -> Refusal:
         if not all(flow.pool.models for flow in self.flows.values()):

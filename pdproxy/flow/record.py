@@ -107,10 +107,15 @@ class AccessRecord(Struct, gc=False):
     """When the prefill leg answered, if that was before the first token."""
     first_token_at: float | None = None
     ended_at: float = 0.0
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    phases_s: tuple[float, float, float] | None = None
+    """Waiting, prefill and handover, which add up to the time to first token."""
 
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of it. No text."""
     outline: Outline | None = None
+    """None for a short prompt, which counts as a conversation of its own unless it has a session."""
     expected_cached_tokens: int = 0
     found_tokens: int | None = None
     """The cache hit of the endpoint that computed the prompt. After a retry, `usage` has the billed one."""
@@ -133,33 +138,23 @@ class AccessRecord(Struct, gc=False):
         return [each for each in self.attempts if each.failed_endpoint and each.outcome not in _NOBODYS_FAULT]
 
     @property
-    def ttft_s(self) -> float | None:
-        return None if self.first_token_at is None else self.first_token_at - self.arrived_at
-
-    @property
-    def tpot_s(self) -> float | None:
-        if self.first_token_at is None or self.outcome != OK or (self.usage.output or 0) < 2:
-            return None
-        return (self.ended_at - self.first_token_at) / ((self.usage.output or 0) - 1)
-
-    @property
     def prefill_began_at(self) -> float:
         """What came before counts as waiting: the upload, the queue, and attempts that failed."""
         earliest = self.arrived_at + self.waited_s
         if self.prefilled_at is None:
             return earliest
-        if earliest > self.prefilled_at:
-            return self.prefilled_at
-        began_at = self.prefilled_at - self.prefill_s
-        return began_at if began_at > earliest else earliest
+        return min(self.prefilled_at, max(earliest, self.prefilled_at - self.prefill_s))
 
-    @property
-    def phases_s(self) -> tuple[float, float, float] | None:
-        """Waiting, prefill and handover, which add up to the time to first token."""
-        if self.first_token_at is None or self.to_region or self.pool == OLD_ROUTER:
-            return None
-        began_at, prefilled_at = self.prefill_began_at, self.prefilled_at or self.first_token_at
-        return began_at - self.arrived_at, prefilled_at - began_at, self.first_token_at - prefilled_at
+    def work_out_times(self) -> None:
+        """Fill in `ttft_s`, `tpot_s` and `phases_s`, which every observer reads."""
+        if (first_token_at := self.first_token_at) is None:
+            return
+        self.ttft_s = first_token_at - self.arrived_at
+        if self.outcome == OK and (output := self.usage.output or 0) > 1:
+            self.tpot_s = (self.ended_at - first_token_at) / (output - 1)
+        if not self.to_region and self.pool != OLD_ROUTER:
+            began_at, prefilled_at = self.prefill_began_at, self.prefilled_at or first_token_at
+            self.phases_s = began_at - self.arrived_at, prefilled_at - began_at, first_token_at - prefilled_at
 
 
 def session_tag(name: str) -> str:

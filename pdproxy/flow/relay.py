@@ -45,7 +45,8 @@ class Relay:
             events, tokens = stream.position, stream.output_estimate()
             self._due = events + max(1, min(events, _TOKENS_BETWEEN_REPORTS * events // tokens))
             self._on_progress(tokens)
-            self._throttle()
+            if self._writer.congested:  # It may have been so before this attempt began.
+                self._throttle()
         if stream.ended:
             if self._exchange is not None:
                 self._exchange.finish()

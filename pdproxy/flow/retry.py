@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from time import monotonic
 
 import structlog
@@ -40,12 +40,12 @@ class RetryBudget:
     """Retries are earned by traffic, so that they cannot multiply an overload."""
 
     def __init__(self) -> None:
-        self._balance = _BUDGET_LIMIT
+        self._balance, self._requests = _BUDGET_LIMIT, 0
 
-    def earn(self) -> None:
-        self._balance = min(_BUDGET_LIMIT, self._balance + _EARNED_PER_REQUEST)
-
-    def spend(self) -> bool:
+    def spend(self, requests: int) -> bool:
+        """`requests` is the number of requests so far."""
+        earned, self._requests = _EARNED_PER_REQUEST * (requests - self._requests), requests
+        self._balance = min(_BUDGET_LIMIT, self._balance + earned)
         if self._balance < 1:
             return False
         self._balance -= 1
@@ -57,12 +57,10 @@ class RetryPolicy:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self.requests: Counter[str] = Counter()
+        """By tenant, those that have begun."""
         self._budgets: defaultdict[tuple[str, bool], RetryBudget] = defaultdict(RetryBudget)
         """Each tenant has two. Second opinions on 4xx answers have their own, since clients cause those."""
-
-    def request_began(self, context: RequestContext) -> None:
-        self._budgets[context.tenant, False].earn()
-        self._budgets[context.tenant, True].earn()
 
     async def check(self, context: RequestContext, attempt: EngineAttempt, failure: Failure) -> None:
         """Returns if there should be another attempt, and raises a Refusal if not."""
@@ -104,7 +102,8 @@ class RetryPolicy:
         free = free or (state.attempts == 1 and self._is_alone_in_failing(failed))
         spent = state.attempts >= context.deadlines.settings.max_attempts
         spent = spent or sum(not each.gave_output for each in state.failures) >= _MAX_FAILURES
-        if spent or not (free or self._budgets[context.tenant, cause is Cause.REFUSED].spend()):
+        budget = self._budgets[context.tenant, cause is Cause.REFUSED]
+        if spent or not (free or budget.spend(self.requests[context.tenant])):
             raise _refusal(failure)
         if not free:
             await asyncio.sleep(random.uniform(0, _PAUSE_S * state.attempts))

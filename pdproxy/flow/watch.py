@@ -34,6 +34,7 @@ class AttemptWatch(Struct, eq=False):
     """Decode has transfer parameters that it may yet use, even after they have gone stale."""
     is_marked: bool = False
     """Prefill's answer named its weights, so decode's will."""
+    _has_served: bool = False
 
     # For the attempt
 
@@ -159,10 +160,13 @@ class AttemptWatch(Struct, eq=False):
             self._pool.monitor.answered(endpoint, call)
 
     def _served(self) -> None:
+        """A stream shows this at its first token, and again at its end."""
         context, prefill, decode = self._context, self._prefill, self._decode
-        self._answered(decode or prefill)
-        if prefill is not None and decode is not None:
-            self._pool.monitor.transfer_succeeded(prefill, decode)
+        if not self._has_served:
+            self._has_served = True
+            self._answered(decode or prefill)
+            if prefill is not None and decode is not None:
+                self._pool.monitor.transfer_succeeded(prefill, decode)
         if context.progress.retry is not None:
             context.progress.retry.served_by(prefill, decode, to_the_end=context.writer.answered)
 

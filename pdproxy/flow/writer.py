@@ -35,6 +35,8 @@ class ResponseWriter(ABC):
 
     def __init__(self) -> None:
         self.state = self._before_hold = IDLE
+        self.answered = False
+        """The answer is complete, so whatever fails now no longer matters."""
         self.congested = False
         """The client is not keeping up."""
         self.on_congestion: Callable[[], None] | None = None
@@ -47,11 +49,6 @@ class ResponseWriter(ABC):
     def can_restart(self) -> bool:
         """The client has no output yet, so the request may start over, here or in another region."""
         return self.state is IDLE or self.state is KEPT_ALIVE
-
-    @property
-    def answered(self) -> bool:
-        """The answer is complete, so whatever fails now no longer matters."""
-        return self.state is DONE or self.state is HELD
 
     def reply(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         """Send a whole response."""
@@ -71,7 +68,7 @@ class ResponseWriter(ABC):
     def release(self) -> None:
         """Go back to the state before the ending was held, so that it, or an error, can be sent."""
         if self.state is HELD:
-            self.state = self._before_hold
+            self.state, self.answered = self._before_hold, False
         self.holds_ending, self.held = False, b""
 
     def _hold(self, ending: bytes) -> None:
@@ -83,6 +80,7 @@ class ResponseWriter(ABC):
         if action not in (steps := STEPS[before]):
             raise RuntimeError(f"a response that is {before.name} cannot take `{action}`")
         self.state = steps[action]
+        self.answered = self.state is DONE or self.state is HELD
         return before
 
     @abstractmethod

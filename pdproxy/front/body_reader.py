@@ -23,7 +23,9 @@ class BodyReader:
 
     async def read(self, request: web.BaseRequest, context: RequestContext) -> bytes:
         """The body, decompressed. The caller must release its memory, whether or not this raises."""
-        compression.check(request.headers.get("content-encoding"))
+        if not (encoding := request.headers.get("content-encoding")):
+            return await self.receive(request, context)
+        compression.check(encoding)
         return await self.decompress(request, await self.receive(request, context), context)
 
     async def receive(self, request: web.BaseRequest, context: RequestContext) -> bytes:

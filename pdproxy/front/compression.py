@@ -41,9 +41,9 @@ _DECODERS: dict[str, Callable[[bytes], Iterator[bytes]]] = {
 }
 
 
-def check(encoding: str | None) -> None:
+def check(encoding: str) -> None:
     """Raises a Refusal for a Content-Encoding that cannot be read."""
-    if encoding and encoding.lower() not in _DECODERS:
+    if encoding.lower() not in _DECODERS:
         message = f"Content-Encoding {encoding[:40]!a} is not supported. Use gzip, deflate, zstd, or none."
         raise Refusal(
             415, "unsupported_encoding", message, headers={"Accept-Encoding": "gzip, deflate, zstd"}

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.outbox import Order, Outbox
 from pdproxy.ledger.peers import Peers
@@ -83,7 +85,7 @@ class SharedLedger(Ledger):
             self._share(bookings)
             return True
         if self.slow:  # The request does not wait, but Redis must still get its session pins.
-            order.claims = [claim._replace(candidates=claim.candidates[:1]) for claim in claims]
+            order.claims = [replace(claim, candidates=claim.candidates[:1]) for claim in claims]
             order.force = True
             self._go_ahead(order)
         self._outbox.orders.append(order)

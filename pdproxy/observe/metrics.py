@@ -10,7 +10,7 @@ from prometheus_client import Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pdproxy.flow.record import AccessRecord, AttemptRecord
+from pdproxy.flow.record import OK, AccessRecord, AttemptRecord
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe import logs
 from pdproxy.observe.gauges import Labels, gauges
@@ -44,6 +44,7 @@ _labels_of = attrgetter(
     "flex",
 )
 _tenant_of = attrgetter("tenant")
+_retries_of = attrgetter("retries")
 _source_of = attrgetter("source")
 OTHERS = "(others)"
 
@@ -256,6 +257,10 @@ class Metrics(Collector):
         self.mispredicted.labels(*labels).inc(sum(map(abs, map(sub, predicted, reported))))
 
     def _count_detours(self, records: list[AccessRecord], pool: str) -> None:
+        for record in filter(_retries_of, records) if records[0].outcome == OK else records:
+            for attempt in record.failed_attempts:
+                version = self._version(attempt.version.label)
+                self.group_failures.labels(pool, attempt.group, version, attempt.outcome).inc()
         for record in records:
             if record.mode == "fallback":
                 cause = "no_handoff" if "no_handoff" in record.anomalies else "no_prefill"
@@ -266,9 +271,6 @@ class Metrics(Collector):
                 self.pulls.labels(pool, _pull_outcome(attempt)).inc()
             for cause in record.retries:
                 self.retries.labels(pool, cause).inc()
-            for attempt in record.failed_attempts:
-                version = self._version(attempt.version.label)
-                self.group_failures.labels(pool, attempt.group, version, attempt.outcome).inc()
             for method in record.resumes:
                 self.resumes.labels(pool, method).inc()
             for kind in record.anomalies:

@@ -24,8 +24,6 @@ _BRANCHES = 4
 _LEAST_PAGE_TOKENS = 64
 _SURELY_ROOM = 0.5
 """A cache that is known to be this full at most has had no need to evict."""
-_SHORT_BYTES = 2048
-"""Losing a shorter prompt costs an engine too little to look for the cause."""
 
 
 class Turn(Struct, gc=False, array_like=True):
@@ -58,13 +56,13 @@ class Misses:
     def explain(self, record: AccessRecord) -> Turn | None:
         """Fill in the record's `misses`. Returns its turn, for the other replicas to `learn`."""
         prompt, outline, tokens = record.prompt, record.outline, record.usage.prompt
-        if prompt is None or outline is None or not tokens or not (record.outcome == OK or record.ttft_s):
+        if prompt is None or not tokens or not (record.outcome == OK or record.ttft_s):
             return None
         if record.found_tokens is not None:
             self._reporting.add(record.pool)
         elif record.pool in self._reporting and not record.usage_is_estimate:
             record.found_tokens = 0
-        if prompt.size_bytes < _SHORT_BYTES and not prompt.media:
+        if outline is None:
             if (found := record.found_tokens) is not None:
                 record.misses = _without_history(record, tokens - found)
             return None

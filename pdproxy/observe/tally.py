@@ -87,7 +87,7 @@ class Tally(Struct, omit_defaults=True):
 
     def count_for_comparison(self, record: AccessRecord) -> None:
         self.count(record)
-        is_whole_answer = record.outcome == "ok" and not record.stream and record.outline is not None
+        is_whole_answer = record.outcome == "ok" and not record.stream and record.prompt is not None
         wait_s = record.ended_at - record.arrived_at if is_whole_answer else record.ttft_s
         if wait_s is not None and not record.flex:
             conversation = record.session or (record.outline and record.outline.opening) or record.id

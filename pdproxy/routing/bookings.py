@@ -80,13 +80,13 @@ class Bookings:
         # The index counts in the engine's tokens, as capacities do.
         for each in placement.legs:
             self._remember(placement, each.endpoint, job.prompt.chain, prompt_tokens or job.prompt.tokens)
-        if prompt_tokens and placement.decode is not None:
+        if prompt_tokens:
             self._ledger.update(placement.legs[-1], prompt_tokens + placement.output_tokens, 0)
 
     def decoded(self, placement: Placement, output_tokens: int, now: float) -> None:
         """`output_tokens` have been streamed so far."""
         booking, grown = placement.legs[-1], output_tokens - placement.output_tokens
-        if placement.done or placement.decode is None or grown <= 0:
+        if placement.done or grown <= 0:
             return
         self._ledger.update(booking, booking.tokens + grown, booking.work)
         endpoint = self._fleet.endpoints.get(booking.endpoint)

@@ -47,18 +47,20 @@ class Chooser:
         self._floods = floods
         self._settings = settings = learning.settings
         self._fleet = learning.fleet
+        self._pins = learning.fleet.mirror.pins
         self._learning = learning
+        self._is_auto = settings.disaggregate == "auto"
         self._simple = None if settings.prefill_policy == "kv_aware" else Simple(settings.prefill_policy)
 
     def choose(self, job: Job, match: Match, now: float) -> Choice | None:
         """None if no endpoint may serve the job."""
         if not (members := self._fleet.computing_for(job)).all:
             return None
-        pin = self._fleet.pin(members.all[0].spec.role, job)
+        pin = self._pins.get(members.all[0].spec.role, job.session)
         if job.warmed:
             home = members.by_name.get(job.warmed[0]) or self._fleet.wholes(job).by_name.get(job.warmed[0])
         else:
-            members = self._open_to(job, members, now)
+            members = self._open_to(job, members, pin, now)
             home = members.by_name.get(pin or "")
         stay = self._estimate(job, match, home, now) if home else None
         if self._simple:
@@ -70,7 +72,7 @@ class Chooser:
                 estimates = [stay]
             else:
                 estimates = self._compare(job, match, members, pin, now)
-            may_be_local = job.split and self._fleet.decodes_cache and not job.flex
+            may_be_local = job.split and self._is_auto and self._fleet.decodes_cache and not job.flex
             if may_be_local and (local := self._best_local(job, match, estimates[0], now)):
                 return local
             choice = Choice(estimates, Reason.MOVED if pin and not home else _reason(estimates, pin))
@@ -78,10 +80,10 @@ class Chooser:
             choice.reason = Reason.RETRY
         return choice
 
-    def _open_to(self, job: Job, members: Members, now: float) -> Members:
+    def _open_to(self, job: Job, members: Members, pin: str | None, now: float) -> Members:
         """Flex work and a flood stay out of the caches that others need."""
         if job.flex:
-            sample = self._fleet.shortlist(members, [self._fleet.pin(members.all[0].spec.role, job) or ""])
+            sample = self._fleet.shortlist(members, [pin or ""])
             return Members([each for each in sample if self._pacing.takes_flex(each, now)]) or members
         if job.tenant and (kept := self._floods.kept_from(job, members.all, now)):
             return Members(members.all[kept:])
@@ -135,9 +137,9 @@ class Chooser:
             overdue_s = endpoint.quiet_s(now) - 2 * load.work / speed - self._settings.ttft_target / 4
             wait_s += min(max(0.0, overdue_s), self._settings.ttft_target)
         for line in (endpoint.short, endpoint.long):
-            requests, tokens = endpoint.waiting(line)
-            if not tokens:
+            if not (line.tokens or line.name in self._fleet.mirror.waiting_elsewhere):
                 continue
+            requests, tokens = endpoint.waiting(line)
             # Of two jobs, the shorter goes first and delays the other.
             delay_s = (requests + 1) * work / speed
             if line is endpoint.short and line.tenants:
@@ -193,7 +195,7 @@ class Chooser:
         prompt, target_s, tpot_target_s = job.prompt, self._settings.ttft_target, self._settings.tpot_target
         is_pressed = split.ttft_s - split.work / split.endpoint.tokens_per_s > tuning.PRESSED * target_s
         is_known = 2 * prompt.tokens_in(match.known_blocks) > prompt.tokens
-        if self._settings.disaggregate != "auto" or not (is_pressed or is_known):
+        if not (is_pressed or is_known):
             return None
         wholes, best, least_s = self._fleet.wholes(job), None, math.inf
         if is_pressed:

@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
     """The candidate stays the right choice while its load, before this booking, is at most this."""
 
 
-class Claim(NamedTuple):
+class Claim(Struct, frozen=True, gc=False):
     """A request to book one leg on the first of the ranked candidates whose `gauge` is within its ceiling."""
 
     role: Role

@@ -1,11 +1,14 @@
 """Where a request is decoded: where its prompt is cached if there is room, else on the emptiest endpoint."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from pdproxy.routing import tuning
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.index import Match
 from pdproxy.routing.jobs import Job
+
+_requests = attrgetter("load.requests")
 
 
 def rank_decodes(
@@ -15,15 +18,18 @@ def rank_decodes(
     if len(endpoints) < 2:
         return list(endpoints)
     prompt = job.prompt
-    if caching := [each for each in endpoints if each.spec.caches]:
-        most_requests = 1.25 * (sum([each.load.requests for each in endpoints]) / len(endpoints) + 1) + 4
-        easy = [
-            e
-            for e in caching
-            if e.load.requests <= most_requests and e.strain(tpot_target_s) < tuning.AT_EASE
-        ]
-        if pinned := [each for each in easy if each.name == pin]:
-            return pinned
+    requests = sum(map(_requests, endpoints))
+    most_requests = 1.25 * (requests / len(endpoints) + 1) + 4
+
+    def is_easy(each: Endpoint) -> bool:
+        may_do = each.spec.caches and each.load.requests <= most_requests
+        return may_do and each.strain(tpot_target_s) < tuning.AT_EASE
+
+    for each in endpoints:
+        if each.name == pin and is_easy(each):
+            return [each]
+    if caching := any(each.spec.caches for each in endpoints):
+        easy = list(filter(is_easy, endpoints))
         if easy and 4 * prompt.tokens_in(match.known_blocks) > prompt.tokens:
             hits = {each: prompt.tokens_in(match.held_blocks(each.cache)) for each in easy}
             warmest = max(easy, key=hits.__getitem__)

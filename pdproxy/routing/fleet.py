@@ -106,9 +106,6 @@ class Fleet:
                 del self.known[name]
         self.mirror.prune(self.known, now)
 
-    def pin(self, role: Role, job: Job) -> str | None:
-        return None if job.session is None else self.mirror.pins.get(role, job.session)
-
     def computing_for(self, job: Job) -> Members:
         """The endpoints that may compute a job's prompt."""
         return self._prefills_for(job) if job.split else self.wholes(job)

@@ -58,6 +58,11 @@ class Match:
         return 0
 
 
+class _Caches(dict[str, Cache]):
+    def __missing__(self, endpoint: str) -> Cache:
+        return self.setdefault(endpoint, Cache(endpoint))
+
+
 class PrefixIndex:
     """The cost of a look-up grows with the forks on a prompt's path, and with nothing else."""
 
@@ -65,17 +70,13 @@ class PrefixIndex:
         self.max_bytes = max_bytes
         self.size_bytes = 0
         self._root = Node(None, b"", 0)
-        self._caches: dict[str, Cache] = {}
+        self._caches = _Caches()
+        self.cache = self._caches.__getitem__
         self._unkept_since: dict[str, float] = {}
         self._forgotten: deque[Cache] = deque()
 
     def __len__(self) -> int:
         return sum(len(cache.held) + len(cache.evicted) for cache in self._caches.values())
-
-    def cache(self, endpoint: str) -> Cache:
-        if endpoint not in self._caches:
-            self._caches[endpoint] = Cache(endpoint)
-        return self._caches[endpoint]
 
     def find(self, chain: bytes) -> Match:
         return Match(self._path(chain))
@@ -113,7 +114,8 @@ class PrefixIndex:
         for older, end in taken.items():
             if end == older.tip.end:
                 cache.remove(older)
-                _merge(older.tip)
+                if older.tip.children:
+                    _merge(older.tip)
             else:
                 left = round((OFFSETS[older.tip.end] - OFFSETS[end]) * older.tokens_per_byte)
                 cache.shrink(older, min(older.tokens, left))

@@ -17,6 +17,7 @@ from pdproxy.routing.settings import RoutingSettings
 _SURE = 0.9  # The share of a learned capacity that is counted on. An unexpected miss is not sliced.
 _TOKENS_PER_TARGET = 50_000  # Until a speed is known, this many tokens are taken to need the TTFT target.
 _TELLING_TOKENS = 1024  # A smaller gap between predicted and reported hits may be rounding.
+_UNTIMED_TOKENS = 256  # The time of so short a prompt is mostly overhead, and says nothing of the speed.
 _ALIKE = 0.75  # Speeds that differ by less than this ratio are taken to be equal.
 _SPEED_KEPT = 0.8  # An endpoint's own evidence of its speed fades by this factor in each TTFT target.
 
@@ -34,17 +35,15 @@ class Learning:
         self._forget_cache = forget_cache
         self._store = SharedStore()
         self._store_is_reported = False
+        self.has_store = settings.shared_store
         self._aged_at = -math.inf
-
-    @property
-    def has_store(self) -> bool:
-        return self.settings.shared_store or self._store_is_reported or self._store.is_seen
 
     def measured_tokens_per_s(self, role: Role) -> float | None:
         return self._speeds[role].measured or self._speeds[PREFILL].measured or self._whole_answers.measured
 
     def fleet_changed(self) -> None:
         self._store_is_reported = any(each.spec.has_store for each in self.fleet.computing)
+        self._apply_store()
         for endpoint in self.fleet.endpoints.values():
             endpoint.cache.memory_s = tuning.LIVE * self.settings.ttft_target
             self._apply_capacity(endpoint)
@@ -95,6 +94,8 @@ class Learning:
             job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
         elif cached and not warmed:
             endpoint.lost_slice_at = -math.inf
+        if job.prompt.tokens <= _UNTIMED_TOKENS:
+            return
         # Fetching an image or pulling a prefix can take any time.
         if timed and work > 0 and not (job.prompt.media or placement.source):
             for speed in (endpoint.speed, self._speeds[endpoint.spec.role]):
@@ -106,8 +107,9 @@ class Learning:
 
     def sighting(self, endpoint: Endpoint, prompt: Prompt, match: Match) -> Sighting | None:
         """None if the hit that the endpoint reports for this prompt would teach nothing."""
-        anywhere = prompt.tokens_in(match.known_blocks)
-        if anywhere < _TELLING_TOKENS or not endpoint.spec.caches:
+        if prompt.tokens < _TELLING_TOKENS or not endpoint.spec.caches:
+            return None
+        if (anywhere := prompt.tokens_in(match.known_blocks)) < _TELLING_TOKENS:
             return None
         if not (last := match.last_use(endpoint.cache)):
             return Sighting(anywhere)
@@ -131,6 +133,7 @@ class Learning:
         anywhere, here = min(seen.anywhere, sent), min(seen.here, sent)
         if anywhere - here > 2 * _rounding(endpoint):
             self._store.vote(cached > (here + anywhere) / 2)
+            self._apply_store()
 
     def _learn_capacity(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int, now: float) -> None:
         here, rounding, role = min(seen.here, sent), _rounding(endpoint), endpoint.spec.role
@@ -156,6 +159,9 @@ class Learning:
                 capacity.miss(max(depth, _TELLING_TOKENS))
         for each in self.fleet.by_role[role] if self._capacities[role].at_most != usual else [endpoint]:
             self._apply_capacity(each)
+
+    def _apply_store(self) -> None:
+        self.has_store = self.settings.shared_store or self._store_is_reported or self._store.is_seen
 
     def _apply_speed(self, endpoint: Endpoint) -> None:
         """A speed near the pool's usual one is rounded to it, or noise would draw traffic to one endpoint."""

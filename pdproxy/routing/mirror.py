@@ -18,8 +18,8 @@ class Pins:
     def __len__(self) -> int:
         return len(self._endpoints)
 
-    def get(self, role: Role, session: str) -> str | None:
-        return self._endpoints.get((role, session))
+    def get(self, role: Role, session: str | None) -> str | None:
+        return None if session is None else self._endpoints.get((role, session))
 
     def set(self, role: Role, session: str, endpoint: str) -> None:
         self._endpoints[role, session] = endpoint

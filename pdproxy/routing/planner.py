@@ -5,6 +5,7 @@ to which it is still the right one.
 """
 
 import math
+from functools import partial
 from itertools import chain
 
 from pdproxy.routing import tuning
@@ -26,6 +27,7 @@ class Planner:
     def __init__(self, settings: RoutingSettings, fleet: Fleet, pacing: Pacing) -> None:
         self._settings = settings
         self._fleet = fleet
+        self._pins = fleet.mirror.pins
         self._pacing = pacing
         self._queues = settings.prefill_policy == "kv_aware"
         self._simple = None if settings.decode_policy == "kv_aware" else Simple(settings.decode_policy)
@@ -53,7 +55,7 @@ class Planner:
             ceiling = (load.work if self._queues else load.tokens) + max(0.0, spare)
             candidates.append(Candidate(endpoint.name, tokens, max(1, tokens - estimate.cached), ceiling))
         role, session = first.spec.role, job.session if choice.pins else None
-        pin = self._fleet.pin(role, job) if session else None
+        pin = self._pins.get(role, session)
         return Claim(role, "work" if self._queues else "tokens", candidates, session, pin)
 
     def _can_stand_in(self, job: Job, endpoint: Endpoint, first: Endpoint) -> bool:
@@ -63,7 +65,7 @@ class Planner:
             and (job.split or endpoint.has_place(job.prompt.tokens))
         )
 
-    def has_place(self, job: Job, endpoint: Endpoint, tokens: int) -> bool:
+    def has_place(self, job: Job, tokens: int, endpoint: Endpoint) -> bool:
         """Flex work leaves room for what may come, since an answer cannot be taken back once it has begun."""
         if not job.flex or not endpoint.load.requests:
             return endpoint.has_place(tokens)
@@ -75,12 +77,12 @@ class Planner:
         self, job: Job, prefill: Endpoint, match: Match, tokens: int, *, waits: bool
     ) -> Claim | None:
         """None if the job `waits`, and no decode endpoint has a place for it."""
-        partners, pin = self._fleet.partners(job, prefill), self._fleet.pin(DECODE, job)
+        partners, pin = self._fleet.partners(job, prefill), self._pins.get(DECODE, job.session)
         tokens = prefill.spec.booked(tokens)
         if self._simple:
             return Claim(DECODE, "tokens", _by_tokens(self._simple.rank(job, partners.all)[0], tokens))
         named = chain([pin or ""], match.holders(SHORTLIST))
-        roomy = self._fleet.shortlist(partners, named, lambda each: self.has_place(job, each, tokens))
+        roomy = self._fleet.shortlist(partners, named, partial(self.has_place, job, tokens))
         if not roomy and waits:
             return None
         ranked = rank_decodes(job, roomy or partners.all, match, pin, self._settings.tpot_target)

@@ -24,6 +24,8 @@ class Shares:
     """Start-time fair queueing: each tenant has a clock that its service moves on, divided by its share."""
 
     def __init__(self) -> None:
+        self.waiting = 0
+        """The entries in the lines that have these shares."""
         self._served_until: dict[str, float] = {}
         self._now: dict[int, float] = {}
         """For each priority. A tenant that has had nothing waiting starts here, so it saves no credit."""
@@ -32,12 +34,12 @@ class Shares:
         return max(self._now.get(job.priority, 0.0), self._served_until.get(job.tenant, 0.0))
 
     def charge(self, job: Job, amount: float) -> None:
-        start = self._now[job.priority] = self.start(job)
-        self._served_until[job.tenant] = start + amount / job.share
-
-    def clear(self) -> None:
-        self._served_until.clear()
-        self._now.clear()
+        """Shares count only while others wait."""
+        if self.waiting:
+            start = self._now[job.priority] = self.start(job)
+            self._served_until[job.tenant] = start + amount / job.share
+        elif self._now:
+            self._served_until, self._now = {}, {}
 
 
 class Entry(Struct, eq=False):
@@ -131,4 +133,5 @@ class Queue:
     def _count(self, entry: Entry, sign: int) -> None:
         entry.line.requests += 0 if entry.running else sign
         entry.line.tokens += sign * entry.tokens
+        entry.line.shares.waiting += sign
         self.changed.add(entry.line)

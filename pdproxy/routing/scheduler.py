@@ -193,7 +193,8 @@ class Scheduler:
     def commands(self, now: float) -> list[Start | Refuse]:
         """What to do now."""
         commands: list[Start | Refuse] = []
-        self._catch_up(now)
+        if self._mirror.changed or now >= self._review_at:
+            self._catch_up(now)
         for _ in range(_STEPS_PER_CALL):
             if self._unchecked:
                 job = self._due(self._unchecked.popitem(last=False)[0], now)
@@ -205,13 +206,15 @@ class Scheduler:
                 break
             if job and (placement := self._place(job, now)):
                 commands.append(Start(placement, job.rejections >= _REJECTIONS_BEFORE_FORCING))
-        while len(commands) < _REFUSALS_PER_CALL and (refusal := self.limits.next_refusal(now)):
+        limits = self.limits
+        while limits.waits and len(commands) < _REFUSALS_PER_CALL and (refusal := limits.next_refusal(now)):
             self.withdraw(refusal.job, now)
             commands.append(refusal)
         if self._unchecked or self._unplaced or len(commands) == _REFUSALS_PER_CALL:
             self.wake_at = now
             return commands
-        self._announce(now)
+        if self.queue.changed:
+            self._announce(now)
         if self.queue.entries:
             self.wake_at = now if self._to_reconsider else min(self._review_at, self.limits.next_deadline)
         else:
@@ -310,10 +313,8 @@ class Scheduler:
                 claims.append(found)
         claims.insert(0, self._planner.prompt_claim(job, choice, end, now))
         work = claims[0].candidates[0].work
-        if job.flex:
-            _charge(job, work, endpoint.spare)
-        else:
-            _charge(job, work, endpoint.short, endpoint.long)
+        (endpoint.spare if job.flex else endpoint.short).shares.charge(job, work)
+        if not job.flex:
             self._floods.served(job, work, now)
         if end and self.settings.admission:
             line = endpoint.spare if job.flex else endpoint.long
@@ -336,11 +337,12 @@ class Scheduler:
             claim = self._planner.decode_claim(job, prefill, match, end or tokens, waits=waits)
         if waits:
             decode = self.fleet.endpoints[claim.candidates[0].endpoint] if claim else None
-            if self.lending.lends(job, prefill, decode, prefill.waiting(place.line)[0], now):
+            waiting = 0 if claim else prefill.waiting(place.line)[0]
+            if self.lending.lends(job, prefill, decode, waiting, now):
                 claim = None
             elif claim is None:
                 return place
-            _charge(job, 1, place.line)
+            place.line.shares.charge(job, 1)
         return claim
 
     def _decode_line(self, job: Job, prefill: Endpoint) -> Line:
@@ -354,7 +356,7 @@ class Scheduler:
 
     def _may_compute(self, entry: Entry, endpoint: Endpoint, now: float) -> bool:
         job, is_long = entry.job, entry.line is endpoint.long
-        if endpoint.spec.role is DECODE and not self._planner.has_place(job, endpoint, job.prompt.tokens):
+        if endpoint.spec.role is DECODE and not self._planner.has_place(job, job.prompt.tokens, endpoint):
             return False
         if job.flex:
             return self.pacing.has_spare_time(endpoint, now) and self._is_first(entry, now)
@@ -393,11 +395,3 @@ class Scheduler:
                 is_news = True
         if is_news:
             self._ledger.announce(self._announced)
-
-
-def _charge(job: Job, amount: float, line: Line, rival: Line | None = None) -> None:
-    """Shares count only while others wait, in this line or in the one that has the same shares."""
-    if line.tenants or (rival and rival.tenants):
-        line.shares.charge(job, amount)
-    else:
-        line.shares.clear()

@@ -23,7 +23,7 @@ class Connection(asyncio.Protocol):
     __slots__ = (
         *("_chunks", "_complete", "_exchange", "_head_bytes", "_lingering", "_loop", "_on_closed"),
         *("_on_idle", "_own_chunks", "_parser", "_paused", "_reusable", "_reused_at", "_transport"),
-        *("on_body", "reads"),
+        *("is_closing", "on_body", "reads"),
     )
 
     def __init__(
@@ -49,9 +49,6 @@ class Connection(asyncio.Protocol):
         self._complete = False
         self._transport.writelines(request)
 
-    def is_open(self) -> bool:
-        return not self._transport.is_closing()
-
     def abandon(self) -> None:
         self._exchange = None
         self._transport.abort()
@@ -62,14 +59,14 @@ class Connection(asyncio.Protocol):
             self._lingering = self._loop.call_later(_LINGER_S, self.abandon)
 
     def set_paused(self, paused: bool) -> None:
-        if paused != self._paused and self.is_open():
+        if paused != self._paused and not self.is_closing():
             self._paused = paused
             (self._transport.pause_reading if paused else self._transport.resume_reading)()
 
     # asyncio's callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport, self.is_closing = cast(asyncio.Transport, transport), transport.is_closing
 
     def data_received(self, data: bytes) -> None:
         """This runs for every token. A read's chunks go on together, so they cost the client one write."""
@@ -149,8 +146,9 @@ class Connection(asyncio.Protocol):
             self._lingering.cancel()
             self._lingering = None
         # An engine may answer before it has read the whole request; what is left would open the next one.
-        if self._reusable and self.is_open() and not self._transport.get_write_buffer_size():
-            self.set_paused(False)
+        if self._reusable and not (self.is_closing() or self._transport.get_write_buffer_size()):
+            if self._paused:
+                self.set_paused(False)
             self._on_idle(self)
         else:
             self.abandon()

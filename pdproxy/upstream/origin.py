@@ -77,7 +77,7 @@ class Origin:
     def _take(self) -> Connection | None:
         while self._idle:
             connection, since = self._idle.popitem()
-            if connection.is_open() and self._loop.time() - since < IDLE_S:
+            if not connection.is_closing() and self._loop.time() - since < IDLE_S:
                 return connection
             connection.abandon()
         return None
@@ -92,7 +92,7 @@ class Origin:
             exchange.settle(UpstreamError(Fault.UNREACHABLE, f"cannot connect: {error or 'timed out'}"))
             return
         exchange.connecting = None
-        if connection.is_open():
+        if not connection.is_closing():
             self._open.add(connection)
             connection.send(exchange, request)
         else:

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from pdproxy.routing.claims import Role, Waiting
 from tests.ledger.rig import A, B, C, becomes, book, least_loaded, loads, on, place, prompt, until
@@ -36,7 +37,7 @@ async def race(replicas, relay):
 
 
 async def test_a_booking_moves_to_the_next_candidate_that_fits(race):
-    claim = on(A, ceiling=0)._replace(candidates=[*on(A, ceiling=0).candidates, *on(B, work=70).candidates])
+    claim = replace(on(A, ceiling=0), candidates=[*on(A, ceiling=0).candidates, *on(B, work=70).candidates])
     accepted, (booking,), loser = await race([on(A)], [claim])
     assert accepted
     assert (booking.endpoint, booking.work) == (B, 70)
@@ -46,7 +47,7 @@ async def test_a_booking_moves_to_the_next_candidate_that_fits(race):
 @pytest.mark.parametrize(("gauge", "load"), [("requests", 1), ("tokens", 100), ("work", 30)])
 @pytest.mark.parametrize("margin", [0, -0.5])
 async def test_the_ceiling_is_inclusive_and_applies_to_the_claims_gauge(race, gauge, load, margin):
-    claim = on(A, ceiling=load + margin)._replace(gauge=gauge)
+    claim = replace(on(A, ceiling=load + margin), gauge=gauge)
     accepted, _, _ = await race([on(A, tokens=100, work=30)], [claim])
     assert accepted == (margin == 0)
 

@@ -161,6 +161,7 @@ def test_a_difference_is_called_real_only_if_conversations_do_not_explain_it(gai
                 record = AccessRecord(
                     "", CHAT, 0, session=str(rng.random()), first_token_at=rng.gauss(mean_s, 1.5)
                 )
+                record.work_out_times()
                 for _ in range(5):
                     tally.count_for_comparison(record)
         told += "That is enough traffic" in compare(state, tallies, 60)["notes"][0]

@@ -15,7 +15,9 @@ from tests.observe.traffic import CHAT, admin, chat, once, read
 
 def record(ttft_s=0.1, usage=(100, 50, None, 10), **fields):
     times = {"first_token_at": 1 + ttft_s, "ended_at": 2 + ttft_s}
-    return AccessRecord("id", CHAT, 1.0, usage=Usage(*usage), found_tokens=usage[1], **times | fields)
+    made = AccessRecord("id", CHAT, 1.0, usage=Usage(*usage), found_tokens=usage[1], **times | fields)
+    made.work_out_times()
+    return made
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -138,11 +137,14 @@ class GenerationAttempt(EngineAttempt):
     def _take_mark(self, answer: Any, prefill: Endpoint) -> None:
         """Prefill must have run the weights whose salt it was sent, and decode must run the same."""
         editor = self.context.editor
-        with suppress(*SHAPE_ERRORS):
-            if mark := self.context.api.weights(answer[0] if isinstance(answer, list) else answer):
-                if mark != (editor.kv_weights or mark):
-                    raise Failure(Cause.WEIGHTS, prefill)
-                editor.kv_weights, self._watch.is_marked = mark, True
+        try:
+            mark = self.context.api.weights(answer[0] if isinstance(answer, list) else answer)
+        except SHAPE_ERRORS:
+            return
+        if mark:
+            if mark != (editor.kv_weights or mark):
+                raise Failure(Cause.WEIGHTS, prefill)
+            editor.kv_weights, self._watch.is_marked = mark, True
 
     def _note_no_handoff(self) -> None:
         self.record.mode, self.context.editor.kv_tokens = "fallback", None

@@ -68,18 +68,14 @@ class Sequential(GenerationAttempt):
         self._watch.holds_kv_lease = leg is not None and self._handshake.lease_s is not None
         self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
         if lease is not None:
-            await self._vet(self._second, decode, lease)
+            try:
+                in_time = await Gate(lease, self._second, lambda: self.flowing).wait()
+            except Exception as error:
+                raise classified(error, decode) from None
+            if not in_time:  # The client has none of its output yet.
+                raise self._too_late(decode)
         await self._legs.outcome(self._second, decode)
         self._deliver(self._second, decode)
-
-    async def _vet(self, second: Exchange, decode: Endpoint, lease: Lease) -> None:
-        """Wait for the decode leg. Raises a Failure, before the client has any of it, if it read too late."""
-        try:
-            in_time = await Gate(lease, second, lambda: self.flowing).wait()
-        except Exception as error:
-            raise classified(error, decode) from None
-        if not in_time:
-            raise self._too_late(decode)
 
     def _too_late(self, decode: Endpoint) -> Failure:
         if self._lease is not None and not self._lease.has_counters and self.pool.can_fall_back:
