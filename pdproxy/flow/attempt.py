@@ -98,8 +98,9 @@ class Attempt(ABC):
 
     def _end(self, error: BaseException | None) -> None:
         """Give up all that the attempt holds."""
-        for timer in filter(None, (self._deadline, self._silence)):
-            timer.cancel()
+        for timer in (self._deadline, self._silence):
+            if timer is not None:
+                timer.cancel()
         self._deadline = self._silence = None  # A cycle would keep the prompt in memory.
 
 

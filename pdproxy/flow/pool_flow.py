@@ -148,8 +148,9 @@ class Flow:
         try:
             placement = await dispatcher.place(job, split=progress.splittable, wait_s=wait_s)
         finally:
-            for each in filter(None, (timer, asking)):
-                each.cancel()
+            for each in (timer, asking):
+                if each is not None:
+                    each.cancel()
         if progress.attempts and (others := self._of_other_versions(progress, placement)):
             dispatcher.finish(placement)
             job.excluded |= others

@@ -123,7 +123,7 @@ async def test_a_session_goes_home_once_its_spill_has_gone_cold(site):
 
 
 async def test_a_crowded_home_spills_and_when_all_are_crowded_the_request_waits(site):
-    world = await World.start(site, lambda name: {"ttft_target": 0.05}, kv_tokens=1000)
+    world = await World.start(site, lambda _: {"ttft_target": 0.05, "lend_prefill": "never"}, kv_tokens=1000)
     session, (home, second, third) = await homed(world, "ap")
 
     async def crowd(name):
