@@ -172,6 +172,8 @@ async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_m
         async with Rig(engine, 2, 2, sim={"speed": 1, "step_s": 0.001}, **QUICK) as rig:
             for each in rig.engines:
                 each.bare = bare
+            # A bare server tells no version. Read under a request, that would be a change of weights.
+            await asyncio.gather(*(each.server.versions.read() for each in rig.pool.endpoints.values()))
             long = body_for(CHAT, "long " * 20_000)
             request = rig.start(CHAT, long)
             await until(lambda: any(each.open_requests for each in rig.prefills))
