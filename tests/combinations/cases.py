@@ -60,7 +60,7 @@ class Case:
     seed: int = 0
     engine: str = "vllm"
     mode: str = "auto"
-    """`auto`, `split`, `sliced`, `lent` for prefill engines that answer, or `whole` for a pool of unsplit engines."""
+    """`auto`, `split`, `sliced`, `lent` if prefill answers, or `whole` for a pool of unsplit engines."""
     spares: bool = True
     """Whether each role has a second endpoint."""
     region: str = "none"

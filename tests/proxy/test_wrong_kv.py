@@ -1,12 +1,14 @@
 """A decode never answers from KV that has expired, or that belongs to another prompt."""
 
 import asyncio
+import itertools
 import time
 
 import pytest
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
+from pdproxy.fleet.leases import Lease
 from pdproxy.fleet.salts import Salts, cache_of
 from pdproxy.tenants.isolation import isolating_edits
 from tests.handshakes.rigs import request, rig_for, right_text
@@ -237,3 +239,21 @@ async def test_one_tenants_mismatch_parts_no_engines_for_another():
         rig.decode.inject("misreport", prompt_tokens=7)
         answers = [await rig.post(CHAT, request(CHAT), {"x-api-key": name}) for name in "aba"]
         assert [each.status for each in answers] == [502, 200, 502]
+
+
+async def test_output_that_was_held_for_the_lease_is_dropped_if_its_attempt_ends_meanwhile(monkeypatch):
+    async def take_back_meanwhile(lease):
+        if next(looks):  # The first look is for the stream's opening, which has no token.
+            monkeypatch.undo()
+            ((_, take_back),) = rig.app.pools.flows[rig.pool.name].dispatcher.engine_queues.unstarted.values()
+            take_back()
+        return True
+
+    looks = itertools.count()
+    monkeypatch.setattr(Lease, "may_have_ended", True)
+    monkeypatch.setattr(Lease, "was_read_in_time", take_back_meanwhile)
+    async with Rig(sim={"speed": 1, "answer_tokens": 8}, disaggregate="always") as rig:
+        body = request(CHAT, stream=True)
+        assert (await rig.post(CHAT, body)).text == right_text(rig, CHAT, body)
+        report = await rig.report()
+        assert (report.retries, report.resumes) == (["taken_back"], [])

@@ -18,8 +18,11 @@ class Gate:
         if self._relay is not None:
             exchange.on_events = self._feed
 
-    async def wait(self) -> bool:
-        """Wait for the leg's end. False, at once, if its output may rest on another request's KV."""
+    async def wait(self, check: Callable[[], None]) -> bool:
+        """Wait for the leg's end. False, at once, if its output may rest on another request's KV.
+
+        `check` raises if the attempt has been ended meanwhile. What is held then never reaches the client.
+        """
         exchange = self._exchange
         while self._held or not exchange.done:
             if not (count := len(self._held)):
@@ -28,6 +31,7 @@ class Gate:
             # The counters say nothing about what arrives while they are read, unless a token came before.
             if not (self._is_flowing() or await self._lease.was_read_in_time()):
                 return False
+            check()
             data, self._held = b"".join(self._held[:count]), self._held[count:]
             exchange.set_paused(False)
             self._pass_on(data)

@@ -69,7 +69,7 @@ class Sequential(GenerationAttempt):
         self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
         if lease is not None:
             try:
-                in_time = await Gate(lease, self._second, lambda: self.flowing).wait()
+                in_time = await Gate(lease, self._second, lambda: self.flowing).wait(self._legs.check)
             except Exception as error:
                 raise classified(error, decode) from None
             if not in_time:  # The client has none of its output yet.
