@@ -1,3 +1,3 @@
 """A proxy for LLM engines that run prefill and decode on separate servers."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

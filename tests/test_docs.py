@@ -23,7 +23,7 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_what_a_page_points_to_exists(page):
     broken = [
         f"{file.name}#{anchor}"
@@ -40,3 +40,11 @@ def test_what_a_page_points_to_exists(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) - {file for file, _ in links(PAGES[0])} == set()
+
+
+def test_the_pages_that_code_and_examples_name_exist():
+    folders = [ROOT / name for name in ("pdproxy", "sim", "bench", "config")]
+    files = [file for top in folders for kind in ("py", "lua", "yaml") for file in top.rglob(f"*.{kind}")]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert {page for page in named if not (ROOT / page).exists()} == set()

@@ -1,4 +1,4 @@
-"""aiperf's AgentX scenario against real vLLM servers with a timed model. docs/agentx.md has the method.
+"""aiperf's AgentX scenario against real vLLM servers with a timed model. docs/results.md has the method.
 
 fleets     the servers and the load of each fleet
 run        one router on one fleet, inside namespaces of its own

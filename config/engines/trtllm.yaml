@@ -1,4 +1,4 @@
-# TensorRT-LLM's context and generation servers. See docs/engines/trtllm.md.
+# TensorRT-LLM's context and generation servers. See docs/engines.md.
 engine: trtllm
 # handshake:
 #   auth_key_file: /run/secrets/trtllm-key  # If the servers set internal_request_auth_key.

@@ -1,4 +1,4 @@
-# vLLM with MooncakeConnector. See docs/engines/vllm.md.
+# vLLM with MooncakeConnector. See docs/engines.md.
 engine: vllm-mooncake
 prefill:
   - url: http://127.0.0.1:8100

@@ -43,7 +43,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 class Reason(StrEnum):
-    """Why a broken stream was not continued, or not resumed at all. docs/resuming.md explains each."""
+    """Why a broken stream was not continued, or not resumed at all. docs/failures.md explains each."""
 
     TURNED_OFF = "turned_off"
     SEVERAL_CHOICES = "several_choices"

@@ -1,7 +1,7 @@
 """The usage meter: everything that engines reported and computed for one request. No I/O.
 
 The usage in the client's answer, the bill, the rate limit and the metrics all come from here. The rules are
-in docs/billing.md. In short, a request costs what it would have cost had nothing failed, a client that hangs
+in docs/tenants.md. In short, a request costs what it would have cost had nothing failed, a client that hangs
 up pays for the work that was done, and no engine's figure is believed if it is impossible.
 """
 

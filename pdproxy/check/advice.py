@@ -23,7 +23,7 @@ _NO_TIER = (
 _ADD_A_TIER = {
     "sglang": "Add --enable-hierarchical-cache, with the largest --hicache-ratio that host memory allows.",
     "vllm": "Unless it has a tier already, make its kv_connector a MultiConnector over the one that it has "
-    "and OffloadingConnector. docs/engines/vllm.md has the config.",
+    "and OffloadingConnector. docs/engines.md has the config.",
 }
 
 

@@ -151,7 +151,7 @@ def _about_vllm(config: Json, endpoint: Endpoint, engine: str) -> Complaint | No
     if endpoint.facts.details.get(HAS_OFFLOADING_FLAG) and engine != "vllm-store":
         fix = (
             "Remove that flag. For a host tier, use a MultiConnector over the transfer connector and "
-            "OffloadingConnector. docs/engines/vllm.md has the config."
+            "OffloadingConnector. docs/engines.md has the config."
         )
         return "--kv-offloading-size has replaced its transfer connector, so no KV can move.", fix
     if "kv_transfer_config" not in config:

@@ -1,6 +1,6 @@
 """Planning how a broken stream goes on: continue it if that is proven right, else replay it, else end it.
 
-docs/resuming.md has the rules, and apis/continuation.py the proof. This file makes the calls that it needs.
+docs/failures.md has the rules, and apis/continuation.py the proof. This file makes the calls that it needs.
 """
 
 import asyncio

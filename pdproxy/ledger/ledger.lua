@@ -1,5 +1,7 @@
 -- Applies one call of one replica to a pool's ledger, and publishes what changed.
--- wire.py describes the messages and sets the limits; docs/redis.md describes the keys.
+-- wire.py describes the messages and sets the limits. `state` holds the loads, each replica's share of them,
+-- its queues and its lease. Pins and each endpoint's prompts are kept in a young and an old hash: at half
+-- its bound the young one replaces the old, which drops what was least recently used.
 
 -- After these four come two keys of prompts, young and old, for each forgotten endpoint and then each prompt.
 local state, endpoints, pins_young, pins_old = KEYS[1], KEYS[2], KEYS[3], KEYS[4]

@@ -1,6 +1,6 @@
 """A keep-alive connection to an engine, on httptools.
 
-aiohttp's client costs several times the CPU for a request, and twice for a token: see docs/overhead.md.
+aiohttp's client costs several times the CPU for a request, and twice for a token: see docs/results.md.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The four rules of docs/billing.md, on the paths where they are hardest to keep."""
+"""The four rules of docs/tenants.md, on the paths where they are hardest to keep."""
 
 import asyncio
 import json

@@ -53,7 +53,7 @@ class Question:
         return f"{sampling} tool call" if "tools" in self.body else f"{sampling} text"
 
     def can_be_resumed(self, engine):
-        """Whether docs/resuming.md promises to resume it, while an engine is left."""
+        """Whether docs/failures.md promises to resume it, while an engine is left."""
         continued = (COMPLETIONS, CHAT) if engine == "vllm" else (COMPLETIONS,)
         return self.kind.startswith("greedy") or (self.kind == "sampled text" and self.path in continued)
 

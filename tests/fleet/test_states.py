@@ -34,7 +34,7 @@ def test_each_state_has_a_cause_and_is_ended_by_its_own_sign_alone(state):
 
 
 def test_the_docs_list_the_states_of_the_table():
-    page = (Path(__file__).parents[2] / "docs/health.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/failures.md").read_text()
     assert all(f"| `{state}` |" in page for state in State) and STATES.keys() == set(State)
 
 

@@ -2,6 +2,6 @@ apiVersion: v2
 name: pdproxy
 description: A proxy for LLM engines that run prefill and decode on separate servers
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.27.0-0"

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains how these values work together.
+# docs/deploy.md explains how these values work together.
 
 image:
   # Build the image from the project's Dockerfile, push it, and name it here. There is no public image.

@@ -1,4 +1,4 @@
-"""Named fleets, modelled on public deployments for agents. docs/simulator.md gives their sources."""
+"""Named fleets, modelled on public deployments for agents. docs/planning.md gives their sources."""
 
 from dataclasses import replace
 
