@@ -67,19 +67,30 @@ class Batch:
 
 
 class Flushes:
-    """Whether a cache has been emptied, which engines do not report. Prompts that it had room for miss."""
+    """Whether a cache has been emptied, which engines do not report. Prompts that it had room for miss.
+
+    A tenant can make its own prompts miss. So its misses alone count only where no other has had a hit.
+    """
 
     def __init__(self) -> None:
         self._misses = 0
         self._since = -math.inf
+        self._missed_by: set[str] = set()
+        self._hit_by: set[str] = set()
 
-    def missed(self, now: float) -> bool:
+    def missed(self, tenant: str, now: float) -> bool:
         """True once enough have."""
-        self._since = self._since if self._misses else now
-        self._misses = (self._misses + 1) % _MISSES_OF_A_FLUSH
-        return not self._misses
+        if not self._misses:
+            self._since, self._missed_by = now, set()
+        self._misses += 1
+        self._missed_by.add(tenant)
+        if self._misses < _MISSES_OF_A_FLUSH or (len(self._missed_by) == 1 and self._hit_by - {tenant}):
+            return False
+        self._misses = 0
+        return True
 
-    def hit(self, used_at: float) -> None:
+    def hit(self, tenant: str, used_at: float) -> None:
+        self._hit_by.add(tenant)
         if used_at < self._since:  # A prompt that is older than those misses has survived.
             self._misses = 0
 

@@ -89,7 +89,7 @@ class Learning:
             cached = self._cached_by_time(endpoint, placement, hoped, seconds)
             work = min(work if cached is None else sent - cached, prompt_tokens or sent)
         if seen and cached is not None:
-            self._learn_capacity(endpoint, seen, sent, cached, placement.prefilled_at)
+            self._learn_capacity(endpoint, seen, sent, cached, job.tenant, placement.prefilled_at)
         if cached is not None and cached < warmed / 2 - endpoint.spec.page_tokens:
             job.sliceable, endpoint.lost_slice_at = False, placement.prefilled_at
         elif cached and not warmed:
@@ -135,7 +135,9 @@ class Learning:
             self._store.vote(cached > (here + anywhere) / 2)
             self._apply_store()
 
-    def _learn_capacity(self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int, now: float) -> None:
+    def _learn_capacity(
+        self, endpoint: Endpoint, seen: Sighting, sent: int, cached: int, tenant: str, now: float
+    ) -> None:
         here, rounding, role = min(seen.here, sent), _rounding(endpoint), endpoint.spec.role
         own = seen.own - (seen.here - here)
         if own < 2 * rounding:
@@ -143,12 +145,12 @@ class Learning:
         missing = max(0, here - cached)
         was_kept, cache = missing <= max(rounding, 0.2 * own), endpoint.cache
         if was_kept:
-            endpoint.flushes.hit(seen.used_at)
+            endpoint.flushes.hit(tenant, seen.used_at)
         if was_kept and not cache.evicted and _SURE * cache.tokens <= endpoint.capacity.at_least:
             return  # No prompt in this cache is deep enough for its hit to say anything new.
         depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
         if not was_kept and depth < endpoint.reported_tokens / 2:  # It was not lost for lack of room.
-            if endpoint.capacity.at_least and endpoint.flushes.missed(now):
+            if endpoint.capacity.at_least and endpoint.flushes.missed(tenant, now):
                 self._forget_cache(endpoint.name)
             return
         usual = self._capacities[role].at_most

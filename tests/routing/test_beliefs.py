@@ -271,3 +271,16 @@ def test_one_wrong_estimate_books_no_more_than_the_context_length():
     rig.submit_tokens(1, 5_000_000)
     rig.placed()
     assert (rig.mirror.loads["p1"].work, rig.mirror.loads["d1"].tokens) == (100_000, 100_000)
+
+
+def test_one_tenants_misses_do_not_empty_the_cache_of_another_but_those_of_two_do():
+    rig = Rig(specs(1, 1, capacity_tokens=10**6))
+    names = ("calm", "other", *(f"sly{at}" for at in range(6)))
+    for name in names * 2:
+        rig.serve(prompt_of(name, 20_000), tenant=name.rstrip("012345"))
+    cache = rig.scheduler.fleet.endpoints["p1"].cache
+    for name in names[2:]:
+        rig.finish(rig.place(prompt_of(name, 20_000), tenant="sly"), cached=0)
+    assert rig.scheduler.fleet.endpoints["p1"].cache is cache
+    rig.finish(rig.place(prompt_of("other", 20_000), tenant="other"), cached=0)
+    assert rig.serve(prompt_of("calm", 20_000), tenant="calm").expected_cached == 0
