@@ -57,6 +57,8 @@ class Tally(Struct, omit_defaults=True):
     A stream waits for its first token, and any other request for its whole answer."""
 
     def count(self, record: AccessRecord) -> None:
+        if record.flex and record.status in (429, 499, 503) and record.first_token_at is None:
+            return  # It gave way, or its client stopped waiting. That is no sign of trouble.
         self.requests += 1
         if record.outcome != "ok":
             self._count_error(record)
@@ -106,9 +108,7 @@ class Tally(Struct, omit_defaults=True):
                 setattr(self, name, getattr(self, name) + part)
 
     def _count_error(self, record: AccessRecord) -> None:
-        if record.flex and record.status in (429, 499):  # It gave way, or its client stopped waiting.
-            self.refused += 1
-        elif record.outcome == "client_closed":
+        if record.outcome == "client_closed":
             self.abandoned += record.first_token_at is None
         elif is_failure(record.status, record.outcome):
             self.failures[record.outcome] = self.failures.get(record.outcome, 0) + 1

@@ -130,6 +130,22 @@ async def test_a_shutdown_sends_it_away_while_it_waits_and_lets_it_finish_once_i
         await draining
 
 
+async def test_it_never_colours_the_headline_by_giving_way():
+    async with Rig(sim={"kv_tokens": 1000}, max_queued_requests=1, disaggregate="always") as rig:
+        hold = rig.decode.inject("hold", after_tokens=1)
+        first = rig.start(CHAT, body_for(CHAT, "first " * 500))
+        await hold.reached.wait()
+        flex = [rig.start(CHAT, body_for(CHAT, "night " * 300, service_tier="flex")) for _ in range(7)]
+        await until(lambda: len(rig.reports) == 6)
+        draining = asyncio.create_task(rig.app.clients.drain.run(20, asyncio.Event()))
+        assert sorted(each.status for each in await asyncio.gather(*flex)) == [429] * 6 + [503]
+        hold.release.set()
+        await asyncio.gather(first, draining)
+        async with rig.http.get(rig.admin_url + "/admin/activity") as response:
+            problems = (await response.json())["problems"]
+        assert [each["text"].partition(":")[0] for each in problems] == ["Not ready for requests"]
+
+
 async def test_it_evicts_no_conversation_from_a_full_host_tier():
     sizes = {"kv_tokens": 4000, "host_kv_tokens": 8000}
     async with Rig(sim=sizes, cache_tokens=5500, disaggregate="always", slicing=False) as rig:
