@@ -8,6 +8,7 @@ from functools import partial
 import aiohttp
 import structlog
 
+from pdproxy.apis.body import Body
 from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
 from pdproxy.common.tls import client_context
@@ -227,6 +228,12 @@ class Pool:
 
     def prefill_tokens_elsewhere(self, name: str) -> int:
         return sum(each.prefill_tokens_elsewhere(name) for each in self._listeners)
+
+    def salted(self, endpoint: Endpoint, body: Body) -> Body:
+        """The body for any call that fills an endpoint's cache. Only a decode's can have been spoiled."""
+        if endpoint.role is Role.DECODE and endpoint.facts.caches:
+            return self.salts.salted(endpoint.server.url, body)
+        return body
 
     def spoil(self, cache: str) -> None:
         """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""

@@ -35,9 +35,9 @@ class Pulls:
 
     def leg(self, leg: Leg, endpoint: Endpoint, source: Endpoint) -> Leg | None:
         """`leg` with its pull. None unless the source's KV is what the endpoint would have computed."""
-        salts, address, both = self._pool.salts, self._address_of(source), (source, endpoint)
+        address, both = self._address_of(source), (source, endpoint)
         is_unlike = source.has_other_weights_than(endpoint) or source.version.differs_from(endpoint.version)
-        is_spoiled = any(salts.salted(each.server.url, leg.body) is not leg.body for each in both)
+        is_spoiled = any(self._pool.salted(each, leg.body) is not leg.body for each in both)
         if address is None or is_spoiled or is_unlike or source.pairing != endpoint.pairing:
             return None
         return self._pool.handshake.pulling(leg, *address, random_id())

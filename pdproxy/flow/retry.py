@@ -218,10 +218,10 @@ class RetryPolicy:
 
 def _partner(attempt: EngineAttempt, failure: Failure) -> Endpoint | None:
     """The endpoint at the other end of the transfer, if the failure may have come from there."""
-    role = failure.endpoint.role
-    transferring = not attempt.flowing and (role is Role.DECODE or attempt.pool.handshake.concurrent)
+    is_decode = failure.endpoint is attempt.decode  # An endpoint of either role may have either leg.
+    transferring = not attempt.flowing and (is_decode or attempt.pool.handshake.concurrent)
     if failure.cause is Cause.WEIGHTS or (transferring and failure.cause in (Cause.ERROR, Cause.TIMEOUT)):
-        return attempt.prefill if role is Role.DECODE else attempt.decode
+        return attempt.prefill if is_decode else attempt.decode
     return None
 
 

@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from pdproxy.fleet.salts import EVERY_CACHE
 from pdproxy.routing import ratio
 from pdsim.engine import expected_prompt_tokens, expected_text
-from tests.sim.legs import CHAT, MESSAGES, RESPONSES, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
 
 STORY = "The lighthouse keeper kept a diary of storms. " * 200
@@ -59,6 +60,15 @@ async def test_a_recording_leaves_flex_work_out_and_gives_no_lent_answer_to_a_fi
     assert [each["plain"] for each in entries if each["outcome"] == "ok"] == [False, True]
 
 
+async def test_a_lender_keeps_its_cache_when_those_of_decode_are_spoiled():
+    async with with_decode_full(lend_prefill="always") as (rig, _):
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        rig.pool.spoil(EVERY_CACHE)
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        await until(lambda: [each.mode for each in rig.reports] == ["lent", "lent"])
+        assert rig.reports[1].charge.cached_tokens > 0.9 * rig.reports[1].charge.input_tokens
+
+
 async def test_a_lender_that_fails_an_answer_is_not_given_it_again():
     async with with_decode_full(lend_prefill="always") as (rig, filler):
         rig.prefill.inject("refuse", status=500, times=None, streams_only=True)
@@ -67,6 +77,40 @@ async def test_a_lender_that_fails_an_answer_is_not_given_it_again():
         filler.cancel()
         assert (await request).text == expected_text(CHAT, body)
         assert [each.mode for each in (await rig.report()).attempts] == ["lent", "split"]
+
+
+@asynccontextmanager
+async def with_prefill_full(decodes=1):
+    async with Rig("vllm", 1, decodes, ttft_target=0.5) as rig:
+        rig.prefill.inject("stall", containing="Fill")
+        filler = rig.start(CHAT, body_for(CHAT, "Fill it. " * 40_000))
+        await until(lambda: rig.prefill.open_requests)
+        try:
+            yield rig
+        finally:
+            filler.cancel()
+            await asyncio.wait([filler])
+
+
+async def test_slices_on_decode_go_to_the_cache_that_the_answer_reads():
+    async with with_prefill_full() as rig:
+        rig.pool.spoil(EVERY_CACHE)
+        await rig.post(CHAT, body_for(CHAT, STORY * 3))
+        await until(lambda: rig.reports)
+        assert rig.reports[0].slices and rig.reports[0].mode == "lent"
+        legs = [each.body for each in rig.decode.requests if each.path in (CHAT, COMPLETIONS)]
+        assert len({each.get("cache_salt") for each in legs}) == 1 and legs[0]["cache_salt"]
+
+
+async def test_a_slice_that_fails_on_decode_counts_against_that_server():
+    async with with_prefill_full(2) as rig:
+        for each in rig.decodes:
+            each.inject("refuse", status=500, path=COMPLETIONS)
+        assert (await rig.post(CHAT, body_for(CHAT, STORY * 3))).status == 200
+        await until(lambda: rig.reports)
+        (failed,) = rig.reports[0].failed_attempts
+        assert failed.kind == "slice" and not rig.pool.monitor.pairs
+        assert rig.pool.endpoints[failed.failed_endpoint].health.breaker.strikes
 
 
 async def test_operators_see_what_is_lent():

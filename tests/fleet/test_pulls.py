@@ -85,6 +85,18 @@ async def test_a_source_that_has_died_unnoticed_is_a_plain_miss():
         assert await rig.metric("pdproxy_pulls_total", outcome="missed") == 1
 
 
+@pytest.mark.parametrize("holder", ["prefill", "decode"])
+async def test_a_spoiled_decode_is_no_source_and_a_prefill_still_is(holder):
+    async with two_prefills() as rig:
+        source, _ = await first_turn(rig)
+        rig.pool.spoil(EVERY_CACHE)
+        if holder == "decode":
+            await source.kill()
+            await until(lambda: rig.state_of(source)["state"] == "down")
+        report, _ = await next_turn(rig)
+        assert report.attempts[0].source == (source.url if holder == "prefill" else None)
+
+
 async def test_when_the_source_is_known_to_be_down_its_decode_stands_in():
     async with two_prefills() as rig:
         source, _ = await first_turn(rig)
@@ -94,7 +106,7 @@ async def test_when_the_source_is_known_to_be_down_its_decode_stands_in():
         assert report.attempts[0].source == rig.decode.url and hit > 0.99
 
 
-@pytest.mark.parametrize("bar", ["no tier", "other tenant", "other weights", "spoiled"])
+@pytest.mark.parametrize("bar", ["no tier", "other tenant", "other weights"])
 async def test_nothing_is_pulled_that_may_be_wrong(bar):
     tenants = {name: {"keys": [name]} for name in ("one", "two")}
     async with two_prefills(
@@ -103,8 +115,6 @@ async def test_nothing_is_pulled_that_may_be_wrong(bar):
         source, other = await first_turn(rig, headers=SESSION | {"x-api-key": "one"})
         if bar == "other weights":
             rig.pool.endpoints[source.url].has_other_weights_than = lambda other: True
-        elif bar == "spoiled":
-            rig.pool.spoil(EVERY_CACHE)
         forged = {"kv_request_id": "1", "remote_host": source.host, "remote_port": source.peer_port}
         headers = SESSION | {"x-api-key": "two" if bar == "other tenant" else "one"}
         _, hit = await next_turn(rig, headers=headers, kv_transfer_params={"remote_kv_source": forged})
