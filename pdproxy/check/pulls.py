@@ -1,4 +1,4 @@
-"""Proves that each vLLM server with a peer tier can be pulled from."""
+"""Proves that each vLLM prefill server with a peer tier can be pulled from."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -16,6 +16,7 @@ from pdproxy.engines.base import Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.flow.tokenizer import send_aside
+from pdproxy.routing.claims import PREFILL
 
 _FIX = (
     "Set `peer_port` to the port of its p2p tier. That tier's host must be an address that its peers reach, "
@@ -24,14 +25,14 @@ _FIX = (
 
 
 async def examine(flow: Flow, endpoints: Iterable[Endpoint]) -> AsyncIterator[Finding]:
-    """The servers of a pairing stand in a ring, and each pulls a new prompt from the one before it."""
+    """The servers of a pairing stand in a ring, and the one after each prefill pulls a new prompt from it."""
     rings = defaultdict[str, list[Endpoint]](list)
     for each in endpoints:
         if each.facts.peer_tier:
             rings[each.pairing].append(each)
     for ring in rings.values():
         for source, puller in zip(ring, ring[1:] + ring[:1], strict=True):
-            if source is not puller:
+            if source is not puller and source.role is PREFILL:
                 yield await _try(flow, source, puller)
 
 

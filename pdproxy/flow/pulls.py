@@ -11,6 +11,7 @@ from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
+from pdproxy.routing.claims import PREFILL
 
 _GRACE_S = 5.0
 """Two servers have to connect before their first pull."""
@@ -26,7 +27,10 @@ class Pulls:
         """The URLs of the servers from which a pull has just come too late."""
 
     def sources(self) -> dict[str, str]:
-        """The endpoints that can be pulled from now, each with its pairing. A drained one is among them."""
+        """The endpoints that can be pulled from now, each with its pairing. A drained one is among them.
+
+        No decode is. It may hold KV that is later found to be wrong, and a copy could not be called back.
+        """
         offering = [each for each in self._pool.endpoints.values() if each.facts.peer_tier]
         claims = Counter(map(self._address_of, offering))
         # Of two servers that seem to have one address, a pull might reach the wrong one.
@@ -35,9 +39,9 @@ class Pulls:
 
     def leg(self, leg: Leg, endpoint: Endpoint, source: Endpoint) -> Leg | None:
         """`leg` with its pull. None unless the source's KV is what the endpoint would have computed."""
-        address, both = self._address_of(source), (source, endpoint)
+        address = self._address_of(source)
         is_unlike = source.has_other_weights_than(endpoint) or source.version.differs_from(endpoint.version)
-        is_spoiled = any(self._pool.salted(each, leg.body) is not leg.body for each in both)
+        is_spoiled = self._pool.salted(endpoint, leg.body) is not leg.body
         if address is None or is_spoiled or is_unlike or source.pairing != endpoint.pairing:
             return None
         return self._pool.handshake.pulling(leg, *address, random_id())
@@ -53,7 +57,7 @@ class Pulls:
         self._pool.refresh_soon()
 
     def _is_sound(self, source: Endpoint) -> bool:
-        return source.health.is_healthy and source.server.url not in self._resting
+        return source.role is PREFILL and source.health.is_healthy and source.server.url not in self._resting
 
     def _address_of(self, source: Endpoint) -> tuple[str, int] | None:
         """Each rank has a port of its own, so there is none if the engine chooses the ranks itself."""

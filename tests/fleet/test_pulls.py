@@ -85,25 +85,21 @@ async def test_a_source_that_has_died_unnoticed_is_a_plain_miss():
         assert await rig.metric("pdproxy_pulls_total", outcome="missed") == 1
 
 
-@pytest.mark.parametrize("holder", ["prefill", "decode"])
-async def test_a_spoiled_decode_is_no_source_and_a_prefill_still_is(holder):
+async def test_a_prefill_is_a_source_even_after_the_decode_caches_were_spoiled():
     async with two_prefills() as rig:
         source, _ = await first_turn(rig)
         rig.pool.spoil(EVERY_CACHE)
-        if holder == "decode":
-            await source.kill()
-            await until(lambda: rig.state_of(source)["state"] == "down")
         report, _ = await next_turn(rig)
-        assert report.attempts[0].source == (source.url if holder == "prefill" else None)
+        assert report.attempts[0].source == source.url
 
 
-async def test_when_the_source_is_known_to_be_down_its_decode_stands_in():
+async def test_a_decode_is_no_source_since_its_kv_may_yet_be_found_wrong():
     async with two_prefills() as rig:
         source, _ = await first_turn(rig)
         await source.kill()
         await until(lambda: rig.state_of(source)["state"] == "down")
-        report, hit = await next_turn(rig)
-        assert report.attempts[0].source == rig.decode.url and hit > 0.99
+        report, _ = await next_turn(rig)
+        assert report.attempts[0].source is None
 
 
 @pytest.mark.parametrize("bar", ["no tier", "other tenant", "other weights"])

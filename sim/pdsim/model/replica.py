@@ -45,7 +45,7 @@ class Replica:
         sources = self.scheduler.fleet.sources
         for name in sources.keys() - {engine.name for engine in (*prefills, *decodes)}:
             self._clock.after(self._scenario.drain_s, sources.pop, name, None)
-        sources |= {engine.name: "" for engine in (*prefills, *decodes) if self._pulls(engine)}
+        sources |= {engine.name: "" for engine in prefills if self._pulls(engine)}
         specs = [self._spec(engine, Role.PREFILL) for engine in prefills]
         self.scheduler.set_endpoints(
             specs + [self._spec(engine, Role.DECODE) for engine in decodes], self._now()
