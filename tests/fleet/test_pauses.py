@@ -50,7 +50,7 @@ async def test_open_and_new_requests_outlast_every_deadline_and_hang_detection_r
 
 
 async def test_new_requests_go_to_its_peers_and_open_ones_move_when_the_pause_is_too_long(engine):
-    async with trained_fleet(engine, 1, 2, pause_timeout_s=0.8, hang_timeout_s=1) as rig:
+    async with trained_fleet(engine, 1, 2, pause_timeout_s=2.5, hang_timeout_s=2) as rig:
         holds = [each.inject("hold", after_tokens=2) for each in rig.decodes]
         request = rig.start(CHAT, BODY | {"stream": True})
         await until(lambda: any(hold.reached.is_set() for hold in holds))

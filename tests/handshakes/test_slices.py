@@ -7,7 +7,7 @@ import pytest
 from pdproxy.apis import APIS
 from pdsim.engine import expected_prompt_tokens, expected_text, model
 from tests.handshakes.rigs import counts, rig_for
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKEN_IDS, body_for
 from tests.support.agent_talk import talk
 from tests.support.rig import until
 
@@ -47,6 +47,10 @@ def long_request(path, text=PAGE, calls=(2, 2, 6), **more):
     return body | talk(path, text, calls) if APIS[path].turns_field else body
 
 
+def served_paths(rig):
+    return sorted(rig.pool.handshake.paths - (set() if rig.prefill.settings.scale_out else {TOKEN_IDS}))
+
+
 def prompt_of(rig, path, body):
     return rig.prefill.dialect.parse(APIS[path].name, body).choices[0].prompt
 
@@ -74,7 +78,7 @@ async def assert_served_well(rig, path, body, cached=0):
 @every_engine
 async def test_a_cold_prompt_is_computed_once_in_true_prefixes(engine, tmp_path):
     async with slicing(engine, tmp_path) as rig:
-        for path in sorted(rig.pool.handshake.paths):
+        for path in served_paths(rig):
             assert await assert_served_well(rig, path, long_request(path)) >= 2, path
             assert bool(len(rig.decode.requests) > 1) == (engine == "older sglang")
             rig.decode.requests.clear()
@@ -104,7 +108,7 @@ async def test_slices_by_ids_tokenize_once_and_keep_the_cache_key(engine, tmp_pa
 @every_engine
 async def test_a_prompt_that_is_too_long_gets_the_engines_400_before_any_slice(engine, tmp_path):
     async with slicing(engine, tmp_path) as rig:
-        for path in sorted(rig.pool.handshake.paths):
+        for path in served_paths(rig):
             body = long_request(path, stream=True)
             tokens = expected_prompt_tokens(path, body, rig.engine, **TEMPLATE)
             await set_context(rig, int(tokens / 1.04))

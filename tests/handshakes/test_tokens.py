@@ -9,7 +9,7 @@ from pdproxy.flow.tokenizer import tokenize
 from pdproxy.routing.claims import Role
 from pdsim.engine import model
 from tests.handshakes.rigs import paths_of, request, rig_for
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKEN_IDS
 
 IDS, COUNT = "ids", "count"
 
@@ -26,8 +26,12 @@ def real_ids(rig, path, body):
 @pytest.mark.parametrize(
     ("name", "sim", "offers"),
     [
-        ("vllm", {"scale_out": True}, {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: IDS, RESPONSES: IDS}),
-        ("vllm", {}, {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: COUNT}),
+        (
+            "vllm",
+            {"scale_out": True},
+            {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: IDS, RESPONSES: IDS, TOKEN_IDS: IDS},
+        ),
+        ("vllm", {}, {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: COUNT, TOKEN_IDS: IDS}),
         ("sglang", {}, {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: COUNT, "/generate": IDS}),
         ("llamacpp", {}, {CHAT: IDS, COMPLETIONS: IDS, MESSAGES: COUNT}),
         ("trtllm", {}, {}),
