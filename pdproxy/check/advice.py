@@ -1,7 +1,9 @@
 """Engine flags that would let a working pool serve more. docs/results.md has the figures behind them."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
@@ -49,8 +51,12 @@ async def on_lending(flow: Flow, prefills: Sequence[Endpoint]) -> list[Finding]:
     if not can_lend(flow.pool) or settings.lend_prefill == "never":
         return []
     differing = defaultdict[str | None, list[str]](list)
+    likeness = flow.dispatcher.likeness
+    with suppress(TimeoutError):
+        async with asyncio.timeout(flow.limits.request_timeout_s):
+            await likeness.examine(prefills)
     for each in prefills:
-        flags = await flow.dispatcher.likeness.examine(each)
+        flags = likeness.differences(each)
         differing[None if flags is None else " and ".join(flags)].append(each.server.url)
     return [
         _on_likeness(f"prefill {some(urls)}", flags, settings.lend_prefill)

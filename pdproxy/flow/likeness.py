@@ -4,7 +4,7 @@ Servers are asked only when lending is first wanted, so a fleet that never needs
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -48,9 +48,11 @@ class Likeness:
                 self._asked_at[endpoint.server] = now
                 self._pool.access.tasks.spawn(self._read(endpoint), f"traits {endpoint.name}")
 
-    async def examine(self, prefill: Endpoint) -> list[str] | None:
-        await asyncio.gather(*map(self._read, self._unknown(prefill)))
-        return self.differences(prefill)
+    async def examine(self, prefills: Iterable[Endpoint]) -> None:
+        """Gather the evidence that is missing, and wait for it."""
+        await asyncio.gather(
+            *map(self._read, {each for prefill in prefills for each in self._unknown(prefill)})
+        )
 
     def forget(self, server: Server) -> None:
         """It has left, or may have come back with other flags."""

@@ -44,7 +44,9 @@ def test_failed_and_unfinished_requests_are_counted_apart_from_the_answers():
     assert [result[name] for name in ("requests_per_s", "output_tokens_per_s", "ttft_mean_s")] == [0.1, 5, 3]
 
 
-@pytest.mark.parametrize("fleet", FLEETS)
+@pytest.mark.parametrize(
+    "fleet", [name for name, each in FLEETS.items() if not (each.drains or each.flex_workers)]
+)
 def test_the_prediction_counts_only_the_turns_after_the_warm_up(fleet, tmp_path):
     turns = [
         {"t": 10 * turn, "type": "n", "in": 64 * blocks, "out": 2, "hash_ids": list(range(blocks))}

@@ -130,7 +130,7 @@ async def test_vllm_metrics_use_real_names_and_labels():
         samples = re.findall(r"^(vllm:\w+)\{(.*)\} ", text, re.MULTILINE)
         return {(name, label) for name, labels in samples for label in re.findall(r'(\w+)="', labels)}
 
-    async with SimEngine("vllm", "decode") as engine:
+    async with SimEngine("vllm", "decode", tool_parser=False) as engine:  # As the capture was made.
         ours = series((await get(engine, "/metrics")).raw.decode())
     assert ("vllm:cache_config_info", "kv_cache_size_tokens") in ours
     assert ours <= series((CAPTURES / FOLDERS["vllm"] / "metrics.decode.txt").read_text())

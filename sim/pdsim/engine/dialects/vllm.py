@@ -406,7 +406,7 @@ class Vllm(Dialect):
         if settings.host_kv_tokens and settings.reports_tiers:
             samples.append(("vllm:kv_offload_load_bytes_total", own, loaded_tokens))
         if settings.tool_parser:
-            samples.append(("vllm:tool_call_parser_invocations_total", own, 0))
+            samples.append(("vllm:tool_call_parser_invocations_total", {"model_name": settings.model}, 0))
         if settings.peer_tier:
             samples.append(("vllm:kv_offload_tiering_active_promotion_jobs", own | {"tier": "1:p2p"}, 0))
         if settings.reports_capacity:
