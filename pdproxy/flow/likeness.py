@@ -33,9 +33,8 @@ class Likeness:
         if (own := self._traits.get(prefill.server)) is None:
             return None
         known = filter(None, (self._traits.get(each.server) for each in self._partners(prefill)))
-        return min(
-            ([flag for flag in own if own[flag] != each[flag]] for each in known), key=len, default=None
-        )
+        found = ([flag for flag in own if own[flag] != theirs[flag]] for theirs in known)
+        return min(found, key=len, default=None)
 
     def alike(self) -> set[str]:
         return {each.name for each in self._pool.usable[PREFILL] if self.differences(each) == []}
@@ -50,9 +49,8 @@ class Likeness:
 
     async def examine(self, prefills: Iterable[Endpoint]) -> None:
         """Gather the evidence that is missing, and wait for it."""
-        await asyncio.gather(
-            *map(self._read, {each for prefill in prefills for each in self._unknown(prefill)})
-        )
+        unknown = {each for prefill in prefills for each in self._unknown(prefill)}
+        await asyncio.gather(*map(self._read, unknown))
 
     def forget(self, server: Server) -> None:
         """It has left, or may have come back with other flags."""
@@ -65,10 +63,8 @@ class Likeness:
     def _unknown(self, prefill: Endpoint) -> list[Endpoint]:
         """One decode server stands for them all."""
         partners = self._partners(prefill)
-        wanted = (
-            [prefill] if any(each.server in self._traits for each in partners) else [prefill, *partners[:1]]
-        )
-        return [each for each in wanted if each.server not in self._traits]
+        stand_ins = [] if any(each.server in self._traits for each in partners) else partners[:1]
+        return [each for each in (prefill, *stand_ins) if each.server not in self._traits]
 
     async def _read(self, endpoint: Endpoint) -> None:
         server, handshake = endpoint.server, self._pool.handshake

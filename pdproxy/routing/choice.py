@@ -16,6 +16,7 @@ from pdproxy.routing.jobs import Job, Reason
 from pdproxy.routing.learning import Learning
 from pdproxy.routing.pacing import Pacing
 from pdproxy.routing.simple import Simple
+from pdproxy.routing.spare import Spare
 
 _MOST_SOURCES = 8
 
@@ -42,7 +43,8 @@ class Choice(Struct, gc=False):
 
 
 class Chooser:
-    def __init__(self, learning: Learning, pacing: Pacing, floods: Floods) -> None:
+    def __init__(self, learning: Learning, pacing: Pacing, spare: Spare, floods: Floods) -> None:
+        self._spare = spare
         self._pacing = pacing
         self._floods = floods
         self._settings = settings = learning.settings
@@ -84,7 +86,7 @@ class Chooser:
         """Flex work and a flood stay out of the caches that others need."""
         if job.flex:
             sample = self._fleet.shortlist(members, [pin or ""])
-            return Members([each for each in sample if self._pacing.takes_flex(each, now)]) or members
+            return Members([each for each in sample if self._spare.takes_flex(each, now)]) or members
         if job.tenant and (kept := self._floods.kept_from(job, members.all, now)):
             return Members(members.all[kept:])
         return members
@@ -173,7 +175,7 @@ class Chooser:
             return estimates
         least = min([each.work for each in estimates])
         unshared = prompt.tokens - prompt.tokens_in(match.shared_blocks())
-        lives = [self._pacing.live_tokens(each, now) for each in endpoints]
+        lives = [self._spare.live_tokens(each, now) for each in endpoints]
         # A prompt that nobody returns to takes no lasting room, and with a store room does not matter.
         reuse = 0.0 if has_store else self._learning.reuse.share
         per_live = tuning.BALANCE_PRICE * reuse * least / max(1.0, sum(lives) / len(lives))

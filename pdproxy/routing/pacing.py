@@ -17,7 +17,6 @@ _NEVER_LONG = 256  # So little work is not worth a slice on any engine.
 _USUAL_STEP = 1024  # Engines' steps are multiples of this, so a slice that is one too wastes least.
 _LONGEST_STEP = 0.8  # In TTFT targets. A slice is less than a step if a full step would take longer.
 _NO_SLICES = 60.0  # In TTFT targets: how long an endpoint gets no slices after it has lost one.
-_SOME_REUSE = 0.2  # Where a smaller share of the prompts is sent again, a cache has nothing worth keeping.
 
 
 class Pacing:
@@ -55,40 +54,11 @@ class Pacing:
         is_full = cache.tokens + endpoint.waiting(endpoint.long)[1] > cache.capacity_tokens
         return self._settings.admission and is_full and not self._learning.has_store
 
-    def has_spare_time(self, endpoint: Endpoint, now: float) -> bool:
-        """Whether flex work could be computed now without delaying other work or evicting its prompts."""
-        is_wanted = endpoint.waiting(endpoint.short)[1] or endpoint.waiting(endpoint.long)[1]
-        return not (is_wanted or endpoint.backlog_s(now)) and self.takes_flex(endpoint, now)
-
-    def takes_flex(self, endpoint: Endpoint, now: float) -> bool:
-        return endpoint.spec.can_skip_host or self.has_spare_cache(endpoint, now)
-
-    def live_tokens(self, endpoint: Endpoint, now: float) -> float:
-        """What only flex work has used does not count."""
-        is_wanted = now - endpoint.wanted_at <= tuning.KEEP * self._target_s
-        return endpoint.cache.live_tokens(now) if is_wanted else 0.0
-
-    def has_spare_cache(self, endpoint: Endpoint, now: float) -> bool:
-        """Whether its cache surely holds more than all that it has used lately."""
-        keep_s, cache = tuning.KEEP * self._target_s, endpoint.cache
-        if (
-            self._learning.has_store
-            or self._learning.reuse.share < _SOME_REUSE
-            or now - endpoint.wanted_at > keep_s
-        ):
-            return True
-        known = self._settings.cache_tokens or max(endpoint.reported_tokens, endpoint.capacity.at_least)
-        return cache.tokens_used_since(now - keep_s) < tuning.FLEX_CACHE * min(
-            known or math.inf, cache.capacity_tokens
-        )
-
     def slice_end(self, job: Job, endpoint: Endpoint, cached: int, now: float) -> int | None:
         """How many tokens of a prompt the next slice covers. None if it is to be sent in full."""
         if job.flex:
             size = self._small_slice_tokens(endpoint, tuning.FLEX_SLICE)
-        elif not self.is_long(endpoint, job.prompt.tokens - cached) or (
-            endpoint.computes and not (job.warmed or endpoint.long.tenants) and self._is_quiet(now)
-        ):
+        elif not self.is_long(endpoint, job.prompt.tokens - cached) or self._is_alone(job, endpoint, now):
             return None
         else:
             size = self.slice_tokens(endpoint)
@@ -99,8 +69,10 @@ class Pacing:
             return None
         return cached + size if job.sliceable and self.can_slice(endpoint, now, flex=job.flex) else None
 
-    def _is_quiet(self, now: float) -> bool:
-        return now - self._last_arrivals[0] > tuning.QUIET * self._target_s
+    def _is_alone(self, job: Job, endpoint: Endpoint, now: float) -> bool:
+        """Whether its slices would help nobody, since nothing else is likely to come or to be stalled."""
+        is_quiet = now - self._last_arrivals[0] > tuning.QUIET * self._target_s
+        return is_quiet and endpoint.computes and not (job.warmed or endpoint.long.tenants)
 
     def slice_tokens(self, endpoint: Endpoint) -> int:
         """The size of a slice: a whole number of the engine's steps, if their size is known."""
@@ -121,11 +93,8 @@ class Pacing:
         return max(2 * endpoint.spec.page_tokens, size, tuning.LEAST_SMALL_SLICE_TOKENS)
 
     def can_slice(self, endpoint: Endpoint, now: float, *, flex: bool = False) -> bool:
-        spec = endpoint.spec
-        if (
-            not (self._settings.slicing and spec.caches)
-            or now - endpoint.lost_slice_at <= _NO_SLICES * self._target_s
-        ):
+        spec, has_lost_one = endpoint.spec, now - endpoint.lost_slice_at <= _NO_SLICES * self._target_s
+        if has_lost_one or not (self._settings.slicing and spec.caches):
             return False
         if spec.role is DECODE:  # In lockstep, each rank's slices would stall the streams of all.
             return spec.slices_alone and len(endpoint.ranks) == 1 and not endpoint.computes

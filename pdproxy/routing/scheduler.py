@@ -33,6 +33,7 @@ from pdproxy.routing.pacing import Pacing
 from pdproxy.routing.planner import Planner
 from pdproxy.routing.queue import Entry, Line, Queue, Shares
 from pdproxy.routing.settings import RoutingSettings
+from pdproxy.routing.spare import Spare
 
 FOR_DECODE = "#decode "
 """Begins the name of a line for a place on decode."""
@@ -68,7 +69,8 @@ class Scheduler:
         self._mirror = ledger.mirror
         self._mirror.on_load_changed = self._load_changed
         self._floods = Floods(settings.ttft_target, self.limits.by_tenant)
-        self._chooser = Chooser(self.learning, self.pacing, self._floods)
+        self._spare = Spare(self.learning)
+        self._chooser = Chooser(self.learning, self.pacing, self._spare, self._floods)
         self._planner = Planner(settings, self.fleet, self.pacing)
         self._bookings = bookings = Bookings(ledger, self.learning, self._load_changed)
         self.confirmed, self.prefilled, self.decoded = (
@@ -323,7 +325,7 @@ class Scheduler:
             self.queue.join(rest)
         placement = self._bookings.book(job, choice, match, claims, end, now)
         if job.flex and endpoint.spec.can_skip_host:
-            placement.skips_host = not self.pacing.has_spare_cache(endpoint, now)
+            placement.skips_host = not self._spare.has_cache(endpoint, now)
         return placement
 
     def _find_decode(
@@ -359,7 +361,7 @@ class Scheduler:
         if endpoint.spec.role is DECODE and not self._planner.has_place(job, job.prompt.tokens, endpoint):
             return False
         if job.flex:
-            return self.pacing.has_spare_time(endpoint, now) and self._is_first(entry, now)
+            return self._spare.has_time(endpoint, now) and self._is_first(entry, now)
         other = endpoint.short if is_long else endpoint.long
         if other.tenants and other.head().job.priority > job.priority:
             return False
