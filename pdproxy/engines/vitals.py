@@ -53,6 +53,8 @@ class Vitals(NamedTuple):
     """Of the waiting, those that wait only for their other leg: for its KV, or for its place on decode."""
     token_s: float | None = None
     """The mean time between two tokens of an answer, if the engine measures that."""
+    timed_tokens: float = 0.0
+    """How many tokens that mean is taken over."""
 
     @property
     def running(self) -> float:
@@ -81,10 +83,12 @@ def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
         return readings[rank] if rank < len(readings) else None
     if not readings:
         return None
-    work, requests, asleep, kv_used, waiting, generated, begun, _, paired, _ = zip(*readings, strict=True)
+    work, requests, asleep, kv_used, waiting, generated, begun, _, paired, _, timed = zip(
+        *readings, strict=True
+    )
     counters = [None if None in each else sum(each) for each in (generated, begun)]
     total = Vitals(work, sum(requests), all(asleep), sum(kv_used), sum(waiting), counters[0], counters[1])
-    return total._replace(paired=sum(paired), token_s=readings[0].token_s)
+    return total._replace(paired=sum(paired), token_s=readings[0].token_s, timed_tokens=sum(timed))
 
 
 def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
@@ -129,6 +133,7 @@ def _from_loads(raw: bytes) -> list[Vitals]:
             waiting=count(load, "num_waiting_reqs") or 0,
             begun_tokens=count(load, "total_prefill_uncached_tokens"),
             token_s=_token_s(load["decode_moments"]) if "decode_moments" in load else None,
+            timed_tokens=moments[5] if (moments := load.get("decode_moments")) else 0.0,
             paired=sum(count(load.get("disaggregation"), name) or 0 for name in _FOR_THE_OTHER_LEG),
         )
         for load in sorted(loads(raw)["loads"], key=lambda load: count(load, "dp_rank") or 0)

@@ -90,7 +90,10 @@ class Witness:
     async def _output(self, vitals: Vitals, before: Vitals | None) -> int:
         """The call's time at the engine's present pace, but no more than the engine has generated at all."""
         if vitals.generated is None:
-            return int(self._open_s / vitals.token_s) if vitals.token_s else self._output_at_target()
+            if not vitals.token_s:
+                return self._output_at_target()
+            in_all = vitals.timed_tokens - (before.timed_tokens if before else 0)
+            return max(0, int(min(self._open_s / vitals.token_s, in_all)))
         read_at = monotonic()
         await asyncio.sleep(_PACE_WINDOW_S)
         later = await self._read() or vitals

@@ -20,11 +20,12 @@ async def test_every_case_gives_the_right_text_or_a_clean_error_and_the_right_bi
 
 @pytest.mark.parametrize(
     "seed",
-    [1811, 1826, 307],
+    [1811, 1826, 307, 1079],
     ids=[
         "a slice's count is impossible",
         "another region's stream loses its usage",
         "a list of prompts breaks in another region",
+        "an abandoned answer was slower than its engine's mean",
     ],
 )
 async def test_rare_cases_get_the_right_bill(seed):

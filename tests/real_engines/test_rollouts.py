@@ -143,6 +143,7 @@ def test_a_pause_that_outlasts_the_hang_timeout_holds_open_and_new_requests(run)
 
 def test_a_trainer_that_aborts_gets_what_there_is(run):
     load(run, 20)
+    roll_out(run, 0)  # A cold engine's first step could outlast the wait below.
     with ThreadPoolExecutor(4) as threads:
         rollouts = [threads.submit(roll_out, run, seed, 1500) for seed in range(4)]
         time.sleep(6)

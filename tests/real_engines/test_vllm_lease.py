@@ -54,7 +54,9 @@ def test_kv_that_is_read_after_its_lease_reaches_no_client(pair):
             assert prefill.metric(LATE_READS) == late_reads + 2
             assert proxy.metric("pdproxy_retries_total", "lease") >= 2
             assert [ask(proxy.url, stream) for stream in salts] == [right, right]
-    for late_leg in network.posted[:2]:  # Under the salts that they carried, the cache is indeed spoiled.
+    # Under the salts that they carried, the cache is indeed spoiled. With a short lease the blocks that were
+    # overwritten first come free again, so the late legs' own may have been spared.
+    for late_leg in network.posted[:2] if prefill.name == "vllm-prefill" else ():
         salts[False]["cache_salt"] = json.loads(late_leg)["cache_salt"]
         assert ask(decode.url, False) != right
     wait_until(lambda: not prefill.metric("vllm:kv_cache_usage_perc"), "prefill to free its blocks")
