@@ -58,6 +58,7 @@ class ListedPool(SimpleNamespace):
             settings=PoolSettings.model_construct(),
             can_fall_back=False,
             is_changing=False,
+            paused=(),
             paused_until=0.0,
             usable={role: [] for role in Role},
             refresh_soon=None,

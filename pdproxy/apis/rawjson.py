@@ -91,7 +91,7 @@ def has_more_items(raw: bytes | None, limit: int) -> bool:
 
 def has_more_objects(raw: bytes | None, limit: int) -> bool:
     """The same for an array of objects, and for a limit that is too large to be spelled out as a type."""
-    if raw is None or len(raw) <= 2 * limit or not raw.startswith(b"[") or raw.count(b"{") <= limit:
+    if raw is None or len(raw) <= 3 * limit or not raw.startswith(b"[") or raw.count(b"{") <= limit:
         return False
     count = 0
 
