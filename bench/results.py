@@ -285,7 +285,7 @@ def day_row(policy: str, prefills: int) -> list:
 
 def shifting_day() -> None:
     """300 users turn from agents to long writing half-way, on twelve `tiered` servers."""
-    rows = in_parallel(day_row, itertools.product((PDPROXY, "sticky", "cache-aware"), (5, 6, 7)))
+    rows = in_parallel(day_row, itertools.product((PDPROXY, "sticky", "cache-aware"), (5, 6, 7, 8)))
     print_table(["Policy", "Prefill + decode", "Tokens/s", *list(FIGURES)[:4]], rows)
 
 
