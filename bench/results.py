@@ -1,4 +1,4 @@
-"""Prints every simulated table of docs/results.md. Run it as `make results TRACES=folder`."""
+"""Prints the simulated tables of docs/results.md. Run it as `make results TRACES=folder`."""
 
 import argparse
 import gc
@@ -110,10 +110,10 @@ def in_parallel(row, cases) -> Iterator:
 
 
 def fleet_rows(fleet: str, flag: bool) -> list[list]:
-    case, rows, seeds = on(fleet, flag), [], SEEDS[: args.flag_seeds] if flag else SEEDS
+    case, rows = on(fleet, flag), []
     for load in (multiple * case.knee for multiple in MULTIPLES):
-        ours, yardstick = (case.at(policy, load, seeds) for policy in (PDPROXY, YARDSTICK))
-        rival, theirs = case.best_rival(load, seeds)
+        ours, yardstick = (case.at(policy, load) for policy in (PDPROXY, YARDSTICK))
+        rival, theirs = case.best_rival(load)
         is_level = ours["served_per_s"] < 1.05 * theirs["served_per_s"]
         against_rival = (
             ratio(ours, theirs, "served_per_s", least=0.99),
@@ -339,20 +339,17 @@ def cloudflare() -> None:
     print_table(["Engines", "Time per token p90", "Longest gap p99", "Cache hits"], rows)
 
 
-_TABLES = (
-    *(fleets, ablations, splits, shifting_day, drains, flex, conditions, floods, cloudflare),
-    *(flags, flagged_fleets, other_traffic, rivals),
-)
-SECTIONS = {table.__name__: table for table in _TABLES}
+_USUAL = (fleets, ablations, splits, shifting_day, drains, flex, conditions, floods, cloudflare)
+_ON_REQUEST = (flagged_fleets, flags, other_traffic, rivals)
+SECTIONS = {table.__name__: table for table in _USUAL + _ON_REQUEST}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help=f"the folder that holds {AGENTS} and {MOONCAKE}")
     parser.add_argument("runs", type=Path, help="a file that keeps finished runs, so that none is made twice")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS)[: len(_USUAL)])
     parser.add_argument("--jobs", type=int, help="how many processes to use (default: one a core)")
-    parser.add_argument("--flag-seeds", type=int, default=1, help="for the fleets with flags: 1 to 3")
     parser.parse_args(namespace=args)
     gc.set_threshold(100_000)
     try:

@@ -21,7 +21,15 @@ class Bookings:
         self._on_room = on_room
 
     def book(
-        self, job: Job, choice: Choice, match: Match, claims: list[Claim], end: int | None, now: float
+        self,
+        job: Job,
+        choice: Choice,
+        match: Match,
+        claims: list[Claim],
+        end: int | None,
+        now: float,
+        *,
+        skips_host: bool,
     ) -> Placement:
         """`claims` has one for each leg. `end` is given for a slice."""
         best, legs = choice.estimates[0], len(claims)
@@ -33,13 +41,24 @@ class Bookings:
             name = endpoint.name + (FLEX if job.flex else LENT)
             claims.append(Claim(role, "tokens", [Candidate(name, 0 if end else tokens, work, math.inf)]))
         bookings = self._ledger.hold(claims)
-        placement = Placement(job, claims, bookings, bookings[:legs], choice.reason, now, best.cached)
-        placement.is_whole, placement.slice_tokens, placement.ahead_tokens = legs == 1 and not end, end, ahead
-        placement.source, placement.lent_by = best.source, role if is_lent else None
         endpoint.observe(now)
-        if not (job.warmed or best.source):
-            placement.sighting = self._learning.sighting(endpoint, job.prompt, match)
-        return placement
+        is_telling = not (job.warmed or best.source)
+        return Placement(
+            job,
+            claims,
+            bookings,
+            bookings[:legs],
+            choice.reason,
+            now,
+            best.cached,
+            is_whole=legs == 1 and not end,
+            slice_tokens=end,
+            source=best.source,
+            skips_host=skips_host,
+            lent_by=role if is_lent else None,
+            ahead_tokens=ahead,
+            sighting=self._learning.sighting(endpoint, job.prompt, match) if is_telling else None,
+        )
 
     def confirmed(self, placement: Placement) -> None:
         """The ledger has accepted a placement, perhaps on another of its candidates."""

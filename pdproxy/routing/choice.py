@@ -194,7 +194,7 @@ class Chooser:
 
         Usually that takes one that has most of the prompt. While prefill is overloaded, any may do.
         """
-        prompt, target_s, tpot_target_s = job.prompt, self._settings.ttft_target, self._settings.tpot_target
+        prompt, target_s = job.prompt, self._settings.ttft_target
         is_pressed = split.ttft_s - split.work / split.endpoint.tokens_per_s > tuning.PRESSED * target_s
         is_known = 2 * prompt.tokens_in(match.known_blocks) > prompt.tokens
         if not (is_pressed or is_known):
@@ -208,25 +208,29 @@ class Chooser:
         lifetime_s = min(split.endpoint.cache.lifetime_s(now), tuning.LONG_ENOUGH * target_s)
         for each in endpoints:
             local = self._estimate(job, match, each, now)
-            ttft_s, is_lent = local.ttft_s, 2 * local.work >= prompt.tokens
-            if is_lent and not is_pressed:
+            if (is_lent := 2 * local.work >= prompt.tokens) and not is_pressed:
                 continue
-            # Where only one of the two holds the conversation, the other would have to compute all of it.
-            saved = split.work - local.work
-            if 2 * abs(saved) > prompt.tokens:
-                ttft_s -= tuning.MOVE_PRICE * saved / each.tokens_per_s
-            elif not (each.tpot_s < tuning.AT_EASE * tpot_target_s and each.has_place(prompt.tokens)):
-                continue
-            if self._pacing.slice_end(job, each, local.cached, now):
-                ttft_s += local.ttft_s  # It rests between slices.
-            # Every rank's prefills stop the streams of all the ranks, so each rank gets a part of the time.
-            elif local.work / each.tokens_per_s > tuning.STALL_TOKENS * tpot_target_s / len(each.ranks):
-                continue
+            ttft_s = self._local_ttft_s(job, local, split, now)
             # Only the copy that is used stays fresh, so a conversation leans to the cache that keeps it.
             lean_s = (1 if each.cache.lifetime_s(now) >= lifetime_s else -1) * tuning.LEAN * target_s
             if ttft_s < min(least_s, split.ttft_s + lean_s):
                 best, least_s = Choice([local], Reason.LENT if is_lent else Reason.LOCAL), ttft_s
         return best
+
+    def _local_ttft_s(self, job: Job, local: Estimate, split: Estimate, now: float) -> float:
+        """What it costs to compute a prompt on a decode endpoint. Infinite if its streams would suffer."""
+        endpoint, ttft_s, tpot_target_s = local.endpoint, local.ttft_s, self._settings.tpot_target
+        # Where only one of the two holds the conversation, the other would have to compute all of it.
+        saved = split.work - local.work
+        if 2 * abs(saved) > job.prompt.tokens:
+            ttft_s -= tuning.MOVE_PRICE * saved / endpoint.tokens_per_s
+        elif not (endpoint.tpot_s < tuning.AT_EASE * tpot_target_s and endpoint.has_place(job.prompt.tokens)):
+            return math.inf
+        if self._pacing.slice_end(job, endpoint, local.cached, now):
+            return ttft_s + local.ttft_s  # It rests between slices.
+        # Every rank's prefills stop the streams of all the ranks, so each rank gets a part of the time.
+        longest_s = tuning.STALL_TOKENS * tpot_target_s / len(endpoint.ranks)
+        return ttft_s if local.work / endpoint.tokens_per_s <= longest_s else math.inf
 
 
 def _lockstep_tokens(endpoint: Endpoint, work: int) -> float:

@@ -305,14 +305,12 @@ class Scheduler:
             if not self._may_compute(entry, endpoint, now):
                 return entry
             end = self.pacing.slice_end(job, endpoint, best.cached, now)
-        claims = []
+        claims: list[Claim] = []
         if endpoint.spec.role is PREFILL and not (end and endpoint.spec.slices_alone):
-            if isinstance(found := self._find_decode(job, endpoint, match, end, now), Entry):
+            if isinstance(found := self._decode_claims(job, endpoint, match, end, now), Entry):
                 return found
-            if found is None:
+            if not (claims := found):
                 choice = Choice([best], Reason.LENT)
-            else:
-                claims.append(found)
         claims.insert(0, self._planner.prompt_claim(job, choice, end, now))
         work = claims[0].candidates[0].work
         (endpoint.spare if job.flex else endpoint.short).shares.charge(job, work)
@@ -323,15 +321,13 @@ class Scheduler:
             rest = line.entry(job, tokens - end, (tokens - end) / speed)
             rest.running = True
             self.queue.join(rest)
-        placement = self._bookings.book(job, choice, match, claims, end, now)
-        if job.flex and endpoint.spec.can_skip_host:
-            placement.skips_host = not self._spare.has_cache(endpoint, now)
-        return placement
+        skips_host = job.flex and endpoint.spec.can_skip_host and not self._spare.has_cache(endpoint, now)
+        return self._bookings.book(job, choice, match, claims, end, now, skips_host=skips_host)
 
-    def _find_decode(
+    def _decode_claims(
         self, job: Job, prefill: Endpoint, match: Match, end: int | None, now: float
-    ) -> Claim | Entry | None:
-        """A claim on decode, or the entry with which to wait for one. None: `prefill` is to decode it too."""
+    ) -> list[Claim] | Entry:
+        """One claim, or none if `prefill` is to decode it too. Or else the entry with which it waits."""
         tokens, waits = job.prompt.tokens, self._queues and not end
         # How long a request will keep its place is unknown, so only age decides among those that wait.
         place, claim = self._decode_line(job, prefill).entry(job, tokens, 0.0), None
@@ -345,7 +341,7 @@ class Scheduler:
             elif claim is None:
                 return place
             place.line.shares.charge(job, 1)
-        return claim
+        return [claim] if claim else []
 
     def _decode_line(self, job: Job, prefill: Endpoint) -> Line:
         """Jobs share a line if the same decode endpoints may serve them."""

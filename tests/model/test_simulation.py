@@ -1,6 +1,7 @@
 """The model against figures worked out by hand, and routing's main effects on small fleets."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from pdsim.cli import main
 from pdsim.model.goodput import find_goodput
 from pdsim.model.scenario import DECODE_H200, PREFILL_H200, Hardware, Scenario
-from pdsim.model.simulation import POLICIES, simulate
+from pdsim.model.simulation import POLICIES, Outcome, simulate
 from pdsim.workloads import BUILT_IN, Request, Turn, Workload
 
 PAIR = Scenario(
@@ -35,6 +36,13 @@ def test_one_request_takes_its_prefill_transfer_and_steps():
     assert (flight.ttft_s, flight.tpot_s) == pytest.approx((0.02 + 1 + 0.1 + 0.021, 0.021))
     speculative = replace(PAIR, decodes=(replace(PAIR.decodes[0], tokens_per_step=3),))
     assert play(speculative, (0, 1, 10_240, 101))[0].tpot_s == pytest.approx(0.007)
+
+
+def test_a_request_that_is_never_answered_counts_in_the_mean_with_its_wait_so_far():
+    answered, starved = play(PAIR, (0, 1, 512, 1), (5, 2, 512, 1))
+    starved.ttft_s = starved.ended_at = math.inf
+    summary = Outcome([answered, starved], [answered], 100, PAIR, stopped_at=925).summary()
+    assert (summary["lost"], summary["ttft_mean_s"]) == (1, pytest.approx((answered.ttft_s + 900) / 2))
 
 
 def test_the_cache_loses_the_end_of_its_oldest_prompt_unless_a_store_has_it():

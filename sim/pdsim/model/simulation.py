@@ -33,6 +33,7 @@ class Outcome:
     """The requests whose answers ended in the counted time."""
     counted_s: float
     scenario: Scenario
+    stopped_at: float
 
     def of_tenant(self, tenant: str) -> "Outcome":
         flights, finished = (
@@ -49,13 +50,15 @@ class Outcome:
         served = [flight for flight in flights if flight.ttft_s < math.inf]
         prompt_tokens = max(1, sum(flight.request.input_tokens for flight in served))
         ttfts = sorted(flight.ttft_s for flight in flights)
+        # Left out of the mean, they would reward a router for starving its longest prompts.
+        unanswered = [self.stopped_at - f.arrived_at for f in flights if f.ttft_s == math.inf and not f.ended]
         gaps = sorted(flight.longest_gap_s for flight in served)
         kept_waiting = {flight.conversation for flight in flights if flight.ttft_s > max(LONG_WAIT_S, ttft_s)}
         return {
             "requests": len(flights),
             "served_per_s": len(self.finished) / self.counted_s,
             "tokens_per_s": sum(flight.request.output_tokens for flight in self.finished) / self.counted_s,
-            "ttft_mean_s": fmean(ttfts[: len(served)] or [math.inf]),
+            "ttft_mean_s": fmean(ttfts[: len(served)] + unanswered or [math.inf]),
             "ttft_p50_s": quantile(ttfts, 0.5),
             "ttft_p90_s": quantile(ttfts, 0.9),
             "ttft_p99_s": quantile(ttfts, 0.99),
@@ -129,7 +132,7 @@ class Simulation:
         while unfinished and clock.now < end_s + _GRACE_S:
             clock.run_until(clock.now + scenario.ttft_target_s)
             unfinished = [flight for flight in unfinished if not flight.ended]
-        return Outcome(counted, finished, end_s - start_s, scenario)
+        return Outcome(counted, finished, end_s - start_s, scenario, clock.now)
 
 
 def _routers(policy: str, scenario: Scenario, clock: Clock, seed: int) -> list[Router]:

@@ -106,7 +106,7 @@ async def _replay(workload: Workload, args: argparse.Namespace) -> dict[str, Any
             progress.cancel()
     scenario = Scenario(ttft_target_s=args.ttft_target, tpot_target_s=args.tpot_target)
     finished = [each for each in player.flights if start_s <= each.ended_at <= end_s and not each.refused]
-    figures = Outcome(flights, finished, end_s - start_s, scenario).summary()
+    figures = Outcome(flights, finished, end_s - start_s, scenario, player.now).summary()
     # The table of `pdsim run`, less its title, which describes a simulated fleet.
     rows = table(Study(workload, scenario, [args.seed]), load, [Result(args.url, {load: figures})])
     print(rows.partition("\n\n")[2])
