@@ -270,17 +270,8 @@ class Pipeline:
             if context.needs_usage and (with_usage := api.with_usage(context.body)):
                 context, context.events.hide_usage = replace(context, body=with_usage), True
         elif context.wants_heartbeat:
-            writer.keep_reply_alive(self._settings.keep_alive_s, partial(self._output_so_far, context))
+            writer.keep_reply_alive(self._settings.keep_alive_s)
         return self._pools.without_alias(context)
-
-    def _output_so_far(self, context: RequestContext) -> int:
-        """An estimate for an unstreamed answer: the time that decode has had it, at the target's pace."""
-        progress = context.progress
-        flow, last = self._pools.flows.get(progress.pool), next(reversed(progress.attempts), None)
-        if last is None or flow is None or last.kind != "generate" or progress.retries:
-            return 0
-        began_at = last.prefilled_at if last.prefill else last.began_at
-        return int((monotonic() - began_at) / flow.pool.settings.tpot_target) if began_at else 0
 
     def _serve(self, context: RequestContext) -> Awaitable[None]:
         model = self._pools.model_of(context)

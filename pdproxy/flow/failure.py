@@ -11,6 +11,9 @@ from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.upstream.exchange import Exchange, UpstreamError
 
+REGION_BUSY = "region_busy"
+"""The one cause of a retry that is no failure."""
+
 _MAX_ERROR_BYTES = 1024 * 1024
 _HANDSHAKE_WORDS = (*ANSWER_FIELDS, "remote_engine_id", "remote_host")
 

@@ -2,8 +2,6 @@
 
 Without them, a connection that has silently died looks like a long answer. The response is a 200 whose body
 is any number of newlines, then a line of JSON with the real status and headers, and then the real body.
-That line begins with a space for each token, sent as the output is generated, so that the region that has
-the client can bill an answer that the client does not wait for.
 """
 
 from collections.abc import Mapping
@@ -13,13 +11,6 @@ import msgspec
 CONTENT_TYPE = b"application/x-pdproxy-deferred"
 HEADERS = f"Content-Type: {CONTENT_TYPE.decode()}\r\nX-Accel-Buffering: no\r\nTransfer-Encoding: chunked\r\n"
 HEARTBEAT = b"\n"
-TOKEN = b" "
-PROGRESS_EVERY_S = 0.25
-
-
-def output_so_far(raw: bytes) -> int:
-    tokens = raw.lstrip(HEARTBEAT)
-    return len(tokens) - len(tokens.lstrip(TOKEN))
 
 
 def wrap(status: int, headers: Mapping[str, str], body: bytes) -> bytes:

@@ -85,21 +85,15 @@ class SocketWriter(ResponseWriter):
             quiet_s, self.keep_stream_alive, quiet_s, make_signs
         )
 
-    def keep_reply_alive(
-        self, quiet_s: float, output: Callable[[], int], told: int = 0, silent_s: float = 0.0
-    ) -> None:
+    def keep_reply_alive(self, quiet_s: float) -> None:
         """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
         if self.state is DONE or not self._chunked:
             return
-        if (tokens := max(told, output())) > told or silent_s >= quiet_s:
-            signs = deferred.TOKEN * max(1, tokens - told) if tokens else deferred.HEARTBEAT
+        if self._timer is not None:
             head = b"" if self._deferred else self._head(200, deferred.HEADERS)
-            self._deferred, silent_s = True, 0.0
-            self._send(head + b"%x\r\n%b\r\n" % (len(signs), signs))
-        pause_s = min(quiet_s, deferred.PROGRESS_EVERY_S)
-        self._timer = asyncio.get_running_loop().call_later(
-            pause_s, self.keep_reply_alive, quiet_s, output, tokens, silent_s + pause_s
-        )
+            self._deferred = True
+            self._send(head + b"1\r\n%b\r\n" % deferred.HEARTBEAT)
+        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_reply_alive, quiet_s)
 
     def pass_head(self, status: int, reason: str, headers: list[tuple[str, str]]) -> None:
         """Begin another server's response, with none of our own headers. `write` then takes its body."""

@@ -8,20 +8,21 @@ from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.usage import Usage
 from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
-from pdproxy.flow.attempts import forward, generation
+from pdproxy.flow.attempts import forward
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream
+from pdproxy.flow.failure import REGION_BUSY, AttemptFailed, Cause, broken_stream
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
 from pdproxy.flow.silence import Silence
 from pdproxy.front import deferred
+from pdproxy.regions.charges import ask_charge
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import PeerToken, body_digest
 from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
-REGION_BUSY = "region_busy"
 REGION_FAILED = "region_failed"
 _NO_ROOM = 421
 """Not a 5xx, which would make a balancer think that the replica has failed."""
@@ -65,6 +66,7 @@ class PeerDestination:
 
 class PeerAttempt(Attempt):
     _exchange: Exchange
+    _token: PeerToken
 
     def __init__(self, context: RequestContext, destination: PeerDestination) -> None:
         self._peer = peer = destination.peer
@@ -99,7 +101,7 @@ class PeerAttempt(Attempt):
 
     def _send(self) -> Exchange:
         context, peer, parts = self.context, self._peer, self.context.body.parts()
-        token = PeerToken(
+        self._token = token = PeerToken(
             peer.signer.region,
             peer.name,
             context.tenant,
@@ -112,6 +114,7 @@ class PeerAttempt(Attempt):
             body_digest(parts),
             heartbeat=True,
             flex=context.flex,
+            billed=context.needs_usage and context.is_metered,
         )
         headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
         context.events.begin()
@@ -174,13 +177,22 @@ class PeerAttempt(Attempt):
         return _region_failed() if self.context.writer.can_restart else broken_stream()
 
     def _has_unseen_work(self) -> bool:
-        context = self.context
-        has_begun = not context.stream or monotonic() - self.record.began_at > generation.FREE_HANG_UP_S
-        return context.generates and context.needs_usage and self._exchange.sent and has_begun
+        return self._token.billed and self._exchange.sent and self.context.writer.can_restart
 
     async def _end_abandoned(self, error: BaseException) -> None:
         self._end(error)
-        self.context.meter.abandoned(output=deferred.output_so_far(self._exchange.body))
+        await self._take_charge()
+
+    async def _end_unanswered(self, error: BaseException) -> None:
+        self._end(error)
+        if isinstance(error, Refusal) and error.is_invalid and self._has_unseen_work():
+            self.context.meter.blame_request()
+            await self._take_charge()
+
+    async def _take_charge(self) -> None:
+        prompt, cached, output, _ = await ask_charge(self._peer, self._token)
+        if prompt:
+            self.context.meter.add_answer(Usage(prompt, cached, None, output))
 
     def _end(self, error: BaseException | None) -> None:
         context, exchange = self.context, self._exchange

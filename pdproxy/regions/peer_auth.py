@@ -11,6 +11,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.pools import Pools
 from pdproxy.front.socket_writer import SocketWriter
+from pdproxy.regions.charges import CHARGE_PATH, Charges
 from pdproxy.regions.peer import STATUS_PATH, Status
 from pdproxy.regions.router import RegionRouter
 from pdproxy.regions.tokens import HEADER, SIGNATURE, UsedTokens
@@ -19,8 +20,11 @@ from pdproxy.regions.tokens import HEADER, SIGNATURE, UsedTokens
 class PeerAuth:
     """Lets a request with a peer token in without a key or a rate limit: its own region has seen to those."""
 
-    def __init__(self, regions: RegionRouter, pools: Pools, used: UsedTokens, keep_alive_s: float) -> None:
+    def __init__(
+        self, regions: RegionRouter, pools: Pools, used: UsedTokens, charges: Charges, keep_alive_s: float
+    ) -> None:
         self._used = used
+        self._charges = charges
         self._regions = regions
         self._signer = regions.signer
         self._pools = pools
@@ -31,6 +35,8 @@ class PeerAuth:
         if HEADER not in context.client.headers:
             return None
         token = self._signer.accept(context.client.headers, context.client.path)
+        if token.billed:
+            self._charges.keep_at_end(context, token)
         await self._used.add(token)
         context.meter.leave_bill_to_entry_region()
         return replace(
@@ -42,6 +48,7 @@ class PeerAuth:
             share=token.share,
             group=token.group,
             flex=token.flex,
+            needs_usage=token.billed,
             must_queue=token.insist,
             wants_heartbeat=token.heartbeat,
             check_body=token.check_body,
@@ -54,6 +61,14 @@ class PeerAuth:
             writer.reply(
                 200, body, {SIGNATURE: self._signer.sign("status", request.headers[SIGNATURE], body)}
             )
+        except Refusal as refusal:
+            writer.reply(refusal.status, Chat().error_body(refusal))
+
+    async def tell_charge(self, request: web.BaseRequest, writer: SocketWriter) -> None:
+        try:
+            await self._used.add(token := self._signer.accept(request.headers, CHARGE_PATH))
+            token.check_body(question := await request.read())
+            writer.reply(200, await self._charges.answer(question))
         except Refusal as refusal:
             writer.reply(refusal.status, Chat().error_body(refusal))
 

@@ -18,6 +18,7 @@ from pdproxy.regions.settings import RegionSettings
 
 HEADER = "X-Pdproxy-Passport"
 SIGNATURE = "X-Pdproxy-Signature"
+INVALID = "invalid_passport"
 VALID_S = 300
 MAX_NONCES = 200_000
 _MAX_CONNECTIONS = 32
@@ -49,6 +50,8 @@ class PeerToken:
     heartbeat: bool = False
     """The sender can read a deferred reply."""
     flex: bool = False
+    billed: bool = False
+    """The sender may ask what it cost."""
     issued_at: float = field(default_factory=time.time)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -135,4 +138,4 @@ def _bytes(part: str | bytes) -> bytes:
 
 
 def _refused(why: str) -> Refusal:
-    return Refusal(401, "invalid_passport", f"The region's token is refused. {why}")
+    return Refusal(401, INVALID, f"The region's token is refused. {why}")

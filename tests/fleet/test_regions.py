@@ -195,22 +195,6 @@ async def test_a_hang_up_crosses_and_a_dying_region_breaks_the_stream_honestly(s
     assert [report.usage_is_estimate for report in world["us"].reports] == [True, True]
 
 
-@pytest.mark.parametrize("held", ["prefill", "decode"])
-async def test_an_unstreamed_answer_that_is_abandoned_in_another_region_is_billed_its_output(site, held):
-    world = await World.start(site, lambda name: {"prices": {"*": {"input": 1, "output": 1}}})
-    session, _ = await homed(world, "eu")
-    hold = world.engines["eu"][held == "decode"].inject("hold")
-    body, earlier = body_for(CHAT, LONG, 1000), len(world["us"].reports)
-    call = asyncio.create_task(world["us"].call("POST", CHAT, body, {"x-session-id": session}))
-    await hold.reached.wait()
-    began_at = time.monotonic()
-    await asyncio.sleep(1)
-    call.cancel()
-    await until(lambda: len(world["us"].reports) > earlier)
-    output, at_target = world["us"].reports[-1].charge.output_tokens, (time.monotonic() - began_at) / 0.05
-    assert 0 < output <= at_target + 2 if held == "decode" else output == 0
-
-
 async def test_a_request_moves_on_from_a_region_that_freezes_under_it(site):
     world = await World.start(site)
     session, (home, second, third) = await homed(world, "eu")
