@@ -1,6 +1,7 @@
 """The command-line form of the settings."""
 
 import argparse
+import inspect
 import os
 import typing
 from pathlib import Path
@@ -34,7 +35,7 @@ def groups() -> dict[str, list[str]]:
     """The names of the settings under each heading of `--help` and of the reference page."""
     found: dict[str, list[str]] = {title: [] for title in _TITLES.values()}
     for owner in reversed(Settings.__mro__):
-        for name in vars(owner).get("__annotations__", ()):
+        for name in inspect.get_annotations(owner):
             if name in Settings.model_fields:
                 title = _TITLES.get(owner.__name__) or owner.__name__.removesuffix("Settings")
                 found.setdefault(title, []).append(name)
