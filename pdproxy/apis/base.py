@@ -27,6 +27,8 @@ class Api(ABC):
     """In the order in which chat templates render them."""
     limit_fields: tuple[str, ...] = ("max_tokens",)
     """The first that is set counts. The last is known to every engine."""
+    sampling_field: str | None = None
+    """The object that holds the limit and the other sampling settings, if the body itself does not."""
     turns_field: str | None = None
     """The list of a conversation's turns."""
     is_for_trainers = False
@@ -41,8 +43,7 @@ class Api(ABC):
         """Raise a Refusal for a request that no pool can serve."""
 
     def sampling(self, body: Body) -> Body:
-        """The object that holds the limit and the other sampling settings."""
-        return body
+        return body if self.sampling_field is None else body.child(self.sampling_field)
 
     def limit(self, body: Body) -> int | None:
         sampling = self.sampling(body)
@@ -52,7 +53,8 @@ class Api(ABC):
         return None
 
     def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
-        return body.edited(edits)
+        edited = self.sampling(body).edited(edits)
+        return edited if self.sampling_field is None else body.edited({self.sampling_field: edited.encode()})
 
     def with_limit(self, body: Body, limit: int) -> Body:
         sampling = self.sampling(body)

@@ -18,13 +18,8 @@ class Generate(Api):
     path = "/generate"
     prompt_fields = ("text", "input_ids")
     limit_fields = ("max_new_tokens",)
+    sampling_field = "sampling_params"
     is_for_trainers = True
-
-    def sampling(self, body: Body) -> Body:
-        return body.child("sampling_params")
-
-    def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
-        return body.edited({"sampling_params": self.sampling(body).edited(edits).encode()})
 
     def choices(self, body: Body) -> int:
         return max(1, self.sampling(body).integer("n") or 1)

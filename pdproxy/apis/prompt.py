@@ -31,8 +31,8 @@ _BILLING_LINE = re.compile(rb'(?<=")x-anthropic-billing-header:[^"\\]*(?:\\n)*')
 _BILLING_WITHIN_BYTES = 512
 _MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
 _MEDIA_STRIDE_BYTES = 2048
-_MEDIA_LOOK_BYTES = 256
-_SPACE = ord(" ")
+_STRIDES_OF_TEXT = re.compile(rb"(?:.{1792}(?=[^ ]{0,255} ).{256})*", re.DOTALL)
+"""Each of them has a space in its last 256 bytes."""
 _MAX_MARKERS = 1000
 _OPENAI_LINK = re.compile(
     rb'"(?:image|video|audio|file)_url"\s*:\s*(?:\{[^{}]{0,100}?"url"\s*:\s*)?"\w{2,8}:'
@@ -118,9 +118,9 @@ def _without_media(text: bytes) -> tuple[bytes, int]:
     """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
     kept: list[bytes] = []
     start = at = 0
-    while (at := at + _MEDIA_STRIDE_BYTES) < len(text):
-        if _SPACE in text[at - _MEDIA_LOOK_BYTES : at]:
-            continue
+    while (plain := _STRIDES_OF_TEXT.match(text, at)) and (at := plain.end() + _MEDIA_STRIDE_BYTES) < len(
+        text
+    ):
         opening, closing = text.rfind(b'"', start, at), text.find(b'"', at)
         if opening < 0 or closing < 0:
             break

@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 import msgspec
+import stringzilla
 
 MAX_FIELDS = 1024
 
@@ -91,7 +92,7 @@ def has_more_items(raw: bytes | None, limit: int) -> bool:
 
 def has_more_objects(raw: bytes | None, limit: int) -> bool:
     """The same for an array of objects, and for a limit that is too large to be spelled out as a type."""
-    if raw is None or len(raw) <= 3 * limit or not raw.startswith(b"[") or raw.count(b"{") <= limit:
+    if not raw or len(raw) <= 3 * limit or not raw.startswith(b"[") or stringzilla.count(raw, b"{") <= limit:
         return False
     count = 0
 

@@ -1,7 +1,5 @@
 """vLLM's /inference/v1/generate, which takes and gives token ids. RL trainers use it."""
 
-from typing import Any
-
 from pdproxy.apis.base import count_token_ids, first_weights
 from pdproxy.apis.body import Body
 from pdproxy.apis.choices import ChoicesApi
@@ -12,13 +10,8 @@ class TokenIds(ChoicesApi):
     name = "token_ids"
     path = "/inference/v1/generate"
     prompt_fields = ("token_ids",)
+    sampling_field = "sampling_params"
     is_for_trainers = True
-
-    def sampling(self, body: Body) -> Body:
-        return body.child("sampling_params")
-
-    def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
-        return body.edited({"sampling_params": self.sampling(body).edited(edits).encode()})
 
     def token_ids(self, body: Body) -> int:
         return count_token_ids(body.raw("token_ids"))
