@@ -5,22 +5,17 @@ in docs/tenants.md. In short, a request costs what it would have cost had nothin
 up pays for the work that was done, and no engine's figure is believed if it is impossible.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from pdproxy.apis import last_resort
+from pdproxy.apis import bounds, last_resort
 from pdproxy.apis.base import Api
 from pdproxy.apis.body import Body
 from pdproxy.apis.merge import merged_usage
 from pdproxy.apis.usage import FREE, UNKNOWN, Charge, Usage, total
 
-_TEMPLATE_TOKENS = 8192
-"""The most that a chat template adds to a prompt, beyond two tokens for each byte of the body."""
-_LONGEST_CONTEXT_TOKENS = 16 * 1024**2
-_MEDIA = re.compile(rb'"(?:input_)?(?:image|video|audio|file|document)(?:_url|_data)?"')
 _ROUNDING_TOKENS = 64
 """How far a cache hit can be from a prefix's length, since engines cache whole pages."""
 
@@ -112,12 +107,18 @@ class UsageMeter(Struct, eq=False, gc=False):
     def checked(self, usage: Usage) -> Usage:
         """`usage` without the figures that this request cannot have caused."""
         prompt, cached, written, output = usage
-        if prompt and prompt > _TEMPLATE_TOKENS and prompt - self._resumed_output > self._most_prompt(prompt):
-            most = self._most_prompt(prompt)
+        most = bounds.TEMPLATE_TOKENS
+        if prompt and prompt > most:
+            most = bounds.most_prompt(self._api, self._body, self._context_tokens, prompt)
+        if prompt and prompt - self._resumed_output > most:
             prompt, cached, written = None, cached if (cached or 0) <= most else None, None
         elif prompt and cached and cached > prompt:
             cached = prompt
-        if output and output > 1 and output > self._most_output(output):
+        if (
+            output
+            and output > 1
+            and output > bounds.most_output(self._api, self._body, self._context_tokens, output)
+        ):
             output = None
         if (prompt, cached, written, output) == usage:
             return usage
@@ -338,7 +339,7 @@ class UsageMeter(Struct, eq=False, gc=False):
         output = self._counted.output or self._sent_output
         if not output and (text := self.answer_text()) is not None:
             output = last_resort.text_tokens(text)
-        return min(output, self._most_output(output))
+        return min(output, bounds.most_output(self._api, self._body, self._context_tokens, output))
 
     def _corrected(self, reported: Usage) -> Usage:
         """Decode counts transferred KV as cached, so its cache counts are replaced, never added to."""
@@ -399,23 +400,3 @@ class UsageMeter(Struct, eq=False, gc=False):
             output = max(0, self._estimated_output() - self._resumed_output)
         self._estimated = True
         return Usage(prompt, cached, written, output)
-
-    # What is possible. Each bound is worked out only as far as `claimed` makes it necessary.
-
-    def _most_prompt(self, claimed: int) -> int:
-        most = 2 * self._body.size_bytes + _TEMPLATE_TOKENS
-        if claimed <= most:
-            return most
-        most *= self._api.choices(self._body)
-        if any(map(_MEDIA.search, self._body.fields.values())):  # A short URL can stand for a long video.
-            return max(most, self._context_tokens or _LONGEST_CONTEXT_TOKENS)
-        return most
-
-    def _most_output(self, claimed: int) -> int:
-        api, body = self._api, self._body
-        limit = api.limit(body) or 0
-        # Speculative decoding can overshoot a limit by a few tokens.
-        each = limit + _ROUNDING_TOKENS if limit > 0 else self._context_tokens or _LONGEST_CONTEXT_TOKENS
-        if claimed <= each:
-            return each
-        return each * max(api.choices(body), body.integer("best_of") or 1) * api.prompts(body)
