@@ -50,10 +50,6 @@ class _Accounting(Collector):
 
     def start(self, settings: Settings) -> None:
         app = self._app
-        if settings.require_keys and not (settings.api_keys or settings.tenants):
-            raise ConfigError(
-                "require_keys: there are no keys. Set PDPROXY_API_KEYS, `api_keys` or `tenants`"
-            )
         if settings.record:
             journal = self._open("trace", "record", settings.record)
             app.observers.append(partial(self._record, Recorder(journal, settings.record_salt)))

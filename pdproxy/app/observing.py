@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_la
 
 from pdproxy import __version__
 from pdproxy.app.parts import Parts
-from pdproxy.config import ConfigError
 from pdproxy.front.admin import json_response
 from pdproxy.observe import page
 from pdproxy.observe.activity import Activity
@@ -94,10 +93,8 @@ def _serve_page(app: Parts, stack: AsyncExitStack) -> None:
 
 
 def _trace(app: Parts, stack: AsyncExitStack, url: str) -> None:
-    try:
-        from pdproxy.observe.tracing import Tracing
-    except ImportError:
-        raise ConfigError("otel_url needs OpenTelemetry: pip install 'pdproxy[otel]'") from None
+    from pdproxy.observe.tracing import Tracing  # It needs the `otel` extra.
+
     tracing = Tracing(url)
     app.preparers.insert(0, tracing.begin)
     stack.push_async_callback(tracing.close)

@@ -11,7 +11,7 @@ from aiohttp import web
 from pdproxy.app.accounting import start_accounting
 from pdproxy.app.migrating import start_migrating
 from pdproxy.app.observing import start_observing
-from pdproxy.app.parts import Parts
+from pdproxy.app.parts import Parts, Worker
 from pdproxy.app.regions import start_regions
 from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError
@@ -25,6 +25,15 @@ log = structlog.get_logger()
 
 class App(Parts):
     """A replica. It serves from the start of `async with` to its end."""
+
+    def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
+        """Raises ConfigError for settings that it cannot start with, so `pdproxy check` finds those too."""
+        if settings.require_keys and not (settings.api_keys or settings.tenants):
+            raise ConfigError(
+                "require_keys: there are no keys. Set PDPROXY_API_KEYS, `api_keys` or `tenants`"
+            )
+        self._tls = _tls(settings)
+        super().__init__(settings, worker)
 
     async def open_pools(self, stack: AsyncExitStack) -> None:
         """Begin to find and probe the endpoints."""
@@ -104,7 +113,7 @@ class App(Parts):
         listener = Listener(self.clients.handle, settings.client_timeout_s)
         try:
             self.port = await listener.start(
-                settings.host, settings.port, _tls(settings), reuse_port=bool(self.worker)
+                settings.host, settings.port, self._tls, reuse_port=bool(self.worker)
             )
         except OSError as error:
             raise listen_error(settings.host, settings.port, "--port", error) from None

@@ -1,8 +1,7 @@
-"""Checks what the proxy needs besides its engines: Redis, its files, optional packages and its keys."""
+"""Checks what the proxy needs besides its engines: Redis, its files and its keys."""
 
 import os
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 
 from pdproxy.apis.errors import Refusal
@@ -24,12 +23,6 @@ _REDIS_TIMEOUT_S = 10.0
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    for name, wanted, module, extra in (
-        ("otel_url", settings.otel_url, "pdproxy.observe.tracing", "otel"),
-        ("kv_events", settings.kv_events.enabled, "pdproxy.fleet.kv_events.follower", "events"),
-    ):
-        if wanted and not _importable(module):
-            yield fail(name, f"it needs the `{extra}` extra.", f"pip install 'pdproxy[{extra}]'")
     for name, path in (("usage_file", settings.usage_file), ("record", settings.record)):
         if path is not None and not _appendable(path.expanduser()):
             yield fail(name, f"{path} cannot be written.", "Make its folder, and let this user write there.")
@@ -99,14 +92,6 @@ async def _ways_to_lose(url: str) -> list[Finding]:
     finally:
         await close_client(client)
     return found
-
-
-def _importable(module: str) -> bool:
-    try:
-        import_module(module)
-    except ImportError:
-        return False
-    return True
 
 
 def _appendable(path: Path) -> bool:

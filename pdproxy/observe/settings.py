@@ -1,9 +1,12 @@
 """Settings of what an operator sees."""
 
+from importlib.metadata import distributions
 from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 from yarl import URL
+
+_EXPORTER = "opentelemetry-exporter-otlp-proto-http"
 
 
 class ObserveSettings(BaseModel):
@@ -24,4 +27,6 @@ class ObserveSettings(BaseModel):
             raise ValueError("keep credentials out of the URL, and set OTEL_EXPORTER_OTLP_HEADERS instead")
         if url.scheme not in ("http", "https") or not url.host:
             raise ValueError("a collector's URL looks like http://host:4318")
+        if not any(distributions(name=_EXPORTER)):
+            raise ValueError(f"spans need OpenTelemetry: pip install {_EXPORTER}")
         return str(url.with_path("/v1/traces") if url.path == "/" else url)

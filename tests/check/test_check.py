@@ -8,6 +8,7 @@ import pytest
 
 from pdproxy.check import trials
 from pdproxy.check.command import check
+from pdproxy.config import ConfigError
 from pdproxy.settings import Settings
 from pdsim.engine import SimEngine
 from tests.support.redis import RedisServer
@@ -310,6 +311,15 @@ async def test_files_that_cannot_be_written_and_listeners_left_open(pair, run, t
     only(await run(*engines, usage_file=tmp_path / "missing/usage.jsonl"), 1, "cannot be written")
     only(await run(*engines, host="0.0.0.0", usage_file=tmp_path / "usage.jsonl"), 0, "Set api_keys")
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_settings_that_serve_would_not_start_with(pair, run, tmp_path):
+    engines = await pair()
+    with pytest.raises(ConfigError, match="there are no keys"):
+        await run(*engines, require_keys=True)
+    (certificate := tmp_path / "cert.pem").write_text("not a certificate")
+    with pytest.raises(ConfigError, match="PEM chain"):
+        await run(*engines, tls_cert_file=certificate)
 
 
 async def test_a_region_with_another_key(pair, run):

@@ -73,7 +73,7 @@ def test_a_bad_address_is_refused_with_the_right_form(address):
         Source(address=address)
 
 
-def test_without_pyzmq_only_enabling_fails_and_names_the_extra():
+def test_without_pyzmq_only_enabling_fails_and_names_the_package():
     program = (
         "import sys; sys.modules['zmq'] = None\n"
         "from pdproxy.fleet.kv_events.settings import KvEventsSettings as Settings\n"
@@ -81,4 +81,4 @@ def test_without_pyzmq_only_enabling_fails_and_names_the_extra():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "False\n"
-    assert "pdproxy[events]" in result.stderr
+    assert "pip install pyzmq" in result.stderr

@@ -9,8 +9,6 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from pdproxy.app import App
-from pdproxy.config import ConfigError
 from pdproxy.settings import Settings
 from tests.observe.traffic import CHAT, chat
 from tests.support.rig import Rig, until
@@ -89,13 +87,10 @@ async def test_without_a_collector_the_clients_traceparent_passes_unchanged():
         assert traceparents(rig) == [f"00-{TRACE}-{PARENT}-01"] * 2
 
 
-async def test_a_missing_extra_is_named(collector, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pdproxy.observe.tracing", None)
-    async with Rig() as rig:
-        endpoints = {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
-        with pytest.raises(ConfigError, match=r"pdproxy\[otel\]"):
-            async with App(Settings(**endpoints, port=0, admin_port=0, otel_url=collector.url)):
-                pass
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setattr("pdproxy.observe.settings._EXPORTER", "absent")
+    with pytest.raises(ValueError, match="need OpenTelemetry: pip install absent"):
+        Settings(start_empty=True, otel_url="collector:4318")
 
 
 def test_start_up_imports_nothing_optional():

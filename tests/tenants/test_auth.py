@@ -177,6 +177,6 @@ async def test_the_record_tells_a_tenants_keys_apart():
 async def test_a_proxy_that_requires_keys_does_not_start_without_any():
     settings = ENDPOINTS | {"require_keys": True, "start_empty": True, "prefill": [], "decode": []}
     with pytest.raises(config.ConfigError, match="there are no keys"):
-        await App(config.load(settings, None)).__aenter__()
+        App(config.load(settings, None))
     async with Rig(require_keys=True, api_keys=["key"]) as rig:
         assert (await rig.post(CHAT, body_for(CHAT), bearing("key"))).status == 200

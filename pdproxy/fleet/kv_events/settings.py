@@ -25,7 +25,7 @@ class KvEventsSettings(BaseModel):
     @classmethod
     def _installed(cls, enabled: bool) -> bool:
         if enabled and find_spec("zmq") is None:
-            raise ValueError("KV events need pyzmq: pip install 'pdproxy[events]'")
+            raise ValueError("KV events need pyzmq: pip install pyzmq")
         return enabled
 
     @field_validator("sources")
