@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -21,15 +22,15 @@ _DECODER = msgspec.json.Decoder(Record)
 _OPENING = b'{"pdproxy_usage":'
 
 
-class _Unreadable(Exception):
+class _BadInput(Exception):
     pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="Usage files, plain or gzipped.")
-    day = {"type": date.fromisoformat, "metavar": "YYYY-MM-DD"}
-    parser.add_argument("--from", dest="first", default=date.min, help="The first day, in UTC.", **day)  # type: ignore[arg-type]
-    parser.add_argument("--to", dest="last", default=date.max, help="The last day.", **day)  # type: ignore[arg-type]
+    day = partial(parser.add_argument, type=_day, metavar="YYYY-MM-DD")
+    day("--from", dest="first", default=date.min, help="The first day, in UTC.")
+    day("--to", dest="last", default=date.max, help="The last day.")
     parser.add_argument("--tenant", help="Only this tenant.")
     parser.add_argument("--by", choices=("tenant", "model"), default="tenant", help="`model` adds a column.")
     parser.add_argument("--format", choices=("csv", "json"), default="csv")
@@ -37,8 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
+        if args.first > args.last:
+            raise _BadInput("--from is after --to")
         totals = _add_up(args.files)
-    except _Unreadable as error:
+    except _BadInput as error:
         print(f"pdproxy: {error}", file=sys.stderr)
         return 2
     wanted = (
@@ -53,6 +56,13 @@ def main(args: argparse.Namespace) -> int:
     else:
         print(json.dumps({"totals": rows}, indent=2))
     return 0
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write `{text}` as a day such as 2026-12-31") from None
 
 
 def _add_up(files: list[Path]) -> dict[Heading, Sums]:
@@ -73,7 +83,7 @@ def _add_up(files: list[Path]) -> dict[Heading, Sums]:
                 if isinstance(error, msgspec.ValidationError) or not _is_torn(line):
                     is_text = line.decode(errors="ignore").encode() == line
                     problem = f"not a version 1 usage record: {error}" if is_text else NOT_TEXT
-                    raise _Unreadable(f"{file}, line {number}: {problem}") from None
+                    raise _BadInput(f"{file}, line {number}: {problem}") from None
                 print(f"pdproxy: {file}, line {number}: skipped, as it was cut short", file=sys.stderr)
     return totals
 
@@ -91,6 +101,6 @@ def _lines(file: Path) -> Iterator[tuple[int, bytes]]:
                 if line := text.strip(" \t\n\0\ufeff"):
                     yield number, line.encode(errors="surrogateescape")
     except UnicodeError:
-        raise _Unreadable(f"{file}: {NOT_TEXT}") from None
+        raise _BadInput(f"{file}: {NOT_TEXT}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise _Unreadable(f"{file}: cannot read it: {getattr(error, 'strerror', None) or error}") from None
+        raise _BadInput(f"{file}: cannot read it: {getattr(error, 'strerror', None) or error}") from None

@@ -1,1 +1,1 @@
-"""The commands that talk to a running proxy: `status`, `drain` and `explain`."""
+"""The commands that talk to a running proxy: `status`, `drain`, `explain` and `compare`."""

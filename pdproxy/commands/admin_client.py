@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
@@ -41,9 +40,8 @@ class AdminClient:
     def __init__(self, arguments: argparse.Namespace) -> None:
         """Raises ConfigError."""
         flags = {name: value for name in ("admin_port", "admin_token") if (value := getattr(arguments, name))}
-        file = arguments.config or os.environ.get(sources.CONFIG_VARIABLE)
         try:
-            admin = sources.load_admin(flags, Path(file).expanduser() if file else None)
+            admin = sources.load_admin(flags, sources.config_file(arguments.config))
         except ConfigError as error:
             # A broken config file is one of the things that these commands are needed for.
             if not (arguments.admin_url or arguments.admin_port):
@@ -87,17 +85,18 @@ class AdminClient:
         except (ValueError, LookupError, TypeError):
             code, message = "unknown_route", ""
         if code == "unknown_route":
-            raise self.wrong_listener()
+            raise self._wrong_listener()
         if status == 401:
             message = "the admin token is missing or wrong. Set PDPROXY_ADMIN_TOKEN, or give --admin-token."
         raise AdminError(message)
 
     def activity(self) -> dict[str, Any]:
-        if "headline" not in (answer := self.get("admin/activity")):
-            raise self.wrong_listener()
+        """An earlier release's answer lacks fields that the commands need, such as `since_s`."""
+        if "since_s" not in (answer := self.get("admin/activity")):
+            raise self._wrong_listener()
         return answer
 
-    def wrong_listener(self) -> AdminError:
+    def _wrong_listener(self) -> AdminError:
         return AdminError(
-            f"{self.url} is not the admin listener of pdproxy 0.2 or later. Is it the client port?"
+            f"{self.url} is not the admin listener of pdproxy 0.3 or later. Is it the client port?"
         )

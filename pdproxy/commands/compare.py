@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pdproxy.commands.admin_client import AdminClient, AdminError
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace, admin: AdminClient) -> int:
     if arguments.percent is not None:
         return _set(arguments, admin)
     activity = admin.activity()
-    if (comparison := activity.get("comparison")) is None:
+    if (comparison := activity["comparison"]) is None:
         raise AdminError("there is nothing to compare. Set old_router, or give a pool several groups.")
     if problem := activity["coverage"]["problem"]:
         note(f"Warning: {problem}")
@@ -77,9 +78,7 @@ def _shares(pool_percent: float) -> str:
 
 
 def _percent(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= (value := float(text.removesuffix("%"))) <= 100:
             return value
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"`{text}` is not a number from 0 to 100")

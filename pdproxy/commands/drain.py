@@ -4,11 +4,13 @@ import argparse
 import math
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from pdproxy.commands.admin_client import AdminClient, AdminError
-from pdproxy.commands.text import note, plural, show, show_json
+from pdproxy.commands.text import note, show, show_json
 from pdproxy.common.values import canonical_url
+from pdproxy.common.words import plural
 
 PURPOSE = "Send an endpoint no new requests, on every replica."
 DETAILS = """The exit status is 0 when it is done, 1 when the endpoint is its role's last or the wait
@@ -146,6 +148,7 @@ def _endpoint_name(text: str) -> str:
 
 
 def _seconds(text: str) -> float:
-    if not 0 <= (seconds := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError("it must be 0 or more seconds")
-    return seconds
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise argparse.ArgumentTypeError(f"`{text}` is not a number of seconds")

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pdproxy.commands.admin_client import AdminClient, AdminError
-from pdproxy.commands.text import count, duration, note, plural, show, show_json
+from pdproxy.commands.text import count, duration, note, show, show_json
 from pdproxy.common.table import table
+from pdproxy.common.words import plural
 
 PURPOSE = "Show what happened to a request, whichever replica served it."
 DETAILS = """It finds open requests too. Given a session's name, it lists that session's requests.

@@ -8,8 +8,9 @@ from typing import Any
 
 from pdproxy.commands import compare
 from pdproxy.commands.admin_client import AdminClient
-from pdproxy.commands.text import count, duration, percent, plural, show, show_json
+from pdproxy.commands.text import count, duration, percent, show, show_json
 from pdproxy.common.table import table
+from pdproxy.common.words import plural
 
 PURPOSE = "Show the fleet's health, traffic and endpoints."
 DETAILS = "The exit status is 1 when the headline is red, and 2 when the proxy cannot be asked."
@@ -145,7 +146,7 @@ def _endpoint(endpoint: Json) -> tuple[str, ...]:
 
 
 def _replica(replica: Json) -> tuple[str, ...]:
-    ready = "silent" if replica.get("silent_s") else "yes" if replica["ready"] else "no"
+    ready = "silent" if replica["silent_s"] else "yes" if replica["ready"] else "no"
     return (
         replica["name"],
         ready,

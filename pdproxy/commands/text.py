@@ -1,11 +1,10 @@
-"""Figures and tables for a terminal."""
+"""Figures and lines for a terminal."""
 
 import json
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from pdproxy.common.words import plural as plural
 from pdproxy.common.words import printable
 
 UNKNOWN = "unknown"

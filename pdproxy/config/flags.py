@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import os
 import typing
 from pathlib import Path
 from typing import Any
@@ -57,8 +56,7 @@ def read_flags(arguments: argparse.Namespace) -> sources.Source:
     flags = {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
     if "prefill" in flags:
         flags["prefill"] = [" ".join(words) for words in flags["prefill"]]
-    file = arguments.config or os.environ.get(sources.CONFIG_VARIABLE)
-    return sources.Source(flags, Path(file).expanduser() if file else None)
+    return sources.Source(flags, sources.config_file(arguments.config))
 
 
 def has_flag(field: FieldInfo) -> bool:

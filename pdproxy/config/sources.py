@@ -22,7 +22,7 @@ from pdproxy.front.settings import FrontSettings
 from pdproxy.settings import Settings
 
 PREFIX = "PDPROXY_"
-CONFIG_VARIABLE = PREFIX + "CONFIG"
+_CONFIG_VARIABLE = PREFIX + "CONFIG"
 # Kubernetes sets these in every pod of a namespace that has a Service whose name starts with "pdproxy".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -54,6 +54,11 @@ class Source:
                 if problem["loc"]:
                     found.setdefault(str(problem["loc"][0]).replace("_", "-"), _explain(problem))
         return [f"--{flag}: {problem}" for flag, problem in found.items()]
+
+
+def config_file(from_flag: Path | None) -> Path | None:
+    file = from_flag or os.environ.get(_CONFIG_VARIABLE)
+    return Path(file).expanduser() if file else None
 
 
 def load(flags: Mapping[str, Any], file: Path | None) -> Settings:
@@ -93,7 +98,7 @@ def _read_environment() -> dict[str, Any]:
         close = difflib.get_close_matches(field, Settings.model_fields, 1, 0.8) if ours else []
         if close and close[0] != field:
             raise ConfigError(f"{name}: no such setting. Did you mean {PREFIX}{close[0].upper()}?")
-        if ours and not close and name != CONFIG_VARIABLE:
+        if ours and not close and name != _CONFIG_VARIABLE:
             raise ConfigError(
                 f"{name}: no such setting. Unset it; `pdproxy serve --help` lists the settings."
             )

@@ -46,6 +46,10 @@ def parse(text: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Built depth first, a value that contains itself is refused."""
+        return self.construct_object(node, deep=True)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """YAML drops all but the last of a repeated key, and with it, say, half of the endpoints."""
         seen = set()

@@ -89,6 +89,12 @@ def test_what_is_no_usage_record_is_not_skipped(tmp_path, capsys, line):
     assert "line 2: not a version 1 usage record" in capsys.readouterr().err
 
 
+def test_days_in_the_wrong_order_give_no_empty_invoice(tmp_path, capsys):
+    (file := tmp_path / "file").touch()
+    assert cli.main(["usage", str(file), "--from", "2026-12-31", "--to", "2026-12-01"]) == 2
+    assert capsys.readouterr() == ("", "pdproxy: --from is after --to\n")
+
+
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "  =1", "\t=1", "\uff1d1"])
 def test_a_name_is_never_a_formula(name):
     rows = table([(Heading("2026-01-01", name, "x;=1", "USD"), Sums())], by_model=True)

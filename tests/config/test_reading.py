@@ -138,6 +138,7 @@ def test_text_that_looks_like_a_number_keeps_its_spelling(load):
         ("", FILE + "Log-Level: info", {}, "`log_level` is set twice"),
         ("", FILE + "---\nport: 1", {}, "remove the `---`"),
         ("", "prefill:\n\t- p:1", {}, "indent with spaces"),
+        ("", FILE + "models: &all [*all]", {}, "line 7: found unconstructable recursive node"),
         ("", "- p:1", {}, "expected lines such as"),
         ("", FILE + "admin_token: ${NOT_SET}", {}, "NOT_SET, which is not set"),
         ("", FILE + "aliases: {a: b, b: c}", {}, "aliases.a: it names an alias"),

@@ -176,3 +176,12 @@ async def test_the_proxy_is_found_through_its_config_and_mistakes_are_named(
         assert (shown.status, message in shown.err) == (2, True), shown.err
     await replica.stop()
     assert "no answer from" in (await pdproxy(replica, "status")).err
+
+
+async def test_a_replica_of_an_earlier_release_is_named_as_such(site, pdproxy, monkeypatch):
+    monkeypatch.setattr("pdproxy.observe.fleet_view.verdict", lambda *_: {"headline": {}, "problems": []})
+    engine = await site.engine("whole")
+    replica = await site.replica(unsplit=[engine.url])
+    for words in (("status",), ("drain", engine.url, "--force", "--wait")):
+        shown = await pdproxy(replica, *words)
+        assert (shown.status, "pdproxy 0.3 or later" in shown.err) == (2, True)
