@@ -153,14 +153,20 @@ async def test_with_no_decode_prefill_is_never_called_and_a_short_outage_is_wait
         assert (await request).text == RIGHT
 
 
+async def lose_decode_during_prefill(rig):
+    """Returns the request, and the hold that keeps it in prefill."""
+    hold = rig.prefill.inject("hold")
+    request = rig.start(CHAT, BODY)
+    await hold.reached.wait()
+    (chosen,) = [each for each in rig.decodes if rig.state_of(each)["inflight_requests"]]
+    await chosen.kill()
+    return request, hold
+
+
 @pytest.mark.parametrize("lease_s", [30, 0])
 async def test_params_that_no_decode_saw_go_to_another_unless_their_lease_is_short(lease_s):
     async with Rig(decodes=2, probe_interval_s=60) as rig:
-        hold = rig.prefill.inject("hold")
-        request = rig.start(CHAT, BODY)
-        await hold.reached.wait()
-        (chosen,) = [each for each in rig.decodes if rig.state_of(each)["inflight_requests"]]
-        await chosen.kill()
+        request, hold = await lose_decode_during_prefill(rig)
         rig.pool.handshake.lease_s = lease_s
         hold.release.set()
         if not lease_s:
@@ -173,11 +179,7 @@ async def test_params_that_no_decode_saw_go_to_another_unless_their_lease_is_sho
 
 async def test_they_do_so_even_if_their_prefill_has_left_the_pool_meanwhile():
     async with Rig(decodes=2, probe_interval_s=60) as rig:
-        hold = rig.prefill.inject("hold")
-        request = rig.start(CHAT, BODY)
-        await hold.reached.wait()
-        (chosen,) = [each for each in rig.decodes if rig.state_of(each)["inflight_requests"]]
-        await chosen.kill()
+        request, hold = await lose_decode_during_prefill(rig)
         await rig.app.reload(rig.app.settings.model_copy(update={"prefill": [], "start_empty": True}))
         hold.release.set()
         assert (await request).text == RIGHT

@@ -16,7 +16,7 @@ function facts(...pairs) {
 function poolFacts(pool, endpoints, summary) {
   const against = (p90, target) => [h(`span.${p90 > target ? "warn" : ""}`, duration(p90)), h("span.dim", ` (target ${goal(target)})`)];
   const { routing, change_role: advice } = pool;
-  const lentBy = (role) => endpoints.reduce((sum, each) => sum + (each.role === role ? each.lent_requests : 0), 0);
+  const lentBy = (role) => sum(endpoints.filter((each) => each.role === role).map((each) => each.lent_requests));
   const source = { setting: "set in the config", reported: "reported" }[routing.scheduling_source];
   const tiers = new Set(endpoints.flatMap((each) => (each.tiers ?? []).map((tier) => TIERS[tier.name] ?? tier.name)));
   if (routing.shared_store) tiers.add("shared store");
