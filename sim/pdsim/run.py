@@ -3,9 +3,7 @@
 import argparse
 import gc
 import json
-import math
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,26 +11,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from pdproxy.routing.settings import RoutingSettings
+from pdsim.arguments import at_least, positive
 from pdsim.model.fleets import FLEETS, fleet_for, with_engine
 from pdsim.model.report import Progress, can_plot, plot, table, to_json
 from pdsim.model.runs import Runs
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import LIMIT, POLICIES
 from pdsim.model.study import Study
-from pdsim.plan.profiles import PlanError, read_profile
-from pdsim.plan.search import Layout, Roles
+from pdsim.plan.profiles import PlanError
+from pdsim.plan.search import Layout, read_roles
 from pdsim.workloads import BUILT_IN, Workload, WorkloadError, open_workload
-
-
-def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        value = kind(text)
-        if not least <= value < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
-        return value
-
-    parse.__name__ = kind.__name__
-    return parse
 
 
 def _policies(text: str) -> list[str]:
@@ -60,7 +48,7 @@ def _setting(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, positive, usual = _number(int, 1), _number(float, 0.001), Scenario()
+    count, usual = at_least(1), Scenario()
     add = parser.add_argument
     add("workload", nargs="?", default="agents", help=f"a trace's path, or one of {', '.join(BUILT_IN)}")
     add("--policies", type=_policies, default=list(POLICIES), help=f"any of {','.join(POLICIES)}")
@@ -71,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--duration", type=positive, metavar="SECONDS", help="of traffic; its start is not counted")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
     add("--plots", type=Path, metavar="FOLDER", help="plot work and waiting here; by load with --goodput")
-
     add("--cache", type=Path, metavar="FILE", help="keep finished runs here, and use them again")
 
     add = parser.add_argument_group("the fleet (each flag changes what --fleet gives)").add_argument
@@ -83,14 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", type=Path, nargs="+", metavar="FILE", help="your own hardware: PREFILL [DECODE]")
     add("--engine", type=str.lower, choices=("vllm", "sglang"))
-    add("--prefills", type=_number(int, 0), help="prefill servers; with 0, the engines are unsplit")
+    add("--prefills", type=at_least(0), help="prefill servers; with 0, the engines are unsplit")
     add("--decodes", type=count, help="decode servers")
     add("--batch-tokens", type=count, help="chunk and batch prompts into steps of this size")
     add("--long-prefill-tokens", type=count, help="the most that one prompt takes of a step")
     add("--shortest-first", action="store_true", help="engines start the prompt with the least work first")
-    add("--tokens-per-step", type=_number(float, 1), help="above 1: speculative decoding")
-    add("--host-tokens", type=_number(int, 0), help="the size of each prefill rank's cache in host memory")
-    add("--store-tokens", type=_number(int, 0), help="the size of a KV store that the prefill ranks share")
+    add("--tokens-per-step", type=at_least(1.0), help="above 1: speculative decoding")
+    add("--host-tokens", type=at_least(0), help="the size of each prefill rank's cache in host memory")
+    add("--store-tokens", type=at_least(0), help="the size of a KV store that the prefill ranks share")
     add("--lose-prefill-at", type=positive, metavar="SECONDS", help="when one prefill server is lost")
     add(
         "--no-capacity",
@@ -113,8 +100,7 @@ def _scenario(args: argparse.Namespace, workload: Workload) -> Scenario:
     profiles = [args.fleet] if isinstance(args.fleet, Path) else args.profile
     fleet = fleet_for("small-cache" if isinstance(args.fleet, Path) else args.fleet, workload)
     if profiles:
-        roles = Roles(read_profile(profiles[0]), read_profile(profiles[-1]))
-        fleet = Layout(roles, len(fleet.prefills), len(fleet.decodes)).scenario(Scenario())
+        fleet = Layout(read_roles(profiles), len(fleet.prefills), len(fleet.decodes)).scenario(Scenario())
     prefill = replace(fleet.prefills[0], **_given(host_tokens=args.host_tokens))
     decode = replace(fleet.decodes[0], **_given(tokens_per_step=args.tokens_per_step))
     prefills = len(fleet.prefills) if args.prefills is None else args.prefills
@@ -177,7 +163,7 @@ def _run(args: argparse.Namespace) -> None:
     scenario = _scenario(args, workload)
     gc.set_threshold(100_000)  # A run makes many objects and few cycles.
     if args.plots and not can_plot():
-        raise OSError("--plots needs matplotlib: pip install 'pdproxy[plots]'")
+        raise OSError("--plots needs matplotlib: pip install matplotlib")
     for folder in filter(None, (args.plots, args.json and args.json.parent)):
         folder.mkdir(parents=True, exist_ok=True)
     policies = [policy for policy in args.policies if scenario.prefills or policy != LIMIT]

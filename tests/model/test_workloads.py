@@ -55,6 +55,7 @@ def test_conversations_share_only_their_opening_and_end_at_the_context_limit(tmp
         (json.dumps({**REQUESTS[0], "block_size": 64}), "3 block ids of 64 .* 512 tokens"),
         (json.dumps({"turns": TURNS[:1], "block_size": 512}), "turn 1: 200 block ids of 512 .* 64 tokens"),
         ("TIMESTAMP,ContextTokens", "no column GeneratedTokens"),
+        pytest.param("ContextTokens\n" + "x" * 200_000, "line 2: field larger", id="a huge cell"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,5,5", "line 2.*01/02/2024"),
         ("TIMESTAMP;ContextTokens;GeneratedTokens\n2024-01-02;1.000;5", "line 2: ContextTokens is `1.000`"),
     ],

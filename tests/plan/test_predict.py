@@ -7,11 +7,15 @@ from dataclasses import replace
 import pytest
 
 from pdproxy.billing.trace import Entry
+from pdproxy.commands.text import duration
 from pdproxy.routing.prompts import fingerprints
 from pdsim import cli
 from pdsim.model.scenario import Hardware, Scenario
-from pdsim.plan.profiles import read_profile
+from pdsim.plan.profiles import Profile, read_profile
+from pdsim.plan.search import Layout, Roles
+from pdsim.predict.calibration import Model
 from pdsim.predict.playback import Playback, figures
+from pdsim.predict.report import Report
 from tests.plan.test_plan import write_trace
 
 FLEET = Scenario(
@@ -95,6 +99,28 @@ def test_latencies_that_the_model_cannot_explain_give_no_prediction_and_no_profi
     status, out, report = predict(entries, "--policy", "sticky")
     assert (status, report["predicted"], list(tmp_path.glob("*.yaml"))) == (1, {}, [])
     assert "TOO FAR" in out and "nothing is predicted" in out and "pdproxy would" not in out
+
+
+def test_profiles_that_were_given_are_never_deleted(tmp_path, predict):
+    given = tmp_path / "fitted-prefill.yaml"
+    given.write_text("gpus: 1\nkv_tokens: 900000\nprefill_tokens_per_s: 90000\nstep_s: 0.001")
+    entries = recording("sticky")
+    status, _, _ = predict(entries, "--policy", "sticky", "--profile", str(given))
+    assert status == 1 and given.exists()
+    status, out, _ = predict(entries, "--profile", *[str(given)] * 3)
+    assert status == 2 and "prefill's and then decode's" in out
+
+
+def test_equal_figures_are_not_given_as_a_change_or_a_range():
+    playback = Playback(recording("sticky"))
+    runs, profile = (
+        [playback.recorded],
+        Profile(name="p", gpus=1, kv_tokens=2000, prefill_tokens_per_s=1, step_s=1),
+    )
+    model = Model(Layout(Roles(profile, profile), 3, 2), "sticky")
+    text = "\n".join(Report(playback, model, runs, {"sticky": runs, "pdproxy": runs}, {"smg": runs}).lines())
+    mean = duration(figures(playback.recorded)["ttft_mean_s"])
+    assert f"first token would stay at {mean}." in text and f"pdproxy's mean is {mean}." in text
 
 
 def test_it_says_what_a_recording_lacks(predict):

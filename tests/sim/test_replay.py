@@ -106,3 +106,10 @@ async def test_problems_are_named_before_any_traffic(trace, capsys):
         await engine.kill()
         assert await replay(trace, engine.url) == (2, None)
         assert "cannot reach" in capsys.readouterr().err
+
+
+async def test_a_context_that_no_conversation_fits_is_named(capsys):
+    async with SimEngine() as engine:
+        words = ["replay", "agents", "--url", engine.url, "--max-context", "10"]
+        assert await asyncio.to_thread(cli.main, words) == 2
+    assert "no conversation of agents starts within 10 tokens" in capsys.readouterr().err

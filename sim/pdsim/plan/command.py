@@ -1,7 +1,6 @@
 """The command line of `pdsim plan`."""
 
 import argparse
-import importlib.util
 import json
 import math
 import multiprocessing
@@ -11,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdproxy.billing.trace import Entry
+from pdsim.arguments import at_least, positive
+from pdsim.model.report import can_plot
 from pdsim.model.scenario import Scenario
 from pdsim.plan.fit import compare_ttft, fit_profile
 from pdsim.plan.profiles import PlanError, Profile, read_profile
-from pdsim.plan.search import Result, Roles, Search, choices_of_roles
+from pdsim.plan.search import Result, Roles, Search, choices_of_roles, read_roles
 from pdsim.plan.show import Plan, comparison_text, describe
-from pdsim.plan.traffic import busiest, recorded_entries
+from pdsim.plan.traffic import busiest, recorded_entries, recording
 from pdsim.workloads import BUILT_IN, Workload, WorkloadError, open_workload
 from pdsim.workloads.recorded import recorded_workload
 
@@ -32,7 +33,7 @@ _search: Search
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, Scenario()
     add("trace", metavar="TRACE", help=f"a recording or other trace, or one of {', '.join(BUILT_IN)}")
-    add("--gpus", type=int, metavar="N", help="the budget; with --fit, the GPUs of one endpoint")
+    add("--gpus", type=at_least(1), metavar="N", help="the budget; with --fit, the GPUs of one endpoint")
     add("--profile", type=Path, nargs="+", action="extend", metavar="FILE", help="what a server may run")
     add("--ttft-target", type=positive, default=usual.ttft_target_s, metavar="SECONDS", help="default 5")
     add("--tpot-target", type=positive, default=usual.tpot_target_s, metavar="SECONDS", help="default 0.05")
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--load", type=positive, help="today's load in the workload's unit; 1 for a trace with timestamps")
     add(
         "--prefills",
-        type=int,
+        type=at_least(0),
         metavar="N",
         help="today's prefill servers, to be told which should change role",
     )
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead(
         "--check", action="store_true", help="compare TTFT by --profile PREFILL [DECODE] with the recording's"
     )
-    add("--kv-tokens", type=int, metavar="N", help="for --fit, if the engines report no capacity")
+    add("--kv-tokens", type=at_least(1024), metavar="N", help="for --fit, if the engines report no capacity")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -97,7 +98,7 @@ def _fit(args: argparse.Namespace) -> int:
         raise PlanError("give the number of GPUs of one recorded endpoint with --gpus")
     if args.fit.resolve() == Path(args.trace).resolve():
         raise PlanError("--fit names the profile to write, which would replace the recording")
-    entries = _recording(args)
+    entries = recording(args.trace, args.model)
     if all(entry.old_router is not None for entry in entries):
         raise PlanError("another router served this recording, and hid its endpoints: use `pdsim predict`")
     entries = [entry for entry in entries if entry.old_router is None]
@@ -111,10 +112,8 @@ def _fit(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    profiles = _profiles(args)
-    if len(profiles) > 2:
-        raise PlanError("--check takes one profile, or prefill's and then decode's")
-    return 0 if _compare(args, _recording(args), Roles(profiles[0], profiles[-1])) else 1
+    roles = read_roles(_profile_paths(args))
+    return 0 if _compare(args, recording(args.trace, args.model), roles) else 1
 
 
 def _compare(args: argparse.Namespace, entries: list[Entry], roles: Roles) -> bool:
@@ -125,19 +124,17 @@ def _compare(args: argparse.Namespace, entries: list[Entry], roles: Roles) -> bo
     return comparison.is_close
 
 
-def _profiles(args: argparse.Namespace) -> list[Profile]:
+def _profile_paths(args: argparse.Namespace) -> list[Path]:
     if not args.profile:
         raise PlanError("name at least one hardware profile with --profile; config/profiles has examples")
-    profiles = [read_profile(path) for path in dict.fromkeys(args.profile)]
+    return list(dict.fromkeys(args.profile))
+
+
+def _profiles(args: argparse.Namespace) -> list[Profile]:
+    profiles = list(map(read_profile, _profile_paths(args)))
     if len({profile.name for profile in profiles}) < len(profiles):
         raise PlanError("two profiles have the same name; give each its own `name`")
     return profiles
-
-
-def _recording(args: argparse.Namespace) -> list[Entry]:
-    if (entries := recorded_entries(args.trace, args.model)) is None:
-        raise PlanError(f"{args.trace} is not a file written by `pdproxy serve --record`")
-    return entries
 
 
 def _stretch(args: argparse.Namespace, entries: list[Entry]) -> list[Entry]:
@@ -197,19 +194,10 @@ def _warn(plan: Plan, search: Search, profiles: list[Profile]) -> None:
 
 def _check_plot(path: Path) -> None:
     """Before the search, which can take minutes."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise PlanError("--plot needs matplotlib: pip install 'pdproxy[plots]'")
+    if not can_plot():
+        raise PlanError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _PLOT_SUFFIXES or not path.absolute().parent.is_dir():
         raise PlanError(f"--plot needs a file in an existing folder, ending in {', '.join(_PLOT_SUFFIXES)}")
-
-
-def positive(text: str) -> float:
-    try:
-        if 0 < (value := float(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"`{text}` is not a plain number above 0")
 
 
 def _say(message: str) -> None:

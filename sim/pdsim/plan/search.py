@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pdsim.model.goodput import ATTAINMENT, find_goodput, score
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import PDPROXY, Outcome, simulate
-from pdsim.plan.profiles import PlanError, Profile
+from pdsim.plan.profiles import PlanError, Profile, read_profile
 from pdsim.workloads import BLOCK_TOKENS, Workload
 
 _USUAL_BUSYNESS = 0.75
@@ -64,6 +65,12 @@ class Result(NamedTuple):
     """The target that more requests miss beyond it."""
     summary: dict[str, float]
     """Of the run nearest below the capacity, or of the lightest run if none met the targets."""
+
+
+def read_roles(paths: Sequence[Path]) -> Roles:
+    if len(paths) > 2:
+        raise PlanError("--profile takes one profile here, or prefill's and then decode's")
+    return Roles(read_profile(paths[0]), read_profile(paths[-1]))
 
 
 def choices_of_roles(profiles: Sequence[Profile], gpus: int) -> list[Roles]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pdproxy.commands.text import count
 from pdproxy.common.table import table
 from pdproxy.common.words import plural
 from pdsim.model.simulation import quantile
@@ -69,10 +70,10 @@ class Plan:
             f"{layout.prefills} x {prefill.name}" if prefill else "no split",
             f"{layout.decodes} x {decode.name}",
             str(layout.gpus),
-            _figure(result.capacity),
+            count(result.capacity),
             "" if headroom is None else f"{headroom:+.0%}",
-            _figure(summary["served_per_s"]),
-            _figure(summary["tokens_per_s"]),
+            count(summary["served_per_s"]),
+            count(summary["tokens_per_s"]),
             f"{summary['ttft_mean_s']:.2f} s",
             f"{summary['ttft_p99_s']:.1f} s",
             f"{summary['over_a_minute']:.0%}",
@@ -106,7 +107,7 @@ class Plan:
             return [
                 f"No layout meets the targets at any load. Loosen {best.limit}'s, or try faster hardware."
             ]
-        lines = [f"Best: {describe(best.layout)}. It carries {_figure(best.capacity)} {self.unit}."]
+        lines = [f"Best: {describe(best.layout)}. It carries {count(best.capacity)} {self.unit}."]
         if (headroom := self.headroom(best)) is None:
             lines.append(f"Give today's {self.unit} with --load to see the headroom.")
         elif headroom >= 0:
@@ -164,7 +165,3 @@ def _label(roles: Roles) -> str:
     if roles.prefill is None:
         return f"{roles.decode.name}, no split"
     return f"{roles.prefill.name} prefill, {roles.decode.name} decode"
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

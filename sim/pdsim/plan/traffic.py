@@ -24,6 +24,13 @@ def recorded_entries(trace: str, model: str | None) -> list[Entry] | None:
     return sorted((entry for entry in entries if entry.model == model), key=lambda entry: entry.arrived_at)
 
 
+def recording(trace: str, model: str | None) -> list[Entry]:
+    """The same, where no other kind of trace will do."""
+    if (entries := recorded_entries(trace, model)) is None:
+        raise PlanError(f"{trace} is not a file written by `pdproxy serve --record`")
+    return entries
+
+
 def busiest(entries: list[Entry], length_s: float) -> list[Entry]:
     """The stretch with the most prompt tokens after its first fifth, which only warms the caches."""
     times = [entry.arrived_at for entry in entries]

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pdproxy.billing.trace import Entry
+from pdsim.arguments import at_least, positive
 from pdsim.model.report import can_plot
 from pdsim.model.rivals import RIVALS
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import PDPROXY
-from pdsim.plan.command import positive
-from pdsim.plan.profiles import PlanError, read_profile
-from pdsim.plan.search import Layout, Roles
-from pdsim.plan.traffic import busiest, recorded_entries
+from pdsim.plan.profiles import PlanError
+from pdsim.plan.search import Layout, Roles, read_roles
+from pdsim.plan.traffic import busiest, recording
 from pdsim.predict.calibration import USUAL_POLICIES, Calibration, Model, distance
 from pdsim.predict.playback import Playback
 from pdsim.predict.report import Report
@@ -38,8 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decodes", type=int, metavar="N", help="decode or unsplit servers; count each data-parallel rank")
     add("--engine", type=str.lower, choices=("vllm", "sglang"), default="vllm")
     add("--policy", choices=(PDPROXY, *RIVALS), help="the router's; by default, the one that fits best")
-    add("--kv-tokens", type=int, metavar="N", help="what one server can cache; by default it is fitted")
-    add("--decode-kv-tokens", type=int, metavar="N", help="the same for a decode server, if that differs")
+    add(
+        "--kv-tokens",
+        type=at_least(1024),
+        metavar="N",
+        help="what one server can cache; by default it is fitted",
+    )
+    add(
+        "--decode-kv-tokens",
+        type=at_least(1024),
+        metavar="N",
+        help="the same for a decode server, if that differs",
+    )
     add("--profile", type=Path, nargs="+", metavar="FILE", help="PREFILL [DECODE], in place of a fit")
     add = parser.add_argument_group("as for `pdproxy serve`").add_argument
     add("--ttft-target", type=positive, default=usual.ttft_target_s, metavar="SECONDS")
@@ -52,7 +62,9 @@ def main(args: argparse.Namespace) -> int:
     try:
         report = _predict(args)
         print("\n".join(report.lines()))
-        _write(report, args.out)
+        if not args.profile:
+            _write_profiles(report, args.out)
+        _write_report(report, args.out)
     except (PlanError, WorkloadError, OSError) as error:
         print(f"pdsim predict: {error}", file=sys.stderr)
         return 2
@@ -72,7 +84,7 @@ def _predict(args: argparse.Namespace) -> Report:
     todays = ours if policies[0] == PDPROXY else theirs
     prefills, decodes = _servers(args, playback.entries)
     if args.profile:
-        prefill, decode = read_profile(args.profile[0]), read_profile(args.profile[-1])
+        prefill, decode = read_roles(args.profile)
         layout = Layout(Roles(prefill if prefills else None, decode), prefills, decodes)
         models = [Model(layout, policy) for policy in policies]
     else:
@@ -102,8 +114,7 @@ def _predict(args: argparse.Namespace) -> Report:
 
 def _entries(args: argparse.Namespace) -> list[Entry]:
     """Of a recording that has both sides of a comparison, the old router's."""
-    if (entries := recorded_entries(args.trace, args.model)) is None:
-        raise PlanError(f"{args.trace} is not a file written by `pdproxy serve --record`")
+    entries = recording(args.trace, args.model)
     entries = busiest([each for each in entries if each.old_router is not None] or entries, 60 * args.minutes)
     if (streams := sum(bool(each.ttft_s) for each in entries)) < _FEWEST_STREAMS:
         raise PlanError(
@@ -128,19 +139,22 @@ def _servers(args: argparse.Namespace, entries: Sequence[Entry]) -> tuple[int, i
     return prefills, decodes
 
 
-def _write(report: Report, folder: Path) -> None:
+def _write_profiles(report: Report, folder: Path) -> None:
     """A profile that does not reproduce the recording is not left lying about, to be planned with."""
-    (folder / "report.txt").write_text("\n".join(report.lines()) + "\n", encoding="utf-8")
-    (folder / "report.json").write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
     for role, profile in report.model.layout.roles._asdict().items():
         if profile and report.is_sound:
             (folder / f"fitted-{role}.yaml").write_text(profile.to_yaml(), encoding="utf-8")
         else:
             (folder / f"fitted-{role}.yaml").unlink(missing_ok=True)
+
+
+def _write_report(report: Report, folder: Path) -> None:
+    (folder / "report.txt").write_text("\n".join(report.lines()) + "\n", encoding="utf-8")
+    (folder / "report.json").write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
     if can_plot():
         from pdsim.predict.plots import draw
 
         draw(report, folder / "report.png")
         print(f"\nThe report and its plots are in {folder}.", file=sys.stderr)
     else:
-        print(f"\nThe report is in {folder}. For its plots: pip install 'pdproxy[plots]'", file=sys.stderr)
+        print(f"\nThe report is in {folder}. For its plots: pip install matplotlib", file=sys.stderr)

@@ -164,17 +164,21 @@ class Report:
         yield "3. What each policy would do with the same conversations"
         yield from table([("", *_COLUMNS.values(), "hits"), *rows], numbers_from=1)
         if self.model.policy != PDPROXY:
-            for name, what in (("ttft_mean_s", "time to first token"), ("duration_mean_s", "request")):
-                today, ours = (_time(found[policy][name]) for policy in (self.model.policy, PDPROXY))
-                yield f"With pdproxy, the mean {what} would go from {today} to {ours}."
-            if others_s := [
-                pooled(self.playback, runs)["ttft_mean_s"] or 0 for runs in self.alternatives.values()
-            ]:
-                means_s = [*others_s, found[PDPROXY]["ttft_mean_s"] or 0]
-                yield f"The recording also fits other hardware behind {', '.join(self.alternatives)}."
-                span = f"from {_time(min(means_s))} to {_time(max(means_s))}"
-                yield f"Over all of these, pdproxy's mean is {span}. --policy and --kv-tokens narrow that."
-            yield "Agents that wait less send more, which uses up some of a gain in waiting."
+            yield from self._gain_lines(found[self.model.policy], found[PDPROXY])
+
+    def _gain_lines(self, todays: dict[str, float | None], ours: dict[str, float | None]) -> Iterator[str]:
+        for name, what in (("ttft_mean_s", "time to first token"), ("duration_mean_s", "request")):
+            before, after = _time(todays[name]), _time(ours[name])
+            change = f"stay at {before}" if before == after else f"go from {before} to {after}"
+            yield f"With pdproxy, the mean {what} would {change}."
+        if self.alternatives:
+            yield f"The recording also fits other hardware behind {', '.join(self.alternatives)}."
+            others = (pooled(self.playback, runs) for runs in self.alternatives.values())
+            means_s = [each["ttft_mean_s"] or 0 for each in (ours, *others)]
+            least, most = _time(min(means_s)), _time(max(means_s))
+            span = least if least == most else f"from {least} to {most}. --policy and --kv-tokens narrow that"
+            yield f"Over all of these, pdproxy's mean is {span}."
+        yield "Agents that wait less send more, which uses up some of a gain in waiting."
 
 
 def _time(seconds: float | None) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
+from pdsim.arguments import at_least, positive
 from pdsim.model.report import table
 from pdsim.model.scenario import Scenario
 from pdsim.model.simulation import Outcome, quantile
@@ -28,12 +29,6 @@ class ReplayError(Exception):
     pass
 
 
-def _positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError("must be a number above 0")
-    return value
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"If the router needs an API key, put it in {KEY_VARIABLE}."
     add = parser.add_argument
@@ -42,27 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="the model to ask for [the first in /v1/models]")
     add(
         "--load",
-        type=_positive,
+        type=positive,
         help="conversations, requests a second or a speed-up, as the workload counts it",
     )
-    add("--duration", type=_positive, metavar="SECONDS", help="of traffic, in workload time")
-    add("--warm-up", type=_positive, metavar="SECONDS", help="how much of it is not counted [a quarter]")
-    add("--speed", type=_positive, default=1.0, help="the --speed of the simulated engines [%(default)s]")
+    add("--duration", type=positive, metavar="SECONDS", help="of traffic, in workload time")
+    add("--warm-up", type=positive, metavar="SECONDS", help="how much of it is not counted [a quarter]")
+    add("--speed", type=positive, default=1.0, help="the --speed of the simulated engines [%(default)s]")
     add("--seed", type=int, default=1)
+    add("--ttft-target", type=positive, default=5.0, metavar="SECONDS", help="in workload time [%(default)s]")
     add(
-        "--ttft-target", type=_positive, default=5.0, metavar="SECONDS", help="in workload time [%(default)s]"
-    )
-    add(
-        "--tpot-target",
-        type=_positive,
-        default=0.05,
-        metavar="SECONDS",
-        help="in workload time [%(default)s]",
+        "--tpot-target", type=positive, default=0.05, metavar="SECONDS", help="in workload time [%(default)s]"
     )
     add("--session-header", action="append", metavar="NAME", help="repeatable [x-session-affinity]")
     add("--no-sessions", action="store_true", help="send no session header")
-    add("--retries", type=int, default=0, metavar="N", help="how often a 429 or 503 is sent again [0]")
-    add("--max-context", type=int, metavar="TOKENS", help="end a conversation before a longer prompt")
+    add(
+        "--retries", type=at_least(0), default=0, metavar="N", help="how often a 429 or 503 is sent again [0]"
+    )
+    add("--max-context", type=at_least(1), metavar="TOKENS", help="end a conversation before a longer prompt")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
@@ -102,6 +93,8 @@ async def _replay(workload: Workload, args: argparse.Namespace) -> dict[str, Any
             flights = await player.play(
                 workload.within(args.max_context).users(load, args.seed), start_s, end_s
             )
+        except ExceptionGroup as failed:  # Conversations are drawn in the player's tasks.
+            raise failed.exceptions[0] from None
         finally:
             progress.cancel()
     scenario = Scenario(ttft_target_s=args.ttft_target, tpot_target_s=args.tpot_target)

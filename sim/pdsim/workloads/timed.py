@@ -66,7 +66,7 @@ def read_azure(path: Path, lines: Lines) -> Workload:
             f"{path}, line {lines[0][0]}: expected a JSON object, or the header {','.join(_AZURE_COLUMNS)}"
         )
     delimiter = max(",;\t", key=lines[start][1].count)
-    header, *rows = (next(csv.reader([line], delimiter=delimiter)) for _, line in lines[start:])
+    header, *rows = (_cells(f"{path}, line {number}", line, delimiter) for number, line in lines[start:])
     names = [name.strip().lower() for name in header]
     if missing := [name for name in _AZURE_COLUMNS if name.lower() not in names]:
         raise WorkloadError(f"{path}, line {lines[start][0]}: the header has no column {missing[0]}")
@@ -85,6 +85,13 @@ def read_azure(path: Path, lines: Lines) -> Workload:
     if not timed:
         raise WorkloadError(f"{path} holds no requests")
     return _open_loop(path, timed, 0.0)
+
+
+def _cells(place: str, line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter))
+    except csv.Error as error:
+        raise WorkloadError(f"{place}: {error}") from None
 
 
 def _azure_row(place: str, cells: dict[str, str]) -> tuple[float, int, int]:
