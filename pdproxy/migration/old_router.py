@@ -129,8 +129,9 @@ class OldRouter:
 
     def _obstacle(self) -> str | None:
         """Why the pools must get nothing."""
-        if self._wants_a_key and not self._has_keys:
-            return "The old router wants a key, and pdproxy would serve anybody. Set api_keys or tenants."
+        if self._wants_a_key is not False and not self._has_keys:
+            wants = "wants" if self._wants_a_key else "has not answered, so it may want"
+            return f"The old router {wants} a key, and pdproxy would serve anybody. Set api_keys or tenants."
         if not any(flow.pool.can_serve for flow in self._pools.flows.values()):
             return "No pool of pdproxy's can serve. Give it engines of its own, and run pdproxy check."
         return None
@@ -138,6 +139,8 @@ class OldRouter:
 
 def _stored_response(context: RequestContext) -> str | None:
     """The id of the response that a request continues or fetches. Only the side that made it has it."""
+    if context.api.name != "responses":
+        return None
     if context.route.endswith("{id}"):
         return context.client.path.removeprefix("/v1/responses/").partition("/")[0]
     return context.body.text("previous_response_id") or None

@@ -9,6 +9,7 @@ from pdproxy.cli import main
 from pdproxy.flow.record import OLD_ROUTER, AccessRecord
 from pdproxy.observe.sides import compare
 from pdproxy.observe.tally import Tally
+from pdproxy.stored.chain import new_id, region_tag
 from tests.observe.traffic import CHAT, chat, once, read
 from tests.sim.legs import RESPONSES, body_for
 from tests.support.rig import until
@@ -124,6 +125,21 @@ async def test_the_pool_does_not_serve_without_a_key_what_the_old_router_would_r
     assert "Set api_keys" in capsys.readouterr().err
     await replica.reload(**settings, pool_percent=100, api_keys=["theirs"])
     assert (await replica.chat(headers={"Authorization": "Bearer theirs"})).pool == "default"
+
+
+async def test_a_response_id_on_another_api_does_not_open_the_pool(site):
+    _, settings = await both_sides(site, api_key="theirs")
+    replica = await site.replica(**settings, store_responses=True)
+    await until(lambda: replica.app.pools.ready)
+    assert (await replica.post(previous_response_id=new_id(region_tag("")))).status == 401
+
+
+async def test_the_pool_waits_to_learn_whether_the_old_router_wants_a_key(site):
+    old, settings = await both_sides(site, api_key="theirs")
+    await old.kill()
+    replica = await site.replica(**settings, pool_percent=100)
+    await until(lambda: replica.app.pools.ready)
+    assert (await replica.post()).status == 502
 
 
 @pytest.mark.parametrize("percent", [-1, 101, "5", True, None])
