@@ -352,7 +352,9 @@ def _health_check(passes: Callable[[], bool]) -> Probe:
 
 def _in_its_tier(context: RequestContext) -> RequestContext:
     """The proxy provides the flex tier, so engines are not asked for it. Some would refuse the field."""
-    if not (context.generates and (context.flex or context.body.text(TIER_FIELD) == FLEX)):
+    # The tier of another region's request is in its token, since that region chooses the price.
+    is_asked_for = not context.from_region and context.body.text(TIER_FIELD) == FLEX
+    if not (context.generates and (context.flex or is_asked_for)):
         return replace(context, flex=False)
     context.editor.tier = FLEX
     priority = context.priority + (0 if context.from_region else FLEX_PRIORITY)

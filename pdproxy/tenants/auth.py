@@ -94,6 +94,8 @@ class TenantAuth:
 
     async def admit(self, context: RequestContext) -> RequestContext:
         """Put the tenant's terms on the request, and reserve its tokens."""
+        if is_salted := self._salting and context.is_metered:
+            self._check_isolation(context)  # Also for another region, which cannot see these engines.
         if context.from_region:
             return context
         name = context.tenant
@@ -103,8 +105,7 @@ class TenantAuth:
             raise Refusal(401, "invalid_api_key", "The key was revoked a moment ago.")
         # The engines have queues too, where a client's own priority would pass other tenants.
         edits: dict[str, Any] = {"priority": REMOVE}
-        if self._salting and context.is_metered:
-            self._check_isolation(context)
+        if is_salted:
             edits |= isolating_edits(self._caches[name], context.api, context.body)
         tenant = self._tenants.get(name)
         is_limited = bool(tenant and tenant.tokens_per_minute) and context.is_metered

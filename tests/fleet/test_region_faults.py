@@ -148,3 +148,22 @@ async def test_a_token_that_one_replica_has_taken_is_refused_by_the_others(site)
     other = await site.replica(**world.settings("eu") | {"port": 0})
     assert (await world["eu"].call("POST", CHAT, body, headers)).status == 200
     assert (await other.call("POST", CHAT, body, headers)).status == 401
+
+
+async def test_an_engine_that_cannot_isolate_tenants_is_not_reached_through_another_region(site):
+    tenants = {name: {"keys": [name]} for name in "ab"}
+    whole = await site.engine("whole", "llamacpp", model="small")
+    unsplit = {"prefill": [], "decode": [], "unsplit": [whole.url]}
+    world = await World.start(site, lambda name: {"tenants": tenants} | (unsplit if name == "eu" else {}))
+    for region in ("eu", "us"):
+        answer = await world[region].post({"x-api-key": "a"}, model="small")
+        assert (answer.status, answer.json["error"]["code"]) == (500, "cache_not_isolated")
+
+
+async def test_only_the_region_that_bills_a_request_makes_it_flex(site):
+    world, body = await World.start(site), body_for(CHAT, service_tier="flex")
+    token = PeerToken("us", "eu", path=CHAT, body_sha256=body_digest([json.dumps(body).encode()]))
+    answer = await world["eu"].call(
+        "POST", CHAT, body, Signer(RegionSettings(region_keys=[KEY])).headers(token)
+    )
+    assert answer.status == 200 and answer.json.get("service_tier") != "flex"
