@@ -11,7 +11,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import REGION_BUSY, AttemptFailed, Cause, Failure
+from pdproxy.flow.failure import NOT_FAILURES, AttemptFailed, Cause, Failure
 from pdproxy.flow.legs import Legs
 from pdproxy.flow.record import CLIENT_CLOSED, OK, AttemptRecord
 from pdproxy.flow.silence import Silence
@@ -69,7 +69,7 @@ class Attempt(ABC):
                 raise
             _note_error(record, error)
             # After a failure of ours, a client pays only for what engines have reported.
-            is_our_fault = progress.cut_short or any(cause != REGION_BUSY for cause in progress.retries)
+            is_our_fault = progress.cut_short or any(cause not in NOT_FAILURES for cause in progress.retries)
             if isinstance(error, asyncio.CancelledError) and not is_our_fault and self._has_unseen_work():
                 await self._end_abandoned(error)
             else:

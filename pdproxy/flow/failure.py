@@ -12,7 +12,6 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.upstream.exchange import Exchange, UpstreamError
 
 REGION_BUSY = "region_busy"
-"""The one cause of a retry that is no failure."""
 
 _MAX_ERROR_BYTES = 1024 * 1024
 _HANDSHAKE_WORDS = (*ANSWER_FIELDS, "remote_engine_id", "remote_host")
@@ -45,6 +44,10 @@ class Cause(StrEnum):
     """It failed while one of its endpoints was being paused or changed."""
     ABORTED = "aborted"
     """Somebody told the engine to end it."""
+
+
+NOT_FAILURES = (REGION_BUSY, Cause.TAKEN_BACK)
+"""With these causes of a retry, the request only goes on waiting somewhere else."""
 
 
 class AttemptFailed(Exception):

@@ -197,6 +197,22 @@ async def test_without_counters_a_prompt_is_billed_by_the_clock(monkeypatch):
     assert got == (expected_prompt_tokens(CHAT, turn(0)), 0, 0, True)
 
 
+async def test_being_taken_back_does_not_make_the_next_attempt_free(monkeypatch):
+    monkeypatch.setattr(generation, "FREE_HANG_UP_S", 0)
+    async with unsplit(1) as rig:
+        (engine,), (flow,), body = rig.engines, rig.app.pools.flows.values(), turn(0, stream=True)
+        engine.bare = True
+        first, second = engine.inject("hold"), engine.inject("hold")
+        request = rig.start(CHAT, body)
+        await first.reached.wait()
+        ((_, take_back),) = flow.dispatcher.engine_queues.unstarted.values()
+        take_back()
+        await second.reached.wait()
+        request.cancel()
+        billed_tokens = (await rig.report()).charge.input_tokens
+        assert billed_tokens == pytest.approx(expected_prompt_tokens(CHAT, body), rel=0.01)
+
+
 @pytest.mark.parametrize(("engine", "choices"), [("vllm", 1), ("sglang", 1), ("sglang", 2)])
 async def test_the_output_of_an_abandoned_unstreamed_request_is_billed(engine, choices):
     async with billed(engine, sim={"speed": 1, "answer_tokens": 1000}) as rig:
