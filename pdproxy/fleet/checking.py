@@ -58,8 +58,12 @@ class Access:
 class Readings(Generic[T]):
     """Asks a server one thing, never twice at once. Those who ask before a reading begins share it."""
 
-    def __init__(self, read: Callable[[], Awaitable[T]], access: Access, name: str) -> None:
+    def __init__(
+        self, read: Callable[[], Awaitable[T]], access: Access, name: str, rest_s: float = 0
+    ) -> None:
+        """The server is left alone for `rest_s` after each reading."""
         self._read = read
+        self._rest_s = rest_s
         self._access = access
         self._name = name
         self._one_at_a_time = asyncio.Lock()
@@ -78,6 +82,7 @@ class Readings(Generic[T]):
 
     async def _run(self) -> T:
         async with self._one_at_a_time:
+            await asyncio.sleep(self._ended_at + self._rest_s - monotonic())
             await self._access.take_turn()
             self._next = None
             reading = await self._read()

@@ -7,6 +7,9 @@ from contextlib import suppress
 from pdproxy.engines.vitals import Vitals, is_loading_weights, read_vitals
 from pdproxy.fleet.checking import NO_SUCH_ROUTE, UNREADABLE, Access, Readings
 
+_REST_S = 0.1
+"""Every slow request wants a reading, and vLLM writes its metrics in the process that takes the requests."""
+
 
 class Counters:
     def __init__(self, url: str, paths: Sequence[str], access: Access) -> None:
@@ -18,7 +21,7 @@ class Counters:
         self._all_paths = paths
         self._paths = list(paths)
         self._access = access
-        self._readings = Readings(self._fetch, access, f"counters {url}")
+        self._readings = Readings(self._fetch, access, f"counters {url}", _REST_S)
 
     @property
     def exist(self) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
+from pdproxy.fleet import leases
 from pdproxy.fleet.leases import Lease
 from pdproxy.fleet.salts import Salts, cache_of
 from pdproxy.tenants.isolation import isolating_edits
@@ -103,6 +104,31 @@ async def test_another_requests_expired_lease_does_not_cost_a_long_answer():
         hold.release.set()
         assert (await answer).text == right_text(rig, CHAT, body)
         assert not (await rig.report()).retries
+
+
+async def test_another_requests_expired_lease_does_not_cost_a_long_prefill(monkeypatch):
+    monkeypatch.setattr(leases, "SHORTEST_LEASE_S", 0)
+    async with Rig(sim={"lease_s": 0.05}, disaggregate="always") as rig:
+        hold, body = rig.prefill.inject("hold"), request(CHAT)
+        answer = rig.start(CHAT, body)
+        await hold.reached.wait()
+        await prefill_params(rig.prefill, CHAT, request(CHAT, "stranded"))
+        await until(lambda: rig.prefill.counters["expired"])
+        rig.prefill.settings.lease_s = 30
+        hold.release.set()
+        assert (await answer).text == right_text(rig, CHAT, body)
+        assert not (await rig.report()).retries
+
+
+async def test_slow_requests_cannot_flood_prefill_with_reads_of_its_counters(monkeypatch):
+    monkeypatch.setattr(leases, "SHORTEST_LEASE_S", 0)
+    async with Rig(disaggregate="always", probe_interval_s=60) as rig:
+        rig.prefill.probes.clear()
+        began_at = time.monotonic()
+        for _ in range(4):
+            await asyncio.gather(*(rig.post(CHAT, request(CHAT)) for _ in range(3)))
+        reads = sum(each.path == "/metrics" for each in rig.prefill.probes)
+        assert 4 <= reads <= 1 + 10 * (time.monotonic() - began_at)
 
 
 async def test_without_counters_a_late_answer_is_computed_again_by_decode_alone():

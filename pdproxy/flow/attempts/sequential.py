@@ -63,7 +63,9 @@ class Sequential(GenerationAttempt):
     async def _hand_over(self, handoff: Handoff, decode: Endpoint) -> None:
         leg = self._decode_leg(handoff.prefill, decode, handoff.answer)
         lease = self._lease if leg is not None else None
-        if monotonic() >= handoff.usable_until or (lease is not None and not await lease.is_running()):
+        # This only spares decode's cache a late read. It is the gate that keeps one from the client.
+        is_in_doubt = lease is not None and lease.is_overdue and not await lease.is_running()
+        if is_in_doubt or monotonic() >= handoff.usable_until:
             raise self._too_late(decode)
         self._watch.holds_kv_lease = leg is not None and self._handshake.lease_s is not None
         self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
