@@ -23,6 +23,18 @@ class Capacity:
         self.at_most = math.inf
         self._misses: list[float] = []
         self._surprise: float | None = None
+        self._proofs: dict[str, tuple[float, float]] = {}
+        """By tenant: the depth of its deepest recent hit, and until when that counts."""
+
+    def note_proof(self, tenant: str, depth: float, now: float, lasts_s: float) -> None:
+        deepest, until = self._proofs.get(tenant, (0.0, now))
+        if depth >= deepest or now >= until:
+            self._proofs[tenant] = depth, now + lasts_s
+
+    def is_disproved(self, tenant: str, depth: float, now: float) -> bool:
+        """A tenant can make its own prompts miss, so its miss does not count against another's recent hit."""
+        others = (proof for name, proof in self._proofs.items() if name != tenant)
+        return any(depth < _SLACK * deepest and now < until for deepest, until in others)
 
     def hit(self, depth: float) -> None:
         if _SLACK * depth > self.at_most:

@@ -155,6 +155,10 @@ class Learning:
             if endpoint.capacity.at_least and endpoint.flushes.missed(tenant, now):
                 self._forget_cache(endpoint.name)
             return
+        if was_kept:
+            endpoint.capacity.note_proof(tenant, depth, now, tuning.KEEP * self.settings.ttft_target)
+        elif endpoint.capacity.is_disproved(tenant, depth, now):
+            return
         usual = self._capacities[role].at_most
         for capacity in (endpoint.capacity, self._capacities[role]):
             if was_kept:

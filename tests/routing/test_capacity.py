@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 
 import pytest
 
-from tests.routing.rig import Rig, specs, text
+from tests.routing.rig import Rig, prompt_of, specs, text
 
 PROMPT = 40_000
 
@@ -66,3 +66,18 @@ def test_a_learned_capacity_recovers_when_the_cache_turns_out_larger():
     engines.holds_tokens = 2_000_000
     engines.hits(200)
     assert engines.hits(100) > 0.95
+
+
+def test_a_tenant_that_makes_its_own_prompts_miss_does_not_shrink_the_cache_of_another():
+    rig = Rig(specs(1, 1, capacity_tokens=100_000))
+    calm = [prompt_of(at, 20_000) for at in range(20)]
+    sly = [prompt_of(f"sly{at}", 20_000) for at in range(5)]
+    for prompt in calm * 2:
+        rig.serve(prompt, tenant="calm")
+    for prompt in sly * 6:
+        rig.finish(rig.place(prompt, tenant="sly"), cached=0)
+    assert believed(rig)[0] > 300_000
+    rig.now += 600  # Old hits prove nothing, since the cache may really have shrunk.
+    for prompt in sly * 6:
+        rig.finish(rig.place(prompt, tenant="sly"), cached=0)
+    assert believed(rig)[0] < 120_000
