@@ -83,11 +83,12 @@ class OldRouter:
             return True
         if context.client.method != "POST":
             return percent < 100
-        model = body.text("model") or ""
-        flow = self._pools.flow_for(context, model := self._pools.aliases.get(model, model))
-        if not (body.fields and flow and flow.pool.can_serve) or (
-            model and not listed_name(model, flow.pool.models)
-        ):
+        asked_for = body.text("model") or ""
+        model = self._pools.aliases.get(asked_for, asked_for)
+        flow = self._pools.flow_for(context, model)
+        if not (body.fields and flow and flow.pool.can_serve):
+            return True
+        if model and not listed_name(model, flow.pool.models):
             return True
         opening = None if context.session else outline(context.api, body).opening
         conversation = context.session or (str(opening) if opening else None)
