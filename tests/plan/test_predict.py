@@ -111,14 +111,24 @@ def test_profiles_that_were_given_are_never_deleted(tmp_path, predict):
     assert status == 2 and "prefill's and then decode's" in out
 
 
+def report_on(playback):
+    """One in which every policy does just what was recorded."""
+    profile = Profile(name="p", gpus=1, kv_tokens=2000, prefill_tokens_per_s=1, step_s=1)
+    model, runs = Model(Layout(Roles(profile, profile), 3, 2), "sticky"), [playback.recorded]
+    return Report(playback, model, runs, {"sticky": runs, "pdproxy": runs}, {"smg": runs})
+
+
+def test_the_possible_hits_cover_the_same_requests_as_the_recorded_ones():
+    entries = recording("sticky")
+    for entry, hit in zip(entries, Playback(entries).possible_hits, strict=True):
+        entry.cached_tokens = hit or None  # Each got all that it could, and first turns reported nothing.
+    traffic = report_on(Playback(entries)).traffic()
+    assert traffic["cache_hits"] == traffic["possible_cache_hits"]
+
+
 def test_equal_figures_are_not_given_as_a_change_or_a_range():
     playback = Playback(recording("sticky"))
-    runs, profile = (
-        [playback.recorded],
-        Profile(name="p", gpus=1, kv_tokens=2000, prefill_tokens_per_s=1, step_s=1),
-    )
-    model = Model(Layout(Roles(profile, profile), 3, 2), "sticky")
-    text = "\n".join(Report(playback, model, runs, {"sticky": runs, "pdproxy": runs}, {"smg": runs}).lines())
+    text = "\n".join(report_on(playback).lines())
     mean = duration(figures(playback.recorded)["ttft_mean_s"])
     assert f"first token would stay at {mean}." in text and f"pdproxy's mean is {mean}." in text
 

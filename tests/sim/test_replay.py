@@ -82,6 +82,13 @@ async def test_replay_reports_cache_hits(trace):
     assert engine.requests[0].headers["x-session-affinity"] == "s"
 
 
+async def test_replay_measures_gaps_and_shows_nothing_that_a_client_cannot_see(trace, capsys):
+    async with SimEngine(speed=4) as engine:
+        _, report = await replay(trace, engine.url)
+    assert report["gap_p99_s"] > 0
+    assert "on decode" not in capsys.readouterr().out and not {"local", "lent"} & report.keys()
+
+
 async def test_a_broken_answer_is_a_miss(trace):
     async with SimEngine() as engine:
         engine.inject("refuse", status=503, times=2)

@@ -67,11 +67,12 @@ def _title(study: Study) -> str:
 
 def table(study: Study, load: float, results: Sequence[Result]) -> str:
     searched = any(result.goodput is not None for result in results)
-    rows = [["policy", *(title for title, _, _ in _COLUMNS), *["goodput"] * searched]]
+    columns = [column for column in _COLUMNS if column[1] in results[0].by_load[load]]
+    rows = [["policy", *(title for title, _, _ in columns), *["goodput"] * searched]]
     for result in results:
         figures = result.by_load[load]
         cells = [
-            form.format(figures[name]) if figures[name] < math.inf else "never" for _, name, form in _COLUMNS
+            form.format(figures[name]) if figures[name] < math.inf else "never" for _, name, form in columns
         ]
         rows.append([result.policy, *cells, *([f"{result.goodput:.4g}"] if searched else [])])
     lines = [f"{_title(study)} (simulated), {study.workload.unit}: {load:g}, seeds: {len(study.seeds)}", ""]

@@ -70,7 +70,11 @@ class Report:
 
     def traffic(self) -> dict[str, Any]:
         playback = self.playback
-        entries, prompt_tokens = playback.entries, sum(each.input_tokens for each in playback.entries)
+        entries = playback.entries
+        at_best = [
+            each._replace(cached_tokens=hit)
+            for each, hit in zip(playback.recorded, playback.possible_hits, strict=True)
+        ]
         lengths = {
             "prompt_tokens": [each.input_tokens for each in entries],
             "new_tokens": [
@@ -89,7 +93,7 @@ class Report:
                 for name, each in lengths.items()
             },
             "cache_hits": figures(playback.recorded)["cache_hits"],
-            "possible_cache_hits": sum(playback.possible_hits) / max(1, prompt_tokens),
+            "possible_cache_hits": pooled(playback, [at_best])["cache_hits"],
         }
 
     def to_json(self) -> dict[str, Any]:

@@ -100,10 +100,10 @@ async def _replay(workload: Workload, args: argparse.Namespace) -> dict[str, Any
     scenario = Scenario(ttft_target_s=args.ttft_target, tpot_target_s=args.tpot_target)
     finished = [each for each in player.flights if start_s <= each.ended_at <= end_s and not each.refused]
     figures = Outcome(flights, finished, end_s - start_s, scenario, player.now).summary()
+    del figures["local"], figures["lent"]  # A client cannot see which server did the work.
     # The table of `pdsim run`, less its title, which describes a simulated fleet.
     rows = table(Study(workload, scenario, [args.seed]), load, [Result(args.url, {load: figures})])
     print(rows.partition("\n\n")[2])
-    del figures["local"]  # a client cannot see where its prompt was computed
     return {
         "version": 1,
         "workload": workload.name,

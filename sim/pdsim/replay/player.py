@@ -149,7 +149,7 @@ class Player:
 
     async def _read(self, response: aiohttp.ClientResponse, flight: Flight) -> None:
         usage: dict[str, Any] = {}
-        finished = False
+        finished, last_token_at = False, math.inf
         async for line in response.content:
             if not line.startswith(b"data:") or b"[DONE]" in line[:13]:
                 continue
@@ -161,8 +161,10 @@ class Player:
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 finished |= choice.get("finish_reason") in ("length", "stop")
-                if flight.ttft_s == math.inf and (finished or _has_token(choice)):
-                    flight.ttft_s = self.now - flight.arrived_at
+                if finished or _has_token(choice):
+                    now = self.now
+                    flight.ttft_s = min(flight.ttft_s, now - flight.arrived_at)
+                    flight.longest_gap_s, last_token_at = max(flight.longest_gap_s, now - last_token_at), now
         if not finished:
             raise Failed("a stream without a finish")
         # The engine's own counts, which differ from the workload's when its tokenizer is real.
