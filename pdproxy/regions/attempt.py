@@ -193,6 +193,7 @@ class PeerAttempt(Attempt):
         prompt, cached, output, _ = await ask_charge(self._peer, self._token)
         if prompt:
             self.context.meter.add_answer(Usage(prompt, cached, None, output))
+            self.context.progress.prompt = None  # That may be only a part of it, so no length is learned.
 
     def _end(self, error: BaseException | None) -> None:
         context, exchange = self.context, self._exchange

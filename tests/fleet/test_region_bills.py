@@ -53,6 +53,18 @@ async def test_a_prompt_that_was_computed_there_is_billed(site, stream):
     assert (got.input_tokens, got.output_tokens) == (expected_prompt_tokens(CHAT, body), 0)
 
 
+async def test_the_part_of_a_prompt_that_was_billed_is_not_taken_for_its_length(site):
+    world = await World.start(site, lambda name: PRICED, step_tokens=100)
+    session, _ = await homed(world, "eu")
+    prefill, body = world.engines["eu"][0], body_for(CHAT, "A long entry. " * 4000)
+    prefill.settings.speed, prefill.settings.prefill_tokens_per_s = 1, 5000
+    estimator = world["us"].app.pools.estimators[""]
+    before = estimator.estimate("sim", 100_000)
+    got = await charge_after_leaving(world, session, body, lambda: prefill.dialect.gpu.held_tokens)
+    assert 0 < got.input_tokens < expected_prompt_tokens(CHAT, body)
+    assert estimator.estimate("sim", 100_000) == before
+
+
 async def test_the_output_of_an_unstreamed_answer_is_billed(site):
     world = await World.start(site, lambda name: PRICED, speed=1, answer_tokens=1000)
     session, _ = await homed(world, "eu")
