@@ -27,7 +27,7 @@ from pdproxy.fleet.monitor import Monitor
 from pdproxy.fleet.pairing import Pairing, all_traits, pair, weights
 from pdproxy.fleet.probe import Checked, Prober
 from pdproxy.fleet.registry import Registry
-from pdproxy.fleet.salts import EVERY_CACHE, Salts
+from pdproxy.fleet.salts import EVERY_CACHE, Salts, cache_of
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.fleet.token_probe import TokenProber
 from pdproxy.fleet.unlike import UnlikePairs
@@ -230,10 +230,13 @@ class Pool:
         return sum(each.prefill_tokens_elsewhere(name) for each in self._listeners)
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
-        """The body for any call that fills an endpoint's cache. Only a decode's can have been spoiled."""
-        if endpoint.role is Role.DECODE and endpoint.facts.caches:
-            return self.salts.salted(endpoint.server.url, body)
-        return body
+        """The body for any call that fills an endpoint's cache.
+
+        Only a decode's can be spoiled. A prefill that the salts name was one, and may still hold its KV.
+        """
+        url = endpoint.server.url
+        is_exposed = endpoint.role is Role.DECODE or cache_of(url, body) in self.salts.spoiled_at_ms
+        return self.salts.salted(url, body) if is_exposed and endpoint.facts.caches else body
 
     def spoil(self, cache: str) -> None:
         """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""

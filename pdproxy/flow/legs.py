@@ -42,6 +42,8 @@ class Legs(Struct, eq=False):
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
         fresh = bool(context.progress.retries)  # A pooled connection may be what failed.
         body, version = leg.body, endpoint.server.versions.current
+        if self._pool.salts.spoiled_at_ms and context.generates:
+            body = self._pool.salted(endpoint, body)
         if version.weights and version.named_weights and context.generates:
             body = for_weights(body, version.weights)
         exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=fresh)

@@ -41,7 +41,7 @@ class Pulls:
         """`leg` with its pull. None unless the source's KV is what the endpoint would have computed."""
         address = self._address_of(source)
         is_unlike = source.has_other_weights_than(endpoint) or source.version.differs_from(endpoint.version)
-        is_spoiled = self._pool.salted(endpoint, leg.body) is not leg.body
+        is_spoiled = any(self._pool.salted(each, leg.body) is not leg.body for each in (endpoint, source))
         if address is None or is_spoiled or is_unlike or source.pairing != endpoint.pairing:
             return None
         return self._pool.handshake.pulling(leg, *address, random_id())

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pdproxy.fleet.salts import EVERY_CACHE
+from pdproxy.apis.body import Body
+from pdproxy.fleet.salts import EVERY_CACHE, cache_of
 from pdproxy.flow import pulls
 from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.sim.legs import CHAT, MESSAGES, RESPONSES, body_for
@@ -91,6 +92,17 @@ async def test_a_prefill_is_a_source_even_after_the_decode_caches_were_spoiled()
         rig.pool.spoil(EVERY_CACHE)
         report, _ = await next_turn(rig)
         assert report.attempts[0].source == source.url
+
+
+async def test_a_cache_that_was_spoiled_before_its_server_became_a_prefill_stays_out_of_reach():
+    async with two_prefills() as rig:
+        source, other = await first_turn(rig)
+        rig.pool.spoil(cache_of(source.url, Body({})))
+        assert (await next_turn(rig))[0].attempts[0].source is None
+        await other.kill()
+        await rig.http.post(rig.admin_url + "/admin/drain", json={"url": source.url, "drain": False})
+        await next_turn(rig)
+        assert "cache_salt" in source.requests[-1].body
 
 
 async def test_a_decode_is_no_source_since_its_kv_may_yet_be_found_wrong():

@@ -89,8 +89,6 @@ class GenerationAttempt(EngineAttempt):
             leg = self._handshake.skipping_host(leg)
         source = self.pool.endpoints.get(placement.source) if placement.source else None
         if source is None or (pulling := dispatcher.pulls.leg(leg, endpoint, source)) is None:
-            if self.pool.salts.spoiled_at_ms:
-                leg = leg._replace(body=self.pool.salted(endpoint, leg.body))
             return self._legs.send(endpoint, leg)
         exchange, self.record.source = self._legs.send(endpoint, pulling), source.name
         # vLLM waits for a frozen source without end.
@@ -184,8 +182,6 @@ class GenerationAttempt(EngineAttempt):
     ) -> Exchange:
         """With `on_stopped`, prefill has yet to answer. It is called when the stream has to wait for that."""
         context = self.context
-        if self.pool.salts.spoiled_at_ms:
-            leg = leg._replace(body=self.pool.salted(decode, leg.body))
         if self.placement.skips_host:
             leg = self._handshake.skipping_host(leg)
         if not context.stream:
