@@ -33,6 +33,10 @@ class Pacing:
         setting = self._settings.engine_scheduling
         return endpoint.spec.scheduling if setting == "auto" else Scheduling(setting)
 
+    def work_s(self, endpoint: Endpoint, work: int) -> float:
+        """How long it counts as in the queue's order."""
+        return min(work / endpoint.tokens_per_s, tuning.LONGEST * self._target_s)
+
     def is_long(self, endpoint: Endpoint, work: int) -> bool:
         return work > _NEVER_LONG and work > tuning.SHORT_SLICES * self.slice_tokens(endpoint)
 

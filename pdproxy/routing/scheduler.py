@@ -298,10 +298,12 @@ class Scheduler:
     def _start(self, job: Job, choice: Choice, match: Match, now: float) -> Placement | Entry:
         """Book the job, or give the entry with which it has to wait."""
         best, tokens, end = choice.estimates[0], job.prompt.tokens, None
-        endpoint, speed = best.endpoint, best.endpoint.tokens_per_s
+        endpoint = best.endpoint
         if self._queues:
             line = endpoint.long if self.pacing.is_long(endpoint, best.work) else endpoint.short
-            entry = (endpoint.spare if job.flex else line).entry(job, best.work, best.work / speed)
+            entry = (endpoint.spare if job.flex else line).entry(
+                job, best.work, self.pacing.work_s(endpoint, best.work)
+            )
             if not self._may_compute(entry, endpoint, now):
                 return entry
             end = self.pacing.slice_end(job, endpoint, best.cached, now)
@@ -318,7 +320,7 @@ class Scheduler:
             self._floods.served(job, work, now)
         if end and self.settings.admission:
             line = endpoint.spare if job.flex else endpoint.long
-            rest = line.entry(job, tokens - end, (tokens - end) / speed)
+            rest = line.entry(job, tokens - end, self.pacing.work_s(endpoint, tokens - end))
             rest.running = True
             self.queue.join(rest)
         skips_host = job.flex and endpoint.spec.can_skip_host and not self._spare.has_cache(endpoint, now)

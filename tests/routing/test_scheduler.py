@@ -26,17 +26,22 @@ def test_short_work_passes_long_work_and_priority_passes_both():
     assert drain(rig) == [urgent, short, long]
 
 
-def test_long_work_ages_past_a_stream_of_shorter_work():
+@pytest.mark.parametrize(
+    ("tokens", "passed_by"),
+    [(40_000, 6), (900_000, 70)],
+    ids=["1.5 s more work weighs as much as 15 s of waiting", "90 s of work counts as 20 s"],
+)
+def test_long_work_ages_past_a_stream_of_shorter_work(tokens, passed_by):
     rig = Rig(specs(1))
     running = rig.place(text("first", 25_000))
-    long = rig.submit(text("long", 40_000))
-    for at in range(20):
+    long = rig.submit(text("long", tokens))
+    for at in range(100):
         rig.submit(text(at, 25_000))
         assert rig.placed() == []
         rig.finish(running)
         if (running := rig.placed()[0]).job is long:
             break
-    assert 5 <= at <= 7  # The 1.5 s more work weigh as much as 15 s of waiting.
+    assert at == pytest.approx(passed_by, abs=1)
 
 
 def test_the_next_job_leaves_shortly_before_the_endpoint_would_idle():
