@@ -18,8 +18,8 @@ demo: $(READY)
 
 test: $(READY)
 	@$(BIN)/python -m compileall -q pdproxy sim  # The tests start many processes.
-	$(BIN)/pytest -q -n 3 $(addprefix --ignore=,$(SHORT_DEADLINES))
-	$(BIN)/pytest -q -n 3 $(SHORT_DEADLINES)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore=,$(SHORT_DEADLINES))
+	$(BIN)/pytest -q -n 3 --dist worksteal $(SHORT_DEADLINES)
 
 lint: $(READY)
 	$(BIN)/ruff check .
