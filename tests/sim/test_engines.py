@@ -36,6 +36,13 @@ async def sglang():
         yield prefill, decode
 
 
+async def test_an_answer_ends_before_its_stop_string(vllm):
+    body = body_for(CHAT, tokens=12)
+    whole = expected_text(CHAT, body)
+    answer = await both_legs("vllm", *vllm, CHAT, body | {"stop": ["?", whole[20:32]]})
+    assert answer.text == whole[:20]
+
+
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 async def test_every_api_decodes_from_transferred_kv(dialect):
     async with SimEngine(dialect, "prefill") as prefill, SimEngine(dialect, "decode") as decode:

@@ -110,7 +110,13 @@ class Call:
         limit = limit if self.max_tokens is None else min(limit, self.max_tokens)
         limit = min(limit, settings.most_output_tokens or limit)
         natural = max(settings.answer_tokens - choice.kv.answered_tokens, self.min_tokens)
-        return (limit, "length") if self.ignore_eos or natural >= limit else (natural, "stop")
+        tokens, why = (limit, "length") if self.ignore_eos or natural >= limit else (natural, "stop")
+        if stops := self.body.get("stop"):
+            text, _ = model.write(choice.kv, tokens, weights=settings.weights)
+            places = [text.find(str(stop)) for stop in (stops if isinstance(stops, list) else [stops])]
+            if found := [at for at in places if at >= 0]:
+                return max(1, min(found) // model.TOKEN_BYTES), "stop"
+        return tokens, why
 
 
 def is_true(value: Any) -> bool:
