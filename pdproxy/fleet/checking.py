@@ -129,5 +129,6 @@ def diagnose(error: Exception, path: str) -> tuple[Signal, str]:
     if isinstance(error, TimeoutError):
         return Signal.TIMED_OUT, f"{path} timed out"
     if isinstance(error, aiohttp.ClientConnectorError):
-        return Signal.REFUSED, f"cannot connect: {error.os_error}"
+        cause = "refused" if isinstance(error.os_error, ConnectionRefusedError) else error.os_error
+        return Signal.REFUSED, f"cannot connect: {cause}"
     return Signal.FAILED, f"{path} failed: {type(error).__name__}"
