@@ -125,11 +125,11 @@ async def test_a_tenant_cannot_talk_down_the_time_that_its_own_prompts_are_allow
 @pytest.mark.parametrize("known", [tenants(a={}, b={}), {}], ids=["tenants", "no tenants"])
 async def test_bad_requests_do_not_spend_the_retries_that_others_need(monkeypatch, known):
     monkeypatch.setattr(retry, "_BUDGET_LIMIT", 5.0)
-    async with Rig("vllm", 2, 1, tenants=known, disaggregate="always") as rig:
+    async with Rig("vllm", 1, 2, tenants=known, disaggregate="always") as rig:
         for _ in range(4):
             refused = await asyncio.gather(*(rig.post(CHAT, body_for(CHAT, top_p=5), A) for _ in range(20)))
             assert {each.status for each in refused} == {400}
-            rig.decode.inject("refuse", status=500)
+            rig.prefill.inject("refuse", status=500)  # It has no peer, so the retry needs the budget.
             assert (await rig.post(CHAT, body_for(CHAT), B)).status == 200
 
 
