@@ -1,14 +1,15 @@
 """What an engine had done for a call when its client left. Only its counters show that."""
 
 import asyncio
+import math
 from time import monotonic
 from typing import NamedTuple
 
 from pdproxy.engines.vitals import Vitals, of_rank
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import State
+from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.progress import Call
-from pdproxy.fleet.settings import PoolSettings
 
 _PACE_WINDOW_S = 0.3
 _STEP_TOKENS = 8192
@@ -28,11 +29,13 @@ class WorkDone(NamedTuple):
 class Witness:
     """`look` must be awaited while the call is still open, and `look_again` after it has been closed."""
 
-    def __init__(self, settings: PoolSettings, endpoint: Endpoint, call: Call) -> None:
-        self._settings = settings
+    def __init__(self, pool: Pool, endpoint: Endpoint, call: Call) -> None:
+        self._settings = pool.settings
         self.endpoint = endpoint
         self._call = call
         self._open_s = monotonic() - call.opened_at
+        prompt_s = call.uncached_tokens / (pool.prefill_tokens_per_s(endpoint.role) or math.inf)
+        self._decoding_s = max(0.0, self._open_s - prompt_s)
         self._before_step: Vitals | None = None
 
     async def look(self, before: list[Vitals] | None) -> WorkDone | None:
@@ -73,7 +76,7 @@ class Witness:
         return WorkDone(began, None, self._output_at_target() if decodes else 0)
 
     def _output_at_target(self) -> int:
-        return int(self._open_s / self._settings.tpot_target)
+        return int(self._decoding_s / self._settings.tpot_target)
 
     def _place(self, vitals: Vitals) -> float:
         """Engines begin requests in the order of their arrival, and other replicas' lie among ours."""
@@ -93,14 +96,14 @@ class Witness:
             if not vitals.token_s:
                 return self._output_at_target()
             in_all = vitals.timed_tokens - (before.timed_tokens if before else 0)
-            return max(0, int(min(self._open_s / vitals.token_s, in_all)))
+            return max(0, int(min(self._decoding_s / vitals.token_s, in_all)))
         read_at = monotonic()
         await asyncio.sleep(_PACE_WINDOW_S)
         later = await self._read() or vitals
         steps = ((later.generated or 0) - vitals.generated) / max(vitals.running, later.running)
         in_all = vitals.generated - (before.generated or 0 if before else 0)
         # A window holds only whole steps, and may have just missed one.
-        at_this_pace = (steps + 1) * self._open_s / (monotonic() - read_at) if steps > 0 else 0
+        at_this_pace = (steps + 1) * self._decoding_s / (monotonic() - read_at) if steps > 0 else 0
         return max(0, int(min(at_this_pace, in_all)))
 
     async def _read(self) -> Vitals | None:

@@ -64,9 +64,7 @@ class Learning:
             if endpoint is endpoint.ranks[0]:
                 endpoint.speed.fade(_SPEED_KEPT)
             self._apply_speed(endpoint)
-            self._apply_capacity(
-                endpoint
-            )  # Decode's follows its load, and a large change takes several calls.
+            self._apply_capacity(endpoint)  # Decode's follows its load, and a large change goes in steps.
             if not (endpoint.lent if endpoint.spec.role is PREFILL else endpoint.load).requests:
                 endpoint.tpot_s = 0.0
 

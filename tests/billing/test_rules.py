@@ -222,6 +222,14 @@ async def test_the_output_of_an_abandoned_unstreamed_request_is_billed(engine, c
         assert (got.input_tokens, got.estimated) == (expected_prompt_tokens(CHAT, body), True)
 
 
+async def test_the_time_that_one_engine_spends_on_the_prompt_is_not_billed_as_output():
+    async with unsplit(1, sim={"speed": 1, "prefill_tokens_per_s": 4000, "step_tokens": 100}) as rig:
+        rig.decode.bare = True
+        await charge(rig, CHAT, body_for(CHAT, HISTORY[-6000:], stream=True))  # This shows its speed.
+        got = await leave_when(rig, lambda: rig.decode.counters["computed_tokens"] > 3500, turn(0))
+    assert (got.input_tokens > 0, got.output_tokens) == (True, 0)
+
+
 async def test_an_unstreamed_request_that_waits_in_decode_is_billed_no_output():
     async with billed() as rig:
         hold = rig.decode.inject("hold", after_tokens=0)

@@ -260,7 +260,7 @@ class GenerationAttempt(EngineAttempt):
             self._end(error)
             return
         context, prompt_tokens = self.context, self.context.job.prompt.tokens
-        witness = Witness(self.pool.settings, *worker)
+        witness = Witness(self.pool, *worker)
         tokens = self.placement.slice_tokens or prompt_tokens
         prefilled = self.record.prefilled_at is not None
         decodes = not (context.stream or self.placement.slice_tokens) and (prefilled or self.prefill is None)
