@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -50,8 +51,11 @@ class Server:
 
     def kill(self) -> None:
         if self.alive():
+            left_behind = host_tiers_of(self.pid)
             os.killpg(self.pid, signal.SIGKILL)
             wait_until(lambda: not self.alive(), f"{self.name} to exit")
+            for file in left_behind:
+                Path(file).unlink(missing_ok=True)
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the series of `name` whose labels contain `label`."""
@@ -98,6 +102,16 @@ def birth_of(pid: int) -> str | None:
     except OSError:
         return None
     return None if state == "Z" else fields[18]
+
+
+def host_tiers_of(group: int) -> set[str]:
+    """The files in which a process group's vLLM keeps KV. They are in memory, and outlast a kill."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(process.name)) == group:
+                found.update(re.findall(r"/dev/shm/vllm_offload_\S+", (process / "maps").read_text()))
+    return found
 
 
 def find(name: str) -> Server | None:
