@@ -17,8 +17,8 @@ OLD_ROUTER, OLD_PORT = "vllm-router-sticky", 8010
 POOL_PERCENT = {"watch": 0, "compare": 50, "cut-over": 100}
 
 
-async def _pdproxy_compare(*words: str) -> str:
-    command = (*PDPROXY, "compare", *words, "--admin-port", str(PORT + 1))
+async def _pdproxy_compare() -> str:
+    command = (*PDPROXY, "compare", "--admin-port", str(PORT + 1))
     return await asyncio.to_thread(subprocess.check_output, command, text=True)
 
 
@@ -28,20 +28,22 @@ async def _step(run: Run) -> dict:
     url, old_url, at_edges = f"http://{LOOPBACK}:{PORT}", f"http://{LOOPBACK}:{OLD_PORT}", []
 
     async def look() -> None:
-        at_edges.append({"load_average": os.getloadavg()[0], "comparison": await _pdproxy_compare()})
+        comparison = await _pdproxy_compare() if 0 < percent < 100 else None
+        at_edges.append({"load_average": os.getloadavg()[0], "comparison": comparison})
 
     async with AsyncExitStack() as stack:
         own = await stack.enter_async_context(servers.started(fleet, folder)) if percent else []
+        flags = ["--record", str(folder / "trace.jsonl")]
         if percent < 100:
+            flags += ["--old-router", old_url, "--pool-percent", str(percent)]
             old = await stack.enter_async_context(servers.started(fleet, folder))
             command, ready = router_command(OLD_ROUTER, old, OLD_PORT)
             await stack.enter_async_context(
                 running(logged(command, folder / "old-router.log"), old_url + ready)
             )
         command, ready = router_command("pdproxy", own)
-        command += ["--old-router", old_url, "--record", str(folder / "trace.jsonl")]
+        command += flags
         await stack.enter_async_context(running(logged(command, folder / "pdproxy.log"), url + ready))
-        await _pdproxy_compare(str(percent))
         result = await load.play(
             url, Path(run.traces), run.conversations, run.duration_s, run.seed, folder, look
         )
