@@ -192,18 +192,18 @@ class Pipeline:
                 if old_router is not None:
                     sent = await self.body_reader.receive(request, context)
                     with suppress(Refusal):  # A body that we cannot read is the old router's to judge.
-                        raw = await self.body_reader.decompress(request, sent, context)
-                        context = self.drain.open[task] = await self._parse(request, raw, context)
+                        reading = self.body_reader.decompress(request, sent, context)
+                        context = self.drain.open[task] = await self._parse(request, reading, context)
                     if old_router.takes(context):
                         ending = await pass_on(old_router, context, request, sent, writer)
                         return
+                    del sent
                 check_method(route, request)
                 if route.handler is not None:
                     writer.reply(200, await route.handler(context, request))
                 else:
                     if old_router is None:
-                        raw = await self.body_reader.read(request, context)
-                        context = await self._parse(request, raw, context)
+                        context = await self._parse(request, self.body_reader.read(request, context), context)
                     for prepare in self._preparers:
                         context = await prepare(context)
                     context = self.drain.open[task] = await self._admit(context, writer)
@@ -232,7 +232,11 @@ class Pipeline:
             if context.tenant:
                 self._auth.leave(context)
 
-    async def _parse(self, request: web.BaseRequest, raw: bytes, context: RequestContext) -> RequestContext:
+    async def _parse(
+        self, request: web.BaseRequest, reading: Awaitable[bytes], context: RequestContext
+    ) -> RequestContext:
+        """The bytes end with this call. Kept beside the parsed body, they would double a request's memory."""
+        raw = await reading
         body = await asyncio.to_thread(Body.parse, raw) if len(raw) > HUGE_BYTES else Body.parse(raw)
         if context.check_body is not None:
             context.check_body(raw)

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import sys
 import weakref
 
 import pytest
 
+from pdproxy.apis.body import Body
 from pdproxy.flow.context import RequestContext
 from pdproxy.process import garbage
 from tests.sim.legs import CHAT, body_for
@@ -43,6 +45,19 @@ async def test_a_request_that_has_ended_holds_nothing(engine):
         request.cancel()
         await rig.idle()
         await until(lambda: calls() == before, 3)
+
+
+async def test_an_open_request_holds_its_prompt_only_once(monkeypatch):
+    bodies, parse = [], Body.parse
+    monkeypatch.setattr(Body, "parse", lambda raw: bodies.append(raw) or parse(raw))
+    async with Rig() as rig:
+        hold = rig.decode.inject("hold")
+        request = rig.start(CHAT, body_for(CHAT, "A long prompt. " * 2000))
+        await hold.reached.wait()
+        bodies.append(bytes(100))
+        references = [sys.getrefcount(each) for each in bodies]
+        request.cancel()
+    assert references[0] == references[-1]
 
 
 async def test_old_cycles_are_collected_once_open_requests_do_not_explain_the_memory(monkeypatch):
