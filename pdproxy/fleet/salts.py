@@ -25,6 +25,11 @@ def cache_of(url: str, body: Body) -> str:
     return "/".join(xxh3_64_hexdigest(ascii(each).encode()) for each in (owner, (url, salt)))
 
 
+def former_decode(url: str) -> str:
+    """The name under which the salts note that a server has stopped being a decode."""
+    return "former decode/" + xxh3_64_hexdigest(ascii(url).encode())
+
+
 def for_weights(body: Body, weights: str) -> Body:
     """New weights must not find the old ones' KV. vLLM cannot flush its cache while it hands KV over."""
     return body.edited(
@@ -49,14 +54,18 @@ class Salts:
 
     def merge(self, spoiled_at_ms: Mapping[str, int]) -> None:
         """When there are too many, the owner with the most loses all its caches, and so needs one entry."""
-        self._add(spoiled_at_ms)
+        times = self.spoiled_at_ms
+        times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
+        if len(times) > _MAX_CACHES:
+            self._drop_covered()
         while len(times := self.spoiled_at_ms) > _MAX_CACHES:
             ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
-            self._add({owner if count > 1 else EVERY_CACHE: max(times.values()) + 1})
+            times[owner if count > 1 else EVERY_CACHE] = max(times.values()) + 1
+            self._drop_covered()
 
-    def _add(self, spoiled_at_ms: Mapping[str, int]) -> None:
+    def _drop_covered(self) -> None:
+        """Only to make room, since an entry that a later one covers still says whose cache was spoiled."""
         times = self.spoiled_at_ms
-        times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > self._of(cache)}
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
 
     def _of(self, cache: str) -> int:

@@ -94,10 +94,33 @@ async def test_a_prefill_is_a_source_even_after_the_decode_caches_were_spoiled()
         assert report.attempts[0].source == source.url
 
 
-async def test_a_cache_that_was_spoiled_before_its_server_became_a_prefill_stays_out_of_reach():
+async def test_a_decode_that_becomes_a_prefill_after_every_cache_was_spoiled_keeps_its_salt():
+    async with Rig(decodes=2) as rig:
+        pool, url, body = rig.pool, rig.decode.url, Body({})
+        pool.spoil(EVERY_CACHE)
+        moved = pool.settings.model_copy(
+            update={
+                "prefill": [*pool.settings.prefill, pool.settings.decode[0]],
+                "decode": pool.settings.decode[1:],
+            }
+        )
+        pool.configure(moved)
+        await until(lambda: url in [each.server.url for each in pool.usable["prefill"] if each.facts.caches])
+        pool.spoil(EVERY_CACHE)
+        assert pool.salted(pool.endpoints[url], body).raw("cache_salt")
+        assert pool.salted(pool.endpoints[rig.prefill.url], body) is body
+
+
+@pytest.mark.parametrize("then_every_cache", [False, True])
+async def test_a_cache_that_was_spoiled_before_its_server_became_a_prefill_stays_out_of_reach(
+    then_every_cache,
+):
     async with two_prefills() as rig:
         source, other = await first_turn(rig)
         rig.pool.spoil(cache_of(source.url, Body({})))
+        if then_every_cache:
+            rig.pool.spoil(EVERY_CACHE)
+            rig.pool.spoil(EVERY_CACHE)
         assert (await next_turn(rig))[0].attempts[0].source is None
         await other.kill()
         await rig.http.post(rig.admin_url + "/admin/drain", json={"url": source.url, "drain": False})
