@@ -118,9 +118,9 @@ def _without_media(text: bytes) -> tuple[bytes, int]:
     """Base64 has no spaces, so a look every few kilobytes finds all media large enough to matter."""
     kept: list[bytes] = []
     start = at = 0
-    while (plain := _STRIDES_OF_TEXT.match(text, at)) and (at := plain.end() + _MEDIA_STRIDE_BYTES) < len(
-        text
-    ):
+    while plain := _STRIDES_OF_TEXT.match(text, at):
+        if (at := plain.end() + _MEDIA_STRIDE_BYTES) >= len(text):
+            break
         opening, closing = text.rfind(b'"', start, at), text.find(b'"', at)
         if opening < 0 or closing < 0:
             break

@@ -20,7 +20,7 @@ from pdproxy.flow.record import AccessRecord
 from pdproxy.ledger.client import REDIS_ERRORS, TIMEOUT_S
 from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.peer import Peer
-from pdproxy.regions.tokens import INVALID, VALID_S, PeerToken, UsedTokens
+from pdproxy.regions.tokens import INVALID_TOKEN, VALID_S, PeerToken, UsedTokens
 
 CHARGE_PATH = "/pdproxy/v1/charge"
 _WAIT_S = 20
@@ -72,7 +72,7 @@ class Charges:
         return time.time() - token.issued_at < VALID_S  # The use of an older one has been forgotten.
 
     def _keep(self, nonce: str, record: AccessRecord) -> None:
-        if record.outcome == INVALID:  # It was a copy of the request.
+        if record.outcome == INVALID_TOKEN:  # It was a copy of the request.
             return
         charge = self._by_nonce[nonce] = msgspec.json.encode(record.charge)
         if len(self._by_nonce) > _MOST_KEPT:

@@ -18,7 +18,7 @@ from pdproxy.regions.settings import RegionSettings
 
 HEADER = "X-Pdproxy-Passport"
 SIGNATURE = "X-Pdproxy-Signature"
-INVALID = "invalid_passport"
+INVALID_TOKEN = "invalid_passport"
 VALID_S = 300
 MAX_NONCES = 200_000
 _MAX_CONNECTIONS = 32
@@ -138,4 +138,4 @@ def _bytes(part: str | bytes) -> bytes:
 
 
 def _refused(why: str) -> Refusal:
-    return Refusal(401, INVALID, f"The region's token is refused. {why}")
+    return Refusal(401, INVALID_TOKEN, f"The region's token is refused. {why}")

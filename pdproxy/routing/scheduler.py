@@ -301,9 +301,8 @@ class Scheduler:
         endpoint = best.endpoint
         if self._queues:
             line = endpoint.long if self.pacing.is_long(endpoint, best.work) else endpoint.short
-            entry = (endpoint.spare if job.flex else line).entry(
-                job, best.work, self.pacing.work_s(endpoint, best.work)
-            )
+            line = endpoint.spare if job.flex else line
+            entry = line.entry(job, best.work, self.pacing.work_s(endpoint, best.work))
             if not self._may_compute(entry, endpoint, now):
                 return entry
             end = self.pacing.slice_end(job, endpoint, best.cached, now)

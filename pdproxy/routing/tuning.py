@@ -8,7 +8,7 @@ Times are multiples of `ttft_target`, so 0.4 is 2 s by default. Prices are in to
 AGEING = 0.1
 """A second of waiting counts as this many seconds less work, so that long work cannot be passed for ever."""
 LONGEST = 4.0
-"""Longer work counts as only this long. Otherwise a slow engine would keep its longest prompts waiting."""
+"""In the order, no work counts as longer than this, or a slow engine would starve its longest prompts."""
 
 # When work leaves
 

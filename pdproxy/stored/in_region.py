@@ -12,6 +12,7 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.routes import Route
 from pdproxy.regions.peer import Peer
+from pdproxy.regions.tokens import INVALID_TOKEN
 from pdproxy.stored.store import Found, Saved, Store, unavailable
 
 PATH = "/pdproxy/v1/responses"
@@ -68,7 +69,7 @@ def regions_route(store: Store, body_reader: BodyReader) -> Route:
 
     async def answer(context: RequestContext, request: web.BaseRequest) -> bytes:
         if not context.from_region or context.check_body is None:
-            raise Refusal(401, "invalid_passport", "This route is for pdproxy's other regions.")
+            raise Refusal(401, INVALID_TOKEN, "This route is for pdproxy's other regions.")
         context.check_body(raw := await body_reader.read(request, context))
         result: object
         match msgspec.msgpack.decode(raw, type=_Call):
