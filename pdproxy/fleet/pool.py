@@ -27,7 +27,7 @@ from pdproxy.fleet.monitor import Monitor
 from pdproxy.fleet.pairing import Pairing, all_traits, pair, weights
 from pdproxy.fleet.probe import Checked, Prober
 from pdproxy.fleet.registry import Registry
-from pdproxy.fleet.salts import EVERY_CACHE, Salts, cache_of, former_decode
+from pdproxy.fleet.salts import EVERY_CACHE, Salts
 from pdproxy.fleet.settings import DNS, MAX_RANKS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.fleet.token_probe import TokenProber
 from pdproxy.fleet.unlike import UnlikePairs
@@ -230,19 +230,15 @@ class Pool:
         return sum(each.prefill_tokens_elsewhere(name) for each in self._listeners)
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
-        """The body for any call that fills an endpoint's cache.
-
-        Only a decode's can be spoiled. A prefill that the salts name was one, and may still hold its KV.
-        """
-        url, named = endpoint.server.url, self.salts.spoiled_at_ms
-        is_exposed = (
-            endpoint.role is Role.DECODE or former_decode(url) in named or cache_of(url, body) in named
-        )
-        return self.salts.salted(url, body) if is_exposed and endpoint.facts.caches else body
+        """The body for any call that fills an endpoint's cache."""
+        return self.salts.salted(endpoint.server.url, body) if endpoint.facts.caches else body
 
     def spoil(self, cache: str) -> None:
-        """Stop using a decode's cache, which may hold wrong KV. `salts.cache_of` gives its name."""
+        """Stop using a cache, which may hold wrong KV. `salts.cache_of` gives its name."""
         self.salts.spoil(cache)
+        if cache == EVERY_CACHE:
+            for endpoint in self.endpoints.values():
+                self._void_cache(endpoint)
         for listener in self._listeners:
             listener.cache_spoiled(self)
 
@@ -277,8 +273,6 @@ class Pool:
         for listener in self._listeners:
             listener.endpoints_changed()
         for endpoint in left:
-            if endpoint.role is Role.DECODE and self.salts.spoiled_at_ms:  # It may come back as a prefill.
-                self.spoil(former_decode(endpoint.server.url))
             self.unlike_pairs.forget(endpoint.server)
             for listener in self._listeners:
                 listener.endpoint_left(endpoint)

@@ -1,7 +1,10 @@
-"""Cache salts that keep requests away from wrong KV in a decode server's prefix cache. No I/O.
+"""Cache salts that keep requests away from wrong KV in a server's prefix cache. No I/O.
 
 A decode that has read wrong KV caches it, and gives wrong answers from it until it is evicted. No engine can
 be told to forget a prompt, but a new `cache_salt` makes all that was cached before unreachable.
+
+A salt holds for a server in any role. A cache outlives a change of role, and neither a replica that starts
+later nor a proxy without Redis can know which of its prefills was a decode.
 """
 
 import time
@@ -25,11 +28,6 @@ def cache_of(url: str, body: Body) -> str:
     return "/".join(xxh3_64_hexdigest(ascii(each).encode()) for each in (owner, (url, salt)))
 
 
-def former_decode(url: str) -> str:
-    """The name under which the salts note that a server has stopped being a decode."""
-    return "former decode/" + xxh3_64_hexdigest(ascii(url).encode())
-
-
 def for_weights(body: Body, weights: str) -> Body:
     """New weights must not find the old ones' KV. vLLM cannot flush its cache while it hands KV over."""
     return body.edited(
@@ -43,7 +41,7 @@ class Salts:
         """By cache, by owner, or for every cache. Replicas share these times, and keep the latest."""
 
     def salted(self, url: str, body: Body) -> Body:
-        """The body to send to this decode server."""
+        """The body to send to this server."""
         if not (self.spoiled_at_ms and (at_ms := self._of(cache_of(url, body)))):
             return body
         salt = b"%d %a" % (at_ms, body.get("cache_salt") or None)
@@ -54,18 +52,15 @@ class Salts:
 
     def merge(self, spoiled_at_ms: Mapping[str, int]) -> None:
         """When there are too many, the owner with the most loses all its caches, and so needs one entry."""
-        times = self.spoiled_at_ms
-        times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
-        if len(times) > _MAX_CACHES:
-            self._drop_covered()
+        self._add(spoiled_at_ms)
         while len(times := self.spoiled_at_ms) > _MAX_CACHES:
             ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
-            times[owner if count > 1 else EVERY_CACHE] = max(times.values()) + 1
-            self._drop_covered()
+            self._add({owner if count > 1 else EVERY_CACHE: max(times.values()) + 1})
 
-    def _drop_covered(self) -> None:
-        """Only to make room, since an entry that a later one covers still says whose cache was spoiled."""
+    def _add(self, spoiled_at_ms: Mapping[str, int]) -> None:
+        """An entry that a later one covers is dropped."""
         times = self.spoiled_at_ms
+        times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
 
     def _of(self, cache: str) -> int:

@@ -41,8 +41,9 @@ class Pulls:
         """`leg` with its pull. None unless the source's KV is what the endpoint would have computed."""
         address = self._address_of(source)
         is_unlike = source.has_other_weights_than(endpoint) or source.version.differs_from(endpoint.version)
-        is_spoiled = any(self._pool.salted(each, leg.body) is not leg.body for each in (endpoint, source))
-        if address is None or is_spoiled or is_unlike or source.pairing != endpoint.pairing:
+        # Under the endpoint's salt, the source may hold the very KV that its own salt keeps out of reach.
+        ours, theirs = (self._pool.salted(each, leg.body).raw("cache_salt") for each in (endpoint, source))
+        if address is None or ours != theirs or is_unlike or source.pairing != endpoint.pairing:
             return None
         return self._pool.handshake.pulling(leg, *address, random_id())
 

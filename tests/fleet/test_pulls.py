@@ -86,41 +86,19 @@ async def test_a_source_that_has_died_unnoticed_is_a_plain_miss():
         assert await rig.metric("pdproxy_pulls_total", outcome="missed") == 1
 
 
-async def test_a_prefill_is_a_source_even_after_the_decode_caches_were_spoiled():
+async def test_what_is_cached_after_every_cache_was_spoiled_can_be_pulled():
     async with two_prefills() as rig:
-        source, _ = await first_turn(rig)
         rig.pool.spoil(EVERY_CACHE)
-        report, _ = await next_turn(rig)
-        assert report.attempts[0].source == source.url
+        source, _ = await first_turn(rig)
+        report, hit = await next_turn(rig)
+        assert report.attempts[0].source == source.url and hit > 0.99
 
 
-async def test_a_decode_that_becomes_a_prefill_after_every_cache_was_spoiled_keeps_its_salt():
-    async with Rig(decodes=2) as rig:
-        pool, url, body = rig.pool, rig.decode.url, Body({})
-        pool.spoil(EVERY_CACHE)
-        moved = pool.settings.model_copy(
-            update={
-                "prefill": [*pool.settings.prefill, pool.settings.decode[0]],
-                "decode": pool.settings.decode[1:],
-            }
-        )
-        pool.configure(moved)
-        await until(lambda: url in [each.server.url for each in pool.usable["prefill"] if each.facts.caches])
-        pool.spoil(EVERY_CACHE)
-        assert pool.salted(pool.endpoints[url], body).raw("cache_salt")
-        assert pool.salted(pool.endpoints[rig.prefill.url], body) is body
-
-
-@pytest.mark.parametrize("then_every_cache", [False, True])
-async def test_a_cache_that_was_spoiled_before_its_server_became_a_prefill_stays_out_of_reach(
-    then_every_cache,
-):
+@pytest.mark.parametrize("every_cache", [False, True])
+async def test_nothing_is_pulled_from_a_spoiled_cache(every_cache):
     async with two_prefills() as rig:
         source, other = await first_turn(rig)
-        rig.pool.spoil(cache_of(source.url, Body({})))
-        if then_every_cache:
-            rig.pool.spoil(EVERY_CACHE)
-            rig.pool.spoil(EVERY_CACHE)
+        rig.pool.spoil(EVERY_CACHE if every_cache else cache_of(source.url, Body({})))
         assert (await next_turn(rig))[0].attempts[0].source is None
         await other.kill()
         await rig.http.post(rig.admin_url + "/admin/drain", json={"url": source.url, "drain": False})

@@ -10,7 +10,7 @@ from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
 from pdproxy.fleet import leases
 from pdproxy.fleet.leases import Lease
-from pdproxy.fleet.salts import Salts, cache_of
+from pdproxy.fleet.salts import EVERY_CACHE, Salts, cache_of
 from pdproxy.tenants.isolation import isolating_edits
 from tests.handshakes.rigs import request, rig_for, right_text
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, post, prefill_params
@@ -177,6 +177,43 @@ async def test_a_proxy_that_starts_after_a_late_read_does_not_use_the_cache_that
         await answer
         later = Rig(prefills=0, decodes=0, disaggregate="always")
         later.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
+        async with later:
+            assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
+
+
+async def poison(rig, body):
+    """Have the first decode read a request's KV too late, without the proxy's knowledge."""
+    params = await prefill_params(rig.prefill, CHAT, body)
+    await until(lambda: rig.prefill.counters["expired"])
+    late = await post(rig.decode, CHAT, body | params)
+    assert late.text != right_text(rig, CHAT, body)
+    rig.prefill.settings.lease_s = rig.decode.settings.lease_s = 30
+
+
+@pytest.mark.parametrize("spoil", ["before", "before, and crowded out", "every cache, after"])
+async def test_a_decode_that_becomes_a_prefill_never_serves_its_spoiled_cache(spoil):
+    async with ShortLease(decodes=2, probe_interval_s=60) as rig:
+        pool, url, body = rig.pool, rig.decode.url, request(CHAT)
+        await poison(rig, body)
+        if spoil != "every cache, after":
+            pool.spoil(cache_of(url, Body({})))
+        first, second = pool.settings.decode
+        pool.configure(pool.settings.model_copy(update={"prefill": [first], "decode": [second]}))
+        await until(lambda: [each.name for each in pool.usable["prefill"]] == [url])
+        if spoil == "before, and crowded out":
+            pool.salts.merge({f"{number}/0": 1 for number in range(2000)})
+        elif spoil == "every cache, after":
+            pool.spoil(EVERY_CACHE)
+        assert await rig.is_right(CHAT, body)
+        assert (await rig.report()).prefill == url
+
+
+async def test_a_proxy_that_never_knew_a_prefill_as_a_decode_does_not_use_its_spoiled_cache_either():
+    async with ShortLease(decodes=2, probe_interval_s=60) as rig:
+        await poison(rig, body := request(CHAT))
+        await prefill_params(rig.prefill, CHAT, request(CHAT, "A step, in which it counts the late read."))
+        later = Rig(prefills=0, decodes=0, disaggregate="always")
+        later.settings |= {"prefill": [rig.decode.url], "decode": [rig.prefill.url]}
         async with later:
             assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
 
