@@ -23,18 +23,6 @@ class Capacity:
         self.at_most = math.inf
         self._misses: list[float] = []
         self._surprise: float | None = None
-        self._proofs: dict[str, tuple[float, float]] = {}
-        """By tenant: the depth of its deepest recent hit, and until when that counts."""
-
-    def note_proof(self, tenant: str, depth: float, now: float, lasts_s: float) -> None:
-        deepest, until = self._proofs.get(tenant, (0.0, now))
-        if depth >= deepest or now >= until:
-            self._proofs[tenant] = depth, now + lasts_s
-
-    def is_disproved(self, tenant: str, depth: float, now: float) -> bool:
-        """A tenant can make its own prompts miss, so its miss does not count against another's recent hit."""
-        others = (proof for name, proof in self._proofs.items() if name != tenant)
-        return any(depth < _SLACK * deepest and now < until for deepest, until in others)
 
     def hit(self, depth: float) -> None:
         if _SLACK * depth > self.at_most:
@@ -59,3 +47,28 @@ class Capacity:
         self._misses = misses[:_MISSES_KEPT]
         # One miss proves little: a chat template may have rewritten the prompt's history.
         self.at_most = max(misses[1], _SLACK * self.at_least) if len(misses) > 1 else math.inf
+
+
+class TenantHits:
+    """Each tenant's deepest recent hit in one cache. They decide whose misses count as evidence.
+
+    A tenant can make its own prompts miss. So a miss that another tenant's hit contradicts counts only if the
+    last such miss was a different tenant's.
+    """
+
+    def __init__(self) -> None:
+        self._deepest: dict[str, tuple[float, float]] = {}
+        """By tenant: the depth, and until when it counts."""
+        self._last_doubted: str | None = None
+
+    def note(self, tenant: str, depth: float, now: float, lasts_s: float) -> None:
+        deepest, until = self._deepest.get(tenant, (0.0, now))
+        if depth >= deepest or now >= until:
+            self._deepest[tenant] = depth, now + lasts_s
+
+    def believes_miss(self, tenant: str, depth: float, now: float) -> bool:
+        others = (hit for name, hit in self._deepest.items() if name != tenant)
+        if not any(depth < _SLACK * deepest and now < until for deepest, until in others):
+            return True
+        before, self._last_doubted = self._last_doubted, tenant
+        return before not in (None, tenant)

@@ -4,7 +4,7 @@ import math
 
 from pdproxy.routing import tuning
 from pdproxy.routing.cache import Cache, Span
-from pdproxy.routing.capacity import Capacity
+from pdproxy.routing.capacity import Capacity, TenantHits
 from pdproxy.routing.claims import FLEX, LENT, PREFILL
 from pdproxy.routing.estimators import Batch, Flushes, Speed
 from pdproxy.routing.jobs import Spec
@@ -40,6 +40,7 @@ class Endpoint:
         """One object for all of `ranks`."""
         self.capacity = Capacity()
         self.flushes = Flushes()
+        self.tenant_hits = TenantHits()
         self.batch = Batch()
         self.tpot_s = 0.0
         """The recent time per output token, or 0 while there is no evidence."""

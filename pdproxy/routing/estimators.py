@@ -67,30 +67,22 @@ class Batch:
 
 
 class Flushes:
-    """Whether a cache has been emptied, which engines do not report. Prompts that it had room for miss.
-
-    A tenant can make its own prompts miss. So its misses alone count only where no other has had a hit.
-    """
+    """Whether a cache has been emptied, which engines do not report. Prompts that it had room for miss."""
 
     def __init__(self) -> None:
         self._misses = 0
         self._since = -math.inf
-        self._missed_by: set[str] = set()
-        self._hit_by: set[str] = set()
 
-    def missed(self, tenant: str, now: float) -> bool:
-        """True once enough have."""
+    def missed(self, now: float, *, is_believed: bool) -> bool:
+        """True once enough have, and the last of them is believed."""
         if not self._misses:
-            self._since, self._missed_by = now, set()
+            self._since = now
         self._misses += 1
-        self._missed_by.add(tenant)
-        if self._misses < _MISSES_OF_A_FLUSH or (len(self._missed_by) == 1 and self._hit_by - {tenant}):
-            return False
-        self._misses = 0
-        return True
+        if is_flushed := is_believed and self._misses >= _MISSES_OF_A_FLUSH:
+            self._misses = 0
+        return is_flushed
 
-    def hit(self, tenant: str, used_at: float) -> None:
-        self._hit_by.add(tenant)
+    def hit(self, used_at: float) -> None:
         if used_at < self._since:  # A prompt that is older than those misses has survived.
             self._misses = 0
 

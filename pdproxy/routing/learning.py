@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from pdproxy.routing import tuning
-from pdproxy.routing.capacity import Capacity
+from pdproxy.routing.capacity import Capacity, TenantHits
 from pdproxy.routing.claims import DECODE, PREFILL, Role
 from pdproxy.routing.endpoint import Endpoint
 from pdproxy.routing.estimators import Batch, Reuse, SharedStore, Speed
@@ -51,7 +51,8 @@ class Learning:
 
     def restarted(self, endpoint: Endpoint) -> None:
         """Forget what was learned about it, since it may have come back with other flags."""
-        endpoint.capacity, endpoint.batch, endpoint.lost_slice_at = Capacity(), Batch(), -math.inf
+        endpoint.capacity, endpoint.tenant_hits = Capacity(), TenantHits()
+        endpoint.batch, endpoint.lost_slice_at = Batch(), -math.inf
         self._apply_capacity(endpoint)
 
     def age(self, now: float) -> None:
@@ -143,19 +144,22 @@ class Learning:
         if own < 2 * rounding:
             return
         missing = max(0, here - cached)
-        was_kept, cache = missing <= max(rounding, 0.2 * own), endpoint.cache
+        was_kept, cache, hits = missing <= max(rounding, 0.2 * own), endpoint.cache, endpoint.tenant_hits
+        # A hit says nothing new if no prompt in the cache is deep enough, and then its depth is not measured.
+        is_news = not was_kept or cache.evicted or _SURE * cache.tokens > endpoint.capacity.at_least
+        depth = (cache.tokens_used_since(seen.used_at) if is_news else 0) + max(0, own - missing)
         if was_kept:
-            endpoint.flushes.hit(tenant, seen.used_at)
-        if was_kept and not cache.evicted and _SURE * cache.tokens <= endpoint.capacity.at_least:
-            return  # No prompt in this cache is deep enough for its hit to say anything new.
-        depth = cache.tokens_used_since(seen.used_at) + max(0, own - missing)
-        if not was_kept and depth < endpoint.reported_tokens / 2:  # It was not lost for lack of room.
-            if endpoint.capacity.at_least and endpoint.flushes.missed(tenant, now):
+            endpoint.flushes.hit(seen.used_at)
+            hits.note(tenant, depth, now, tuning.KEEP * self.settings.ttft_target)
+            if not is_news:
+                return
+        elif depth < endpoint.reported_tokens / 2:
+            # It was not lost for lack of room. If the cache was emptied, then nothing is kept at any depth.
+            is_believed = hits.believes_miss(tenant, 0, now)
+            if endpoint.capacity.at_least and endpoint.flushes.missed(now, is_believed=is_believed):
                 self._forget_cache(endpoint.name)
             return
-        if was_kept:
-            endpoint.capacity.note_proof(tenant, depth, now, tuning.KEEP * self.settings.ttft_target)
-        elif endpoint.capacity.is_disproved(tenant, depth, now):
+        elif not hits.believes_miss(tenant, depth, now):
             return
         usual = self._capacities[role].at_most
         for capacity in (endpoint.capacity, self._capacities[role]):

@@ -81,3 +81,13 @@ def test_a_tenant_that_makes_its_own_prompts_miss_does_not_shrink_the_cache_of_a
     for prompt in sly * 6:
         rig.finish(rig.place(prompt, tenant="sly"), cached=0)
     assert believed(rig)[0] < 120_000
+
+
+def test_a_cache_that_shrinks_for_two_tenants_is_believed_without_waiting_for_their_hits_to_age():
+    rig = Rig(specs(1, 1, capacity_tokens=100_000))
+    prompts = [(prompt_of(at, 20_000), "ab"[at % 2]) for at in range(20)]
+    for prompt, tenant in prompts * 2:
+        rig.serve(prompt, tenant=tenant)
+    for prompt, tenant in prompts[:6] * 6:
+        rig.finish(rig.place(prompt, tenant=tenant), cached=0)
+    assert believed(rig)[0] < 140_000
