@@ -1,9 +1,10 @@
 """Why an attempt failed, and on whose side: classified once, where it happens."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 
 from pdproxy.apis.answer import PromptMismatch, WeightsMismatch
-from pdproxy.apis.errors import Refusal
+from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.events import Aborted, EngineError
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.splice import Diverged
@@ -11,8 +12,13 @@ from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.upstream.exchange import Exchange, UpstreamError
 
-REGION_BUSY = "region_busy"
+REGION_BUSY, REGION_FAILED = "region_busy", "region_failed"
 
+_NO_ROOM = 421
+"""Not a 5xx, which would make a balancer think that the replica has failed."""
+_KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
+"""Another region's refusal keeps these reasons here."""
+_PASSED_HEADERS = {"Retry-After": bytes.isdigit, "X-Should-Retry": bytes.isalpha}
 _MAX_ERROR_BYTES = 1024 * 1024
 _HANDSHAKE_WORDS = (*ANSWER_FIELDS, "remote_engine_id", "remote_host")
 
@@ -77,9 +83,7 @@ def verdict(exchange: Exchange, endpoint: Endpoint) -> Exception | None:
         return classified(exchange.error, endpoint)
     if exchange.status == 200:
         return None
-    retry_after = exchange.headers.get(b"retry-after", b"")
-    headers = {"Retry-After": retry_after.decode()} if retry_after.isdigit() else {}
-    return _by_status(exchange.status, exchange.body, endpoint, headers)
+    return by_status(exchange.status, exchange.body, exchange.headers, endpoint)
 
 
 def classified(error: Exception, endpoint: Endpoint) -> Exception:
@@ -92,8 +96,8 @@ def classified(error: Exception, endpoint: Endpoint) -> Exception:
     if isinstance(error, Aborted):
         return Failure(Cause.ABORTED, endpoint)
     if isinstance(error, EngineError):
-        return _by_status(
-            error.status, dumps(error.payload or {"error": {"message": str(error)}}), endpoint, {}
+        return by_status(
+            error.status, dumps(error.payload or {"error": {"message": str(error)}}), {}, endpoint
         )
     if isinstance(error, Diverged):
         return broken_stream()
@@ -104,7 +108,22 @@ def broken_stream() -> Refusal:
     return Refusal(503, "stream_broken", "The engine failed in mid-answer. Send the request again.")
 
 
-def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, str]) -> Exception:
+def no_room() -> Refusal:
+    """A region's first answer when it is overloaded. No client sees it: the request comes back to queue."""
+    return Refusal(_NO_ROOM, REGION_BUSY, "This region has no room now.")
+
+
+def region_failed() -> Refusal:
+    return busy(503, REGION_FAILED, "No region could serve this request. Send it again.")
+
+
+def by_status(
+    status: int, body: bytes, headers: Mapping[bytes, bytes], endpoint: Endpoint | None
+) -> Failure | Refusal:
+    """What an error answer means for its request. Without an `endpoint`, it is from another region.
+
+    A region has made its own retries, so even its 5xx is a Refusal: the one that the client would get there.
+    """
     text = body[:_MAX_ERROR_BYTES].decode(errors="replace")
     message, intact = error_message(text), len(body) <= _MAX_ERROR_BYTES
     # A validation error can quote the whole body, and with it the handshake's addresses.
@@ -112,16 +131,36 @@ def _by_status(status: int, body: bytes, endpoint: Endpoint, headers: dict[str, 
         intact = False
         for word in _HANDSHAKE_WORDS:
             message = message.partition(word)[0]
-    if not 400 <= status < 500:
-        return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
-    return Refusal(status, "engine_refused", message, headers=headers, engine_body=body if intact else None)
+    is_refused = 400 <= status < 500
+    if endpoint is not None:
+        if not is_refused:
+            return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
+        reason = "engine_refused"
+    elif status == _NO_ROOM:
+        return no_room()
+    elif status < 400 or status in (401, 403) or (code := _in_error(text, "code")) is None:
+        return region_failed()  # That is between the regions, or it is a page from a load balancer.
+    else:
+        reason = str(code) if code in _KEPT_REASONS else "engine_refused" if is_refused else REGION_FAILED
+    passed = {
+        name: value.decode()
+        for name, is_valid in _PASSED_HEADERS.items()
+        if is_valid(value := headers.get(name.lower().encode(), b""))
+    }
+    return Refusal(status, reason, message, headers=passed, engine_body=body if intact else None)
 
 
 def error_message(text: str) -> str:
+    return found if isinstance(found := _in_error(text, "message"), str) else text
+
+
+def _in_error(text: str, key: str) -> object:
+    """A field of a body's error object, or the object if it lacks that. None if the body is not JSON."""
     try:
         found = loads(text.encode())
     except ValueError:
-        return text
-    for key in ("error", "message"):
-        found = found.get(key, found) if isinstance(found, dict) else found
-    return found if isinstance(found, str) else text
+        return None
+    for each in ("error", key):
+        if isinstance(found, dict) and found.get(each) is not None:
+            found = found[each]
+    return found

@@ -4,15 +4,14 @@ import asyncio
 import math
 from time import monotonic
 
-from pdproxy.apis.answer import SHAPE_ERRORS
-from pdproxy.apis.errors import Refusal, busy
+from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import Usage
 from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import forward
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import REGION_BUSY, AttemptFailed, Cause, broken_stream
+from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream, by_status, region_failed
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
@@ -23,11 +22,6 @@ from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import PeerToken, body_digest
 from pdproxy.upstream.exchange import Exchange, Fault, UpstreamError
 
-REGION_FAILED = "region_failed"
-_NO_ROOM = 421
-"""Not a 5xx, which would make a balancer think that the replica has failed."""
-_PASSED_HEADERS = ("Retry-After", "X-Should-Retry")
-_KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
 _BYTES_PER_TOKEN = 4
 _SILENCE_IN_KEEP_ALIVES = 3
 
@@ -97,7 +91,7 @@ class PeerAttempt(Attempt):
         except EngineError as error:
             if error.payload is None or not context.writer.can_restart:
                 raise self._failed() from None
-            raise _refusal(error.status, dumps(error.payload), {}) from None
+            raise by_status(error.status, dumps(error.payload), {}, None) from None
 
     def _send(self) -> Exchange:
         context, peer, parts = self.context, self._peer, self.context.body.parts()
@@ -157,13 +151,8 @@ class PeerAttempt(Attempt):
                 status, headers, body = deferred.unwrap(body)
             except ValueError:
                 raise self._failed() from None
-        if status == _NO_ROOM:
-            raise no_room()
         if status != 200:
-            found = {name: headers.get(name.lower().encode(), b"") for name in _PASSED_HEADERS}
-            raise _refusal(
-                status, body, {name: value.decode() for name, value in found.items() if value.isalnum()}
-            )
+            raise by_status(status, body, headers, None)
         if exchange.streaming:
             context.events.close()
         elif context.stream:
@@ -174,7 +163,7 @@ class PeerAttempt(Attempt):
             forward.deliver(context, body)
 
     def _failed(self) -> Refusal:
-        return _region_failed() if self.context.writer.can_restart else broken_stream()
+        return region_failed() if self.context.writer.can_restart else broken_stream()
 
     def _has_unseen_work(self) -> bool:
         return self._token.billed and self._exchange.sent and self.context.writer.can_restart
@@ -206,27 +195,3 @@ class PeerAttempt(Attempt):
         if context.generates and context.needs_usage and (error is not None or context.lost_its_usage):
             expected = self._history.expected_hit(context.read_first_prompt(), monotonic())
             context.meter.disturbed(expected, may_have_computed=False)
-
-
-def no_room() -> Refusal:
-    """A region's first answer when it is overloaded. No client sees it: the request comes back to queue."""
-    return Refusal(_NO_ROOM, REGION_BUSY, "This region has no room now.")
-
-
-def _region_failed() -> Refusal:
-    return busy(503, REGION_FAILED, "No region could serve this request. Send it again.")
-
-
-def _refusal(status: int, body: bytes, headers: dict[str, str]) -> Refusal:
-    """The other region's refusal, as the client would have got it there."""
-    if status in (401, 403) or status < 400:  # That is between the regions.
-        return _region_failed()
-    try:
-        answer = loads(body)
-        error = answer.get("error") if isinstance(answer.get("error"), dict) else answer
-    except SHAPE_ERRORS:  # An error page from a load balancer.
-        return _region_failed()
-    usual = REGION_FAILED if status >= 500 else "engine_refused"
-    reason = error["code"] if error.get("code") in _KEPT_REASONS else usual
-    message = str(error.get("message", "The request was refused."))
-    return Refusal(status, reason, message, headers=headers, engine_body=body)

@@ -22,10 +22,10 @@ from pdproxy.flow.adapters import listed_name
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.counting import Count
-from pdproxy.flow.failure import REGION_BUSY
+from pdproxy.flow.failure import REGION_BUSY, REGION_FAILED, no_room
 from pdproxy.flow.pools import Pools
 from pdproxy.ledger.store import Ledgers
-from pdproxy.regions.attempt import REGION_FAILED, PeerDestination, no_room
+from pdproxy.regions.attempt import PeerDestination
 from pdproxy.regions.counting import count_in_region
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.settings import RegionSettings

@@ -8,6 +8,7 @@ import pytest
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import replace
+from pdproxy.flow.failure import by_status
 from pdproxy.regions.settings import RegionSettings
 from pdproxy.regions.tokens import PeerToken, Signer, body_digest
 from pdsim.engine import expected_prompt_tokens, expected_text
@@ -167,3 +168,21 @@ async def test_only_the_region_that_bills_a_request_makes_it_flex(site):
         "POST", CHAT, body, Signer(RegionSettings(region_keys=[KEY])).headers(token)
     )
     assert answer.status == 200 and answer.json.get("service_tier") != "flex"
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "expected"),
+    [
+        (400, b'{"error":{"message":"Too hot.","code":null}}', (400, "engine_refused")),
+        (404, b'{"error":{"message":"None.","code":"model_not_found"}}', (404, "model_not_found")),
+        (502, b'{"type":"error","error":{"message":"It failed."}}', (502, "region_failed")),
+        (421, b"", (421, "region_busy")),
+        (401, b'{"error":{"message":"A bad token."}}', (503, "region_failed")),
+        (302, b"{}", (503, "region_failed")),
+        (413, b"<html>A balancer's page</html>", (503, "region_failed")),
+    ],
+)
+def test_only_a_regions_own_refusal_is_passed_on(status, body, expected):
+    refusal = by_status(status, body, {}, None)
+    assert (refusal.status, refusal.reason) == expected
+    assert refusal.engine_body == (body if refusal.status == status != 421 else None)
