@@ -59,6 +59,7 @@ class Reason(StrEnum):
     LIMIT_REACHED = "limit_reached"
     DIVERGED = "diverged"
     ENGINES_FAILED = "engines_failed"
+    REGION_LOST = "region_lost"
 
 
 class NotProven(Exception):

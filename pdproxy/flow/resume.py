@@ -65,6 +65,28 @@ def ending_of(context: RequestContext, refusal: Refusal) -> Refusal:
 
 async def plan_resume(context: RequestContext, pool: Pool, serve: Serve) -> None:
     """Set the request up for its next attempt, or raise the Refusal that ends the stream."""
+    try:
+        await _Continuation(context, pool, serve, _transcript(context)).plan()
+    except NotProven as doubt:
+        plan_replay(context, doubt)
+    else:
+        context.progress.resumes.append("continue")
+
+
+def plan_replay(context: RequestContext, doubt: NotProven) -> None:
+    """The same for a stream that cannot be continued. `doubt` says why not."""
+    replays = is_repeatable(context.body, transcript := _transcript(context))
+    field = doubt.field and doubt.field[:_MAX_LOGGED_FIELD_LENGTH]
+    log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
+    if not replays:
+        raise NotResumed(doubt.reason) from None
+    context.progress.splice, context.progress.continued = Splice(context.api, transcript), None
+    context.meter.resumed(0)
+    context.progress.resumes.append("replay")
+
+
+def _transcript(context: RequestContext) -> Transcript:
+    """What the client has. Raises NotResumed if neither method can go on from that."""
     api, body, transcript = context.api, context.body, context.events.transcript
     if not context.deadlines.settings.resume:
         raise NotResumed(Reason.TURNED_OFF)
@@ -74,19 +96,7 @@ async def plan_resume(context: RequestContext, pool: Pool, serve: Serve) -> None
         raise NotResumed(Reason.UNSUPPORTED)
     if transcript is None:
         raise NotResumed(Reason.TOO_LONG)
-    try:
-        await _Continuation(context, pool, serve, transcript).plan()
-    except NotProven as doubt:
-        replays = is_repeatable(body, transcript)
-        field = doubt.field and doubt.field[:_MAX_LOGGED_FIELD_LENGTH]
-        log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
-        if not replays:
-            raise NotResumed(doubt.reason) from None
-        context.progress.splice, context.progress.continued = Splice(api, transcript), None
-        context.meter.resumed(0)
-        context.progress.resumes.append("replay")
-    else:
-        context.progress.resumes.append("continue")
+    return transcript
 
 
 class _Continuation:

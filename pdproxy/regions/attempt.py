@@ -1,20 +1,27 @@
-"""Another region as a destination. It retries and resumes on its own engines; we pass its answer on."""
+"""Another region as a destination. It retries and resumes on its own engines; we pass its answer on.
+
+Only a lost connection is ours to mend. Before any output the request spills, and after that it is replayed.
+"""
 
 import asyncio
 import math
 from time import monotonic
 
+from pdproxy.apis.continuation import NotProven, Reason
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps
+from pdproxy.apis.splice import Diverged
 from pdproxy.apis.usage import Usage
+from pdproxy.fleet.health import State
 from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import forward
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream, by_status, region_failed
+from pdproxy.flow.failure import AttemptFailed, Cause, by_status, region_failed
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
+from pdproxy.flow.resume import NotResumed, plan_replay
 from pdproxy.flow.silence import Silence
 from pdproxy.front import deferred
 from pdproxy.regions.charges import ask_charge
@@ -26,10 +33,11 @@ _BYTES_PER_TOKEN = 4
 _SILENCE_IN_KEEP_ALIVES = 3
 
 
-class _StaleConnection(AttemptFailed):
-    """A pooled connection closed just as it was reused. A new one will do."""
+class _ConnectionLost(AttemptFailed):
+    """A new connection may do, since a pooled one can be stale, and the region may have other replicas."""
 
-    cause = Cause.STALE
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
 class PeerDestination:
@@ -49,10 +57,15 @@ class PeerDestination:
         return PeerAttempt(context, self)
 
     async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
-        """Only a stale connection comes here, and the attempt after it takes a new one."""
+        """Before any output, only a stale connection comes here. The attempt after it takes a new one."""
+        is_spent = len(context.progress.resumes) + 1 >= context.deadlines.settings.max_attempts
+        if not context.writer.can_restart and (is_spent or self.peer.health.state is not State.UP):
+            raise NotResumed(Reason.REGION_LOST)
 
     async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:
-        raise broken_stream()
+        """No engine here can prove a continuation right."""
+        plan_replay(context, NotProven(Reason.REGION_LOST))
+        self.must_queue = True  # It cannot spill any more.
 
     def leave(self, context: RequestContext) -> None:
         context.end_answer()
@@ -89,9 +102,13 @@ class PeerAttempt(Attempt):
         try:
             self._conclude(exchange)
         except EngineError as error:
-            if error.payload is None or not context.writer.can_restart:
-                raise self._failed() from None
+            if error.payload is None:
+                raise self._lost() from None
+            if not context.writer.can_restart:  # That region has tried to resume it.
+                raise NotResumed(Reason.ENGINES_FAILED) from None
             raise by_status(error.status, dumps(error.payload), {}, None) from None
+        except Diverged:
+            raise NotResumed(Reason.DIVERGED) from None
 
     def _send(self) -> Exchange:
         context, peer, parts = self.context, self._peer, self.context.body.parts()
@@ -111,7 +128,7 @@ class PeerAttempt(Attempt):
             billed=context.needs_usage and context.is_metered,
         )
         headers = context.headers | peer.signer.headers(token) | {"X-Request-Id": context.id}
-        context.events.begin()
+        context.events.begin(context.progress.splice)
         on_events = self._relay.feed if context.stream else None
         exchange = peer.origin.post(
             context.route, headers, parts, on_events, fresh=bool(context.progress.retries)
@@ -139,9 +156,9 @@ class PeerAttempt(Attempt):
             if self._overdue and not context.stream:
                 raise timed_out()
             if error.fault is Fault.STALE:
-                raise _StaleConnection
+                raise _ConnectionLost(Cause.STALE)
             self._peer.health.breaker.failed(monotonic())
-            raise self._failed()
+            raise self._lost()
         if error is not None:
             raise error
         self._peer.health.breaker.succeeded()
@@ -150,20 +167,20 @@ class PeerAttempt(Attempt):
             try:
                 status, headers, body = deferred.unwrap(body)
             except ValueError:
-                raise self._failed() from None
+                raise self._lost() from None
         if status != 200:
             raise by_status(status, body, headers, None)
         if exchange.streaming:
             context.events.close()
         elif context.stream:
-            raise self._failed()
+            raise self._lost()
         elif context.generates:
             context.writer.reply(200, context.editor.edit_whole(body))
         else:
             forward.deliver(context, body)
 
-    def _failed(self) -> Refusal:
-        return region_failed() if self.context.writer.can_restart else broken_stream()
+    def _lost(self) -> Exception:
+        return region_failed() if self.context.writer.can_restart else _ConnectionLost(Cause.DROPPED)
 
     def _has_unseen_work(self) -> bool:
         return self._token.billed and self._exchange.sent and self.context.writer.can_restart
@@ -194,4 +211,4 @@ class PeerAttempt(Attempt):
         del self._relay  # A cycle would keep the prompt in memory.
         if context.generates and context.needs_usage and (error is not None or context.lost_its_usage):
             expected = self._history.expected_hit(context.read_first_prompt(), monotonic())
-            context.meter.disturbed(expected, may_have_computed=False)
+            context.meter.disturbed(expected, may_have_computed=not context.writer.can_restart)

@@ -14,7 +14,7 @@ from pdproxy.regions.tokens import PeerToken, Signer, body_digest
 from pdsim.engine import expected_prompt_tokens, expected_text
 from tests.fleet.test_regions import LONG, homed
 from tests.fleet.world import KEY, World
-from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Answer, body_for
 from tests.support.redis import RedisServer, Relay
 from tests.support.rig import until
 
@@ -45,6 +45,50 @@ async def test_a_silent_connection_has_a_deadline_and_a_slow_region_has_none(sit
     relay.freeze()
     report = await asyncio.wait_for(entry.chat(session, stream=stream), 15)
     assert (report.to_region, report.retries) == (second, ["region_failed"])
+
+
+async def cut_between_regions(site, path, cuts=1, meanwhile=lambda engines: None, **fields):
+    """Streams an answer from another region, and cuts the connection to it after three tokens."""
+    world = await World.start(site, lambda name: {"prices": {"*": {"input": 1, "output": 1}}})
+    session, (home, _, third) = await homed(world, "eu")
+    relay = await site.enter_async_context(Relay(world[home].app.port))
+    settings = world.settings(third) | {"port": 0, "probe_interval_s": 60}
+    settings["regions"][home]["url"] = f"127.0.0.1:{relay.port}"
+    entry, body = await site.replica(**settings), body_for(path, LONG, 12, stream=True, **fields)
+    stalls = [world.engines[home][1].inject("stall", after_tokens=3) for _ in range(cuts)]
+    async with site.http.post(entry.url + path, json=body, headers={"x-session-id": session}) as response:
+        raw = await response.content.readany()
+        meanwhile(world.engines[home])
+        for stall in stalls:
+            await stall.reached.wait()
+            relay.cut()
+        raw += await response.content.read()
+    await until(lambda: entry.reports)
+    return body, Answer(response.status, raw), entry.reports[-1]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+async def test_a_stream_whose_connection_to_a_region_is_lost_is_replayed_and_billed_once(site, path):
+    body, answer, report = await cut_between_regions(site, path, temperature=0)
+    assert (answer.text, report.outcome, report.resumes) == (expected_text(path, body), "ok", ["replay"])
+    assert report.charge[:3] == (expected_prompt_tokens(path, body), 0, 12)
+
+
+@pytest.mark.parametrize(("cuts", "fields", "replays"), [(1, {}, 0), (4, {"temperature": 0}, 3)])
+async def test_such_a_stream_ends_if_it_is_sampled_or_keeps_being_cut(site, cuts, fields, replays):
+    _, answer, report = await cut_between_regions(site, CHAT, cuts, **fields)
+    assert answer.events[-1]["error"]["code"] == "stream_broken"
+    assert (report.not_resumed, len(report.resumes)) == ("region_lost", replays)
+
+
+async def test_such_a_stream_ends_if_the_region_then_gives_another_answer(site):
+    def change_weights(engines):
+        for engine in engines:
+            engine.settings.weights = "upgraded"
+
+    body, answer, report = await cut_between_regions(site, CHAT, meanwhile=change_weights, temperature=0)
+    assert expected_text(CHAT, body).startswith(answer.text)
+    assert (answer.events[-1]["error"]["code"], report.not_resumed) == ("stream_broken", "diverged")
 
 
 async def test_an_unstreamed_answer_may_outlast_the_first_token_deadline_in_another_region(site):
