@@ -18,6 +18,7 @@ from unittest.mock import patch
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.base import Facts
+from pdproxy.fleet.listener import PoolListener
 from pdproxy.fleet.pairing import Pairing
 from pdproxy.fleet.settings import PoolSettings
 from pdproxy.flow import dispatch
@@ -63,18 +64,17 @@ class ListedPool(SimpleNamespace):
             usable={role: [] for role in Role},
             refresh_soon=None,
             specs=[],
-            listeners=[],
+            listener=PoolListener(),
         )
         self.name, self.access = "bench", SimpleNamespace(tasks=SimpleNamespace(keep_running=lambda *_: None))
-        self.subscribe, self.monitor = self.listeners.append, SimpleNamespace(avoided_pairs=lambda now: set())
+        self.monitor = SimpleNamespace(avoided_pairs=lambda now: set())
 
     def use(self, specs):
         names = {role: {each.name for each in specs if each.role is role} for role in Role}
         without_tiers = SimpleNamespace(facts=Facts())
         self.specs, self.endpoints = specs, {each.name: without_tiers for each in specs}
         self.pairings = [Pairing("", "", names[Role.PREFILL], names[Role.DECODE])]
-        for listener in self.listeners:
-            listener.endpoints_changed()
+        self.listener.endpoints_changed()
 
 
 async def longest_turn(action, is_over):

@@ -44,7 +44,7 @@ async def vllm_config(pool: Pool, endpoint: Endpoint) -> Json:
     """Empty unless it is vLLM with VLLM_SERVER_DEV_MODE=1. The call is costly, so it is made only once."""
     if endpoint.server.health.state is not State.UP or not pool.settings.engine.startswith("vllm"):
         return {}
-    info = await pool.prober(endpoint).get_json("/server_info?config_format=json")
+    info = await endpoint.server.routes.get_json("/server_info?config_format=json")
     config = info.get("vllm_config") if isinstance(info, dict) else None
     return config if isinstance(config, dict) else {}
 
@@ -120,7 +120,7 @@ def _states_role(vllm: Json) -> bool:
 
 
 async def _complaint(pool: Pool, endpoint: Endpoint, vllm: Json) -> Complaint | None:
-    engine, ask = pool.settings.engine, pool.prober(endpoint).get_json
+    engine, ask = pool.settings.engine, endpoint.server.routes.get_json
     maker = next((str(model.get("owned_by")) for model in endpoint.models.values()), "")
     expected = engine.partition("-")[0]
     if maker in _MAKERS and expected in _MAKERS and maker != expected:

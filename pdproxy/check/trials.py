@@ -104,7 +104,7 @@ class Trials:
     async def _loaded_tokens(self, decode: Endpoint) -> int | None:
         """vLLM's count of the prompt tokens whose KV came from elsewhere."""
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            _, raw = await self._pool.prober(decode).get("/metrics", self._pool.settings.probe_timeout_s)
+            _, raw = await decode.server.routes.get("/metrics")
             if counts := _LOADED_TOKENS.findall(raw):
                 return round(sum(map(float, counts)))
         return None

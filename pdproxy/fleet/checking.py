@@ -2,14 +2,16 @@
 
 import asyncio
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sized
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
 
 from pdproxy.apis.answer import SHAPE_ERRORS
+from pdproxy.apis.rawjson import loads
 from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
 from pdproxy.fleet.health import LONG_AGO, Signal
@@ -39,8 +41,8 @@ class Access:
     headers: Mapping[str, str]
     tls: ssl.SSLContext | None
     timeout_s: float
+    connect_timeout_s: float
     tasks: Tasks
-    servers: Sized
     _routine: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
     _urgent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_IN_A_TURN))
 
@@ -50,9 +52,36 @@ class Access:
         async with self._routine if routine else self._urgent:
             await asyncio.sleep(0)
 
-    async def get(self, url: str, timeout_s: float | None = None) -> tuple[int, bytes]:
-        status, body, _ = await fetch(self.session, url, self.headers, self.tls, timeout_s or self.timeout_s)
+
+class Routes:
+    """One server's routes, and the one record of those that it lacks."""
+
+    def __init__(self, url: str, access: Access) -> None:
+        self.url = url
+        self.access = access
+        self.lacking: set[str] = set()
+        """Each call to one of these would be one more error in the engine's log."""
+
+    def among(self, paths: Iterable[str]) -> list[str]:
+        """Those that it may have."""
+        return [path for path in paths if path not in self.lacking]
+
+    async def get(self, path: str, timeout_s: float | None = None) -> tuple[int, bytes]:
+        """Raises one of FETCH_ERRORS."""
+        access, timeout_s = self.access, timeout_s or self.access.timeout_s
+        status, body, _ = await fetch(access.session, self.url + path, access.headers, access.tls, timeout_s)
+        if status in NO_SUCH_ROUTE:
+            self.lacking.add(path)
+        elif status == 200:
+            self.lacking.discard(path)
         return status, body
+
+    async def get_json(self, path: str) -> Any:
+        """None if the engine has no such route, or does not answer."""
+        with suppress(*UNREADABLE):
+            status, raw = await self.get(path)
+            return loads(raw) if status == 200 else None
+        return None
 
 
 class Readings(Generic[T]):
@@ -132,3 +161,7 @@ def diagnose(error: Exception, path: str) -> tuple[Signal, str]:
         cause = "refused" if isinstance(error.os_error, ConnectionRefusedError) else error.os_error
         return Signal.REFUSED, f"cannot connect: {cause}"
     return Signal.FAILED, f"{path} failed: {type(error).__name__}"
+
+
+def complaint(path: str, status: int) -> str:
+    return f"{path} answered {status}" + ("; check engine_api_key" if status in (401, 403) else "")

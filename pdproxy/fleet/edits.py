@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import structlog
@@ -12,14 +13,14 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.common.values import canonical_url
 from pdproxy.fleet.changes import Changes
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec
-from pdproxy.fleet.pool import Pool, PoolListener
+from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.settings import DNS, ROLES, UNSPLIT, EndpointSettings
 from pdproxy.ledger.store import Ledgers
 
 log = structlog.get_logger()
 
 
-class Edits(PoolListener):
+class Edits:
     """Each answer's `shared` is false while Redis is away; the change then follows when it is back."""
 
     def __init__(self, ledgers: Ledgers) -> None:
@@ -35,7 +36,7 @@ class Edits(PoolListener):
         await self._changes.close()
 
     def attach(self, pool: Pool) -> None:
-        pool.subscribe(self)
+        pool.on_left, pool.caches.on_spoiled = self._endpoint_left, partial(self._share_salts, pool)
         self.apply_to(pool)
 
     def apply_to(self, pool: Pool) -> None:
@@ -53,9 +54,9 @@ class Edits(PoolListener):
                 if subject == [pool.name]:
                     pool.salts.merge(shared)
                     if pool.salts.spoiled_at_ms != shared:  # Two replicas wrote at once, and ours lost.
-                        self.cache_spoiled(pool)
+                        self._share_salts(pool)
 
-    def cache_spoiled(self, pool: Pool) -> None:
+    def _share_salts(self, pool: Pool) -> None:
         with suppress(Refusal):
             self._changes.set("salts", [pool.name], pool.salts.spoiled_at_ms)
 
@@ -123,7 +124,7 @@ class Edits(PoolListener):
         for pool in self.pools.values():
             self.apply_to(pool)
 
-    def endpoint_left(self, endpoint: Endpoint) -> None:
+    def _endpoint_left(self, endpoint: Endpoint) -> None:
         """Lift the drain of a discovered address, or the next pod that gets it would start drained."""
         if endpoint.source in ("dns", "kubernetes") and not self._named(endpoint.server.url):
             self._undrain(endpoint.server.url)

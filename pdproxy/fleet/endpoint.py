@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from yarl import URL
 
-from pdproxy.engines.base import Facts, Peer
+from pdproxy.engines.base import Facts, Handshake, Peer
+from pdproxy.fleet.checking import Access, Routes
 from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.health import EndpointHealth, ServerHealth
 from pdproxy.fleet.progress import Progress
@@ -23,19 +24,17 @@ class EndpointSpec(NamedTuple):
 
 
 class Server:
-    def __init__(
-        self, spec: EndpointSpec, origin: Origin, health: ServerHealth, counters: Counters, versions: Versions
-    ) -> None:
+    def __init__(self, spec: EndpointSpec, handshake: Handshake, access: Access, *, slow_start: bool) -> None:
         self.spec = spec
         self.url = spec.settings.url
         self.role = ROLES[spec.role_name]
-        self.origin = origin
-        self.health = health
+        self.origin = Origin(self.url, access.headers, access.tls, access.connect_timeout_s)
+        self.routes = Routes(self.url, access)
+        self.health = ServerHealth(slow_start=slow_start)
         """What its health checks show. Each endpoint adds what its own requests show."""
-        self.counters = counters
-        self.versions = versions
+        self.counters = Counters(self.routes, handshake.vitals_paths)
+        self.versions = Versions(self.routes, handshake)
         self.facts = Facts()
-        self.disabled_routes: set[str] = set()
         self.models: dict[str, dict[str, Any]] = {}
         """The entries of its `/v1/models`, by id."""
         self.endpoints: dict[int | None, Endpoint] = {}

@@ -7,18 +7,17 @@ no progress has its counters read from 2.5 s, gets a one-token probe at 5 s, and
 import asyncio
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
 from time import monotonic
-from typing import Protocol
 
 from pdproxy.engines.vitals import Vitals, of_rank
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import Sign, State
 from pdproxy.fleet.monitor import Monitor
 from pdproxy.fleet.progress import Call
+from pdproxy.fleet.roster import Roster
 from pdproxy.routing.claims import Role
 
-LOOK_EVERY = 0.05
+_LOOK_EVERY = 0.05
 _READ_COUNTERS_AFTER = 0.25
 _PROBE_AFTER = 0.5
 _LAST_ENDPOINT_GRACE = 3.0
@@ -37,28 +36,11 @@ _TURNS_FOR_A_PROBE = 40
 _STEPS_IN_A_TURN = 32
 
 
-class Routing(Protocol):
-    """What hang detection needs to know from the parts that place requests."""
-
-    def has_other_way(self, role: Role) -> bool:
-        """Whether a request that leaves an endpoint of this role has somewhere to go."""
-
-    def held_until(self, endpoint: Endpoint) -> float:
-        """Until when requests may wait for a paused endpoint."""
-
-    def prefill_tokens_per_s(self, role: Role) -> float | None:
-        """None until it has been measured."""
-
-    def prefill_tokens_elsewhere(self, name: str) -> int:
-        """The uncached prompt tokens that other replicas are waiting for on an endpoint."""
-
-
 class HangDetector:
-    def __init__(self, endpoints: Mapping[str, Endpoint], monitor: Monitor, routing: Routing) -> None:
-        self._endpoints = endpoints
+    def __init__(self, roster: Roster, monitor: Monitor) -> None:
+        self._roster = roster
         self._monitor = monitor
-        self._routing = routing
-        self._timeout_s = monitor.prober.hang_timeout_s
+        self._timeout_s = roster.settings.hang_timeout_s
         self._lags_s: deque[float] = deque(maxlen=_LAGS_KEPT)
         self._readings: dict[Endpoint, list[Vitals]] = {}
         """What each endpoint's counters were in the last round."""
@@ -69,15 +51,15 @@ class HangDetector:
         has_lost_it = idle_since is not None and monotonic() - idle_since >= self._timeout_s
         return not (has_lost_it or endpoint.health.rule.is_stuck)
 
-    async def run(self) -> None:
-        pause_s = self._timeout_s * LOOK_EVERY
-        while True:
-            due_at = monotonic() + pause_s
-            await asyncio.sleep(pause_s)
-            self._lags_s.append(max(0.0, monotonic() - due_at))
-            await self._round(list(self._endpoints.values()))
+    async def rest(self) -> None:
+        """Wait until it is time to `look` again, and note how late the event loop is."""
+        pause_s = self._timeout_s * _LOOK_EVERY
+        due_at = monotonic() + pause_s
+        await asyncio.sleep(pause_s)
+        self._lags_s.append(max(0.0, monotonic() - due_at))
 
-    async def _round(self, endpoints: list[Endpoint]) -> None:
+    async def look(self) -> None:
+        endpoints = list(self._roster.endpoints.values())
         up = (each for each in endpoints if each.server.health.state is State.UP)
         before, self._readings = self._readings, {each: each.server.counters.latest for each in up}
         overdue = []
@@ -85,7 +67,7 @@ class HangDetector:
             if (readings := self._readings.get(endpoint)) and readings is not before.get(endpoint):
                 self._counters_read(endpoint, readings)
             elif endpoint.server.versions.paused_since is not None:
-                self.note_stop(endpoint)
+                self._monitor.note_stop(endpoint)
             if self._is_overdue(endpoint):
                 overdue.append(endpoint)
             if number % _STEPS_IN_A_TURN == 0:
@@ -101,24 +83,11 @@ class HangDetector:
 
     # Looking for progress
 
-    def note_stop(self, endpoint: Endpoint) -> None:
-        """Follow what its engine says about being asleep or paused."""
-        server, monitor = endpoint.server, self._monitor
-        vitals = of_rank(server.counters.latest, endpoint.rank)
-        if vitals is not None and vitals.asleep:
-            monitor.worsen(endpoint, State.ASLEEP, "its metrics say that it sleeps")
-            return
-        is_paused = server.versions.paused_since is not None
-        if not (is_paused and endpoint.health.state is State.PAUSED) and monitor.recover(endpoint, Sign.RUNS):
-            endpoint.progress.start_over(monotonic())
-        if is_paused:
-            monitor.worsen(endpoint, State.PAUSED, "its engine has been paused")
-
     def _counters_read(self, endpoint: Endpoint, readings: list[Vitals]) -> None:
         now, progress, vitals = monotonic(), endpoint.progress, of_rank(readings, endpoint.rank)
         if endpoint.server.counters.loads_weights:
             endpoint.server.versions.pause()
-        self.note_stop(endpoint)
+        self._monitor.note_stop(endpoint)
         if vitals and progress.quiet_since is not None and progress.counters_moved(vitals, now):
             self._monitor.progressed(endpoint, now)
 
@@ -132,7 +101,7 @@ class HangDetector:
             return False
         quiet = progress.quiet_s(now) / self._timeout_s
         if quiet >= _READ_COUNTERS_AFTER or endpoint.health.state is State.ASLEEP:
-            endpoint.server.counters.refresh(self._timeout_s * LOOK_EVERY)
+            endpoint.server.counters.refresh(self._timeout_s * _LOOK_EVERY)
         if quiet < _PROBE_AFTER or rule.ended_by is Sign.RUNS:
             return False
         if self._monitor.prober.probe_if_rested(endpoint, now):
@@ -145,7 +114,7 @@ class HangDetector:
 
     def _judge(self, overdue: list[Endpoint]) -> None:
         now, allowed_s, warm = monotonic(), defaultdict[str, float](float), set[Role]()
-        for each in self._endpoints.values():  # Ranks that step together wait for the slowest.
+        for each in self._roster.endpoints.values():  # Ranks that step together wait for the slowest.
             allowed_s[each.steps_with] = max(allowed_s[each.steps_with], self._may_be_quiet_s(each))
             if each.progress.made_at > self._monitor.last_start_at[each.role]:
                 warm.add(each.role)
@@ -170,7 +139,7 @@ class HangDetector:
         """An engine that works in arrival order answers nothing until its longest prompt is computed."""
         progress = endpoint.progress
         ahead = (_work(each) for each in progress.calls if not progress.is_behind_probe(each))
-        elsewhere = self._routing.prefill_tokens_elsewhere(endpoint.name)
+        elsewhere = self._roster.listener.prefill_tokens_elsewhere(endpoint.name)
         return self.longest_prefill_s(endpoint, max(elsewhere, max(ahead, default=0)))
 
     def longest_prefill_s(self, endpoint: Endpoint, tokens: int) -> float:
@@ -180,7 +149,7 @@ class HangDetector:
             chunk_tokens = 2 * endpoint.facts.step_tokens
         elif endpoint.progress.counts_chunks:
             chunk_tokens = _LARGEST_CHUNK_TOKENS
-        usual = endpoint.settings.tokens_per_s or self._routing.prefill_tokens_per_s(endpoint.role)
+        usual = self._roster.prefill_tokens_per_s(endpoint)
         tokens_per_s = min(usual / _MARGIN, _FASTEST_TOKENS_PER_S) if usual else 0.0
         return min(tokens, chunk_tokens) / max(tokens_per_s, SLOWEST_TOKENS_PER_S)
 
@@ -188,11 +157,11 @@ class HangDetector:
 
     def _calls_to_move(self, endpoint: Endpoint) -> list[Call]:
         health, progress, now = endpoint.health, endpoint.progress, monotonic()
-        if progress.calls and health.state is State.PAUSED and now >= self._routing.held_until(endpoint):
+        if progress.calls and health.state is State.PAUSED and now >= self._roster.held_until(endpoint):
             return list(progress.calls)
         if not (progress.calls and (health.rule.is_stuck or health.state is State.SUSPECT)):
             return []
-        can_move = not health.in_service and self._routing.has_other_way(endpoint.role)
+        can_move = not health.in_service and self._roster.has_other_way(endpoint.role)
         if health.rule.is_stuck:
             # With nowhere else to go, waiting for a while is a request's best chance.
             has_waited = now - health.overall.changed_at >= self._timeout_s * _LAST_ENDPOINT_GRACE

@@ -1,7 +1,7 @@
 """The states of health, as one table: what each means for requests, and what ends it. No I/O.
 
-`probe.py` finds the states of a whole server, `monitor.py` those that failed requests prove, and `hangs.py`
-those of an endpoint that has gone quiet.
+`health_check.py` finds the states of a whole server, `monitor.py` those that failed requests prove or that an
+engine reports, and `hangs.py` those of an endpoint that has gone quiet.
 """
 
 from enum import Enum, IntEnum, StrEnum, auto

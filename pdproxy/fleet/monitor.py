@@ -6,15 +6,17 @@ endpoint: that another served the very request which it failed, and that it fail
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import monotonic
 
 import structlog
 
-from pdproxy.common.tasks import Tasks
+from pdproxy.engines.vitals import of_rank
+from pdproxy.fleet.checking import Access
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.health import LONG_AGO, LONGEST_EJECTION_S, STATES, STRIKES, Breaker, Choice, Sign, State
 from pdproxy.fleet.progress import Call
+from pdproxy.fleet.roster import Roster
 from pdproxy.fleet.token_probe import Outcome, Result, TokenProber
 from pdproxy.routing.claims import Role
 
@@ -32,28 +34,19 @@ log = structlog.get_logger()
 
 
 class Monitor:
-    def __init__(
-        self,
-        pool_name: str,
-        endpoints: Mapping[str, Endpoint],
-        prober: TokenProber,
-        tasks: Tasks,
-        on_change: Callable[[Endpoint], None],
-    ) -> None:
-        self.prober = prober
+    def __init__(self, roster: Roster, access: Access, on_change: Callable[[], None]) -> None:
+        self.prober = TokenProber(roster, access, self._probed)
         self.ejections: Counter[str] = Counter()
         """By cause: `peers`, `probe`, `hung` or `asleep`."""
         self.last_start_at = dict.fromkeys(Role, LONG_AGO)
         """When a server of each role last came up."""
         self.pairs: dict[tuple[Endpoint, Endpoint], Breaker] = {}
         """The prefill and decode pairs whose last transfer failed."""
-        self._pool_name = pool_name
-        self._endpoints = endpoints
-        self._tasks = tasks
+        self._roster = roster
+        self._tasks = access.tasks
         self._on_change = on_change
-        self._timeout_s = prober.hang_timeout_s
+        self._timeout_s = roster.settings.hang_timeout_s
         self._tested_pairs: set[tuple[Endpoint, Endpoint]] = set()
-        prober.on_result = self._probed
 
     # Changes of state
 
@@ -80,9 +73,21 @@ class Monitor:
             endpoint.health.breaker = Breaker()
             self.recover(endpoint, None)
 
+    def note_stop(self, endpoint: Endpoint) -> None:
+        """Follow what its engine says about being asleep or paused."""
+        vitals = of_rank(endpoint.server.counters.latest, endpoint.rank)
+        if vitals is not None and vitals.asleep:
+            self.worsen(endpoint, State.ASLEEP, "its metrics say that it sleeps")
+            return
+        is_paused = endpoint.server.versions.paused_since is not None
+        if not (is_paused and endpoint.health.state is State.PAUSED) and self.recover(endpoint, Sign.RUNS):
+            endpoint.progress.start_over(monotonic())
+        if is_paused:
+            self.worsen(endpoint, State.PAUSED, "its engine has been paused")
+
     def _changed(self, endpoint: Endpoint, cause: str = "") -> None:
         state, problem = endpoint.health.state, endpoint.health.problem
-        where = {"pool": self._pool_name, "endpoint": endpoint.name}
+        where = {"pool": self._roster.name, "endpoint": endpoint.name}
         if state is State.UP:
             log.info("endpoint_restored", **where)
         elif state is State.EJECTED or STATES[state].is_stuck:
@@ -91,7 +96,10 @@ class Monitor:
         else:
             say = log.warning if state is State.FAILING else log.info
             say(f"endpoint_{state}", **where, problem=problem)
-        self._on_change(endpoint)
+        # Sleep empties a cache. So does a pause, unless the trainer asks otherwise.
+        if STATES[state].ended_by is Sign.RUNS:
+            self._roster.listener.cache_voided(endpoint.name)
+        self._on_change()
 
     # What calls show
 
@@ -144,14 +152,14 @@ class Monitor:
             self.worsen(endpoint, state, problem, "peers")
         elif health.breaker.strikes > STRIKES / 2:
             health.slow_start_at = now  # One that fails fast holds no load, and must not look idle.
-            self._on_change(endpoint)
+            self._on_change()
 
     def blame_transfer(self, prefill: Endpoint, decode: Endpoint, what: str, failed_at: float) -> None:
         """The fault may lie at either end, or between them. An end is blamed once it has failed with two
         servers, while the other end has not."""
         if self.pairs.setdefault((prefill, decode), Breaker()).failed(monotonic()):
-            log.warning("pair_avoided", pool=self._pool_name, prefill=prefill.name, decode=decode.name)
-            self._on_change(decode)
+            log.warning("pair_avoided", pool=self._roster.name, prefill=prefill.name, decode=decode.name)
+            self._on_change()
         of_prefill = len({other.server for one, other in self.pairs if one is prefill})
         of_decode = len({one.server for one, other in self.pairs if other is decode})
         if of_prefill != of_decode:
@@ -164,7 +172,7 @@ class Monitor:
         """Whether one more endpoint may be ejected only for doing worse than its peers."""
         peers = [
             each.health
-            for each in self._endpoints.values()
+            for each in self._roster.endpoints.values()
             if each.role is role and not each.draining and each.server.health.state is State.UP
         ]
         return sum(each.rule.choice > Choice.SECOND for each in peers) + 1 <= _MAX_EJECTED_SHARE * len(peers)
@@ -188,7 +196,7 @@ class Monitor:
 
     def review(self) -> None:
         """Call it a few times a second."""
-        now, present = monotonic(), self._endpoints
+        now, present = monotonic(), self._roster.endpoints
         for endpoint in present.values():
             self._probe_if_due(endpoint, now)
         self.pairs = {

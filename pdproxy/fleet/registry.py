@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 import structlog
 
 from pdproxy.fleet.endpoint import Endpoint, EndpointSpec, Server
-from pdproxy.fleet.probe import Prober
+from pdproxy.fleet.health_check import HealthCheck
+from pdproxy.fleet.roster import Roster
+from pdproxy.fleet.settings import MAX_RANKS
 
 _PRECEDENCE = ("config", "admin", "kubernetes", "dns", "header")
 """Where two sources list one URL, the earlier one counts."""
@@ -14,19 +16,14 @@ log = structlog.get_logger()
 
 
 class Registry:
-    def __init__(
-        self, pool: str, start: Callable[[EndpointSpec], Prober], ranks: Callable[[Server], int]
-    ) -> None:
-        """`start` makes a server and begins its health checks. `ranks` counts a server's endpoints."""
-        self.endpoints: dict[str, Endpoint] = {}
-        """By name."""
-        self.probers: dict[str, Prober] = {}
-        """By URL."""
+    def __init__(self, roster: Roster, start: Callable[[EndpointSpec], HealthCheck]) -> None:
+        """`start` makes a server and begins its health checks."""
+        self.checks: dict[str, HealthCheck] = {}
+        """By their servers' URLs."""
         self.listed: dict[str, EndpointSpec] = {}
         """What the sources list now, by URL."""
-        self._pool = pool
+        self._roster = roster
         self._start = start
-        self._ranks = ranks
         self._sources: dict[str, list[EndpointSpec]] = {}
 
     def set_source(self, source: str, specs: Iterable[EndpointSpec]) -> bool:
@@ -44,10 +41,10 @@ class Registry:
     def add_listed(self) -> None:
         """Give every listed server its endpoints, and mark all other endpoints as leaving."""
         for url, spec in self.listed.items():
-            if url not in self.probers:
-                self.probers[url] = self._start(spec)
-        for prober in self.probers.values():
-            self._expand(prober.server)
+            if url not in self.checks:
+                self.checks[url] = self._start(spec)
+        for check in self.checks.values():
+            self._expand(check.server)
 
     def remove_idle(self, leaving: Iterable[Endpoint], booked: Collection[str]) -> list[Endpoint]:
         """Remove the leaving endpoints that have no open request, and return them.
@@ -57,10 +54,10 @@ class Registry:
         idle = [each for each in leaving if not (each.open_calls or each.name in booked)]
         for endpoint in idle:
             server = endpoint.server
-            del server.endpoints[endpoint.rank], self.endpoints[endpoint.name]
+            del server.endpoints[endpoint.rank], self._roster.endpoints[endpoint.name]
             if not server.endpoints:
-                log.info("endpoint_removed", pool=self._pool, endpoint=server.url)
-                self.probers.pop(server.url).stop()
+                log.info("endpoint_removed", pool=self._roster.name, endpoint=server.url)
+                self.checks.pop(server.url).stop()
         return idle
 
     def _expand(self, server: Server) -> None:
@@ -71,6 +68,10 @@ class Registry:
         for rank in wanted:
             if rank not in server.endpoints:
                 endpoint = server.endpoints[rank] = Endpoint(server, rank)
-                self.endpoints[endpoint.name] = endpoint
+                self._roster.endpoints[endpoint.name] = endpoint
         for rank, endpoint in server.endpoints.items():
             endpoint.leaving = rank not in wanted
+
+    def _ranks(self, server: Server) -> int:
+        ranks = server.spec.settings.ranks or self._roster.settings.ranks or server.facts.ranks
+        return min(ranks, MAX_RANKS) if self._roster.handshake.pins_ranks else 1

@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from time import monotonic
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from pdproxy.engines.base import Handshake, Leg, Request
 from pdproxy.fleet.checking import Access
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import LONG_AGO, State
-from pdproxy.fleet.settings import PoolSettings
+from pdproxy.fleet.roster import Roster
 from pdproxy.routing.claims import Role
 from pdproxy.upstream.exchange import Exchange
 
@@ -61,16 +61,13 @@ class _Ended(Exception):
 class TokenProber:
     """Sends one pool's probes. Those who ask for a probe while it is on its way share it."""
 
-    def __init__(
-        self, endpoints: Mapping[str, Endpoint], handshake: Handshake, settings: PoolSettings, access: Access
-    ) -> None:
-        self.hang_timeout_s = settings.hang_timeout_s
-        self.on_result: Callable[[Endpoint, Result], None] = lambda endpoint, result: None
-        self._endpoints = endpoints
-        self._handshake = handshake
-        self._models = settings.models
+    def __init__(self, roster: Roster, access: Access, on_result: Callable[[Endpoint, Result], None]) -> None:
+        self._roster = roster
+        self._endpoints = roster.endpoints
+        self._handshake = roster.handshake
         self._access = access
-        self._rest_s = settings.hang_timeout_s * _REST_IN_HANG_TIMEOUTS
+        self._on_result = on_result
+        self._rest_s = roster.settings.hang_timeout_s * _REST_IN_HANG_TIMEOUTS
         self._sent: dict[tuple[Endpoint, Endpoint | None], asyncio.Task[Result]] = {}
         self._last: WeakKeyDictionary[Endpoint, tuple[float, Outcome]] = WeakKeyDictionary()
         self._partners: dict[tuple[Role, str], list[Endpoint]] = {}
@@ -119,8 +116,8 @@ class TokenProber:
         try:
             await self._access.take_turn()
             bases = [name for name, model in endpoint.models.items() if not model.get("parent")]
-            model = next(iter(bases or self._models), "")
-            wait_s = self.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
+            model = next(iter(bases or self._roster.settings.models), "")
+            wait_s = self._roster.settings.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
             partners = [partner] if partner else self.partners(endpoint)
             result = await _probe_with(self._handshake, endpoint, partners, model, wait_s)
         finally:
@@ -130,7 +127,7 @@ class TokenProber:
         # If the probe of one pair fails, that does not say which of the two is at fault.
         is_conclusive = partner is None or result.outcome is Outcome.PASSED
         if is_conclusive and self._endpoints.get(endpoint.name) is endpoint:
-            self.on_result(endpoint, result)
+            self._on_result(endpoint, result)
         return result
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Handshake
-from pdproxy.fleet.checking import NO_SUCH_ROUTE, UNREADABLE, Access, Readings
+from pdproxy.fleet.checking import UNREADABLE, Readings, Routes
 from pdproxy.fleet.health import LONG_AGO
 
 _CORE_WAIT_S = 60.0
@@ -37,28 +37,8 @@ class Version(NamedTuple):
         return any(ours and theirs and ours != theirs for ours, theirs in zip(self, other, strict=True))
 
 
-class _Question:
-    """One field, on the first of several routes that the server has."""
-
-    def __init__(self, paths: Sequence[str], field: str) -> None:
-        self.paths = list(paths)
-        self._field = field
-
-    async def ask(self, url: str, access: Access) -> Any:
-        """None if it has no such route or field. Raises one of UNREADABLE if it does not tell now."""
-        for path in self.paths:
-            status, raw = await access.get(url + path, _CORE_WAIT_S)
-            if status >= 500:
-                raise ValueError(f"{path} answered {status}")
-            if status == 200 and (answer := loads(raw).get(self._field)) is not None:
-                return answer
-            if status in (200, *NO_SUCH_ROUTE):
-                self.paths = [each for each in self.paths if each != path]
-        return None
-
-
 class Versions:
-    def __init__(self, url: str, handshake: Handshake, access: Access) -> None:
+    def __init__(self, routes: Routes, handshake: Handshake) -> None:
         self.current = Version()
         self.paused_since: float | None = None
         self.changed_at = LONG_AGO
@@ -66,22 +46,15 @@ class Versions:
         self.is_unready = False
         """Its health routes say that it is paused."""
         self.on_change: Callable[[Version], None] = lambda before: None
-        self._url = url
+        self._routes = routes
         self._handshake = handshake
-        self._access = access
-        self._readings = Readings(self._read, access, f"versions {url}")
-        self.restarted()
-
-    def restarted(self) -> None:
-        """It may be another program now, with other routes."""
-        self._engine = _Question(self._handshake.version_paths, "version")
-        self._weights = _Question(self._handshake.weights_paths, "weight_version")
-        self._pause = _Question(self._handshake.pause_paths, "is_paused")
+        self._readings = Readings(self._read, routes.access, f"versions {routes.url}")
         self._knows_engine = False
 
     def refresh(self) -> None:
         """In the background. A server that reports nothing that can change is left alone."""
-        if self._weights.paths or self._pause.paths or self.paused_since or not self._knows_engine:
+        changing = self._routes.among(self._handshake.weights_paths + self._handshake.pause_paths)
+        if changing or self.paused_since or not self._knows_engine:
             self._readings.refresh(0)
 
     async def read(self, wait_s: float | None = None) -> None:
@@ -98,17 +71,29 @@ class Versions:
 
     async def _read(self) -> None:
         """A pause counts at once. Its end counts only with the weights that the server then has."""
-        engine, weights = self.current
+        (engine, weights), handshake = self.current, self._handshake
         try:
-            if is_paused := self.is_unready or await self._pause.ask(self._url, self._access) is True:
+            if is_paused := self.is_unready or await self._ask(handshake.pause_paths, "is_paused") is True:
                 self.pause()
             if not self._knows_engine:
-                engine, self._knows_engine = await self._engine.ask(self._url, self._access), True
-            weights = await self._weights.ask(self._url, self._access)
+                engine, self._knows_engine = await self._ask(handshake.version_paths, "version"), True
+            weights = await self._ask(handshake.weights_paths, "weight_version")
         except UNREADABLE:
             is_paused = True  # If it was.
         version = Version(str(engine or ""), "" if weights is None else str(weights))
         self._change(version, self.paused_since if is_paused or self.is_unready else None)
+
+    async def _ask(self, paths: Sequence[str], field: str) -> Any:
+        """None if none of these routes has the field. Raises one of UNREADABLE if it does not tell now."""
+        for path in self._routes.among(paths):
+            status, raw = await self._routes.get(path, _CORE_WAIT_S)
+            if status >= 500:
+                raise ValueError(f"{path} answered {status}")
+            if status == 200:
+                if (answer := loads(raw).get(field)) is not None:
+                    return answer
+                self._routes.lacking.add(path)
+        return None
 
     def _change(self, version: Version, paused_since: float | None) -> None:
         before = self.current

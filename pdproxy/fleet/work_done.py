@@ -34,7 +34,7 @@ class Witness:
         self.endpoint = endpoint
         self._call = call
         self._open_s = monotonic() - call.opened_at
-        prompt_s = call.uncached_tokens / (pool.prefill_tokens_per_s(endpoint.role) or math.inf)
+        prompt_s = call.uncached_tokens / (pool.prefill_tokens_per_s(endpoint) or math.inf)
         self._decoding_s = max(0.0, self._open_s - prompt_s)
         self._before_step: Vitals | None = None
 

@@ -14,8 +14,9 @@ from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.common.repeat import repeat
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.listener import PoolListener
 from pdproxy.fleet.pairing import Pairing, choose
-from pdproxy.fleet.pool import Pool, PoolListener
+from pdproxy.fleet.pool import Pool
 from pdproxy.flow.engine_queues import EngineQueues
 from pdproxy.flow.likeness import Likeness
 from pdproxy.flow.pulls import Pulls
@@ -83,7 +84,7 @@ class Dispatcher(PoolListener):
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = math.inf
         self._busy_s = 0.0
-        pool.subscribe(self)
+        pool.listener = self
         ledger.on_room = self._run
         self.endpoints_changed()
 
@@ -235,7 +236,7 @@ class Dispatcher(PoolListener):
     def _follow(self, events: "KvEvents") -> None:
         index = self.ledger.mirror.index
         for each in self.pool.usable[Role.PREFILL]:
-            events.follow(each.name, each.server.url, each.rank or 0, index, self.pool.prober(each).get_json)
+            events.follow(each.name, each.server.url, each.rank or 0, index, each.server.routes.get_json)
 
     # Running the scheduler
 

@@ -72,7 +72,7 @@ class Likeness:
         asked_at = self._asked_at.setdefault(server, monotonic())
         with suppress(*UNREADABLE):
             async with asyncio.timeout(_TIMEOUT_S):
-                _, facts = await self._pool.access.get(server.url + (handshake.facts_path or ""))
+                _, facts = await server.routes.get(handshake.facts_path or "")
                 traits = await handshake.read_traits(model, facts, partial(ask, endpoint, send=_send))
             if traits and self._asked_at.get(server) == asked_at:
                 self._traits[server] = traits | {"--max-model-len": endpoint.facts.context_tokens}

@@ -59,10 +59,10 @@ class Sidecar:
             )
 
     async def _first_probe(self, url: str) -> None:
-        pool, probers = self._pool, self._pool.registry.probers
+        pool, checks = self._pool, self._pool.registry.checks
 
         def is_known() -> bool:
-            return url not in probers or probers[url].server.health.state is not State.UNKNOWN
+            return url not in checks or checks[url].server.health.state is not State.UNKNOWN
 
         if not is_known() and await wait_until(is_known, pool.settings.probe_timeout_s):
             pool.refresh()  # The pool may have put that off, and would not use the endpoint yet.

@@ -101,10 +101,10 @@ async def send_aside(endpoint: Endpoint, leg: Leg, timeout_s: float | None = Non
 
 async def ask(endpoint: Endpoint, leg: Leg, send: Send = send_aside) -> Any:
     """The JSON of an endpoint's answer, or None if it gives none."""
-    if leg.path in endpoint.server.disabled_routes or (exchange := await send(endpoint, leg)) is None:
+    if leg.path in endpoint.server.routes.lacking or (exchange := await send(endpoint, leg)) is None:
         return None
     if exchange.status == 403:  # Each further call would be one more error in the engine's metrics.
-        endpoint.server.disabled_routes.add(leg.path)
+        endpoint.server.routes.lacking.add(leg.path)
     with suppress(ValueError):
         return loads(exchange.body) if exchange.succeeded else None
     return None

@@ -207,7 +207,7 @@ async def test_a_prefill_waits_until_its_bootstrap_port_is_known():
 async def test_a_bug_in_reading_facts_is_logged_once_and_costs_no_endpoint(monkeypatch):
     logged = []
     monkeypatch.setattr("pdproxy.engines.vllm.Vllm.read_facts", lambda *_, **__: 1 / 0)
-    monkeypatch.setattr("pdproxy.fleet.probe.log.exception", lambda event, **_: logged.append(event))
+    monkeypatch.setattr("pdproxy.fleet.facts.log.exception", lambda event, **_: logged.append(event))
     async with Rig(probe_interval_s=0.01) as rig:
         await until(lambda: sum(probe.path == "/metrics" for probe in rig.decode.probes) > 1)
         assert (await rig.post(CHAT, BODY)).text == RIGHT
@@ -227,3 +227,13 @@ async def test_an_adapter_goes_only_to_its_holders_even_when_they_fail(path):
             each.inject("refuse", status=503, path=path, times=None)
         assert (await rig.post(path, body)).status == 503
         assert not [request for each in others for request in each.requests if b'"sql"' in request.raw]
+
+
+async def test_counters_that_were_not_found_for_a_while_are_read_again():
+    async with Rig(probe_interval_s=0.01) as rig:
+        counters = rig.pool.endpoints[rig.prefill.url].server.counters
+        rig.prefill.inject("refuse", status=404, path="/metrics", times=None)
+        await until(lambda: not counters.exist)
+        rig.prefill.heal()
+        await until(lambda: counters.exist)
+        assert await counters.read()
