@@ -12,8 +12,8 @@ With `old_router` set, most requests skip all that, and are passed on to it as t
 The way back has no task and no await of its own. The callback that reads an engine's socket passes the bytes
 to `flow/relay.py`. `apis/stream.py` finds the events in them, `apis/answer.py` removes the handshake's fields
 and writes in the usage meter's counts, and the response writer puts them on the client's socket. The attempt
-only waits for that to end. When the client hangs up, aiohttp cancels the request's task, and the attempt
-closes its connections to the engines, which makes them stop.
+only waits for that to end. When the client hangs up, its connection cancels the request's task, and the
+attempt closes its connections to the engines, which makes them stop.
 """
 
 import asyncio
@@ -23,7 +23,6 @@ from functools import partial
 from time import monotonic, time
 
 import structlog
-from aiohttp import web
 
 from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
@@ -50,6 +49,7 @@ from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.drain import Drain
 from pdproxy.front.memory import Memory
 from pdproxy.front.refusals import send_refusal
+from pdproxy.front.request import Request
 from pdproxy.front.routes import Probe, Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
@@ -150,20 +150,24 @@ class Pipeline:
         await asyncio.sleep(0)  # A task that is cancelled before its first step would not write its record.
         await self._counts.close()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        writer = self._open_writer(request)
-        try:
-            route = self._routes.find(request)
-            if route.probe is not None:
+    async def handle(self, request: Request, writer: SocketWriter) -> None:
+        writer.headers["X-Request-Id"] = headers.request_id(request.headers)
+        if self._settings.cors_origins:
+            writer.headers |= headers.cors(request.headers, self._settings.cors_origins)
+        if self.drain.began_at is not None:
+            request.keep_alive = False
+        route = self._routes.find(request)
+        if route.probe is not None:
+            try:
                 await route.probe(request, writer)
-            elif request.method == "OPTIONS" and self._settings.cors_origins:
-                writer.reply(204, b"")
-            else:
-                await self._live(request, route, writer)
-            await writer.wait_for_client()  # The connection's next request must not add to what is unread.
-        finally:
-            response = writer.close()
-        return response
+            except Refusal as refusal:
+                writer.reply(refusal.status, route.api.error_body(refusal))
+        elif request.method == "OPTIONS" and self._settings.cors_origins:
+            writer.reply(204, b"")
+        else:
+            await self._live(request, route, writer)
+        if writer.congested:  # The connection's next request must not add to what is unread.
+            await writer.wait_for_client()
 
     async def _hold_unread(self, context: RequestContext, writer: SocketWriter) -> None:
         """An answer counts against the memory and the tenant's open requests until the client has read it."""
@@ -175,7 +179,7 @@ class Pipeline:
         finally:
             self.memory.release(context)
 
-    async def _live(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> None:
+    async def _live(self, request: Request, route: Route, writer: SocketWriter) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
         task, context = asyncio.current_task(), self._open(request, route, writer)
         assert task is not None
@@ -215,7 +219,7 @@ class Pipeline:
                         await self._record_now(context)
                         await self._usage_file.wait_until_kept()
                     _complete(context, last)
-            except (asyncio.CancelledError, ConnectionError):
+            except asyncio.CancelledError:
                 if context.progress.cut_short is None:
                     ending = None if writer.state is DONE else Ending(monotonic(), 499, CLIENT_CLOSED)
                     raise
@@ -233,7 +237,7 @@ class Pipeline:
                 self._auth.leave(context)
 
     async def _parse(
-        self, request: web.BaseRequest, reading: Awaitable[bytes], context: RequestContext
+        self, request: Request, reading: Awaitable[bytes], context: RequestContext
     ) -> RequestContext:
         """The bytes end with this call. Kept beside the parsed body, they would double a request's memory."""
         raw = await reading
@@ -331,23 +335,15 @@ class Pipeline:
         context.progress.on_end.clear()  # A hook that refers to the context would keep the prompt in memory.
         context.editor.rewrite = None
 
-    def _open_writer(self, request: web.BaseRequest) -> SocketWriter:
-        writer = SocketWriter(request, {"X-Request-Id": headers.request_id(request.headers)})
-        if self._settings.cors_origins:
-            writer.headers |= headers.cors(request.headers, self._settings.cors_origins)
-        if self.drain.began_at is not None:
-            writer.keep_alive = False
-        return writer
-
-    def _open(self, request: web.BaseRequest, route: Route, writer: SocketWriter) -> RequestContext:
-        client = Client(request.method, request.path, request.remote or "", request.headers)
+    def _open(self, request: Request, route: Route, writer: SocketWriter) -> RequestContext:
+        client = Client(request.method, request.path, request.address, request.headers)
         request_id, deadlines = writer.headers["X-Request-Id"], Deadlines(self._limits, monotonic())
         estimator = self._pools.estimators[""]
         return open_context(request_id, route.label, route.api, client, deadlines, estimator, writer)
 
 
 def _health_check(passes: Callable[[], bool]) -> Probe:
-    async def answer(request: web.BaseRequest, writer: SocketWriter) -> None:
+    async def answer(request: Request, writer: SocketWriter) -> None:
         good = passes()
         writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
 

@@ -1,15 +1,18 @@
-"""What our own HTTP client and stringzilla save, against the libraries that could take their place."""
+"""What our own HTTP client and server and stringzilla save, against what could take their place."""
 
 import asyncio
 import statistics
 import time
+from functools import partial
 
 import aiohttp
 import stringzilla
+from aiohttp import web
 
 from bench.overhead import loads
 from bench.overhead.client import Conversation
 from bench.overhead.routers import stand_ins
+from pdproxy.front.listener import Listener
 from pdproxy.upstream.origin import Origin
 
 PATH = "/v1/chat/completions"
@@ -37,8 +40,33 @@ async def plumbing(rounds):
             await _compare("A 1 KB request, against aiohttp's client", _request_s, clients, rounds)
             await _compare("A streamed token, against aiohttp's client", _token_s, clients, rounds)
         origin.close_idle()
+    await _compare_servers(rounds)
     title = "A search of a 224 KB prompt, stringzilla against `bytes.find`"
     await _compare(title, _search_s, (stringzilla.find, bytes.find), rounds)
+
+
+async def _compare_servers(rounds):
+    """Each reads the body and answers at once. Both figures include the client, which is our own."""
+
+    async def own_answer(request, writer):
+        await request.read()
+        writer.reply(200, b"{}")
+
+    async def aiohttp_answer(request):
+        await request.read()
+        return web.Response(body=b"{}", content_type="application/json")
+
+    async def send(origin, body):
+        assert (await origin.call(PATH, {}, [body])).succeeded
+
+    listener, runner = Listener(own_answer, 60), web.ServerRunner(web.Server(aiohttp_answer, access_log=None))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    ports = await listener.start("127.0.0.1", 0, None, reuse_port=False), runner.addresses[0][1]
+    clients = [partial(send, Origin(f"http://127.0.0.1:{port}", {}, None, 3)) for port in ports]
+    await _compare("Serving a 1 KB request, against aiohttp's server", _request_s, clients, rounds)
+    await listener.close()
+    await runner.cleanup()
 
 
 async def _compare(title, measure, ways, rounds):

@@ -43,6 +43,11 @@ class Tasks:
         for task in self._running:
             task.cancel()
 
+    async def wait(self, timeout_s: float) -> None:
+        """Give the tasks this long to end by themselves."""
+        if self._running:
+            await asyncio.wait(self._running, timeout=timeout_s)
+
     async def close(self) -> None:
         """Cancel the tasks, and wait until they have ended."""
         self.cancel()

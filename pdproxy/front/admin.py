@@ -13,10 +13,14 @@ from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.fleet.edits import Edits
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.front.keys import Keyring
+from pdproxy.front.request import Request
 from pdproxy.front.settings import FrontSettings, is_loopback
 
 GROUP_HEADER, TOKEN_HEADER = "X-Pdproxy-Group", "X-Pdproxy-Admin-Token"
 _OPEN_PATHS = ("/", "/metrics", "/liveness", "/readiness")
+
+EitherPort = web.Request | Request
+"""Some admin routes are offered to trainers on the client port too."""
 
 
 class AdminAccess:
@@ -57,7 +61,7 @@ class AdminAccess:
             raise Refusal(403, "wrong_host", "Call the admin listener as localhost, or set admin_token.")
         _check_not_forged(request)
 
-    def check_trainer(self, request: web.BaseRequest) -> None:
+    def check_trainer(self, request: Request) -> None:
         """For an admin route on the client listener, once the caller's address has been allowed."""
         if self._keyring is not None:
             self._keyring.owner(request.headers)
@@ -75,13 +79,15 @@ class AdminAccess:
         return replace(context, group=group)
 
 
-def _check_not_forged(request: web.BaseRequest) -> None:
+def _check_not_forged(request: EitherPort) -> None:
     """A web page must not be able to change anything."""
     if request.method not in ("GET", "HEAD"):
-        origin = request.headers.get("Origin")
-        if origin is not None and origin.partition("://")[2] != request.host:
+        headers = request.headers
+        if "Origin" in headers and headers["Origin"].partition("://")[2] != headers.get("Host"):
             raise Refusal(403, "cross_origin", "Web pages of other origins may not change anything here.")
-        if request.body_exists and request.content_type != "application/json":
+        has_body = "Transfer-Encoding" in headers or headers.get("Content-Length", "0") != "0"
+        content_type = headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        if has_body and content_type != "application/json":
             raise Refusal(415, "not_json", "Send `Content-Type: application/json`.")
 
 
@@ -108,7 +114,7 @@ def admin_app(access: AdminAccess, edits: Edits, state: Callable[[], dict[str, A
     return app
 
 
-async def read_object(request: web.BaseRequest) -> dict[str, Any]:
+async def read_object(request: EitherPort) -> dict[str, Any]:
     return {key: loads(raw) for key, raw in Body.parse(await request.read()).fields.items()}
 
 

@@ -3,14 +3,11 @@
 import asyncio
 from time import monotonic
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from pdproxy.apis.body import HUGE_BYTES
-from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
 from pdproxy.front import compression
 from pdproxy.front.memory import Memory
+from pdproxy.front.request import Request
 from pdproxy.front.settings import FrontSettings
 
 _SLOWEST_BYTES_PER_S = 16 * 1024
@@ -21,42 +18,30 @@ class BodyReader:
         self._memory = memory
         self._settings = settings
 
-    async def read(self, request: web.BaseRequest, context: RequestContext) -> bytes:
+    async def read(self, request: Request, context: RequestContext) -> bytes:
         """The body, decompressed. The caller must release its memory, whether or not this raises."""
         if not (encoding := request.headers.get("content-encoding")):
             return await self.receive(request, context)
         compression.check(encoding)
         return await self.decompress(request, await self.receive(request, context), context)
 
-    async def receive(self, request: web.BaseRequest, context: RequestContext) -> bytes:
+    async def receive(self, request: Request, context: RequestContext) -> bytes:
         """The first half of `read`: the body as it was sent."""
-        if (request.content_length or 0) > self._settings.max_body_bytes:
-            raise self._too_large()
-        content, chunks, size = request.content, [], 0
-        if "Expect" in request.headers and request.transport is not None and not content.is_eof():
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        try:
-            while not content.at_eof():
-                chunk = content.read_nowait() or await self._more(request, context, size)
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > self._settings.max_body_bytes:
-                    raise self._too_large()
-                self._memory.hold(context, len(chunk))
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise Refusal(400, "invalid_http", "The body's chunking is broken.") from None
-        return await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
+        most_bytes, chunks, size = self._settings.max_body_bytes, [], 0
+        if not request.has_ended and float(request.headers.get("content-length", 0)) > most_bytes:
+            raise request.too_large(most_bytes)
+        while True:
+            chunks.append(chunk := request.take())
+            if (size := size + len(chunk)) > most_bytes:
+                raise request.too_large(most_bytes)
+            self._memory.hold(context, len(chunk))
+            if request.has_ended:
+                return await asyncio.to_thread(b"".join, chunks) if size > HUGE_BYTES else b"".join(chunks)
+            # A sender is timed out both for a long pause and for sending too slowly.
+            on_pace_at = min(monotonic(), context.arrived_at + size / _SLOWEST_BYTES_PER_S)
+            await request.wait(on_pace_at + self._settings.client_timeout_s)
 
-    async def _more(self, request: web.BaseRequest, context: RequestContext, size: int) -> bytes:
-        """A sender is timed out both for a long pause and for sending too slowly."""
-        behind_s = max(0.0, monotonic() - context.arrived_at - size / _SLOWEST_BYTES_PER_S)
-        try:
-            async with asyncio.timeout(self._settings.client_timeout_s - behind_s):
-                return await request.content.readany()
-        except TimeoutError:
-            raise Refusal(408, "slow_client", "The request's body came too slowly.") from None
-
-    async def decompress(self, request: web.BaseRequest, raw: bytes, context: RequestContext) -> bytes:
+    async def decompress(self, request: Request, raw: bytes, context: RequestContext) -> bytes:
         """A piece at a time, so that a body which expands hugely is stopped early, and stalls nobody."""
         if not (encoding := request.headers.get("content-encoding")):
             return raw
@@ -66,13 +51,8 @@ class BodyReader:
         for piece in compression.decompress(raw, encoding):
             pieces.append(piece)
             if context.progress.buffered_bytes + len(piece) > self._settings.max_body_bytes:
-                raise self._too_large()
+                raise request.too_large(self._settings.max_body_bytes)
             self._memory.hold(context, len(piece))
             await asyncio.sleep(0)
         huge = context.progress.buffered_bytes > HUGE_BYTES
         return await asyncio.to_thread(b"".join, pieces) if huge else b"".join(pieces)
-
-    def _too_large(self) -> Refusal:
-        return Refusal(
-            413, "body_too_large", f"The body is larger than {self._settings.max_body_bytes} bytes."
-        )

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.fleet.edits import Edits
-from pdproxy.front.admin import json_response, read_object
+from pdproxy.front.admin import EitherPort, json_response, read_object
 
 State = Callable[[], dict[str, Any]]
 
@@ -21,7 +21,7 @@ class Workers:
         self._edits = edits
         self._state = state
 
-    async def answer(self, request: web.BaseRequest, *, by_server: bool = False) -> tuple[int, Any]:
+    async def answer(self, request: EitherPort, *, by_server: bool = False) -> tuple[int, Any]:
         name, workers = request.path.removeprefix("/workers").strip("/"), self._list(by_server)
         match "GET" if request.method == "HEAD" else request.method, bool(name):
             case "GET", False:

@@ -11,8 +11,6 @@ from pdproxy.flow.redact import refusal_for_client
 from pdproxy.flow.writer import IDLE
 from pdproxy.front.socket_writer import SocketWriter
 
-_BODY_UNREAD = ("slow_client", "invalid_http", "body_too_large", "memory_full")
-
 
 def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal) -> None:
     """A response with the refusal's status, or an error event if the stream's headers have gone out."""
@@ -25,8 +23,6 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
             refusal = _for_opencode(refusal)
         writer.write(api.error_event(refusal, context.progress.events_sent), last=True)
         return
-    if refusal.reason in _BODY_UNREAD:
-        writer.keep_alive = False
     writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
 
 

@@ -3,14 +3,11 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Any, cast
-
-from aiohttp import web
 
 from pdproxy.apis.keep_alive import KeepAlive
 from pdproxy.flow.writer import DONE, IDLE, STREAMING, ResponseWriter
 from pdproxy.front import deferred
-from pdproxy.front.listener import ClientConnection
+from pdproxy.front.request import Request
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STREAM_HEADERS = (
@@ -18,52 +15,18 @@ _STREAM_HEADERS = (
 )
 
 
-class _Written(web.StreamResponse):
-    """Tells aiohttp that there is nothing left to send, and whether to keep the connection."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._keep = keep_alive
-
-    @property
-    def keep_alive(self) -> bool:
-        return self._keep
-
-    async def prepare(self, request: web.BaseRequest) -> Any:
-        return None
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        return None
-
-
-class _Closed(asyncio.Transport):
-    """Stands for the socket of a client that left before its request was handled."""
-
-    def is_closing(self) -> bool:
-        return True
-
-
-_CLOSED = _Closed()
-_WRITTEN = {keep_alive: _Written(keep_alive) for keep_alive in (False, True)}
-
-
 class SocketWriter(ResponseWriter):
-    def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
+    def __init__(self, request: Request, *, congested: bool) -> None:
         super().__init__()
-        self.headers = headers
+        self.headers: dict[str, str] = {}
+        self.congested = congested
+        self.request = request
+        self._transport = request.transport
+        self._chunked = request.is_http_1_1
         self._timer: asyncio.TimerHandle | None = None
         self._wrote, self._deferred = True, False
         self._signs: KeepAlive | None = None
         """Set from a stream's first sign of life on."""
-        self._chunked = request.version.minor > 0
-        self.keep_alive = request.keep_alive and self._chunked
-        """Whether the connection takes another request after this one."""
-        self._connection = connection = cast(ClientConnection, request.protocol)
-        connection.on_pressure = self._on_pressure
-        connection.waiting_since = None
-        self.congested = connection.writing_paused
-        self._transport = connection.transport or _CLOSED
-        self._head_only = request.method == "HEAD"
 
     def write(self, events: bytes, last: bool = False) -> None:
         """This runs for every token. A write in mid-stream changes no state, so it goes out at once."""
@@ -98,11 +61,10 @@ class SocketWriter(ResponseWriter):
     def pass_head(self, status: int, reason: str, headers: list[tuple[str, str]]) -> None:
         """Begin another server's response, with none of our own headers. `write` then takes its body."""
         self._step("keep_alive")
-        has_body = not self._head_only and status not in (204, 304)
+        has_body = self.request.method != "HEAD" and status not in (204, 304)
         self._chunked &= has_body and all(name.lower() != "content-length" for name, _ in headers)
-        ours = [("Transfer-Encoding", "chunked")] * self._chunked + [("Connection", "close")] * (
-            not self.keep_alive
-        )
+        ours = [("Transfer-Encoding", "chunked")] * self._chunked
+        ours += [("Connection", "close")] * (not self.request.keep_alive)
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers + ours)
         self._send(f"HTTP/1.1 {status} {reason}\r\n{lines}\r\n".encode("utf-8", "surrogateescape"))
 
@@ -120,11 +82,16 @@ class SocketWriter(ResponseWriter):
     def abort(self) -> None:
         self._transport.abort()
 
-    def close(self) -> web.StreamResponse:
+    def set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        if self.on_congestion is not None:
+            self.on_congestion()
+
+    def close(self) -> bool:
+        """Returns whether the connection can take another request."""
         if self._timer is not None:
             self._timer.cancel()
-        self._connection.on_pressure = None
-        return _WRITTEN[self.keep_alive and self.state is DONE]
+        return self.request.keep_alive and self.state is DONE
 
     def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:
         if self._deferred:
@@ -133,7 +100,7 @@ class SocketWriter(ResponseWriter):
             return
         self.headers.update(headers or {})
         length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-        self._send(self._head(status, length) + (b"" if self._head_only else body))
+        self._send(self._head(status, length) + (b"" if self.request.method == "HEAD" else body))
 
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
@@ -156,11 +123,6 @@ class SocketWriter(ResponseWriter):
         lines = ""
         for name, value in self.headers.items():
             lines += f"{name}: {value}\r\n"
-        closing = "" if self.keep_alive else "Connection: close\r\n"
+        closing = "" if self.request.keep_alive else "Connection: close\r\n"
         head = f"HTTP/1.1 {status} {_PHRASES.get(status, 'Error')}\r\n{own_lines}{lines}{closing}\r\n"
         return head.encode("utf-8", "surrogateescape")
-
-    def _on_pressure(self, congested: bool) -> None:
-        self.congested = congested
-        if self.on_congestion is not None:
-            self.on_congestion()

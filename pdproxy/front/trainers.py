@@ -3,8 +3,6 @@
 import ipaddress
 from collections.abc import Awaitable, Callable
 
-from aiohttp import web
-
 from pdproxy.apis import Chat
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
@@ -15,6 +13,7 @@ from pdproxy.flow.sessions import end_session
 from pdproxy.front import headers
 from pdproxy.front.admin import AdminAccess
 from pdproxy.front.other_routers import Workers
+from pdproxy.front.request import Request
 from pdproxy.front.routes import Probe, Route
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
@@ -22,14 +21,12 @@ from pdproxy.front.socket_writer import SocketWriter
 FINISH_SESSION = "/finish_session"
 WORKERS = "/workers/"
 
-ReadBody = Callable[[web.BaseRequest, RequestContext], Awaitable[bytes]]
+ReadBody = Callable[[Request, RequestContext], Awaitable[bytes]]
 
 
 def finish_session_route(pools: Pools, read_body: ReadBody) -> Route:
-    async def finish(context: RequestContext, request: web.BaseRequest) -> bytes:
-        body = context.body
-        if request.can_read_body:
-            body = Body.parse(await read_body(request, context))
+    async def finish(context: RequestContext, request: Request) -> bytes:
+        body = Body.parse(await read_body(request, context) or b"{}")
         name = request.query.get("session_id") or body.text("session_id")
         if not (name := name or headers.session_name(request.headers, body)):
             raise Refusal(400, "invalid_request", "Name the session, as in /finish_session?session_id=NAME.")
@@ -45,18 +42,12 @@ def finish_session_route(pools: Pools, read_body: ReadBody) -> Route:
 def workers_route(workers: Workers, access: AdminAccess, settings: FrontSettings) -> Probe:
     """slime knows only the client port. It calls each worker's URL itself, so ranks are not listed apart."""
 
-    def check(request: web.BaseRequest) -> None:
-        address = ipaddress.ip_address(request.remote or "")
+    async def answer(request: Request, writer: SocketWriter) -> None:
+        address = ipaddress.ip_address(request.address)
         if not any(address in network for network in settings.trainer_networks):
             raise Refusal(403, "not_a_trainer", "This address is not in the setting trainer_networks.")
         access.check_trainer(request)
-
-    async def answer(request: web.BaseRequest, writer: SocketWriter) -> None:
-        try:
-            check(request)
-            status, value = await workers.answer(request, by_server=True)
-            writer.reply(status, dumps(value))
-        except Refusal as refusal:
-            writer.reply(refusal.status, Chat().error_body(refusal))
+        status, value = await workers.answer(request, by_server=True)
+        writer.reply(status, dumps(value))
 
     return answer

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from time import monotonic
 
 import aiohttp
-from aiohttp import web
 from yarl import URL
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.ending import Ending
 from pdproxy.flow.record import CLIENT_CLOSED, OK, OLD_ROUTER, AttemptRecord
-from pdproxy.front.listener import MAX_HEADER_BYTES
+from pdproxy.front.connection import MAX_HEADER_BYTES
+from pdproxy.front.request import Request
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.migration.old_router import OldRouter
 from pdproxy.migration.tap import Tap
@@ -45,7 +45,7 @@ def open_session() -> aiohttp.ClientSession:
 
 
 async def pass_on(
-    router: OldRouter, context: RequestContext, request: web.BaseRequest, sent: bytes, writer: SocketWriter
+    router: OldRouter, context: RequestContext, request: Request, sent: bytes, writer: SocketWriter
 ) -> Ending:
     """`sent` is the body as it arrived. Nothing is retried, since that is the old router's job."""
     record = _begin(router, context)
@@ -53,7 +53,7 @@ async def pass_on(
     try:
         async with router.session.request(
             request.method,
-            URL(router.url + request.rel_url.raw_path_qs, encoded=True),
+            URL(router.url + request.target, encoded=True),
             headers=_end_to_end(request.headers.items()),
             data=sent or None,
             allow_redirects=False,

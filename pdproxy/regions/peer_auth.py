@@ -4,12 +4,10 @@ import math
 from time import monotonic
 
 import msgspec
-from aiohttp import web
 
-from pdproxy.apis import Chat
-from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.pools import Pools
+from pdproxy.front.request import Request
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.regions.charges import CHARGE_PATH, Charges
 from pdproxy.regions.peer import STATUS_PATH, Status
@@ -54,23 +52,15 @@ class PeerAuth:
             check_body=token.check_body,
         )
 
-    async def tell_status(self, request: web.BaseRequest, writer: SocketWriter) -> None:
-        try:
-            await self._used.add(self._signer.accept(request.headers, STATUS_PATH))
-            body = msgspec.json.encode(self._status(_seconds(request.query.get("within_s", ""))))
-            writer.reply(
-                200, body, {SIGNATURE: self._signer.sign("status", request.headers[SIGNATURE], body)}
-            )
-        except Refusal as refusal:
-            writer.reply(refusal.status, Chat().error_body(refusal))
+    async def tell_status(self, request: Request, writer: SocketWriter) -> None:
+        await self._used.add(self._signer.accept(request.headers, STATUS_PATH))
+        body = msgspec.json.encode(self._status(_seconds(request.query.get("within_s", ""))))
+        writer.reply(200, body, {SIGNATURE: self._signer.sign("status", request.headers[SIGNATURE], body)})
 
-    async def tell_charge(self, request: web.BaseRequest, writer: SocketWriter) -> None:
-        try:
-            await self._used.add(token := self._signer.accept(request.headers, CHARGE_PATH))
-            token.check_body(question := await request.read())
-            writer.reply(200, await self._charges.answer(question))
-        except Refusal as refusal:
-            writer.reply(refusal.status, Chat().error_body(refusal))
+    async def tell_charge(self, request: Request, writer: SocketWriter) -> None:
+        await self._used.add(token := self._signer.accept(request.headers, CHARGE_PATH))
+        token.check_body(question := await request.read())
+        writer.reply(200, await self._charges.answer(question))
 
     def _status(self, within_s: float) -> Status:
         pools = [flow.pool for flow in self._pools.flows.values()]

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from aiohttp import web
-
 from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
+from pdproxy.front.request import Request
 from pdproxy.front.routes import Route
 from pdproxy.stored.chain import Chain, tag_of
 from pdproxy.stored.turn import StoredResponses
@@ -19,7 +18,7 @@ _USUAL_PAGE, _LARGEST_PAGE = 20, 100
 
 
 def responses_route(stored: StoredResponses | None) -> Route:
-    async def answer(context: RequestContext, request: web.BaseRequest) -> bytes:
+    async def answer(context: RequestContext, request: Request) -> bytes:
         if stored is None:
             message = (
                 "Responses are not stored here. pdproxy stores them when started with --store-responses."

@@ -1,0 +1,209 @@
+"""The client port as an HTTP/1.1 server, over a bare socket."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+
+import httptools
+import pytest
+
+from pdproxy.apis.errors import Refusal
+from pdproxy.front import connection
+from pdproxy.front.listener import Listener
+from tests.sim.legs import CHAT, body_for
+from tests.support.rig import Rig, until
+
+GET = b"GET /last HTTP/1.1\r\n\r\n"
+POST = b"POST / HTTP/1.1\r\n"
+CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
+
+
+async def echo(request, writer):
+    """Answers with what it was sent. It leaves the body of /unread alone, and never answers /wait."""
+    if request.path == "/wait":
+        await asyncio.Future()
+    try:
+        body = b"" if request.path == "/unread" else await request.read()
+    except Refusal as refusal:
+        return writer.reply(refusal.status, b"null")
+    seen = [request.method, request.path, dict(request.query), request.headers.getall("x-a", [])]
+    return writer.reply(200, json.dumps([*seen, body.decode()]).encode())
+
+
+class Client:
+    def __init__(self, reader, writer):
+        self.reader, self.writer = reader, writer
+        self.answers, self._body = [], b""
+        self._parser = httptools.HttpResponseParser(self)
+
+    def on_body(self, data):
+        self._body += data
+
+    def on_message_complete(self):
+        self.answers.append((self._parser.get_status_code(), json.loads(self._body or "null")))
+        self._body = b""
+
+    async def read(self, count=float("inf")):
+        """So many answers in all, or else those up to the connection's end."""
+        async with asyncio.timeout(10):
+            while len(self.answers) < count and (data := await self.reader.read(65536)):
+                self._parser.feed_data(data)
+        return self.answers
+
+    async def statuses(self, count=float("inf")):
+        return [status for status, _ in await self.read(count)]
+
+
+@asynccontextmanager
+async def connected(port):
+    client = Client(*await asyncio.open_connection("127.0.0.1", port))
+    try:
+        yield client
+    finally:
+        client.writer.transport.abort()
+
+
+@asynccontextmanager
+async def served(handle=echo, timeout_s=60):
+    listener = Listener(handle, timeout_s)
+    try:
+        async with connected(await listener.start("127.0.0.1", 0, None, reuse_port=False)) as client:
+            yield client
+    finally:
+        await listener.close()
+
+
+def draw_request(rng):
+    """Its bytes, and what `echo` should say of it."""
+    body = "".join(rng.choices(["a", "é", "\r\n", "0", GET.decode()], k=rng.choice([0, 1, 40]))).encode()
+    target, path, query = rng.choice(
+        [
+            ("/a%2Fb%20c?x=1%262&y", "/a/b c", {"x": "1&2", "y": ""}),
+            ("http://host:1/a?x=+", "/a", {"x": " "}),
+            ("/unread", "/unread", {}),
+        ]
+    )
+    values = rng.choice([[], [""], ["é", "two words"]])
+    head = f"POST {target} HTTP/1.1\r\n" + "".join(f"X-a:  {value} \r\n" for value in values)
+    head += rng.choice(["", "", "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"])
+    if rng.random() < 0.5:
+        rest = b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+    else:
+        chunks = (body[at : at + 7] for at in range(0, len(body), 7))
+        rest = b"Transfer-Encoding: chunked\r\n\r\n" + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in chunks)
+        rest += b"0\r\n" + rng.choice([b"", b"X-A: a trailer\r\n"]) + b"\r\n"
+    return head.encode() + rest, ["POST", path, query, values, "" if path == "/unread" else body.decode()]
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_requests_are_answered_in_order_however_their_bytes_are_cut(seed):
+    rng = random.Random(seed)
+    sent, expected = zip(*(draw_request(rng) for _ in range(12)), strict=True)
+    rest = b"".join(sent)
+    async with served() as client:
+        while rest:
+            size = rng.choice([1, 2, 9, 60, 500])
+            client.writer.write(rest[:size])
+            rest = rest[size:]
+            await asyncio.sleep(0)
+        assert await client.read(len(sent)) == [(200, each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        POST + b"Content-Length: 1\r\nContent-Length: 2\r\n\r\nab",
+        POST + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        POST + b"Content-Length: -1\r\n\r\n",
+        POST + b"Transfer-Encoding: gzip\r\n\r\n",
+        POST + b"A : b\r\n\r\n",
+        POST + b"A: b\nC: d\r\n\r\n",
+        POST + b"A: " + b"x" * 1_000_000,
+        POST + b"A: b\r\n" * (connection.MAX_HEADERS + 1) + b"\r\n",
+        b"GET /" + b"x" * 40_000 + b" HTTP/1.1\r\n\r\n",
+        b"GET /" + b"x" * 1_000_000,
+        b"CONNECT host:1 HTTP/1.1\r\n\r\n",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        CHUNKED + b"1\r\nab\r\n0\r\n\r\n",
+        CHUNKED + b"0\r\n" + b"A: b\r\n" * 200 + b"\r\n",
+        CHUNKED + b"1;" + b"x" * 1_000_000,
+    ],
+    ids=lambda sent: repr(sent[:70]),
+)
+async def test_invalid_http_gets_a_400_after_the_earlier_answers_and_ends_the_connection(sent):
+    async with served() as client:
+        client.writer.write(GET + sent + GET)
+        assert await client.statuses() == [200, 400]
+
+
+async def test_the_largest_headers_that_are_allowed_are_served():
+    line = b"X-A: " + b"x" * (connection.MAX_HEADER_BYTES - 3) + b"\r\n"
+    async with served() as client:
+        client.writer.write(POST + line * connection.MAX_HEADERS + b"\r\n")
+        ((status, seen),) = await client.read(1)
+        assert (status, len(seen[3])) == (200, connection.MAX_HEADERS)
+
+
+async def test_pipelining_has_a_limit():
+    async with served() as client:
+        client.writer.write(GET * 1000)
+        assert await client.statuses() == [200] * connection.MAX_PIPELINED + [400]
+
+
+@pytest.mark.parametrize("sent", [b"GET / HTTP/1.0\r\n\r\n", b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n"])
+async def test_nothing_is_served_after_a_request_that_closes_the_connection(sent):
+    async with served() as client:
+        client.writer.write(sent + GET)
+        assert await client.statuses() == [200]
+
+
+async def test_a_client_that_expects_a_100_gets_one_only_if_its_body_is_wanted():
+    expect = b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+    async with served() as client:
+        client.writer.write(POST + expect)
+        assert await client.statuses(1) == [100]
+        client.writer.write(b"ab" + b"POST /unread HTTP/1.1\r\n" + expect)
+        assert await client.statuses(3) == [100, 200, 200]
+
+
+@pytest.mark.parametrize(("path", "statuses"), [(b"/unread", [200, 200]), (b"/", [413])])
+async def test_a_client_can_finish_sending_a_body_that_is_not_read(path, statuses):
+    async with served() as client:
+        client.writer.write(b"POST %b HTTP/1.1\r\nContent-Length: 20000000\r\n\r\n" % path)
+        client.writer.write(b"x" * 20_000_000 + GET)
+        await asyncio.wait_for(client.writer.drain(), 10)
+        assert await client.statuses(2) == statuses
+
+
+async def test_a_body_is_read_only_as_it_is_taken_and_a_closing_listener_cancels_its_request(monkeypatch):
+    monkeypatch.setattr("pdproxy.front.listener._LAST_ANSWERS_S", 0.01)
+    requests = []
+
+    async def keep(request, writer):
+        requests.append(request)
+        await echo(request, writer)
+
+    async with served(keep) as client:
+        client.writer.write(b"POST /wait HTTP/1.1\r\nContent-Length: 50000000\r\n\r\n" + b"x" * 50_000_000)
+        await until(lambda: requests and not requests[0].transport.is_reading())
+        assert sum(map(len, requests[0].chunks)) < 1_000_000
+
+
+@pytest.mark.parametrize("sent", [GET, b"POST /unread HTTP/1.1\r\nContent-Length: 9\r\n\r\n", GET + POST])
+async def test_a_connection_that_goes_quiet_is_closed(sent, monkeypatch):
+    monkeypatch.setattr(connection, "IDLE_S", 0.05)
+    monkeypatch.setattr(connection, "LINGER_S", 0.05)
+    async with served(timeout_s=0.4) as client:
+        client.writer.write(sent)
+        assert await client.statuses() == [200]
+
+
+async def test_a_request_that_offers_http_2_is_served_with_its_body():
+    body = json.dumps(body_for(CHAT)).encode()
+    head = (
+        f"POST {CHAT} HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    async with Rig() as rig, connected(rig.app.port) as client:
+        client.writer.write((head.encode() + body) * 2)
+        assert await client.statuses(2) == [200, 200]
