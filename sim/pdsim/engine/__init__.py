@@ -6,12 +6,13 @@ calls      a request body as a Call;  prompts  the chat template;  model  tokens
 gpu        timing and KV capacity;  steps  which prompts each prefill step computes
 cache      the prefix cache and its tiers;  leases  KV that waits for decode
 writers    each API's standard answer and stream
-dialects/  what differs between engines: handshake, refusals, extra fields, side routes
+dialects/  what differs between engines: handshake, refusals, extra fields, admin routes
 """
 
+from pdsim.engine.dialects.base import Dialect
 from pdsim.engine.expected import expected_prompt_tokens, expected_text
 from pdsim.engine.faults import Fault
 from pdsim.engine.server import Received, SimEngine
 from pdsim.engine.settings import Settings
 
-__all__ = ["Fault", "Received", "Settings", "SimEngine", "expected_prompt_tokens", "expected_text"]
+__all__ = ["Dialect", "Fault", "Received", "Settings", "SimEngine", "expected_prompt_tokens", "expected_text"]

@@ -142,10 +142,6 @@ class Dialect(ABC):
         card = {"id": self.settings.model, "object": "model", "created": int(self.started_at)}
         return json_response({"object": "list", "data": [card | {"owned_by": type(self).__name__.lower()}]})
 
-    def with_adapters(self, card: Json) -> list[Json]:
-        """The entries of /v1/models: the base model's, then one for each adapter."""
-        return [card, *(card | {"id": name, "parent": card["id"]} for name in self.engine.adapters)]
-
     def check_model(self, body: Json) -> None:  # noqa: B027 - optional
         """Raise EngineError if the engine does not serve the model that the body names."""
 
@@ -164,6 +160,28 @@ class Dialect(ABC):
         data = [{"index": i, "object": "embedding", "embedding": vector} for i, vector in enumerate(vectors)]
         usage = {"prompt_tokens": call.prompt_tokens, "total_tokens": call.prompt_tokens}
         return json_response({"object": "list", "model": self.settings.model, "data": data, "usage": usage})
+
+
+class Admin(ABC):
+    """The routes on which an engine tells about itself, and takes orders from operators and trainers."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.engine = dialect.engine
+        self.settings = dialect.settings
+        self.counters = dialect.counters
+        self.gpu = dialect.gpu
+        self.controls = dialect.controls
+
+    @abstractmethod
+    def routes(self) -> list[web.RouteDef]: ...
+
+    def model_list(self, name: str, owner: str, **more: Any) -> web.Response:
+        """The answer of /v1/models: the base model's entry, then one for each adapter."""
+        card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": owner, "root": name}
+        card |= {"parent": None, "max_model_len": self.settings.max_model_len, **more}
+        adapters = [card | {"id": adapter, "parent": name} for adapter in self.engine.adapters]
+        return json_response({"object": "list", "data": [card, *adapters]})
 
 
 def metrics_response(samples: list[tuple[str, Json, float]]) -> web.Response:
