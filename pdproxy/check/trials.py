@@ -1,26 +1,21 @@
 """Chooses the pairs that get a trial request, and reads the engines' metrics before and after each."""
 
 import asyncio
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AsyncExitStack, suppress
 
-import aiohttp
-
 from pdproxy.check import verdicts
 from pdproxy.check.findings import Finding, Level, warn
 from pdproxy.check.trial import CHAT, COMPLETIONS, Trial, fresh_prompt, send
+from pdproxy.engines.vllm_facts import loaded_tokens
+from pdproxy.fleet.checking import UNREADABLE
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.pool_flow import Flow
 
 METRIC_LAG_S = 2.0
 _LOOK_S = 0.1
 _FAILURES_TO_STOP = 3
-_LOADED_TOKENS = re.compile(
-    rb'^vllm:prompt_tokens_by_source_total\{[^}]*source="external_kv_transfer"[^}]*\} ([\d.e+]+)',
-    re.MULTILINE,
-)
 
 Pair = tuple[Endpoint | None, Endpoint]
 
@@ -102,9 +97,7 @@ class Trials:
         return 0
 
     async def _loaded_tokens(self, decode: Endpoint) -> int | None:
-        """vLLM's count of the prompt tokens whose KV came from elsewhere."""
-        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+        with suppress(*UNREADABLE, OverflowError):
             _, raw = await decode.server.routes.get("/metrics")
-            if counts := _LOADED_TOKENS.findall(raw):
-                return round(sum(map(float, counts)))
+            return None if (tokens := loaded_tokens(raw)) is None else round(tokens)
         return None

@@ -1,7 +1,8 @@
 """The handshakes: what each engine needs in a request's prefill and decode calls. They do no I/O.
 
-`base` is the interface, and each engine has a module named after it. `*_facts` read what an engine says about
-itself, `tokens` and `vllm_tokens` get a prompt's token ids, and `turns` cuts a conversation into slices.
+`base` is the interface, and each engine has a module named after it. `*_facts` and `vitals` read what an
+engine says about itself, partly from its `metrics`. `tokens` and `vllm_tokens` get a prompt's token ids,
+and `turns` cuts a conversation into slices.
 """
 
 from pdproxy.engines.base import Handshake

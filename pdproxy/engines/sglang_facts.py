@@ -1,6 +1,6 @@
 """What an SGLang server says about itself."""
 
-import re
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.usage import count
 from pdproxy.engines.base import Facts, kv_layout
+from pdproxy.engines.metrics import samples
 
 ANSWERS_ALONE = "prefill_answers_alone"
 """In `Facts.details`: a prefill server computes a one-token request that names no decode server."""
@@ -18,7 +19,6 @@ TRACKS_SESSIONS = "enable_session_radix_cache"
 # Only these policies make room in a step for short prompts while a long one is being computed.
 _INTERLEAVING_POLICIES = ("shortest-prefill-first", "uniboost")
 _OTHER_CACHES = ("enable_lmcache", "enable_flexkv")
-_HOST_TOKENS = re.compile(rb"^sglang:hicache_host_total_tokens(?:\{.*\})? ([\d.e+]+)$", re.MULTILINE)
 
 
 def read_server_info(raw: bytes, *, prefill: bool) -> Facts:
@@ -52,8 +52,10 @@ def read_server_info(raw: bytes, *, prefill: bool) -> Facts:
 
 def read_metrics(raw: bytes, facts: Facts) -> Facts:
     """The real size of the host tier, which `/server_info` may give only in gigabytes."""
-    sizes = [tokens for value in _HOST_TOKENS.findall(raw) if (tokens := int(float(value)))]
-    return replace(facts, host_capacity_tokens=min(sizes)) if sizes else facts
+    sizes = [
+        each.value for each in samples(raw, "sglang:hicache_host_total_tokens") if 1 <= each.value < math.inf
+    ]
+    return replace(facts, host_capacity_tokens=int(min(sizes))) if sizes else facts
 
 
 def _host_capacity_tokens(info: Any) -> int | None:

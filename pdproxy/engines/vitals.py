@@ -1,27 +1,24 @@
 """What an engine publishes about its own progress. It tells a quiet engine from a hung one."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
+from pdproxy.engines.metrics import Sample, samples
 
-_GENERATED = b"generation_tokens_total"
-_BEGUN = b"prefix_cache_queries_total"
-_WORK = (_GENERATED, b"prompt_tokens_total", b"realtime_tokens_total")
-_KV_USED = (b"kv_cache_usage_perc", b"token_usage")
-_WAITING = (b"num_requests_waiting", b"num_queue_reqs")
-_REQUESTS = (b"num_requests_running", b"num_running_reqs", *_WAITING)
-_EXPIRIES = (b"nixl_num_kv_expired_reqs_total", b"nixl_num_notifications_after_expiry_total")
+_GENERATED = "generation_tokens_total"
+_BEGUN = "prefix_cache_queries_total"
+_WORK = (_GENERATED, "prompt_tokens_total", "realtime_tokens_total")
+_KV_USED = ("kv_cache_usage_perc", "token_usage")
+_WAITING = ("num_requests_waiting", "num_queue_reqs")
+_REQUESTS = ("num_requests_running", "num_running_reqs", *_WAITING)
+_EXPIRIES = ("nixl_num_kv_expired_reqs_total", "nixl_num_notifications_after_expiry_total")
 _FOR_THE_OTHER_LEG = ("decode_transfer_queue_reqs", "prefill_bootstrap_queue_reqs")
-_SLEEP = b"engine_sleep_state"
-_NAMES = b"|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _BEGUN, _SLEEP))
-_SAMPLE = re.compile(rb"\n(vllm|sglang):(%b)\{(.*)\} (\S+)" % _NAMES)
-_LOADING_WEIGHTS = re.compile(rb"\nvllm:rl_weight_update_operations_in_flight\{.*\} [1-9]")
-_RANK = re.compile(rb'\b(?:engine|dp_rank)="(\d+)"')
+_SLEEP = "engine_sleep_state"
+_NAMES = "|".join((*_WORK, *_KV_USED, *_REQUESTS, *_EXPIRIES, _BEGUN, _SLEEP))
 
 
 class Expiries(NamedTuple):
@@ -74,7 +71,7 @@ def read_vitals(path: str, raw: bytes) -> list[Vitals]:
 
 def is_loading_weights(raw: bytes) -> bool:
     """vLLM's HTTP server says this by itself, while its core is too busy to say that it is paused."""
-    return _LOADING_WEIGHTS.search(raw) is not None
+    return any(each.value > 0 for each in samples(raw, "vllm:rl_weight_update_operations_in_flight"))
 
 
 def of_rank(readings: Sequence[Vitals], rank: int | None) -> Vitals | None:
@@ -98,26 +95,26 @@ def total_expiries(readings: Sequence[Vitals]) -> Expiries | None:
 
 
 def _from_metrics(raw: bytes) -> list[Vitals]:
-    ranks: dict[int, list[tuple[bytes, bytes, float]]] = defaultdict(list)
-    engine = b""
-    for engine, name, labels, value in _SAMPLE.findall(b"\n" + raw):  # noqa: B007
-        ranks[int(rank[1]) if (rank := _RANK.search(labels)) else 0].append((name, labels, float(value)))
-    return [_from_samples(samples, is_vllm=engine == b"vllm") for _, samples in sorted(ranks.items())]
+    ranks = defaultdict[int, list[Sample]](list)
+    for each in samples(raw, f"(?:vllm|sglang):(?:{_NAMES})"):
+        rank = each.labels.get("engine") or each.labels.get("dp_rank", "")
+        ranks[int(rank) if rank.isdecimal() else 0].append(each)
+    return [_from_samples(ranks[rank]) for rank in sorted(ranks)]
 
 
-def _from_samples(samples: list[tuple[bytes, bytes, float]], *, is_vllm: bool) -> Vitals:
-    def total(*names: bytes) -> float | None:
-        values = [value for name, _, value in samples if name in names]
+def _from_samples(of_a_rank: list[Sample]) -> Vitals:
+    def total(*names: str) -> float | None:
+        values = [each.value for each in of_a_rank if each.name.endswith(names)]
         return sum(values) if values else None
 
     leases, late_reads = map(total, _EXPIRIES)
     return Vitals(
-        tuple(repr(value) for name, _, value in samples if name in _WORK),  # NaN must equal itself.
+        tuple(repr(each.value) for each in of_a_rank if each.name.endswith(_WORK)),  # NaN must equal itself.
         total(*_REQUESTS) or 0.0,
-        any(name == _SLEEP and b'"awake"' in labels and not value for name, labels, value in samples),
+        any(each.labels.get("sleep_state") == "awake" and not each.value for each in of_a_rank),
         total(*_KV_USED) or 0.0,
         total(*_WAITING) or 0.0,
-        total(_GENERATED) if is_vllm else None,  # SGLang counts an answer's tokens only at its end.
+        total(f"vllm:{_GENERATED}"),  # SGLang counts an answer's tokens only at its end.
         total(_BEGUN),
         None if leases is None else Expiries(leases, math.nan if late_reads is None else late_reads),
     )

@@ -4,23 +4,14 @@ How it schedules shows only in `/server_info`, which must not be polled: the rou
 and each call starts a dozen subprocesses until one call has finished.
 """
 
-import re
-
 from pdproxy.engines.base import Facts, kv_layout
+from pdproxy.engines.metrics import samples
 
 RANK_NAMES = "rank_names"
 """In `Facts.details`: what a request calls each of the server's ranks. Empty if its metrics are off."""
 HAS_OFFLOADING_FLAG = "has_offloading_flag"
 """In `Facts.details`: it runs with --kv-offloading-size, which replaces any other KV connector."""
 
-_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="([^"]*)"')
-_STARTED = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
-_RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
-_LOADED = re.compile(
-    rb'^vllm:prompt_tokens_by_source_total\{[^}]*"external_kv_transfer"[^}]*\} [1-9]', re.MULTILINE
-)
-_PEER_TIER = re.compile(rb'^vllm:kv_offload_tiering_\w+\{[^}]*\btier="\d+:p2p"', re.MULTILINE)
 _RUST_ENDING = b"# EOF"
 _PYTHON_METRICS = (b"\npython_info", b"\nhttp_request_duration_highr_seconds")
 _OWN_OFFLOAD_METRICS = b"\nvllm:kv_offload_"
@@ -30,10 +21,12 @@ _STORE_METRICS = (b"\nvllm:mooncake_store_", b"\nvllm:hf3fs_")
 
 def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
     """vLLM gives the size of its GPU cache in tokens. Of other tiers it shows only that they exist."""
-    config, started = _CACHE_CONFIG.search(raw), _STARTED.search(raw)
-    labels = dict(_LABEL.findall(config[1].decode(errors="replace"))) if config else {}
+    config, started = samples(raw, "vllm:cache_config_info"), samples(raw, "process_start_time_seconds")
+    labels = config[0].labels if config else {}
     numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
-    in_group = sorted(set(map(int, _RANK.findall(raw))))
+    engines = {each.labels.get("engine", "") for each in samples(raw, "vllm:num_requests_running")}
+    in_group = sorted(map(int, filter(str.isdecimal, engines)))
+    tiers = (each.labels.get("tier", "") for each in samples(raw, r"vllm:kv_offload_tiering_\w+"))
     rank_names = _rank_names(raw, in_group)
     ranks = len(rank_names) or 1
     has_offloading_flag = labels.get("kv_offloading_size", "None") != "None"
@@ -44,21 +37,28 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         or has_offloading_flag
         or any(name in raw for name in _OFFLOAD_METRICS)
         # Nobody sends KV to a prefill server, so what it has loaded came from a tier.
-        or (prefill and _LOADED.search(raw) is not None)
+        or (prefill and (loaded_tokens(raw) or 0) > 0)
     )
     return Facts(
         capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
         caches=labels.get("enable_prefix_caching") != "False",
-        boot_id=started[1].decode(errors="replace") if started else None,
+        boot_id=repr(started[0].value) if started else None,
         ranks=ranks,
         kv_layout=kv_layout(page_size=numbers.get("block_size"), kv_dtype=labels.get("cache_dtype")),
         offloads=offloads,
         can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
-        peer_tier=offloads and _PEER_TIER.search(raw) is not None,
+        peer_tier=offloads and any(tier.endswith(":p2p") for tier in tiers),
         first_rank=min(in_group, default=0),
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )
+
+
+def loaded_tokens(raw: bytes) -> float | None:
+    """The prompt tokens whose KV came from another server or from a tier. None if it does not count them."""
+    by_source = samples(raw, "vllm:prompt_tokens_by_source_total")
+    counts = [each.value for each in by_source if each.labels.get("source") == "external_kv_transfer"]
+    return sum(counts) if counts else None
 
 
 def _rank_names(raw: bytes, in_group: list[int]) -> list[int | None]:

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from pdproxy.engines.base import TierHits
+from pdproxy.engines.metrics import samples
 from pdproxy.engines.sglang import Sglang
 from pdproxy.engines.vllm import Vllm
 from pdproxy.routing.claims import Role
@@ -34,6 +36,19 @@ def sglang(**info):
 def test_sglangs_tiers(info, expected):
     facts = sglang(**info)
     assert (facts.host_capacity_tokens, facts.offloads, facts.shared_store) == expected
+
+
+@pytest.mark.parametrize("path", sorted(CAPTURES.glob("*/metrics.*.txt")), ids=lambda path: path.parent.name)
+def test_metrics_are_read_as_the_stock_parser_reads_them(path):
+    families = text_string_to_metric_families(path.read_text())
+    stock = [each[:3] for family in families for each in family.samples]
+    assert stock and samples(path.read_bytes(), r"[\w:]+") == stock
+
+
+def test_a_models_name_cannot_pass_for_other_labels_or_a_value():
+    raw = rb'vllm:x{engine="1",model_name="m\",engine=\"7\"} 9"} 2.0 1700000000' + b"\nvllm:x_more 3\n"
+    ((_, labels, value),) = samples(raw, "vllm:x")
+    assert (labels["engine"], value) == ("1", 2)
 
 
 def test_sglangs_metrics_give_the_host_tiers_real_size():
