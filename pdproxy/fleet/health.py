@@ -67,20 +67,22 @@ class Rule(NamedTuple):
     is_stuck: bool
     """Its open requests would wait for ever, so they are moved."""
     ended_by: Sign | None
+    slow_start: bool
+    """It comes back from this state with a small share of the load, which then grows."""
 
 
 # The gravest state comes first. A finding replaces only a milder one.
 STATES = {
-    State.DOWN:    Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.PASSED_CHECK),
-    State.SILENT:  Rule(Choice.LAST,      is_stuck=True,  ended_by=Sign.PASSED_CHECK),
-    State.UNKNOWN: Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.PASSED_CHECK),
-    State.ASLEEP:  Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.RUNS),
-    State.PAUSED:  Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.RUNS),
-    State.HUNG:    Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.PROGRESS),
-    State.EJECTED: Rule(Choice.DESPERATE, is_stuck=False, ended_by=Sign.ANSWER),
-    State.FAILING: Rule(Choice.FIRST,     is_stuck=False, ended_by=Sign.ANSWER),
-    State.SUSPECT: Rule(Choice.SECOND,    is_stuck=False, ended_by=Sign.PROGRESS),
-    State.UP:      Rule(Choice.FIRST,     is_stuck=False, ended_by=None),
+    State.DOWN:    Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.PASSED_CHECK,  slow_start=True),
+    State.SILENT:  Rule(Choice.LAST,      is_stuck=True,  ended_by=Sign.PASSED_CHECK,  slow_start=True),
+    State.UNKNOWN: Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.PASSED_CHECK,  slow_start=True),
+    State.ASLEEP:  Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.RUNS,          slow_start=True),
+    State.PAUSED:  Rule(Choice.NEVER,     is_stuck=False, ended_by=Sign.RUNS,          slow_start=False),
+    State.HUNG:    Rule(Choice.NEVER,     is_stuck=True,  ended_by=Sign.PROGRESS,      slow_start=True),
+    State.EJECTED: Rule(Choice.DESPERATE, is_stuck=False, ended_by=Sign.ANSWER,        slow_start=True),
+    State.FAILING: Rule(Choice.FIRST,     is_stuck=False, ended_by=Sign.ANSWER,        slow_start=True),
+    State.SUSPECT: Rule(Choice.SECOND,    is_stuck=False, ended_by=Sign.PROGRESS,      slow_start=False),
+    State.UP:      Rule(Choice.FIRST,     is_stuck=False, ended_by=None,               slow_start=False),
 }  # fmt: skip
 _MILDNESS = {state: row for row, state in enumerate(STATES)}
 
@@ -133,20 +135,24 @@ class Health:
     def worsen(self, state: State, problem: str | None, now: float) -> bool:
         """True if the state changed."""
         if is_graver := _MILDNESS[state] < _MILDNESS[self.state]:
-            self.enter(state, problem, now)
+            self._enter(state, problem, now)
         return is_graver
 
     def recover(self, sign: Sign | None, now: float) -> bool:
         """The one way back in: the sign that ends its state, or None for a restart. True if it is back."""
         if self.state is State.UP or sign not in (None, STATES[self.state].ended_by):
             return False
-        if self.state not in (State.SUSPECT, State.PAUSED):  # Nothing was wrong with those.
+        if STATES[self.state].slow_start:
             self.slow_start_at = now
         self.breaker.open_until = LONG_AGO
-        self.enter(State.UP, None, now)
+        self._enter(State.UP, None, now)
         return True
 
-    def enter(self, state: State, problem: str | None, now: float) -> None:
+    def put_on_trial(self, now: float) -> None:
+        """Let real requests test it. It is not back yet: that still takes an answer."""
+        self._enter(State.FAILING, self.problem, now)
+
+    def _enter(self, state: State, problem: str | None, now: float) -> None:
         self.state, self.problem, self.changed_at = state, problem, now
 
 

@@ -227,7 +227,7 @@ class Monitor:
             if now - health.changed_at >= self._timeout_s * _TRIAL_AFTER and not progress.calls:
                 progress.start_over(now)
                 health.errors = STRIKES - 1
-                health.enter(State.FAILING, health.problem, now)
+                health.put_on_trial(now)
                 self._changed(endpoint)
             return
         if outcome in (Outcome.REFUSED, Outcome.UNKNOWN) or not progress.calls:

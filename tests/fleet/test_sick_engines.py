@@ -131,6 +131,19 @@ async def test_an_engine_that_fails_two_requests_in_three_is_ejected():
             assert (await rig.post(CHAT, body_for(CHAT, "question"))).status == 200
 
 
+async def test_an_engine_that_fails_only_the_probe_comes_back_after_a_trial():
+    async with Rig(decodes=2, hang_timeout_s=0.2, **IN_TURN) as rig:
+        rig.decode.sicken("errors")
+        for state in ("ejected", "failing", "ejected"):
+            while states(rig, [rig.decode]) != [state]:
+                assert (await rig.post(CHAT, BODY)).text == RIGHT
+        rig.decode.heal()
+        rig.decode.inject("refuse", status=500, containing="Hello", times=None)
+        await until(lambda: states(rig, [rig.decode]) == ["failing"])
+        while states(rig, [rig.decode]) != ["up"]:
+            assert (await rig.post(CHAT, BODY)).text == RIGHT
+
+
 async def test_transfers_that_fail_everywhere_are_not_the_requests_fault():
     async with Rig("vllm", 2, 2) as rig:
         for each in rig.decodes:
