@@ -4,11 +4,13 @@ import json
 from collections import defaultdict
 from decimal import Decimal
 
+from pdproxy.flow import counting
 from tests.combinations.answers import Counts
 
 PRICES = {"input": "1.00", "cached_input": "0.10", "output": "4.00"}
 _ESTIMATE_SLACK = 0.15
 """How far a count may be off, as a share of the prompt, where no engine could report it."""
+_RECORDED_WITHIN_S = counting.TIMEOUT_S + 1
 _TOOL_CALL_TOKENS = 12
 """A simulated engine does not count the JSON round tool arguments, but an estimate from the text does."""
 
@@ -28,11 +30,8 @@ def problem_with(result, records):
     if len(records) > 1:
         return "was billed twice"
     if not records:
-        # A replica that is killed has no record of open requests, and a client may leave before it is read.
-        was_open = result.verdict in ("on_killed_replica", "hung_up") and getattr(
-            result.replica, "killed", False
-        )
-        return "was not billed" if (result.verdict == "ok" or result.seen_tokens) and not was_open else None
+        is_due = result.verdict == "ok" or (result.seen_tokens and not _was_open_at_a_kill(result))
+        return "was not billed" if is_due else None
     record = records[0]
     billed = Counts(record["input_tokens"], record["cached_tokens"], record["output_tokens"])
     if record["tenant"] != result.tenant or Decimal(record["cost"]) != _cost(billed):
@@ -40,6 +39,13 @@ def problem_with(result, records):
     if result.verdict in ("failed", "poisoned", "over_its_limit"):
         return "got nothing, and was billed" if any(billed) else None
     return _problem_with_counts(result, billed, record["estimated"])
+
+
+def _was_open_at_a_kill(result):
+    """A killed replica has no record of those. After a hang-up, it may still have been counting tokens."""
+    if result.verdict == "hung_up":
+        return result.replica.killed_at < result.ended_at + _RECORDED_WITHIN_S
+    return result.verdict == "on_killed_replica"
 
 
 def _problem_with_counts(result, billed, estimated):

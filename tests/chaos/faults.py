@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import random
 import signal
+import time
+from functools import partial
 
 from pdsim.engine.faults import SICKNESSES
 from tests.chaos import traffic
@@ -13,7 +15,7 @@ from tests.sim.legs import CHAT
 FAULTS = (
     *("break_streams", "withhold_tokens", "kill_redis", "sick_decode", "drain_replica", "freeze_engine"),
     *("silence_region", "sick_prefill", "freeze_redis", "stopped_core", "kill_replica", "slow_engine"),
-    *("kill_engine", "lose_region_engines", "pause_engines", "upgrade_engines"),
+    *("kill_engine", "lose_region_engines", "pause_engines", "upgrade_engines", "reload_config"),
 )
 
 
@@ -96,8 +98,7 @@ class Faults:
 
     async def break_streams(self):
         """Single requests fail or stall, streamed or not, on engines that serve the others well."""
-        for asked in traffic.resumable_streams(next(self._numbers)):
-            await self._cut_once(asked)
+        await self.cut_resumable_streams()
         for _ in range(max(4, self.chaos.clients // 4)):
             kind = self.rng.choice(["reset", "eof", "error", "abort", "stall"])
             path = CHAT if kind == "abort" else None  # SGLang's Messages hides an abort from everybody.
@@ -107,8 +108,13 @@ class Faults:
         for engine in self.main.engines:  # Faults that no request has met would pile up on a later one.
             self.site.cure(engine)
 
+    async def cut_resumable_streams(self):
+        """So every run has streams that must be resumed."""
+        for asked in traffic.resumable_streams(next(self._numbers)):
+            await self._cut_once(asked)
+
     async def _cut_once(self, asked):
-        """Whichever engine gets it cuts it, so that every run has streams that must be resumed."""
+        """Whichever engine gets it cuts it."""
         cut = {"after_tokens": 5, "containing": asked.id, "streams_only": True}
         faults = [engine.inject("reset", **cut) for engine in self.site.engines]
         reached = [asyncio.ensure_future(fault.reached.wait()) for fault in faults]
@@ -150,6 +156,18 @@ class Faults:
 
     # Replicas
 
+    async def reload_config(self):
+        """A new target, for which the pool is made anew, and a new key, which each replica must then take."""
+        number, settings = next(self._numbers), self.site.settings(self.main)
+        settings["ttft_target"] += (number + 1) / 1000
+        settings["tenants"]["agents"]["keys"].append(key := f"the-key-of-reload-{number}")
+        before = [await _reloads(replica) for replica in self.main.replicas]
+        self.site.write_config(self.main, settings)
+        for replica, reloads in zip(self.main.replicas, before, strict=True):
+            replica.process.send_signal(signal.SIGHUP)
+            await eventually(partial(_reloads, replica), reloads + 1)
+            await self.chaos.send(traffic.with_key(key, next(self._numbers)), replica)
+
     async def kill_replica(self):
         await self._replace(self.main.replicas[-1], signal.SIGKILL)
 
@@ -157,7 +175,8 @@ class Faults:
         await self._replace(self.main.replicas[-1], signal.SIGTERM)
 
     async def _replace(self, replica, signal_number):
-        replica.killed = signal_number == signal.SIGKILL
+        if signal_number == signal.SIGKILL:
+            replica.killed_at = time.monotonic()
         replica.process.send_signal(signal_number)
         await self.wait(1)  # A balancer takes a moment to notice.
         self.main.replicas.remove(replica)
@@ -192,3 +211,7 @@ class Faults:
         async with self.site.http.post(url, json=body) as response:
             response.raise_for_status()
         await eventually(has_spread)
+
+
+async def _reloads(replica):
+    return (await replica.state())["config"]["reloads"]

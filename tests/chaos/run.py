@@ -15,6 +15,7 @@ import uvloop
 from pdproxy.settings import Settings
 from tests.chaos import bills, traffic
 from tests.chaos.faults import FAULTS, Faults
+from tests.chaos.sabotage import FEATURES
 from tests.chaos.site import Site
 from tests.replicas.processes import eventually
 from tests.support.redis import RedisServer
@@ -26,8 +27,10 @@ PATIENCE_S = 600
 _MAX_LOOP_LAG_S = 0.03
 _AFTER_A_STALL_S = 10
 _BROKEN = ("unresumable", "not_resumed")
-_BAD_LUCK = ("engines_failed", "no_token_ids", "server_defaults", "limit_reached")
+_BAD_LUCK = ("no_token_ids", "server_defaults", "limit_reached")
 """The reasons for not resuming a stream that a second fault, or the moment of the first, can give."""
+_FAILED_AGAIN = ("engines_failed", "region_lost")
+"""These are bad luck only if the log shows that resuming was tried, and failed too."""
 _MOST_OUT_OF_CPU = 0.05
 """The share of the requests whose failure a stall of the machine can excuse."""
 
@@ -61,6 +64,7 @@ class Chaos:
         await self.site.stop_replicas()
         self._find_cut_tool_calls()
         self._find_true_hits()
+        self._find_sampled_streams_of_lost_regions()
         self.misbilled = bills.misbilled(self.results, self.site.usage_file)
 
     def _find_cut_tool_calls(self):
@@ -81,6 +85,14 @@ class Chaos:
         for result in self.results:
             if result.id in undisturbed:
                 result.least_cached = self.site.hits.get(result.id, 0)
+
+    def _find_sampled_streams_of_lost_regions(self):
+        """The region that has the client can only replay a stream."""
+        reasons = self._reasons()
+        for result in self.results:
+            is_lost = result.verdict == "not_resumed" and reasons.get(result.id) == "region_lost"
+            if is_lost and result.kind.startswith("sampled"):
+                result.verdict = "unresumable"
 
     async def play(self, faults, requests=0):
         """One fault at a time, until each has come once and there have been that many requests."""
@@ -118,22 +130,22 @@ class Chaos:
             while self.asked < target:
                 await asyncio.sleep(0.01)
 
-    def send(self, asked):
+    def send(self, asked, replica=None):
         """A request of a fault's own, beside the clients'."""
-        return self._requests.create_task(self._ask(self.site.replicas[0], asked))
+        return self._requests.create_task(self._ask(replica or self.site.replicas[0], asked))
 
     async def _ask(self, replica, asked):
         fault = self.timeline[-1][0] if self.timeline else "no fault"
         began = time.monotonic()
         result = await traffic.ask(self.site.http, replica.url, asked, PATIENCE_S / self.site.speed)
-        if result.verdict == "disconnected" and replica.killed:
+        result.replica, result.began_under, result.ended_at = replica, fault, time.monotonic()
+        if result.verdict == "disconnected" and replica.killed_at < result.ended_at:
             result.verdict = "on_killed_replica"
         elif result.verdict == "unresumable" and asked.can_be_resumed(self.site.engine):
             result.verdict = "not_resumed"
         after_a_stall = self._stalled_at > began - _AFTER_A_STALL_S / self.site.speed
         if after_a_stall and result.verdict in ("failed", "not_resumed"):
             self.out_of_cpu.add(result.id)
-        result.replica, result.began_under = replica, fault
         self.results.append(result)
 
     @property
@@ -144,14 +156,22 @@ class Chaos:
     def excused(self):
         """The ids of the failures that do not count. Each excuse covers none if it is needed too often."""
         stalled = self.out_of_cpu if len(self.out_of_cpu) <= _MOST_OUT_OF_CPU * len(self.results) else set()
-        # The fault that broke a stream can also take the engines that would have resumed it.
-        reasons, resumed = self._reasons(), sum(count for count, _ in self.resumes().values())
-        unlucky = {
-            each.id
-            for each in self.results
-            if each.verdict == "not_resumed" and reasons.get(each.id) in _BAD_LUCK and each.id not in stalled
+        resumed = sum(count for count, _ in self.resumes().values())
+        unlucky = {each.id for each in self.results if each.verdict == "not_resumed"} & self._had_bad_luck()
+        return stalled | (unlucky if len(unlucky - stalled) <= max(2, resumed // 4) else set())
+
+    def _had_bad_luck(self):
+        """The fault that broke a stream can also take the engines that would have resumed it."""
+        failed_twice = {
+            line["request_id"]
+            for line in self.site.logged("request")
+            if sum(attempt["outcome"] != "ok" for attempt in line.get("attempts", ())) > 1
         }
-        return stalled | (unlucky if len(unlucky) <= max(2, resumed // 4) else set())
+        return {
+            request_id
+            for request_id, reason in self._reasons().items()
+            if reason in _BAD_LUCK or (reason in _FAILED_AGAIN and request_id in failed_twice)
+        }
 
     def problems(self, most=10):
         """What must not happen, each with the fault that it began under and what the replicas logged."""
@@ -227,7 +247,7 @@ def _summary(chaos):
 async def main(args):
     began = time.monotonic()
     with contextlib.redirect_stdout(io.StringIO()):  # Each process prints the end of its log.
-        async with Site(args.engine, args.speed) as site:
+        async with Site(args.engine, args.speed, args.broken) as site:
             await site.open(RedisServer())
             chaos = Chaos(site, args.seed, args.clients)
             await chaos.play(["rolling_restart"] if args.rolling else args.faults, args.requests)
@@ -251,5 +271,8 @@ if __name__ == "__main__":
     )
     parser.add_argument(
         "--rolling", action="store_true", help="restart every replica and engine in turn instead"
+    )
+    parser.add_argument(
+        "--break", dest="broken", choices=FEATURES, help="break this feature, to see the run fail"
     )
     sys.exit(uvloop.run(main(parser.parse_args())))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import re
 import sys
 import time
@@ -41,9 +42,11 @@ class Site(contextlib.AsyncExitStack):
     much quicker, and every setting in seconds is that much shorter.
     """
 
-    def __init__(self, engine, speed):
+    def __init__(self, engine, speed, broken=None):
+        """`broken` is a feature that `sabotage.py` breaks in every replica."""
         super().__init__()
         self.engine, self.speed = engine, speed
+        self._program = ("tests.chaos.sabotage", broken) if broken else ("pdproxy",)
         self.main, self.other = self.regions = Region("main", 3), Region("other", 1)
         self.retired = []
         self.hits = {}
@@ -71,6 +74,8 @@ class Site(contextlib.AsyncExitStack):
             region.decodes = [await self._engine("decode") for _ in range(pairs)]
             balancer = Balancer(lambda region=region: [replica.port for replica in region.replicas])
             region.balancer = await self.enter_async_context(balancer)
+        for region in self.regions:
+            self.write_config(region, self.settings(region))
         await asyncio.gather(*map(self.add_replica, [self.main] * replicas + [self.other]))
         assert not await self.recovered()
 
@@ -99,7 +104,7 @@ class Site(contextlib.AsyncExitStack):
         engine.settings.speed = self.speed
         engine.inject("refuse", status=500, containing=traffic.POISON, times=None)
 
-    def _settings(self, region):
+    def settings(self, region):
         limits = {
             name: setting.default / self.speed
             for name, setting in Settings.model_fields.items()
@@ -124,11 +129,16 @@ class Site(contextlib.AsyncExitStack):
             "region_keys": ["a-secret-of-the-regions"],
         }
 
+    def write_config(self, region, settings):
+        draft = self.folder / "draft.yaml"
+        draft.write_text(json.dumps(settings))
+        draft.replace(self._config(region))
+
+    def _config(self, region):
+        return self.folder / f"{region.name}.yaml"
+
     async def add_replica(self, region):
-        config = self.folder / f"{region.name}.yaml"
-        if not config.exists():
-            config.write_text(json.dumps(self._settings(region)))
-        command = (sys.executable, "-m", "pdproxy", "serve", "--config", str(config))
+        command = (sys.executable, "-m", *self._program, "serve", "--config", str(self._config(region)))
         process = await self.enter_async_context(running(*command))
 
         async def listens():
@@ -138,7 +148,7 @@ class Site(contextlib.AsyncExitStack):
         await eventually(listens)
         ports = logged(process, "listening")[0]
         replica = Client(self.http, *(f"http://127.0.0.1:{ports[name]}" for name in ("port", "admin_port")))
-        replica.process, replica.port, replica.killed = process, ports["port"], False
+        replica.process, replica.port, replica.killed_at = process, ports["port"], math.inf
         await eventually(replica.ready)
         region.replicas.append(replica)
 

@@ -42,6 +42,8 @@ class Question:
     hang_up_s: float | None = None
     poisoned: bool = False
     is_held_back: bool = False
+    key: str | None = None
+    """In place of the tenant's usual one."""
 
     @property
     def kind(self):
@@ -79,6 +81,7 @@ class Result:
     detail: str = ""
     replica: object = None
     began_under: str = ""
+    ended_at: float = 0.0
     least_cached: int = 0
     """The hit that an engine really had, if nothing disturbed the request."""
 
@@ -135,8 +138,14 @@ def resumable_streams(number):
         )
 
 
+def with_key(key, number):
+    body = body_for(CHAT, name := f"new-key-{number}", 8)
+    right = Counts(expected_prompt_tokens(CHAT, body), _TEMPLATE_TOKENS, 8)
+    return Question(name, CHAT, body, right=right, key=key)
+
+
 async def ask(http, url, asked, patience_s):
-    headers = {"authorization": f"Bearer {key_of(asked.tenant)}", "x-request-id": asked.id}
+    headers = {"authorization": f"Bearer {asked.key or key_of(asked.tenant)}", "x-request-id": asked.id}
     headers |= {"x-session-affinity": asked.session} if asked.session else {}
     status, raw, ending = None, b"", None
     try:
