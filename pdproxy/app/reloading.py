@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import structlog
 
 from pdproxy.app.replica import App
+from pdproxy.common.repeat import wait_for_event
 from pdproxy.common.tasks import Tasks
 from pdproxy.config import ConfigError, Source
 from pdproxy.config.revocation import without_deleted_keys
@@ -48,9 +49,7 @@ class Reloader:
         loaded: bytes | None = None
         seen: bytes | None = None
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_S if self._source.file else None):
-                    await self._asked.wait()
+            await wait_for_event(self._asked, LOOK_S if self._source.file else None)
             before, seen = seen, await asyncio.to_thread(self._contents)
             # Half a file can be valid, so one that is still changing is left alone.
             if self._asked.is_set() or before == seen != loaded:

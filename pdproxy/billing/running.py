@@ -9,10 +9,10 @@ from datetime import UTC, date, datetime, timedelta
 from time import monotonic
 
 import msgspec
-import structlog
 
 from pdproxy.billing.records import Record
 from pdproxy.billing.totals import Heading, Sums, heading_of
+from pdproxy.ledger.guard import Events
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
@@ -33,18 +33,11 @@ end
 redis.call('EXPIREAT', KEYS[1], ARGV[1])
 """
 
-log = structlog.get_logger()
+_EVENTS = Events("usage_totals_behind", "usage_totals_caught_up")
 
 
 def today() -> date:
     return datetime.now(UTC).date()
-
-
-def _log_change(error: Exception | None) -> None:
-    if error is None:
-        log.info("usage_totals_caught_up")
-    else:
-        log.warning("usage_totals_behind", cause=type(error).__name__)
 
 
 class RunningTotals:
@@ -56,7 +49,7 @@ class RunningTotals:
         self._own: defaultdict[Heading, Sums] = defaultdict(Sums)
         self._unsent: set[Heading] = set()
         self._rewrite_at, self._outages = monotonic() + REWRITE_EVERY_S, ledgers.counters.errors
-        self._loop = SideLoop("usage totals", self._sync, on_change=_log_change)
+        self._loop = SideLoop("usage totals", self._sync, events=_EVENTS)
         self._loop.start(FLUSH_EVERY_S)
 
     def count(self, record: Record) -> None:

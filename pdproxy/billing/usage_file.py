@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from time import monotonic
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.billing.journal import Journal
+from pdproxy.common.repeat import wait_for_event
 from pdproxy.common.tasks import Tasks
 
 DISK_TIMEOUT_S = 10.0
@@ -41,11 +41,8 @@ class UsageFile:
 
     async def wait_until_kept(self) -> None:
         """Wait for the records so far. Raises a Refusal if neither the file nor the log takes them."""
-        try:
-            async with asyncio.timeout(KEEP_TIMEOUT_S):
-                await self._all_kept.wait()
-        except TimeoutError:
-            raise _unrecorded() from None
+        if not await wait_for_event(self._all_kept, KEEP_TIMEOUT_S):
+            raise _unrecorded()
 
     def check(self) -> None:
         """Raises a Refusal while no record can be kept, so that no work is done in vain."""
@@ -54,8 +51,7 @@ class UsageFile:
 
     async def close(self) -> bool:
         """Whether every record was kept."""
-        with suppress(Refusal):
-            await self.wait_until_kept()
+        await wait_for_event(self._all_kept, KEEP_TIMEOUT_S)
         await self._tasks.close()
         return self._all_kept.is_set()
 

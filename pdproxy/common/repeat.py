@@ -27,3 +27,12 @@ async def wait_until(holds: Callable[[], object], timeout_s: float | None = None
             while not holds():
                 await asyncio.sleep(_LOOK_S)
     return bool(holds())
+
+
+async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:
+    """False if the time ran out first."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            return await event.wait()
+    except TimeoutError:
+        return False

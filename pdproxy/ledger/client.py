@@ -13,6 +13,8 @@ from pdproxy.ledger.url import Login, RedisUrl
 Client = Redis | RedisCluster
 REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
+MAX_CONNECTIONS = 32
+"""For the calls that requests wait for, so that a burst does not open a connection for each."""
 TIMEOUT_S = 1.0
 CONNECT_TIMEOUT_S = 3.0
 """With TLS, redis-py loads the system's certificates within this time."""

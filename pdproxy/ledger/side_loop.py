@@ -3,31 +3,26 @@
 Rate limits, usage totals, the admin API's changes, spilled sessions and prompt lengths each have one.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from pdproxy.common.repeat import Pause, repeat
 from pdproxy.common.tasks import Tasks
-from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.guard import Events, Guard, RedisAway
 
 
-class SideLoop:
+class SideLoop(Guard):
     def __init__(
         self,
         name: str,
         exchange: Callable[[], Awaitable[None]],
         *,
         timeout_s: float | None = None,
-        on_change: Callable[[Exception | None], None] = lambda error: None,
+        events: Events | None = None,
     ) -> None:
-        """`on_change` gets the error when exchanges begin to fail, and None when they work again."""
-        self.failing = False
-        """The last exchange failed. Some of it may have reached Redis, and Redis may have lost its data."""
+        super().__init__(timeout_s, events=events)
         self._name = name
         self._exchange = exchange
-        self._timeout_s = timeout_s
-        self._on_change = on_change
-        self._turn = asyncio.Lock()
         self._tasks = Tasks()
 
     def start(self, pause: Pause) -> None:
@@ -38,13 +33,6 @@ class SideLoop:
 
     async def exchange(self) -> bool:
         """Run one exchange now, after any that is under way. False if Redis could not be used."""
-        problem = None
-        try:
-            async with asyncio.timeout(self._timeout_s), self._turn:
-                await self._exchange()
-        except REDIS_ERRORS as error:
-            problem = error
-        if self.failing != (problem is not None):
-            self.failing = not self.failing
-            self._on_change(problem)
+        with suppress(RedisAway):
+            await self.call(self._exchange)
         return not self.failing

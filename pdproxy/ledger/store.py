@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from pdproxy.ledger.client import Client, close_client, make_client
+from pdproxy.ledger.client import MAX_CONNECTIONS, TIMEOUT_S, Client, close_client, make_client
+from pdproxy.ledger.guard import Guard, RedisAway
 from pdproxy.ledger.keys import key_name
 from pdproxy.ledger.memory import Ledger
 from pdproxy.ledger.servers import Servers
@@ -16,6 +19,8 @@ from pdproxy.ledger.wire import Limits
 from pdproxy.routing.mirror import Mirror
 
 START_TIMEOUT_S = 0.8
+_REST_S = 2.0
+"""After a failure, `ask` leaves Redis alone for this long, so that an outage delays few requests."""
 
 
 class Ledgers:
@@ -26,6 +31,7 @@ class Ledgers:
         self._ledgers: dict[str, Ledger] = {}
         self._sessions: dict[str, RedisSession] = {}
         self._started = False
+        self._asking = Guard(TIMEOUT_S, at_once=MAX_CONNECTIONS, rest_s=_REST_S)
         self.counters = Counters()
         self.client: Client | None = make_client(self._servers.url) if self._servers else None
         """For other state in the same Redis. Name its keys with `key`."""
@@ -33,6 +39,13 @@ class Ledgers:
     def key(self, group: str, *parts: str) -> str:
         """A key under the prefix and format version, from any text. One group's keys share a Cluster slot."""
         return key_name(self._settings.prefix, group, *parts)
+
+    async def ask(self, command: Callable[[Client], Awaitable[Any]], otherwise: Any = None) -> Any:
+        """For a request that can do without the answer. It gets `otherwise` if Redis is unset or away."""
+        if self.client is not None:
+            with contextlib.suppress(RedisAway):
+                return await self._asking.call(partial(command, self.client))
+        return otherwise
 
     def open(self, pool: str) -> Ledger:
         """The pool's ledger, usable at once. Replicas that open the same name share it."""

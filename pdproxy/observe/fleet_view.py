@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from time import monotonic
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.ending import build_record
-from pdproxy.ledger.client import REDIS_ERRORS
+from pdproxy.ledger.guard import Guard, RedisAway
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 from pdproxy.observe.activity import Activity
@@ -64,7 +65,7 @@ class FleetView:
         self._problems: dict[str, tuple[float, float]] = {}
         """When this replica first and last saw each, whether or not anybody looked."""
         self._leaving = False
-        self._one_read = asyncio.Lock()
+        self._reading = Guard(_TIMEOUT_S)
         self._few_searches = asyncio.Semaphore(2)
 
     def start(self, name: str) -> None:
@@ -147,9 +148,8 @@ class FleetView:
                 stream.unsent.clear()
             return
         await self._record.write(None if self._leaving else self._report)
-        if self._ledgers.replicas > 1 and not self._one_read.locked():
-            async with self._one_read:
-                await self._record.follow(self.activity.turns)
+        if self._ledgers.replicas > 1 and not self._reading.is_busy:
+            await self._reading.call(partial(self._record.follow, self.activity.turns))
 
     def _report(self, most_open: int | None) -> Report:
         now, replica = monotonic(), self._condition(self.activity.name)
@@ -160,9 +160,9 @@ class FleetView:
     async def _read(self, *, searching: bool) -> _Fleet:
         asked_at, others, redis_away = monotonic(), [], self._record is not None
         if self._record is not None and not self._writing.failing:
-            with suppress(*REDIS_ERRORS):  # They include TimeoutError.
-                async with asyncio.timeout(_TIMEOUT_S), self._one_read:
-                    others, redis_away = await self._record.read(asked_at, searching=searching), False
+            with suppress(RedisAway):
+                others = await self._reading.call(partial(self._record.read, asked_at, searching=searching))
+                redis_away = False
         reports = [self._report(None if searching else SHOWN_REQUESTS), *others]
         everyone = sorted((report.replica for report in reports), key=lambda replica: replica.name)
         replicas = [each for each in everyone if not _was_restarted(each, everyone)]

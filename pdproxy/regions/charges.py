@@ -17,7 +17,6 @@ from pdproxy.apis.usage import FREE, Charge
 from pdproxy.common.tasks import Tasks
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.record import AccessRecord
-from pdproxy.ledger.client import REDIS_ERRORS, TIMEOUT_S
 from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import INVALID_TOKEN, VALID_S, PeerToken, UsedTokens
@@ -27,7 +26,6 @@ _WAIT_S = 20
 """The serving region may first have to read an engine's counters, and then to ask a tokenizer."""
 _LOOK_EVERY_S = 0.1
 _MOST_KEPT = 20_000
-_MAX_CONNECTIONS = 32
 
 
 async def ask_charge(peer: Peer, token: PeerToken) -> Charge:
@@ -48,7 +46,6 @@ class Charges:
         self._used = used
         self._tasks = tasks
         self._by_nonce: OrderedDict[str, bytes] = OrderedDict()
-        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     def keep_at_end(self, context: RequestContext, token: PeerToken) -> None:
         context.progress.on_end.append(partial(self._keep, token.nonce))
@@ -77,16 +74,11 @@ class Charges:
         charge = self._by_nonce[nonce] = msgspec.json.encode(record.charge)
         if len(self._by_nonce) > _MOST_KEPT:
             self._by_nonce.popitem(last=False)
-        self._tasks.spawn(self._in_redis("SET", nonce, charge, "EX", 3 * _WAIT_S), "share a charge")
+        sharing = self._ledgers.ask(lambda redis: redis.set(self._key(nonce), charge, ex=3 * _WAIT_S))
+        self._tasks.spawn(sharing, "share a charge")
 
     async def _find(self, nonce: str) -> bytes | None:
-        return self._by_nonce.get(nonce) or await self._in_redis("GET", nonce)
+        return self._by_nonce.get(nonce) or await self._ledgers.ask(lambda redis: redis.get(self._key(nonce)))
 
-    async def _in_redis(self, command: str, nonce: str, *arguments: bytes | str | int) -> bytes | None:
-        if (redis := self._ledgers.client) is not None:
-            with suppress(*REDIS_ERRORS):
-                async with asyncio.timeout(TIMEOUT_S), self._connections:
-                    key = self._ledgers.key(f"charge/{nonce}")
-                    found: bytes | None = await redis.execute_command(command, key, *arguments)
-                    return found
-        return None
+    def _key(self, nonce: str) -> str:
+        return self._ledgers.key(f"charge/{nonce}")

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from pdproxy.flow.history import WARM_S, PromptHistory
+from pdproxy.ledger.client import TIMEOUT_S
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
 _MAX_PROMPTS_IN_ENTRY = 1000
 _MAX_ENTRIES = 2400
 _ENTRIES_PER_READ = 200
-_REDIS_TIMEOUT_S = 1.0
 _decode = msgspec.msgpack.Decoder(tuple[float, list[tuple[bytes, int]]]).decode
 
 
@@ -28,7 +28,7 @@ class SharedHistory:
         self._key = ledgers.key("regions", "prompts", region)
         self._unshared: deque[tuple[bytes, int, str]] = deque(maxlen=_MAX_PROMPTS_IN_ENTRY)
         self._last_read = b"0"
-        self._loop = SideLoop("prompt history", self._exchange, timeout_s=_REDIS_TIMEOUT_S)
+        self._loop = SideLoop("prompt history", self._exchange, timeout_s=TIMEOUT_S)
 
     def start(self, interval_s: float) -> None:
         if self._redis is not None:
@@ -55,6 +55,7 @@ class SharedHistory:
             self._last_read = entry_id
             written_at, lengths = _decode(fields[b"prompts"])
             served_at = time.monotonic() - max(0.0, time.time() - written_at)
+            # The tenants stand apart, since 0.2.0 shares this stream during an upgrade and knows of none.
             tenants = (
                 msgspec.msgpack.decode(fields[b"tenants"]) if b"tenants" in fields else [""] * len(lengths)
             )

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
+from pdproxy.ledger.client import TIMEOUT_S
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
@@ -17,7 +18,6 @@ MAX_SESSIONS = 100_000
 OVERLAP_S = 3.0
 """Each question reaches back this far before the last, since replicas learn of a spill at different times."""
 _MAX_TOLD = 20_000
-_REDIS_TIMEOUT_S = 1.0
 
 
 class _Spill(NamedTuple):
@@ -36,7 +36,7 @@ class SpilledSessions:
         """By session, in the order learned."""
         self._unshared: dict[str, float] = {}
         self._shared_at = -warm_s
-        self._loop = SideLoop("spilled sessions", self._share, timeout_s=_REDIS_TIMEOUT_S)
+        self._loop = SideLoop("spilled sessions", self._share, timeout_s=TIMEOUT_S)
 
     def region_of(self, session: str, now: float) -> str | None:
         spill = self._spills.get(session)

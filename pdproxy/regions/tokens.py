@@ -1,6 +1,5 @@
 """How regions prove themselves to each other: a signed token on every call. The shared key never travels."""
 
-import asyncio
 import hashlib
 import hmac
 import json
@@ -12,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.ledger.client import REDIS_ERRORS
 from pdproxy.ledger.store import Ledgers
 from pdproxy.regions.settings import RegionSettings
 
@@ -21,10 +19,6 @@ SIGNATURE = "X-Pdproxy-Signature"
 INVALID_TOKEN = "invalid_passport"
 VALID_S = 300
 MAX_NONCES = 200_000
-_MAX_CONNECTIONS = 32
-_REDIS_TIMEOUT_S = 1.0
-_REDIS_REST_S = 2.0
-"""After a failure, Redis is not asked for this long, so that an outage delays few requests."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -99,8 +93,6 @@ class UsedTokens:
         self._ledgers = ledgers
         self._issued_at: OrderedDict[str, float] = OrderedDict()
         """By nonce, of the tokens that this process has seen."""
-        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
-        self._redis_rests_until = 0.0
 
     async def add(self, token: PeerToken) -> None:
         """Raises a Refusal if it has been used."""
@@ -112,14 +104,9 @@ class UsedTokens:
             raise _refused("It has been used already.")
 
     async def _is_new_in_redis(self, nonce: str) -> bool:
-        if (redis := self._ledgers.client) is None or time.monotonic() < self._redis_rests_until:
-            return True
-        try:
-            async with asyncio.timeout(_REDIS_TIMEOUT_S), self._connections:
-                return bool(await redis.set(self._ledgers.key(f"token/{nonce}"), 1, ex=2 * VALID_S, nx=True))
-        except REDIS_ERRORS:
-            self._redis_rests_until = time.monotonic() + _REDIS_REST_S
-            return True
+        key = self._ledgers.key(f"token/{nonce}")
+        mark = self._ledgers.ask(lambda redis: redis.set(key, 1, ex=2 * VALID_S, nx=True), otherwise=True)
+        return bool(await mark)
 
 
 def body_digest(parts: Iterable[bytes]) -> str:

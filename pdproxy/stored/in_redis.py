@@ -7,11 +7,11 @@ from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
-import structlog
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from pdproxy.common.tasks import Tasks
-from pdproxy.ledger.client import REDIS_ERRORS, Client, close_client, make_client
+from pdproxy.ledger.client import MAX_CONNECTIONS, Client, close_client, make_client
+from pdproxy.ledger.guard import Events, Guard, RedisAway
 from pdproxy.ledger.keys import key_name
 from pdproxy.ledger.url import parse_url
 from pdproxy.stored.store import RECORD_OVERHEAD_BYTES, Found, Limits, Saved, unavailable
@@ -19,12 +19,10 @@ from pdproxy.stored.store import RECORD_OVERHEAD_BYTES, Found, Limits, Saved, un
 TIMEOUT_S = 3.0
 """For a whole operation. While Redis hangs, this is how long the end of each answer is held back."""
 _FIRST_TRY_S = 1.0
-_MAX_CONNECTIONS = 32
+_EVENTS = Events("response_store_down", "response_store_up")
 _SCRIPT = files(__package__).joinpath("index.lua").read_text()
 
 T = TypeVar("T")
-
-log = structlog.get_logger()
 
 
 class RedisStore:
@@ -36,8 +34,7 @@ class RedisStore:
         self._closing = Tasks()
         self._prefix = prefix
         self._limits = limits
-        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
-        self._failing = False
+        self._guard = Guard(TIMEOUT_S, at_once=MAX_CONNECTIONS, events=_EVENTS)
 
     async def close(self) -> None:
         await self._closing.close()
@@ -81,18 +78,9 @@ class RedisStore:
 
     async def _carry_out(self, operation: Callable[[], Awaitable[T]]) -> T:
         try:
-            async with asyncio.timeout(TIMEOUT_S), self._connections:
-                result = await self._try_twice(operation)
-        except REDIS_ERRORS as error:
-            if not self._failing:
-                # Only the error's class: Redis quotes a refused command's arguments, which hold prompts.
-                log.warning("response_store_down", cause=type(error).__name__)
-            self._failing = True
+            return await self._guard.call(partial(self._try_twice, operation))
+        except RedisAway:
             raise unavailable() from None
-        if self._failing:
-            log.info("response_store_up")
-        self._failing = False
-        return result
 
     async def _try_twice(self, operation: Callable[[], Awaitable[T]]) -> T:
         """A firewall or a failover silences all idle connections at once, so the second try has new ones."""

@@ -9,12 +9,11 @@ import asyncio
 import math
 import secrets
 from collections import defaultdict
-from contextlib import suppress
-
-import structlog
 
 from pdproxy.apis.errors import busy
+from pdproxy.common.repeat import wait_for_event
 from pdproxy.flow.context import Progress, RequestContext
+from pdproxy.ledger.guard import Events
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
@@ -51,7 +50,7 @@ return granted
 
 _Asker = tuple[Progress, "asyncio.Future[None]"]
 
-log = structlog.get_logger()
+_EVENTS = Events("concurrency_not_shared", "concurrency_shared_again")
 
 
 class ConcurrencyLimiter:
@@ -63,7 +62,7 @@ class ConcurrencyLimiter:
         self._limits: dict[str, int] = {}
         self._asking: defaultdict[str, list[_Asker]] = defaultdict(list)
         self._due = asyncio.Event()
-        self._loop = SideLoop("open requests", self._exchange, on_change=self._log_change)
+        self._loop = SideLoop("open requests", self._exchange, events=_EVENTS)
         if ledgers.client is not None:
             self._loop.start(self._pause)
 
@@ -131,12 +130,4 @@ class ConcurrencyLimiter:
     async def _pause(self) -> None:
         if self._loop.failing and not self._asking:
             await asyncio.sleep(RESTATE_S / 4)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RESTATE_S):
-                await self._due.wait()
-
-    def _log_change(self, error: Exception | None) -> None:
-        if error is None:
-            log.info("concurrency_shared_again")
-        else:
-            log.warning("concurrency_not_shared", cause=type(error).__name__, replicas=self._ledgers.replicas)
+        await wait_for_event(self._due, RESTATE_S)

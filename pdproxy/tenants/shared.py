@@ -8,12 +8,12 @@ stale its view is, a replica admits at most one request and 1% of a bucket too m
 import asyncio
 import secrets
 from collections import defaultdict
-from contextlib import suppress
 from time import monotonic
 
 import orjson
-import structlog
 
+from pdproxy.common.repeat import wait_for_event
+from pdproxy.ledger.guard import Events
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 from pdproxy.tenants.rates import WINDOW_S, Bucket, Rates
@@ -61,7 +61,7 @@ redis.call('EXPIRE', KEYS[1], 86400)
 return {epoch, debts}
 """
 
-log = structlog.get_logger()
+_EVENTS = Events("rates_not_shared", "rates_shared_again")
 
 
 class SharedRates:
@@ -79,7 +79,7 @@ class SharedRates:
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closing = False
         rates.on_spend = self._note
-        self._loop = SideLoop("rates", self._sync, on_change=self._log_change)
+        self._loop = SideLoop("rates", self._sync, events=_EVENTS)
         self._loop.start(self._pause)
 
     @property
@@ -122,8 +122,8 @@ class SharedRates:
 
     async def _pause(self) -> None:
         self._rates.weight = self._ledgers.replicas if self.failing else 1
-        await _wait(self._awaited, _POLL_S if self.failing else _GAP_S)
-        await _wait(self._due, self._poll_at - monotonic())
+        await wait_for_event(self._awaited, _POLL_S if self.failing else _GAP_S)
+        await wait_for_event(self._due, self._poll_at - monotonic())
 
     async def _exchange(self, *, everything: bool, restoring: bool = False) -> bool:
         """Send the spending, and take the fleet's debts. False, without taking them, if Redis was emptied.
@@ -147,15 +147,3 @@ class SharedRates:
         debts_s = zip(map(bytes.decode, debts[::2]), map(float, debts[1::2]), strict=True)
         self._rates.adopt(debts_s, self._unsent_s, monotonic())
         return True
-
-    def _log_change(self, error: Exception | None) -> None:
-        if error is None:
-            log.info("rates_shared_again")
-        else:
-            log.warning("rates_not_shared", cause=type(error).__name__, replicas=self._ledgers.replicas)
-
-
-async def _wait(event: asyncio.Event, timeout_s: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()
