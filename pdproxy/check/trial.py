@@ -13,6 +13,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
+from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.context import Client, open_context, replace
 from pdproxy.flow.deadlines import Deadlines
@@ -74,7 +75,7 @@ async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: s
 
 
 def model_for(flow: Flow, ends: list[Endpoint]) -> str | None:
-    names = [name for name, card in flow.pool.models.items() if not card.get("parent")]
+    names = list(base_models(flow.pool.models))
     shared = (name for name in names if all(name in each.models for each in ends))
     return next(shared, names[0] if names else None)
 

@@ -1,10 +1,11 @@
 """An engine server, and its endpoints: one, or one for each data-parallel rank."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from yarl import URL
 
 from pdproxy.engines.base import Facts, Handshake, Peer
+from pdproxy.fleet.catalogue import Models, base_models
 from pdproxy.fleet.checking import Access, Routes
 from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.health import EndpointHealth, ServerHealth
@@ -35,8 +36,7 @@ class Server:
         self.counters = Counters(self.routes, handshake.vitals_paths)
         self.versions = Versions(self.routes, handshake)
         self.facts = Facts()
-        self.models: dict[str, dict[str, Any]] = {}
-        """The entries of its `/v1/models`, by id."""
+        self.models: Models = {}
         self.endpoints: dict[int | None, Endpoint] = {}
         """By rank."""
         host = URL(self.url).raw_host or ""
@@ -89,7 +89,7 @@ class Endpoint:
         return self.server.versions.current
 
     @property
-    def models(self) -> dict[str, dict[str, Any]]:
+    def models(self) -> Models:
         return self.server.models
 
     @property
@@ -102,7 +102,7 @@ class Endpoint:
     def has_other_weights_than(self, other: "Endpoint") -> bool:
         """As far as `/v1/models` tells, where `root` is what a model was loaded from."""
         ours, theirs = (
-            {str(model.get("root") or name) for name, model in each.models.items() if not model.get("parent")}
+            {str(model.get("root") or name) for name, model in base_models(each.models).items()}
             for each in (self, other)
         )
         return bool(ours and theirs) and ours.isdisjoint(theirs)

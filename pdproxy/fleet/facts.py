@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
-from typing import Any
 
 import structlog
 
@@ -11,6 +10,7 @@ from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import count
 from pdproxy.engines.base import Facts, Handshake
+from pdproxy.fleet.catalogue import Models, base_models
 from pdproxy.fleet.checking import NO_SUCH_ROUTE, UNREADABLE, complaint, fetch
 from pdproxy.fleet.endpoint import Server
 from pdproxy.fleet.health import State
@@ -31,7 +31,7 @@ class FactReader:
         self.restarted()
 
     def restarted(self) -> None:
-        self._first_names: dict[str, Any] = {}
+        self._first_names: Models = {}
         self._extra_facts: bytes | None = None
         self._extra_facts_due_at = 0.0
 
@@ -67,12 +67,12 @@ class FactReader:
         server.update(server.spec, replace(facts, context_tokens=context_tokens))
         return None
 
-    def _with_first_names(self, listed: dict[str, Any]) -> dict[str, Any]:
+    def _with_first_names(self, listed: Models) -> Models:
         """Clients go on using a name that the engine has dropped, and its partners have that in common."""
         if self._handshake.renames_model and not (
             self._first_names and self._server.health.state is State.UP
         ):
-            self._first_names = {name: model for name, model in listed.items() if not model.get("parent")}
+            self._first_names = base_models(listed)
         return self._first_names | listed
 
     async def _read_facts(self) -> Facts:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pdproxy.common.rendezvous import rank_by_hash
+from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.routing.claims import Role
 
@@ -54,7 +55,7 @@ def weights(members: list[Endpoint]) -> Traits:
 
 
 def all_traits(members: list[Endpoint]) -> Traits:
-    names = [sorted(name for name, model in e.models.items() if not model.get("parent")) for e in members]
+    names = [sorted(base_models(each.models)) for each in members]
     one_model = any(names) and set.intersection(*map(set, filter(None, names)))
     layouts = sorted({trait for each in members for trait in each.facts.kv_layout})
     images = [{e.settings.image for e in members if e.role is role} for role in Role]

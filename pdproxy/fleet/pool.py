@@ -186,10 +186,10 @@ class Pool(Roster):
         if self._fleet_changed:
             self._fleet_changed = False
             self.registry.add_listed()
-            staying = [each for each in self.endpoints.values() if not each.leaving]
+            lists = {name: each.models for name, each in self.endpoints.items() if not each.leaving}
             # While a pool has no endpoint at all, its models are unavailable rather than unknown.
-            self.models = catalogue.served(self.settings.models, staying) or self.models
-            self.lacking = catalogue.lacking(staying)
+            self.models = catalogue.served(self.settings.models, lists.values()) or self.models
+            self.lacking = catalogue.lacking(lists)
         leaving = [each for each in self.endpoints.values() if each.leaving]
         return self.registry.remove_idle(leaving, self.listener.booked_endpoints()) if leaving else []
 

@@ -14,6 +14,7 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.events import EngineError
 from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Leg, Request
+from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.checking import Access
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.health import LONG_AGO, State
@@ -115,8 +116,7 @@ class TokenProber:
     async def _run(self, endpoint: Endpoint, partner: Endpoint | None) -> Result:
         try:
             await self._access.take_turn()
-            bases = [name for name, model in endpoint.models.items() if not model.get("parent")]
-            model = next(iter(bases or self._roster.settings.models), "")
+            model = next(iter(base_models(endpoint.models) or self._roster.settings.models), "")
             wait_s = self._roster.settings.hang_timeout_s * _WAIT_IN_HANG_TIMEOUTS
             partners = [partner] if partner else self.partners(endpoint)
             result = await _probe_with(self._handshake, endpoint, partners, model, wait_s)

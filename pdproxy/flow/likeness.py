@@ -10,6 +10,7 @@ from functools import partial
 from time import monotonic
 
 from pdproxy.engines.base import Leg, Traits
+from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.checking import UNREADABLE
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.pool import Pool
@@ -68,7 +69,7 @@ class Likeness:
 
     async def _read(self, endpoint: Endpoint) -> None:
         server, handshake = endpoint.server, self._pool.handshake
-        model = next((name for name, card in endpoint.models.items() if not card.get("parent")), "")
+        model = next(iter(base_models(endpoint.models)), "")
         asked_at = self._asked_at.setdefault(server, monotonic())
         with suppress(*UNREADABLE):
             async with asyncio.timeout(_TIMEOUT_S):

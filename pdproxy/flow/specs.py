@@ -34,8 +34,7 @@ def usable_specs(pool: Pool, now: float, alike: Container[str] = ()) -> list[Spe
             has_store=endpoint.facts.shared_store,
             scheduling=_SCHEDULING[endpoint.facts.interleaves],
             step_tokens=endpoint.facts.step_tokens,
-            server=endpoint.settings.lockstep_group
-            or ("" if endpoint.facts.lockstep is False else endpoint.server.url),
+            server=endpoint.steps_with,
             pulls=endpoint.facts.peer_tier,
             page_tokens=endpoint.facts.page_tokens,
             context_tokens=endpoint.facts.context_tokens,
