@@ -31,6 +31,8 @@ class Api(ABC):
     """The object that holds the limit and the other sampling settings, if the body itself does not."""
     turns_field: str | None = None
     """The list of a conversation's turns."""
+    has_choices = False
+    """A request may ask for `n` answers."""
     is_for_trainers = False
     """Its clients abort answers on purpose, and want what there is. Its events are not taken apart."""
 
@@ -63,7 +65,7 @@ class Api(ABC):
 
     def choices(self, body: Body) -> int:
         """How many answers each prompt gets."""
-        return 1
+        return max(1, self.sampling(body).integer("n") or 1) if self.has_choices else 1
 
     def prompts(self, body: Body) -> int:
         return 1

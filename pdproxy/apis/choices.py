@@ -21,11 +21,10 @@ from pdproxy.apis.usage import count
 
 
 class ChoicesApi(Api):
+    has_choices = True
+
     @abstractmethod
     def pieces(self, choice: Json) -> list[Piece]: ...
-
-    def choices(self, body: Body) -> int:
-        return max(1, self.sampling(body).integer("n") or 1)
 
     def needs_prompt_pass(self, body: Body) -> bool:
         return body.raw("prompt_logprobs") is not None or body.flag("use_beam_search")

@@ -19,10 +19,8 @@ class Generate(Api):
     prompt_fields = ("text", "input_ids")
     limit_fields = ("max_new_tokens",)
     sampling_field = "sampling_params"
+    has_choices = True
     is_for_trainers = True
-
-    def choices(self, body: Body) -> int:
-        return max(1, self.sampling(body).integer("n") or 1)
 
     def prompts(self, body: Body) -> int:
         prompt = body.raw("text") or body.raw("input_ids")

@@ -7,7 +7,7 @@ that hit. A conversation's hit is its previous turn, whose exact length is kept 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 
-from pdproxy.apis.meter import ExpectedHit
+from pdproxy.apis.expected_hit import ExpectedHit
 from pdproxy.routing.prompts import FINGERPRINT_BYTES, OFFSETS, Prompt
 
 MAX_PROMPTS = 20_000

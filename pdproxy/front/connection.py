@@ -1,6 +1,6 @@
 """A client's connection, on httptools. It serves its requests in turn, each in a task of its own.
 
-aiohttp's server costs several times the CPU for a request: see docs/results.md.
+aiohttp's server costs more CPU for a request: see docs/results.md.
 """
 
 import asyncio

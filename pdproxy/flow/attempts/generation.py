@@ -10,7 +10,7 @@ import structlog
 from pdproxy.apis.answer import SHAPE_ERRORS, read_answer
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError, Json
-from pdproxy.apis.meter import ExpectedHit
+from pdproxy.apis.expected_hit import ExpectedHit
 from pdproxy.apis.prompt import truncates
 from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
