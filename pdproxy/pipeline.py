@@ -275,8 +275,9 @@ class Pipeline:
             writer.holds_ending = True
         if context.stream:
             writer.keep_stream_alive(self._settings.keep_alive_s, partial(_keep_alive_for, context))
-            if context.needs_usage and (with_usage := api.with_usage(context.body)):
-                context, context.events.hide_usage = replace(context, body=with_usage), True
+            if context.needs_usage:
+                body, context.events.hide_usage, _ = api.with_usage(context.body)
+                context = replace(context, body=body)
         elif context.wants_heartbeat:
             writer.keep_reply_alive(self._settings.keep_alive_s)
         return self._pools.without_alias(context)

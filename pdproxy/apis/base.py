@@ -78,13 +78,10 @@ class Api(ABC):
         """Whether the answer holds something that only the engine that computes the prompt can give."""
         return False
 
-    def with_usage(self, body: Body) -> Body | None:
-        """The request changed so that its stream ends in a usage event; None if it does already."""
-        return None
-
-    def with_running_usage(self, body: Body) -> Body | None:
-        """The same for a usage on every event. None if that is asked for already, or cannot be."""
-        return None
+    def with_usage(self, body: Body, *, running: bool = False) -> tuple[Body, bool, bool]:
+        """A stream's request, changed so that it ends in a usage event and, if `running`, has a usage on
+        every event. The two flags say which of these the client had not asked for."""
+        return body, False, False
 
     def continued(self, body: Body, text: str) -> Body | None:
         """A request for the rest of an answer that began with `text`, if this API has one."""

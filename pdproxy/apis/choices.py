@@ -29,13 +29,10 @@ class ChoicesApi(Api):
     def needs_prompt_pass(self, body: Body) -> bool:
         return body.raw("prompt_logprobs") is not None or body.flag("use_beam_search")
 
-    def with_usage(self, body: Body) -> Body | None:
-        options = _options_for_usage(body)
-        return body.edited({"stream_options": options}) if options else None
-
-    def with_running_usage(self, body: Body) -> Body | None:
-        options = _options_for_running_usage(body)
-        return body.edited({"stream_options": options}) if options else None
+    def with_usage(self, body: Body, *, running: bool = False) -> tuple[Body, bool, bool]:
+        options, adds_final, adds_running = _options_for_usage(body, running)
+        body = body.edited({"stream_options": options}) if adds_final or adds_running else body
+        return body, adds_final, adds_running
 
     def read_event(self, payload: Json) -> Event:
         kind = FRAME
@@ -76,20 +73,14 @@ class ChoicesApi(Api):
         return str(reason)
 
 
-@remembered("stream", "stream_options")
-def _options_for_usage(body: Body) -> bytes | None:
-    options = body.child("stream_options")
-    if options.flag("include_usage") or not body.flag("stream"):
-        return None
-    return options.without(["continuous_usage_stats"]).edited({"include_usage": True}).encode()
-
-
 @remembered("stream_options")
-def _options_for_running_usage(body: Body) -> bytes | None:
+def _options_for_usage(body: Body, running: bool) -> tuple[bytes, bool, bool]:
     options = body.child("stream_options")
-    if options.flag("continuous_usage_stats") or not options.flag("include_usage"):
-        return None
-    return options.edited({"continuous_usage_stats": True}).encode()
+    if adds_final := not options.flag("include_usage"):
+        options = options.without(["continuous_usage_stats"]).edited({"include_usage": True})
+    if adds_running := running and not options.flag("continuous_usage_stats"):
+        options = options.edited({"continuous_usage_stats": True})
+    return options.encode(), adds_final, adds_running
 
 
 def text_piece(channel: Hashable, holder: Json, key: str) -> list[Piece]:

@@ -9,17 +9,17 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from pdproxy.engines.base import Leg, Traits
+from pdproxy.engines.base import Traits
 from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.checking import UNREADABLE
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.pool import Pool
-from pdproxy.flow.tokenizer import ask
+from pdproxy.flow.tokenizer import ask, send_aside
 from pdproxy.routing.claims import DECODE, PREFILL
-from pdproxy.upstream.exchange import Exchange
 
 _TIMEOUT_S = 120.0  # Decode is full, so the question waits in its queue.
 _ASK_AGAIN_S = 60.0
+_send = partial(send_aside, timeout_s=_TIMEOUT_S)
 
 
 class Likeness:
@@ -78,7 +78,3 @@ class Likeness:
             if traits and self._asked_at.get(server) == asked_at:
                 self._traits[server] = traits | {"--max-model-len": endpoint.facts.context_tokens}
                 self._on_change()
-
-
-async def _send(endpoint: Endpoint, leg: Leg) -> Exchange:
-    return await endpoint.origin.call(leg.path, leg.headers, leg.body.parts())

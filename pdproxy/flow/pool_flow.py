@@ -87,10 +87,10 @@ class Flow:
         progress.splittable = handshake.can_split(api, body)
         # Only its usage can show that a stream's decode read another prompt than prefill did.
         if context.stream and (handshake.trusts_kv or handshake.can_continue(api)):
-            if with_usage := api.with_usage(body):
-                body, context.events.hide_usage = with_usage, True
-            if resume.needs_counts(context, handshake, body) and (counted := api.with_running_usage(body)):
-                body, context.events.hide_running_usage = counted, True
+            running = resume.needs_counts(context, handshake, body)
+            body, adds_final, adds_running = api.with_usage(body, running=running)
+            context.events.hide_usage |= adds_final
+            context.events.hide_running_usage |= adds_running
         return body
 
     async def _with_job(self, context: RequestContext) -> RequestContext:
