@@ -14,6 +14,7 @@ from pdproxy.upstream.exchange import Exchange, UpstreamError
 
 REGION_BUSY, REGION_FAILED = "region_busy", "region_failed"
 
+_BUSY = 503
 _NO_ROOM = 421
 """Not a 5xx, which would make a balancer think that the replica has failed."""
 _KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
@@ -117,6 +118,16 @@ def region_failed() -> Refusal:
     return busy(503, REGION_FAILED, "No region could serve this request. Send it again.")
 
 
+def is_refusal(status: int) -> bool:
+    """The server blames the request, and not itself."""
+    return 400 <= status < 500
+
+
+def is_turned_away(status: int) -> bool:
+    """The server says so at once, before it has touched the prompt."""
+    return status == _BUSY or is_refusal(status)
+
+
 def by_status(
     status: int, body: bytes, headers: Mapping[bytes, bytes], endpoint: Endpoint | None
 ) -> Failure | Refusal:
@@ -131,17 +142,18 @@ def by_status(
         intact = False
         for word in _HANDSHAKE_WORDS:
             message = message.partition(word)[0]
-    is_refused = 400 <= status < 500
     if endpoint is not None:
-        if not is_refused:
-            return Failure(Cause.BUSY if status == 503 else Cause.ERROR, endpoint, status, message)
+        if not is_refusal(status):
+            return Failure(Cause.BUSY if status == _BUSY else Cause.ERROR, endpoint, status, message)
         reason = "engine_refused"
     elif status == _NO_ROOM:
         return no_room()
     elif status < 400 or status in (401, 403) or (code := _in_error(text, "code")) is None:
         return region_failed()  # That is between the regions, or it is a page from a load balancer.
+    elif code in _KEPT_REASONS:
+        reason = str(code)
     else:
-        reason = str(code) if code in _KEPT_REASONS else "engine_refused" if is_refused else REGION_FAILED
+        reason = "engine_refused" if is_refusal(status) else REGION_FAILED
     passed = {
         name: value.decode()
         for name, is_valid in _PASSED_HEADERS.items()

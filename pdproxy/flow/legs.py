@@ -10,7 +10,7 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.salts import for_weights
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import Cause, Failure, verdict
+from pdproxy.flow.failure import Cause, Failure, is_turned_away, verdict
 from pdproxy.flow.watch import AttemptWatch
 from pdproxy.upstream.exchange import Exchange
 
@@ -29,10 +29,7 @@ class Legs(Struct, eq=False):
 
     @property
     def may_have_computed(self) -> bool:
-        """An engine that turned its leg away at once has not touched the prompt."""
-        return any(
-            each.sent and each.status != 503 and not 400 <= each.status < 500 for each in self._exchanges
-        )
+        return any(each.sent and not is_turned_away(each.status) for each in self._exchanges)
 
     def send(
         self, endpoint: Endpoint, leg: Leg, on_events: Callable[[bytes], None] | None = None

@@ -9,7 +9,7 @@ from pdproxy.apis.events import Json
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempts.generation import GenerationAttempt
-from pdproxy.flow.failure import Cause, Failure, classified
+from pdproxy.flow.failure import Cause, Failure, classified, is_refusal
 from pdproxy.upstream.exchange import Exchange
 
 LATE_PREFILL_S = 3.0
@@ -100,5 +100,5 @@ class Concurrent(GenerationAttempt):
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECOND_OPINION_S):
                 await self._first.wait()
-        if 400 <= self._first.status < 500 and (refusal := self._legs.verdict(self._first, prefill)):
+        if is_refusal(self._first.status) and (refusal := self._legs.verdict(self._first, prefill)):
             raise refusal

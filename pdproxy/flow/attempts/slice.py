@@ -8,7 +8,7 @@ from pdproxy.apis.usage import Usage
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.attempts.generation import GenerationAttempt
-from pdproxy.flow.failure import Cause, Failure
+from pdproxy.flow.failure import Cause, Failure, is_refusal
 from pdproxy.flow.slicer import Slicer
 from pdproxy.flow.tokenizer import refuse_if_too_long, tokenize
 from pdproxy.upstream.exchange import Exchange
@@ -34,7 +34,7 @@ class Slice(GenerationAttempt):
         except (Refusal, Failure) as error:
             self._legs.check()
             # The fault may be the slice's own, such as a route that is not there. The real request will tell.
-            if isinstance(error, Refusal) or 400 <= error.status < 500:
+            if isinstance(error, Refusal) or is_refusal(error.status):
                 job.sliceable = False
                 return None
             job.sliceable &= error.cause is not Cause.ERROR
