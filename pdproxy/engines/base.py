@@ -58,6 +58,8 @@ class Facts:
     """Whether its ranks wait for each other at every step."""
     context_tokens: int | None = None
     """The length of the longest prompt that it accepts."""
+    has_only_own_kv: bool = False
+    """It is a prefill that is known to have computed all that it has cached, so none of that is wrong KV."""
 
     @property
     def page_tokens(self) -> int:

@@ -39,6 +39,8 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         # Nobody sends KV to a prefill server, so what it has loaded came from a tier.
         or (prefill and (loaded_tokens(raw) or 0) > 0)
     )
+    peer_tier = offloads and any(tier.endswith(":p2p") for tier in tiers)
+    transfers = {each.value for each in samples(raw, "vllm:nixl_xfer_time_seconds_count")}
     return Facts(
         capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
         caches=labels.get("enable_prefix_caching") != "False",
@@ -48,7 +50,8 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         offloads=offloads,
         can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
-        peer_tier=offloads and any(tier.endswith(":p2p") for tier in tiers),
+        peer_tier=peer_tier,
+        has_only_own_kv=prefill and transfers == {0} and not (shared_store or peer_tier),
         first_rank=min(in_group, default=0),
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )

@@ -18,14 +18,14 @@ class Caches:
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
         """The body for any call that fills an endpoint's cache."""
-        return self.salts.salted(endpoint.server.url, body) if endpoint.facts.caches else body
+        return self.salts.salted(endpoint.server.url, body) if _may_hold_wrong_kv(endpoint) else body
 
     def spoil(self, cache: str) -> None:
         """Stop using a cache. `salts.cache_of` gives its name."""
         self.salts.spoil(cache)
         if cache == EVERY_CACHE:
-            for name in self._roster.endpoints:
-                self._roster.listener.cache_voided(name)
+            for endpoint in filter(_may_hold_wrong_kv, self._roster.endpoints.values()):
+                self._roster.listener.cache_voided(endpoint.name)
         self.on_spoiled()
 
     def weights_changed_in_use(self, server: Server) -> None:
@@ -38,3 +38,8 @@ class Caches:
         expiries = total_expiries(server.counters.latest)
         if expiries and expiries.late_reads > 0 and not self.salts.spoiled_at_ms:
             self.spoil(EVERY_CACHE)
+
+
+def _may_hold_wrong_kv(endpoint: Endpoint) -> bool:
+    """A cache outlives a change of role, and only the engine knows whether a prefill was once a decode."""
+    return endpoint.facts.caches and not endpoint.facts.has_only_own_kv

@@ -2,9 +2,6 @@
 
 A decode that has read wrong KV caches it, and gives wrong answers from it until it is evicted. No engine can
 be told to forget a prompt, but a new `cache_salt` makes all that was cached before unreachable.
-
-A salt holds for a server in any role. A cache outlives a change of role, and neither a replica that starts
-later nor a proxy without Redis can know which of its prefills was a decode.
 """
 
 import time

@@ -60,6 +60,15 @@ async def test_a_recording_leaves_flex_work_out_and_gives_no_lent_answer_to_a_fi
     assert [each["plain"] for each in entries if each["outcome"] == "ok"] == [False, True]
 
 
+async def test_a_lender_keeps_its_cache_when_those_of_decode_are_spoiled():
+    async with with_decode_full(lend_prefill="always") as (rig, _):
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        rig.pool.spoil(EVERY_CACHE)
+        await rig.post(CHAT, body_for(CHAT, STORY))
+        await until(lambda: [each.mode for each in rig.reports] == ["lent", "lent"])
+        assert rig.reports[1].charge.cached_tokens > 0.9 * rig.reports[1].charge.input_tokens
+
+
 async def test_a_lender_that_fails_an_answer_is_not_given_it_again():
     async with with_decode_full(lend_prefill="always") as (rig, filler):
         rig.prefill.inject("refuse", status=500, times=None, streams_only=True)

@@ -179,6 +179,7 @@ async def test_a_proxy_that_starts_after_a_late_read_does_not_use_the_cache_that
         later.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
         async with later:
             assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
+        assert "cache_salt" not in rig.prefill.requests[-1].body  # It has never been handed any KV.
 
 
 async def poison(rig, body):
