@@ -17,9 +17,6 @@ from pdproxy.flow.record import CLIENT_CLOSED, OK, AttemptRecord
 from pdproxy.flow.silence import Silence
 from pdproxy.flow.watch import AttemptWatch
 
-_TIMER_SLACK_S = 0.01
-"""A timer may fire this much early."""
-
 RunAttempts = Callable[[RequestContext, "Destination"], Awaitable[None]]
 """The retry loop, for the parts that make requests of their own."""
 Serve = Callable[[RequestContext], Awaitable[None]]
@@ -47,7 +44,6 @@ class Destination(Protocol):
 class Attempt(ABC):
     """One try at a request. Unless it is a slice, it succeeds by completing the answer in the writer."""
 
-    _deadline: asyncio.TimerHandle | None = None
     _silence: Silence | None = None
 
     def __init__(self, context: RequestContext, record: AttemptRecord) -> None:
@@ -98,10 +94,9 @@ class Attempt(ABC):
 
     def _end(self, error: BaseException | None) -> None:
         """Give up all that the attempt holds."""
-        for timer in (self._deadline, self._silence):
-            if timer is not None:
-                timer.cancel()
-        self._deadline = self._silence = None  # A cycle would keep the prompt in memory.
+        if self._silence is not None:
+            self._silence.cancel()
+            self._silence = None  # A cycle would keep the prompt in memory.
 
 
 class EngineAttempt(Attempt):
@@ -127,8 +122,8 @@ class EngineAttempt(Attempt):
             record.group, record.version = author.group, author.version
         self._watch = AttemptWatch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
         self._legs = Legs(pool, context, self._watch)
-        allowed_s = context.deadlines.attempt_s(prompt_tokens)
-        self._deadline = asyncio.get_running_loop().call_later(allowed_s, self._on_deadline)
+        limits_s = context.deadlines.attempt_s(prompt_tokens), context.deadlines.settings.silence_timeout_s
+        self._silence = Silence(*limits_s, self._activity, context.writer, self._on_silence)
 
     def abort(self, error: Exception) -> None:
         """End the attempt from outside. `run` raises the first error that it was given."""
@@ -153,20 +148,21 @@ class EngineAttempt(Attempt):
         self._watch.ended(error)
         del self._watch, self._legs  # A cycle would keep the prompt in memory.
 
-    def _on_deadline(self) -> None:
-        deadlines = self.context.deadlines
-        prefilling = (
-            self.context.generates and self.prefill and not (self.record.prefilled_at or self.flowing)
-        )
+    def _activity(self) -> int:
+        """Until a stream's first token, nothing that the engine sends gives it more time."""
+        return self.context.events.activity() if self.record.first_token_at else 0
+
+    def _on_silence(self) -> None:
+        context, deadlines = self.context, self.context.deadlines
+        prefilling = context.generates and self.prefill and not (self.record.prefilled_at or self.flowing)
         awaited = self.prefill if prefilling else self.decode or self.prefill
-        if awaited is None or (not deadlines.streamed and deadlines.request_left_s() < _TIMER_SLACK_S):
+        left_s = math.inf if deadlines.streamed else deadlines.request_left_s()
+        if awaited is None or left_s <= 0:
             self.abort(timed_out())
-        elif self._watch.is_held() or (not prefilling and self._watch.keeps_waiting(awaited)):
-            left_s = math.inf if deadlines.streamed else deadlines.request_left_s()
-            pause_s = min(deadlines.settings.silence_timeout_s, left_s)
-            self._deadline = asyncio.get_running_loop().call_later(pause_s, self._on_deadline)
-        else:
+        elif not (self._watch.is_held() or (not prefilling and self._watch.keeps_waiting(awaited))):
             self.abort(Failure(Cause.TIMEOUT, awaited))
+        elif self._silence is not None:
+            self._silence.look_s = min(self._silence.look_s, left_s)
 
 
 def timed_out() -> Refusal:

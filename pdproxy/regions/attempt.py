@@ -74,6 +74,7 @@ class PeerDestination:
 class PeerAttempt(Attempt):
     _exchange: Exchange
     _token: PeerToken
+    _deadline: asyncio.TimerHandle
 
     def __init__(self, context: RequestContext, destination: PeerDestination) -> None:
         self._peer = peer = destination.peer
@@ -92,7 +93,7 @@ class PeerAttempt(Attempt):
         self._exchange = exchange = self._send()
         allowed_s = deadlines.attempt_s(context.body.size_bytes // _BYTES_PER_TOKEN)
         silence_s = min(self._silence_s, allowed_s) if context.stream else self._silence_s
-        self._silence = Silence(silence_s, exchange.reads, context.writer, self._on_silence)
+        self._silence = Silence(silence_s, self._silence_s, exchange.reads, context.writer, self._on_silence)
         if context.stream:  # While keep-alives arrive, that region gets time to queue and to retry.
             allowed_s = context.queue_left_s() + deadlines.settings.max_attempts * allowed_s
         else:  # No first token shows, so the limit is that of the whole answer.
@@ -138,7 +139,7 @@ class PeerAttempt(Attempt):
         return exchange
 
     def _on_progress(self, tokens: int) -> None:
-        if self.record.first_token_at is None and self._deadline and self._silence:
+        if self.record.first_token_at is None and self._silence:
             self.record.first_token_at, self._silence.limit_s = monotonic(), self._silence_s
             self._deadline.cancel()
 
@@ -205,10 +206,11 @@ class PeerAttempt(Attempt):
         context, exchange = self.context, self._exchange
         self._peer.on_silence.discard(exchange.abort)
         super()._end(error)
+        self._deadline.cancel()
         self._relay.detach()
         exchange.abort()
         exchange.error = None
-        del self._relay  # A cycle would keep the prompt in memory.
+        del self._relay, self._deadline  # A cycle would keep the prompt in memory.
         if context.generates and context.needs_usage and (error is not None or context.lost_its_usage):
             expected = self._history.expected_hit(context.read_first_prompt(), monotonic())
             context.meter.disturbed(expected, may_have_computed=not context.writer.can_restart)

@@ -30,7 +30,6 @@ from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
-from pdproxy.flow.silence import Silence
 from pdproxy.routing.jobs import Placement
 from pdproxy.upstream.exchange import Exchange
 
@@ -217,24 +216,13 @@ class GenerationAttempt(EngineAttempt):
         if self.record.first_token_at is None:
             self.record.first_token_at, self.flowing = monotonic(), True
             self._watch.first_token()
-            self._time_silence()
+            if self._silence is not None:
+                self._silence.limit_s = self.context.deadlines.settings.silence_timeout_s
             if self.prefill is None:
                 self.dispatcher.prefilled(self.placement, UNKNOWN)
             elif not self._handshake.concurrent:
                 self._watch.let_go(self.prefill)
         self.dispatcher.decoded(self.placement, output_tokens)
-
-    def _time_silence(self) -> None:
-        """From its first token on, a stream has no other deadline."""
-        context, limit_s = self.context, self.context.deadlines.settings.silence_timeout_s
-        if self._deadline is not None:
-            self._deadline.cancel()
-        if not context.events.ended:
-            self._silence = Silence(limit_s, context.events.activity, context.writer, self._on_silence)
-
-    def _on_silence(self) -> None:
-        if self.decode is not None and not (self._watch.is_held() or self._watch.keeps_waiting(self.decode)):
-            self.abort(Failure(Cause.TIMEOUT, self.decode))
 
     # The end
 
