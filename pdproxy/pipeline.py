@@ -274,12 +274,12 @@ class Pipeline:
             self._usage_file.check()
             writer.holds_ending = True
         if context.stream:
-            writer.keep_stream_alive(self._settings.keep_alive_s, partial(_keep_alive_for, context))
+            writer.keep_stream_alive(partial(_keep_alive_for, context))
             if context.needs_usage:
                 body, context.events.hide_usage, _ = api.with_usage(context.body)
                 context = replace(context, body=body)
         elif context.wants_heartbeat:
-            writer.keep_reply_alive(self._settings.keep_alive_s)
+            writer.keep_reply_alive()
         return self._pools.without_alias(context)
 
     def _serve(self, context: RequestContext) -> Awaitable[None]:

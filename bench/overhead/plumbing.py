@@ -13,6 +13,7 @@ from bench.overhead import loads
 from bench.overhead.client import Conversation
 from bench.overhead.routers import stand_ins
 from pdproxy.front.listener import Listener
+from pdproxy.front.settings import FrontSettings
 from pdproxy.upstream.origin import Origin
 
 PATH = "/v1/chat/completions"
@@ -59,10 +60,11 @@ async def _compare_servers(rounds):
     async def send(origin, body):
         assert (await origin.call(PATH, {}, [body])).succeeded
 
-    listener, runner = Listener(own_answer, 60), web.ServerRunner(web.Server(aiohttp_answer, access_log=None))
+    listener = Listener(own_answer, FrontSettings(port=0))
+    runner = web.ServerRunner(web.Server(aiohttp_answer, access_log=None))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    ports = await listener.start("127.0.0.1", 0, None, reuse_port=False), runner.addresses[0][1]
+    ports = await listener.start(), runner.addresses[0][1]
     clients = [partial(send, Origin(f"http://127.0.0.1:{port}", {}, None, 3)) for port in ports]
     await _compare("Serving a 1 KB request, against aiohttp's server", _request_s, clients, rounds)
     await listener.close()

@@ -111,11 +111,9 @@ class App(Parts):
 
     async def _open_clients(self, stack: AsyncExitStack) -> None:
         settings = self.settings
-        listener = Listener(self.clients.handle, settings.client_timeout_s)
+        listener = Listener(self.clients.handle, settings)
         try:
-            self.port = await listener.start(
-                settings.host, settings.port, self._tls, reuse_port=bool(self.worker)
-            )
+            self.port = await listener.start(self._tls, reuse_port=bool(self.worker))
         except OSError as error:
             raise listen_error(settings.host, settings.port, "--port", error) from None
         stack.push_async_callback(listener.close)

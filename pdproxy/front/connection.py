@@ -18,6 +18,7 @@ from pdproxy.apis import Chat
 from pdproxy.apis.errors import Refusal
 from pdproxy.common.tasks import Tasks
 from pdproxy.front.request import Request
+from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
 
 MAX_HEADERS = 128
@@ -26,7 +27,8 @@ MAX_PIPELINED = 32
 IDLE_S = 75.0
 LINGER_S = 10.0
 """How long a client may go on sending what nobody will read. Closing at once could destroy its answer."""
-_READ_AHEAD_BYTES = 512 * 1024
+_READ_BYTES = 256 * 1024
+_READ_AHEAD_BYTES = 2 * _READ_BYTES
 _INVALID = (
     f"Invalid HTTP, or over {MAX_HEADERS} headers, or one of over {MAX_HEADER_BYTES} bytes, or over "
     f"{MAX_PIPELINED} pipelined requests."
@@ -36,12 +38,24 @@ Handle = Callable[[Request, SocketWriter], Awaitable[None]]
 """Answers a request. It is cancelled if the client hangs up."""
 
 
-class ClientConnection(asyncio.Protocol):
+class Port:
+    """What the connections of one listener share."""
+
+    def __init__(self, handle: Handle, settings: FrontSettings) -> None:
+        self.handle = handle
+        self.settings = settings
+        self.connections: set[ClientConnection] = set()
+        self.requests = Tasks()
+        self.buffer = memoryview(bytearray(_READ_BYTES))
+        """Each read is parsed before the next begins. A buffer of its own would be one more copy."""
+
+
+class ClientConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
-    def __init__(self, handle: Handle, tasks: Tasks, open_ones: set["ClientConnection"], timeout_s: float):
-        self._handle, self._tasks, self._open_ones, self._timeout_s = handle, tasks, open_ones, timeout_s
-        self._idle_until = monotonic() + timeout_s
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._idle_until = monotonic() + port.settings.client_timeout_s
         """It is closed then. Infinite while a request is being served."""
         self._unread_bytes, self._unread_since = 0, 0.0
         """What the client has yet to take, and since when it has taken none."""
@@ -64,31 +78,36 @@ class ClientConnection(asyncio.Protocol):
         self._unparsed_bytes = 0
         """About what the parser holds of an unfinished header. It has no limit of its own."""
 
-    def check_pace(self, now: float) -> None:
-        """End the connection if it is idle, or if the client has stopped reading."""
+    def look(self, now: float) -> None:
+        """End it if it is idle or its client has stopped reading, and time its body and its signs of life."""
         before, self._unread_bytes = self._unread_bytes, self.transport.get_write_buffer_size()
         if not before or self._unread_bytes < before:
             self._unread_since = now
-        if now - self._unread_since > self._timeout_s:
+        if now - self._unread_since > self._port.settings.client_timeout_s:
             self.transport.abort()
         elif now > self._idle_until:
             self.transport.close()
         elif self._arriving is not None:
             self._arriving.wake()  # Its reader knows how long the body may take.
+        if self._writer is not None:
+            self._writer.show_life(now, self._port.settings.keep_alive_s)
 
     # asyncio's callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._address: str = (transport.get_extra_info("peername") or ("",))[0]
-        self._open_ones.add(self)
+        self._port.connections.add(self)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._port.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._parser is None:
             return
-        self._ahead_bytes += len(data)
+        self._ahead_bytes += nbytes
         try:
-            self._parse(self._parser, data)
+            self._parse(self._parser, self._port.buffer[:nbytes])
         except (httptools.HttpParserError, _Invalid):
             self._end_as_invalid()
         if self._task is None:
@@ -97,7 +116,7 @@ class ClientConnection(asyncio.Protocol):
             self.transport.pause_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._open_ones.discard(self)
+        self._port.connections.discard(self)
         self._requests.clear()
         self._parser = self._arriving = None
         if self._task is not None:
@@ -167,7 +186,7 @@ class ClientConnection(asyncio.Protocol):
 
     # Reading
 
-    def _parse(self, parser: httptools.HttpRequestParser, data: bytes) -> None:
+    def _parse(self, parser: httptools.HttpRequestParser, data: bytes | memoryview) -> None:
         if self._unparsed_bytes > 2 * MAX_HEADER_BYTES:
             raise _Invalid
         self._unparsed_bytes += len(data)
@@ -210,7 +229,7 @@ class ClientConnection(asyncio.Protocol):
     def _serve_next(self) -> None:
         if self._requests:
             self._idle_until = math.inf
-            self._task = self._tasks.spawn(self._serve(self._requests.popleft()), "request")
+            self._task = self._port.requests.spawn(self._serve(self._requests.popleft()), "request")
         elif self._parser is None:
             if self._arriving is None:
                 request = Request("", "", "", "", self._headers, True, False, self.transport, self._read_on)
@@ -221,7 +240,7 @@ class ClientConnection(asyncio.Protocol):
     async def _serve(self, request: Request) -> None:
         self._writer = writer = SocketWriter(request, congested=self._congested)
         try:
-            await self._handle(request, writer)
+            await self._port.handle(request, writer)
         except asyncio.CancelledError:
             pass  # The task would keep the error, whose traceback holds the task and the prompt in a cycle.
         finally:

@@ -3,47 +3,53 @@
 import asyncio
 import socket
 import ssl
+from functools import partial
 from time import monotonic
 
+from pdproxy.common.repeat import repeat
 from pdproxy.common.tasks import Tasks
-from pdproxy.front.connection import LINGER_S, ClientConnection, Handle
+from pdproxy.front.connection import IDLE_S, ClientConnection, Handle, Port
+from pdproxy.front.settings import FrontSettings
 
 _BACKLOG = 8192
 _LAST_ANSWERS_S = 2.0
+_LOOKS_PER_LIMIT = 8
+_LOOKS_PER_TURN = 128
 
 
 class Listener:
-    def __init__(self, handle: Handle, timeout_s: float) -> None:
-        self._handle = handle
-        self._timeout_s = timeout_s
-        self._connections: set[ClientConnection] = set()
-        self._requests = Tasks()
+    def __init__(self, handle: Handle, settings: FrontSettings) -> None:
+        self._port = Port(handle, settings)
+        self._looking = Tasks()
 
-    async def start(self, host: str, port: int, tls: ssl.SSLContext | None, *, reuse_port: bool) -> int:
+    async def start(self, tls: ssl.SSLContext | None = None, *, reuse_port: bool = False) -> int:
         """Returns the port."""
+        settings = self._port.settings
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._handle, self._requests, self._connections, self._timeout_s),
-            host,
-            port,
+            partial(ClientConnection, self._port),
+            settings.host,
+            settings.port,
             ssl=tls,
             backlog=_BACKLOG,
             reuse_port=reuse_port,
         )
         for listening in self._server.sockets:  # Each connection inherits this.
             listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._sweep()
+        pause_s = min(settings.client_timeout_s, settings.keep_alive_s, IDLE_S) / _LOOKS_PER_LIMIT
+        self._looking.keep_running(partial(repeat, self._look, pause_s), "connections")
         return int(self._server.sockets[0].getsockname()[1])
 
     async def close(self) -> None:
-        self._timer.cancel()
         self._server.close()
-        await self._requests.wait(_LAST_ANSWERS_S)
-        for connection in [*self._connections]:
+        await self._port.requests.wait(_LAST_ANSWERS_S)
+        await self._looking.close()
+        for connection in [*self._port.connections]:
             connection.transport.close()
-        await self._requests.close()
+        await self._port.requests.close()
 
-    def _sweep(self) -> None:
-        now = monotonic()
-        for connection in [*self._connections]:
-            connection.check_pace(now)
-        self._timer = asyncio.get_running_loop().call_later(min(self._timeout_s, LINGER_S) / 4, self._sweep)
+    async def _look(self) -> None:
+        for number, connection in enumerate([*self._port.connections], 1):
+            if connection in self._port.connections:
+                connection.look(monotonic())
+            if number % _LOOKS_PER_TURN == 0:
+                await asyncio.sleep(0)

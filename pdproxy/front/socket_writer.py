@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from time import monotonic
 
 from pdproxy.apis.keep_alive import KeepAlive
 from pdproxy.flow.writer import DONE, IDLE, STREAMING, ResponseWriter
@@ -23,8 +24,9 @@ class SocketWriter(ResponseWriter):
         self.request = request
         self._transport = request.transport
         self._chunked = request.is_http_1_1
-        self._timer: asyncio.TimerHandle | None = None
-        self._wrote, self._deferred = True, False
+        self._wrote, self._quiet_since = False, 0.0
+        self._make_signs: Callable[[], KeepAlive] | None = None
+        self._may_defer = self._deferred = False
         self._signs: KeepAlive | None = None
         """Set from a stream's first sign of life on."""
 
@@ -36,27 +38,31 @@ class SocketWriter(ResponseWriter):
             self._wrote = True
             self._transport.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
 
-    def keep_stream_alive(self, quiet_s: float, make_signs: Callable[[], KeepAlive]) -> None:
-        """Send a sign of life whenever nothing was written for `quiet_s`. The first one sends the headers."""
-        if self.answered:
-            return
-        if not (self._wrote or self.congested):
-            self._signs = self._signs or make_signs()
-            self._send_events(self._signs.event(), self._step("keep_alive") is IDLE, False)
-        self._wrote = False
-        self._timer = asyncio.get_running_loop().call_later(
-            quiet_s, self.keep_stream_alive, quiet_s, make_signs
-        )
+    def keep_stream_alive(self, make_signs: Callable[[], KeepAlive]) -> None:
+        """From now on, send a sign of life whenever it has been quiet. The first one sends the headers."""
+        self._make_signs, self._quiet_since = make_signs, monotonic()
 
-    def keep_reply_alive(self, quiet_s: float) -> None:
+    def keep_reply_alive(self) -> None:
         """The same for an unstreamed answer to another region. A slow answer becomes a deferred reply."""
-        if self.state is DONE or not self._chunked:
-            return
-        if self._timer is not None:
+        self._may_defer, self._quiet_since = self._chunked, monotonic()
+
+    def show_life(self, now: float, quiet_s: float) -> None:
+        """The listener calls this a few times in each `quiet_s`."""
+        if self._wrote or self.congested:
+            self._wrote, self._quiet_since = False, now
+        elif now - self._quiet_since >= quiet_s:
+            self._quiet_since = now
+            self._send_sign()
+            self._wrote = False
+
+    def _send_sign(self) -> None:
+        if self._make_signs is not None and not self.answered:
+            self._signs = self._signs or self._make_signs()
+            self._send_events(self._signs.event(), self._step("keep_alive") is IDLE, False)
+        elif self._may_defer and self.state is not DONE:
             head = b"" if self._deferred else self._head(200, deferred.HEADERS)
             self._deferred = True
             self._send(head + b"1\r\n%b\r\n" % deferred.HEARTBEAT)
-        self._timer = asyncio.get_running_loop().call_later(quiet_s, self.keep_reply_alive, quiet_s)
 
     def pass_head(self, status: int, reason: str, headers: list[tuple[str, str]]) -> None:
         """Begin another server's response, with none of our own headers. `write` then takes its body."""
@@ -89,8 +95,7 @@ class SocketWriter(ResponseWriter):
 
     def close(self) -> bool:
         """Returns whether the connection can take another request."""
-        if self._timer is not None:
-            self._timer.cancel()
+        self._make_signs = None  # A cycle would keep the prompt in memory.
         return self.request.keep_alive and self.state is DONE
 
     def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:

@@ -11,6 +11,7 @@ import pytest
 from pdproxy.apis.errors import Refusal
 from pdproxy.front import connection
 from pdproxy.front.listener import Listener
+from pdproxy.front.settings import FrontSettings
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
 
@@ -66,9 +67,9 @@ async def connected(port):
 
 @asynccontextmanager
 async def served(handle=echo, timeout_s=60):
-    listener = Listener(handle, timeout_s)
+    listener = Listener(handle, FrontSettings(port=0, client_timeout_s=timeout_s))
     try:
-        async with connected(await listener.start("127.0.0.1", 0, None, reuse_port=False)) as client:
+        async with connected(await listener.start()) as client:
             yield client
     finally:
         await listener.close()
