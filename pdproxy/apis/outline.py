@@ -24,18 +24,19 @@ class Outline(Struct, frozen=True, gc=False, array_like=True):
     system: int = 0
     opening: int = 0
     """Of the first turn after the system prompt, which names a conversation that has no session.
-    0 if the prompt has no turns."""
+    0 if it has a session, or no turns."""
 
 
-def outline(api: Api, body: Body) -> Outline:
+def outline(api: Api, body: Body, *, has_session: bool = False) -> Outline:
     if api.turns_field is None:
         return Outline()
-    turns = body.raw(api.turns_field) or b""
+    turns, opening = body.raw(api.turns_field) or b"", 0
     system_end, first_role = _after_system_turns(turns)
-    end = _END_OF_TEXT.search(turns, first_role, first_role + _OPENING_BYTES)
-    opening = turns[system_end : end.start() if end else first_role + _OPENING_BYTES]
+    if not has_session:
+        end = _END_OF_TEXT.search(turns, first_role, first_role + _OPENING_BYTES)
+        opening = xxh3_64_intdigest(turns[system_end : end.start() if end else first_role + _OPENING_BYTES])
     system = without_billing_line(body.raw("system") or body.raw("instructions") or turns[:system_end])
-    return Outline(*map(xxh3_64_intdigest, (body.raw("tools") or b"", system, opening)))
+    return Outline(xxh3_64_intdigest(body.raw("tools") or b""), xxh3_64_intdigest(system), opening)
 
 
 def _after_system_turns(turns: bytes) -> tuple[int, int]:

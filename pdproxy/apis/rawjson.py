@@ -6,7 +6,8 @@ msgspec takes none of them, so every function here has a second path with the sa
 
 import json
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -38,7 +39,27 @@ class _Key(str):
     """A key type of our own, so that msgspec calls back for each key and we can count them."""
 
 
-_CountedFields = dict[_Key, msgspec.Raw]
+class _FieldReader(threading.local):
+    """Making a decoder costs more than using one, so each thread keeps its own."""
+
+    def __init__(self) -> None:
+        self._decode = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=self._count).decode
+
+    def read(self, raw: bytes) -> Mapping[Any, msgspec.Raw]:
+        """The keys may be of a subclass of str."""
+        if len(raw) <= _SMALL_BYTES:
+            return _decode_object(raw)
+        self._fields = 0
+        return self._decode(raw)
+
+    def _count(self, _: type, key: str) -> _Key:
+        self._fields += 1
+        if self._fields > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
+        return _Key(key)
+
+
+_fields = _FieldReader().read
 
 
 def loads(raw: bytes) -> Any:
@@ -63,10 +84,11 @@ def split_object(raw: bytes) -> dict[str, bytes]:
     """An object's values, undecoded. Of a repeated key the last value counts, as in the engines."""
     try:
         try:
-            return {key: bytes(value) for key, value in _fields(raw).items()}
+            return {str(key): bytes(value) for key, value in _fields(raw).items()}
         except (msgspec.DecodeError, UnicodeError):
             fields = _fields(_mask(_as_utf8(raw)))
-            return {json.loads(_unmask(_encode(key))): _unmask(bytes(value)) for key, value in fields.items()}
+            keys = (json.loads(_unmask(_encode(str(key)))) for key in fields)
+            return {key: _unmask(bytes(value)) for key, value in zip(keys, fields.values(), strict=True)}
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -143,22 +165,6 @@ def loads_except(raw: bytes, key: str) -> Any:
                 if isinstance(value, dict) and value.get(key) == _NONCE.decode():
                     return value | {key: msgspec.Raw(memoryview(raw)[start:end])}
     return loads(raw)
-
-
-def _fields(raw: bytes) -> dict[str, msgspec.Raw]:
-    if len(raw) <= _SMALL_BYTES:
-        return _decode_object(raw)
-    count = 0
-
-    def counted(_: type, key: str) -> _Key:
-        nonlocal count
-        count += 1
-        if count > MAX_FIELDS:
-            raise ValueError(f"it has more than {MAX_FIELDS} fields")
-        return _Key(key)
-
-    fields = msgspec.json.decode(raw, type=_CountedFields, dec_hook=counted)
-    return {str(key): value for key, value in fields.items()}
 
 
 def _as_utf8(raw: bytes) -> bytes:

@@ -61,7 +61,7 @@ class Vllm(Handshake):
         return Leg(request.api.path, body, headers)
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
-        return self.leg(request, prefill, for_prefill(request, request.body).edited({PARAMS: _FOR_PREFILL}))
+        return self.leg(request, prefill, for_prefill(request, request.body, _FOR_PREFILL))
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:
         params = prefill_answer.get(PARAMS) if isinstance(prefill_answer, dict) else None
@@ -185,10 +185,10 @@ def _has_bad_stream_options(api: Api, body: Body) -> bool:
     return not (body.flag("stream") and body.child("stream_options").fields)
 
 
-def for_prefill(request: Request, body: Body) -> Body:
-    """`body` as a prefill leg, still without its transfer params."""
-    body = _without_tool_call(request.api, one_token(request.api, body))
-    return body.edited({"return_token_ids": True}) if _passes_token_ids(request) else body
+def for_prefill(request: Request, body: Body, params: object) -> Body:
+    """`body` as a prefill leg with these transfer params."""
+    edits = {"return_token_ids": b"true", PARAMS: params} if _passes_token_ids(request) else {PARAMS: params}
+    return _without_tool_call(request.api, one_token(request.api, body)).edited(edits)
 
 
 def for_decode(request: Request, params: dict[str, Any], prefill_answer: Any) -> Body:

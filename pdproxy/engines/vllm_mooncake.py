@@ -10,7 +10,7 @@ from typing import Any
 from pdproxy.apis.body import REMOVE
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Facts, Leg, Peer, Request
-from pdproxy.engines.vllm import PARAMS, Vllm, for_decode, for_prefill
+from pdproxy.engines.vllm import Vllm, for_decode, for_prefill
 from pdproxy.engines.vllm_facts import RANK_NAMES, rank_name
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -25,9 +25,7 @@ class VllmMooncake(Vllm):
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         params = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id}
-        body = for_prefill(request, request.api.with_sampling(request.body, _NO_EARLY_END)).edited(
-            {PARAMS: params}
-        )
+        body = for_prefill(request, request.api.with_sampling(request.body, _NO_EARLY_END), params)
         return self.leg(request, prefill._replace(rank=_rank(request, prefill)), body)
 
     def decode_leg(self, request: Request, prefill: Peer, decode: Peer, prefill_answer: Any) -> Leg | None:

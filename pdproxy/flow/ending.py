@@ -76,7 +76,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
             if record.found_tokens is None:
                 record.found_tokens = meter.found_hit(record.usage)
             if (prompt := record.prompt) and (prompt.size_bytes >= _SHORT_BYTES or prompt.media):
-                record.outline = outline(context.api, meter.body)
+                record.outline = outline(context.api, meter.body, has_session=bool(context.session))
         record.work_out_times()
     return record
 

@@ -52,7 +52,7 @@ class TenantAuth:
         """The request on the terms of the tenant that owns its key."""
         name, key_id = self._keyring.owner(context.client.headers)
         if (tenant := self._tenants.get(name)) is None:
-            return replace(context, key_id=key_id)
+            return replace(context, key_id=key_id) if key_id else context
         return replace(
             context,
             tenant=name,
@@ -100,7 +100,7 @@ class TenantAuth:
             return context
         name = context.tenant
         if not (name or self._tenants):
-            return replace(context, needs_usage=self._needs_usage)
+            return replace(context, needs_usage=True) if self._needs_usage else context
         if name not in self._caches:
             raise Refusal(401, "invalid_api_key", "The key was revoked a moment ago.")
         # The engines have queues too, where a client's own priority would pass other tenants.
