@@ -32,8 +32,7 @@ class Run:
 
 async def run(engine, role, sickness, *, requests, bare=False, clients=32, **settings):
     async with Rig(engine, 4, 4, sim={"answer_tokens": 8}, **settings) as rig:
-        for each in rig.engines:
-            each.bare = bare
+        await rig.make_bare(rig.engines if bare else [])
         sick, numbers, succeeded = getattr(rig, role), iter(range(requests)), 0
         health = rig.pool.endpoints[sick.url].health
 

@@ -99,8 +99,8 @@ async def test_a_cold_fleet_has_time_for_its_first_batch_and_for_no_later_one(en
 
 async def test_a_suspect_that_refuses_the_probe_in_the_end_is_not_left_out():
     async with Rig("vllm", 2, 1, disaggregate="always", **QUICK) as rig:
+        await rig.make_bare(rig.prefills)
         for each in rig.prefills:
-            each.bare = True
             each.inject("stall", containing="long")
         holds = [each.inject("hold", containing="Hello") for each in rig.prefills]
         request = rig.start(CHAT, body_for(CHAT, "long " * 20_000))
@@ -152,8 +152,8 @@ async def test_a_sleeping_engine_is_taken_out_before_it_gets_a_request():
 async def test_a_tool_call_that_is_held_back_for_longer_than_every_deadline_is_not_cut():
     async def story(engine, bare, after_tokens, chunks):
         async with Rig(engine, 1, 2, silence_timeout_s=1, first_token_timeout_s=1, **QUICK) as rig:
+            await rig.make_bare(rig.decodes if bare else [])
             for each in rig.decodes:
-                each.bare = bare
                 each.inject(
                     "withhold", after_tokens=after_tokens, seconds=2, chunks=chunks, containing="write"
                 )
@@ -170,10 +170,7 @@ async def test_a_tool_call_that_is_held_back_for_longer_than_every_deadline_is_n
 async def test_a_long_cold_prefill_is_not_a_hang_and_a_short_request_behind_it_moves():
     async def story(engine, bare):
         async with Rig(engine, 2, 2, sim={"speed": 1, "step_s": 0.001}, **QUICK) as rig:
-            for each in rig.engines:
-                each.bare = bare
-            # A bare server tells no version. Read under a request, that would be a change of weights.
-            await asyncio.gather(*(each.server.versions.read() for each in rig.pool.endpoints.values()))
+            await rig.make_bare(rig.engines if bare else [])
             long = body_for(CHAT, "long " * 20_000)
             request = rig.start(CHAT, long)
             await until(lambda: any(each.open_requests for each in rig.prefills))
@@ -203,7 +200,7 @@ async def test_a_rank_that_waits_for_another_ranks_long_step_is_not_hung():
         "vllm", 1, 1, sim={"speed": 1, "ranks": 2, "lockstep": True}, disaggregate="always", **QUICK
     ) as rig:
         await until(lambda: len(rig.pool.endpoints) == 4)
-        rig.prefill.bare = True
+        await rig.make_bare([rig.prefill])
         long = rig.start(CHAT, body_for(CHAT, "long " * 20_000, tokens=2))
         await until(lambda: rig.prefill.open_requests)
         assert (await rig.post(CHAT, body_for(CHAT, tokens=2))).status == (await long).status == 200

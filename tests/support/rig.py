@@ -125,6 +125,12 @@ class Rig:
         await until(lambda: self.reports and not self.app.clients.drain.open)
         return self.reports[-1]
 
+    async def make_bare(self, engines):
+        """They tell no version from now on. Read under a request, that would be a change of weights."""
+        for each in engines:
+            each.bare = True
+        await asyncio.gather(*(each.server.versions.read() for each in self.pool.endpoints.values()))
+
     def state_of(self, engine):
         return next(each for each in self.app.state()["endpoints"] if each["url"] == engine.url)
 
