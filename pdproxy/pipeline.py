@@ -49,7 +49,7 @@ from pdproxy.front.body_reader import BodyReader
 from pdproxy.front.drain import Drain
 from pdproxy.front.memory import Memory
 from pdproxy.front.refusals import send_refusal
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.routes import Probe, Route, Routes, check_method
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
@@ -150,7 +150,7 @@ class Pipeline:
         await asyncio.sleep(0)  # A task that is cancelled before its first step would not write its record.
         await self._counts.close()
 
-    async def handle(self, request: Request, writer: SocketWriter) -> None:
+    async def handle(self, request: HttpRequest, writer: SocketWriter) -> None:
         writer.headers["X-Request-Id"] = headers.request_id(request.headers)
         if self._settings.cors_origins:
             writer.headers |= headers.cors(request.headers, self._settings.cors_origins)
@@ -179,7 +179,7 @@ class Pipeline:
         finally:
             self.memory.release(context)
 
-    async def _live(self, request: Request, route: Route, writer: SocketWriter) -> None:
+    async def _live(self, request: HttpRequest, route: Route, writer: SocketWriter) -> None:
         """However a request goes, it ends here, in one answer and one access record."""
         task, context = asyncio.current_task(), self._open(request, route, writer)
         assert task is not None
@@ -237,7 +237,7 @@ class Pipeline:
                 self._auth.leave(context)
 
     async def _parse(
-        self, request: Request, reading: Awaitable[bytes], context: RequestContext
+        self, request: HttpRequest, reading: Awaitable[bytes], context: RequestContext
     ) -> RequestContext:
         """The bytes end with this call. Kept beside the parsed body, they would double a request's memory."""
         raw = await reading
@@ -336,7 +336,7 @@ class Pipeline:
         context.progress.on_end.clear()  # A hook that refers to the context would keep the prompt in memory.
         context.editor.rewrite = None
 
-    def _open(self, request: Request, route: Route, writer: SocketWriter) -> RequestContext:
+    def _open(self, request: HttpRequest, route: Route, writer: SocketWriter) -> RequestContext:
         client = Client(request.method, request.path, request.address, request.headers)
         request_id, deadlines = writer.headers["X-Request-Id"], Deadlines(self._limits, monotonic())
         estimator = self._pools.estimators[""]
@@ -344,7 +344,7 @@ class Pipeline:
 
 
 def _health_check(passes: Callable[[], bool]) -> Probe:
-    async def answer(request: Request, writer: SocketWriter) -> None:
+    async def answer(request: HttpRequest, writer: SocketWriter) -> None:
         good = passes()
         writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
 

@@ -53,7 +53,7 @@ class Access:
             await asyncio.sleep(0)
 
 
-class Routes:
+class ServerRoutes:
     """One server's routes, and the one record of those that it lacks."""
 
     def __init__(self, url: str, access: Access) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pdproxy.engines.vitals import Vitals, is_loading_weights, read_vitals
-from pdproxy.fleet.checking import UNREADABLE, Readings, Routes
+from pdproxy.fleet.checking import UNREADABLE, Readings, ServerRoutes
 
 _REST_S = 0.1
 """Every slow request wants a reading, and vLLM writes its metrics in the process that takes the requests."""
 
 
 class Counters:
-    def __init__(self, routes: Routes, paths: Sequence[str]) -> None:
+    def __init__(self, routes: ServerRoutes, paths: Sequence[str]) -> None:
         """`paths` are the routes on which the engine may publish them."""
         self.latest: list[Vitals] = []
         """The last reading that the server gave, by rank."""

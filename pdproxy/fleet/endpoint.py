@@ -6,7 +6,7 @@ from yarl import URL
 
 from pdproxy.engines.base import Facts, Handshake, Peer
 from pdproxy.fleet.catalogue import Models, base_models
-from pdproxy.fleet.checking import Access, Routes
+from pdproxy.fleet.checking import Access, ServerRoutes
 from pdproxy.fleet.counters import Counters
 from pdproxy.fleet.health import EndpointHealth, ServerHealth
 from pdproxy.fleet.progress import Progress
@@ -30,7 +30,7 @@ class Server:
         self.url = spec.settings.url
         self.role = ROLES[spec.role_name]
         self.origin = Origin(self.url, access.headers, access.tls, access.connect_timeout_s)
-        self.routes = Routes(self.url, access)
+        self.routes = ServerRoutes(self.url, access)
         self.health = ServerHealth(slow_start=slow_start)
         """What its health checks show. Each endpoint adds what its own requests show."""
         self.counters = Counters(self.routes, handshake.vitals_paths)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pdproxy.apis.rawjson import loads
 from pdproxy.engines.base import Handshake
-from pdproxy.fleet.checking import UNREADABLE, Readings, Routes
+from pdproxy.fleet.checking import UNREADABLE, Readings, ServerRoutes
 from pdproxy.fleet.health import LONG_AGO
 
 _CORE_WAIT_S = 60.0
@@ -38,7 +38,7 @@ class Version(NamedTuple):
 
 
 class Versions:
-    def __init__(self, routes: Routes, handshake: Handshake) -> None:
+    def __init__(self, routes: ServerRoutes, handshake: Handshake) -> None:
         self.current = Version()
         self.paused_since: float | None = None
         self.changed_at = LONG_AGO

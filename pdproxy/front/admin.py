@@ -13,13 +13,13 @@ from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.fleet.edits import Edits
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.front.keys import Keyring
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.settings import FrontSettings, is_loopback
 
 GROUP_HEADER, TOKEN_HEADER = "X-Pdproxy-Group", "X-Pdproxy-Admin-Token"
 _OPEN_PATHS = ("/", "/metrics", "/liveness", "/readiness")
 
-EitherPort = web.Request | Request
+EitherPort = web.Request | HttpRequest
 """Some admin routes are offered to trainers on the client port too."""
 
 
@@ -61,7 +61,7 @@ class AdminAccess:
             raise Refusal(403, "wrong_host", "Call the admin listener as localhost, or set admin_token.")
         _check_not_forged(request)
 
-    def check_trainer(self, request: Request) -> None:
+    def check_trainer(self, request: HttpRequest) -> None:
         """For an admin route on the client listener, once the caller's address has been allowed."""
         if self._keyring is not None:
             self._keyring.owner(request.headers)

@@ -7,7 +7,7 @@ from pdproxy.apis.body import HUGE_BYTES
 from pdproxy.flow.context import RequestContext
 from pdproxy.front import compression
 from pdproxy.front.memory import Memory
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.settings import FrontSettings
 
 _SLOWEST_BYTES_PER_S = 16 * 1024
@@ -18,14 +18,14 @@ class BodyReader:
         self._memory = memory
         self._settings = settings
 
-    async def read(self, request: Request, context: RequestContext) -> bytes:
+    async def read(self, request: HttpRequest, context: RequestContext) -> bytes:
         """The body, decompressed. The caller must release its memory, whether or not this raises."""
         if not (encoding := request.headers.get("content-encoding")):
             return await self.receive(request, context)
         compression.check(encoding)
         return await self.decompress(request, await self.receive(request, context), context)
 
-    async def receive(self, request: Request, context: RequestContext) -> bytes:
+    async def receive(self, request: HttpRequest, context: RequestContext) -> bytes:
         """The first half of `read`: the body as it was sent."""
         most_bytes, chunks, size = self._settings.max_body_bytes, [], 0
         if not request.has_ended and float(request.headers.get("content-length", 0)) > most_bytes:
@@ -41,7 +41,7 @@ class BodyReader:
             on_pace_at = min(monotonic(), context.arrived_at + size / _SLOWEST_BYTES_PER_S)
             await request.wait(on_pace_at + self._settings.client_timeout_s)
 
-    async def decompress(self, request: Request, raw: bytes, context: RequestContext) -> bytes:
+    async def decompress(self, request: HttpRequest, raw: bytes, context: RequestContext) -> bytes:
         """A piece at a time, so that a body which expands hugely is stopped early, and stalls nobody."""
         if not (encoding := request.headers.get("content-encoding")):
             return raw

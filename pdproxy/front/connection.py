@@ -17,7 +17,7 @@ from multidict import CIMultiDict
 from pdproxy.apis import Chat
 from pdproxy.apis.errors import Refusal
 from pdproxy.common.tasks import Tasks
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
 
@@ -34,7 +34,7 @@ _INVALID = (
     f"{MAX_PIPELINED} pipelined requests."
 )
 
-Handle = Callable[[Request, SocketWriter], Awaitable[None]]
+Handle = Callable[[HttpRequest, SocketWriter], Awaitable[None]]
 """Answers a request. It is cancelled if the client hangs up."""
 
 
@@ -59,7 +59,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         """It is closed then. Infinite while a request is being served."""
         self._unread_bytes, self._unread_since = 0, 0.0
         """What the client has yet to take, and since when it has taken none."""
-        self._requests: deque[Request] = deque()
+        self._requests: deque[HttpRequest] = deque()
         """Those that wait for their turn."""
         self._task: asyncio.Task[None] | None = None
         self._writer: SocketWriter | None = None
@@ -71,7 +71,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         """None once nothing more that the client sends will be served."""
         self._url = b""
         self._headers = CIMultiDict[str]()
-        self._arriving: Request | None = None
+        self._arriving: HttpRequest | None = None
         """The request whose body is on its way."""
         self._is_discarding = False
         """That request has been answered."""
@@ -155,7 +155,7 @@ class ClientConnection(asyncio.BufferedProtocol):
             return
         url, is_http_1_1 = httptools.parse_url(self._url), parser.get_http_version() == "1.1"
         path = url.path.decode()
-        self._arriving = request = Request(
+        self._arriving = request = HttpRequest(
             parser.get_method().decode(),
             path if url.query is None else f"{path}?{url.query.decode()}",
             unquote(path),
@@ -231,13 +231,16 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._idle_until = math.inf
             self._task = self._port.requests.spawn(self._serve(self._requests.popleft()), "request")
         elif self._parser is None:
-            if self._arriving is None:
-                request = Request("", "", "", "", self._headers, True, False, self.transport, self._read_on)
-                body = Chat().error_body(Refusal(400, "invalid_http", _INVALID))
-                SocketWriter(request, congested=False).reply(400, body)
+            if self._arriving is None:  # Otherwise the request whose body broke has had its answer.
+                self._refuse_invalid()
             self._close(may_be_sending=True)
 
-    async def _serve(self, request: Request) -> None:
+    def _refuse_invalid(self) -> None:
+        request = HttpRequest("", "", "", "", self._headers, True, False, self.transport, self._read_on)
+        body = Chat().error_body(Refusal(400, "invalid_http", _INVALID))
+        SocketWriter(request, congested=False).reply(400, body)
+
+    async def _serve(self, request: HttpRequest) -> None:
         self._writer = writer = SocketWriter(request, congested=self._congested)
         try:
             await self._port.handle(request, writer)
@@ -247,7 +250,7 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._task = self._writer = None
             self._go_on_after(request, keep_alive=writer.close())
 
-    def _go_on_after(self, request: Request, *, keep_alive: bool) -> None:
+    def _go_on_after(self, request: HttpRequest, *, keep_alive: bool) -> None:
         if self.transport.is_closing():
             return
         self._read_on()

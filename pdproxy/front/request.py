@@ -14,7 +14,7 @@ _SHORT_BODY_BYTES = 1024 * 1024
 _SHORT_BODY_S = 10.0
 
 
-class Request(Struct, eq=False):
+class HttpRequest(Struct, eq=False):
     method: str
     target: str
     """The path and the query, as they were sent."""

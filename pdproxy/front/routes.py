@@ -7,12 +7,12 @@ from pdproxy.apis import APIS, Api
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.attempts import count_input, forward
 from pdproxy.flow.context import RequestContext
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.socket_writer import SocketWriter
 
-Handler = Callable[[RequestContext, Request], Awaitable[bytes]]
+Handler = Callable[[RequestContext, HttpRequest], Awaitable[bytes]]
 """Answers an authenticated request with JSON, or raises a Refusal."""
-Probe = Callable[[Request, SocketWriter], Awaitable[None]]
+Probe = Callable[[HttpRequest, SocketWriter], Awaitable[None]]
 """Answers a request that needs no client's key and gets no access record, such as a health check.
 It may raise a Refusal."""
 
@@ -39,7 +39,7 @@ class Routes(dict[str, Route]):
     def add_probe(self, probe: Probe, *paths: str) -> None:
         self.update({path: Route(path, _api_of(path), probe=probe) for path in paths})
 
-    def find(self, request: Request) -> Route:
+    def find(self, request: HttpRequest) -> Route:
         path = request.path.rstrip("/")
         if (route := self.get(path)) is not None:
             return route
@@ -50,7 +50,7 @@ class Routes(dict[str, Route]):
         return route
 
 
-def check_method(route: Route, request: Request) -> None:
+def check_method(route: Route, request: HttpRequest) -> None:
     if request.method in route.methods:
         return
     if not route.methods:

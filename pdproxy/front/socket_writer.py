@@ -8,7 +8,7 @@ from time import monotonic
 from pdproxy.apis.keep_alive import KeepAlive
 from pdproxy.flow.writer import DONE, IDLE, STREAMING, ResponseWriter
 from pdproxy.front import deferred
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STREAM_HEADERS = (
@@ -17,7 +17,7 @@ _STREAM_HEADERS = (
 
 
 class SocketWriter(ResponseWriter):
-    def __init__(self, request: Request, *, congested: bool) -> None:
+    def __init__(self, request: HttpRequest, *, congested: bool) -> None:
         super().__init__()
         self.headers: dict[str, str] = {}
         self.congested = congested

@@ -13,7 +13,7 @@ from pdproxy.flow.sessions import end_session
 from pdproxy.front import headers
 from pdproxy.front.admin import AdminAccess
 from pdproxy.front.other_routers import Workers
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.routes import Probe, Route
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
@@ -21,11 +21,11 @@ from pdproxy.front.socket_writer import SocketWriter
 FINISH_SESSION = "/finish_session"
 WORKERS = "/workers/"
 
-ReadBody = Callable[[Request, RequestContext], Awaitable[bytes]]
+ReadBody = Callable[[HttpRequest, RequestContext], Awaitable[bytes]]
 
 
 def finish_session_route(pools: Pools, read_body: ReadBody) -> Route:
-    async def finish(context: RequestContext, request: Request) -> bytes:
+    async def finish(context: RequestContext, request: HttpRequest) -> bytes:
         body = Body.parse(await read_body(request, context) or b"{}")
         name = request.query.get("session_id") or body.text("session_id")
         if not (name := name or headers.session_name(request.headers, body)):
@@ -42,7 +42,7 @@ def finish_session_route(pools: Pools, read_body: ReadBody) -> Route:
 def workers_route(workers: Workers, access: AdminAccess, settings: FrontSettings) -> Probe:
     """slime knows only the client port. It calls each worker's URL itself, so ranks are not listed apart."""
 
-    async def answer(request: Request, writer: SocketWriter) -> None:
+    async def answer(request: HttpRequest, writer: SocketWriter) -> None:
         address = ipaddress.ip_address(request.address)
         if not any(address in network for network in settings.trainer_networks):
             raise Refusal(403, "not_a_trainer", "This address is not in the setting trainer_networks.")

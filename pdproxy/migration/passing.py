@@ -12,7 +12,7 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.flow.ending import Ending
 from pdproxy.flow.record import CLIENT_CLOSED, OK, OLD_ROUTER, AttemptRecord
 from pdproxy.front.connection import MAX_HEADER_BYTES
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.migration.old_router import OldRouter
 from pdproxy.migration.tap import Tap
@@ -45,7 +45,7 @@ def open_session() -> aiohttp.ClientSession:
 
 
 async def pass_on(
-    router: OldRouter, context: RequestContext, request: Request, sent: bytes, writer: SocketWriter
+    router: OldRouter, context: RequestContext, request: HttpRequest, sent: bytes, writer: SocketWriter
 ) -> Ending:
     """`sent` is the body as it arrived. Nothing is retried, since that is the old router's job."""
     record = _begin(router, context)

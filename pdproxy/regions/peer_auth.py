@@ -7,7 +7,7 @@ import msgspec
 
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.pools import Pools
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.regions.charges import CHARGE_PATH, Charges
 from pdproxy.regions.peer import STATUS_PATH, Status
@@ -52,12 +52,12 @@ class PeerAuth:
             check_body=token.check_body,
         )
 
-    async def tell_status(self, request: Request, writer: SocketWriter) -> None:
+    async def tell_status(self, request: HttpRequest, writer: SocketWriter) -> None:
         await self._used.add(self._signer.accept(request.headers, STATUS_PATH))
         body = msgspec.json.encode(self._status(_seconds(request.query.get("within_s", ""))))
         writer.reply(200, body, {SIGNATURE: self._signer.sign("status", request.headers[SIGNATURE], body)})
 
-    async def tell_charge(self, request: Request, writer: SocketWriter) -> None:
+    async def tell_charge(self, request: HttpRequest, writer: SocketWriter) -> None:
         await self._used.add(token := self._signer.accept(request.headers, CHARGE_PATH))
         token.check_body(question := await request.read())
         writer.reply(200, await self._charges.answer(question))

@@ -9,7 +9,7 @@ from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
 from pdproxy.front.body_reader import BodyReader
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.routes import Route
 from pdproxy.regions.peer import Peer
 from pdproxy.regions.tokens import INVALID_TOKEN
@@ -67,7 +67,7 @@ class RegionStore:
 def regions_route(store: Store, body_reader: BodyReader) -> Route:
     """The other end of those calls."""
 
-    async def answer(context: RequestContext, request: Request) -> bytes:
+    async def answer(context: RequestContext, request: HttpRequest) -> bytes:
         if not context.from_region or context.check_body is None:
             raise Refusal(401, INVALID_TOKEN, "This route is for pdproxy's other regions.")
         context.check_body(raw := await body_reader.read(request, context))

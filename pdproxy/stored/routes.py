@@ -7,7 +7,7 @@ from pdproxy.apis import APIS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
-from pdproxy.front.request import Request
+from pdproxy.front.request import HttpRequest
 from pdproxy.front.routes import Route
 from pdproxy.stored.chain import Chain, tag_of
 from pdproxy.stored.turn import StoredResponses
@@ -18,7 +18,7 @@ _USUAL_PAGE, _LARGEST_PAGE = 20, 100
 
 
 def responses_route(stored: StoredResponses | None) -> Route:
-    async def answer(context: RequestContext, request: Request) -> bytes:
+    async def answer(context: RequestContext, request: HttpRequest) -> bytes:
         if stored is None:
             message = (
                 "Responses are not stored here. pdproxy stores them when started with --store-responses."
