@@ -85,7 +85,7 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._unread_since = now
         if now - self._unread_since > self._port.settings.client_timeout_s:
             self.transport.abort()
-        elif now > self._idle_until:
+        elif now > self._idle_until and not self.transport.is_closing():
             self.transport.close()
         elif self._arriving is not None:
             self._arriving.wake()  # Its reader knows how long the body may take.
@@ -154,7 +154,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         if parser.should_upgrade():
             return
         url, is_http_1_1 = httptools.parse_url(self._url), parser.get_http_version() == "1.1"
-        path = url.path.decode()
+        if not (path := url.path.decode()).startswith("/"):  # After a host's name, it could change the host.
+            raise _Invalid
         self._arriving = request = HttpRequest(
             parser.get_method().decode(),
             path if url.query is None else f"{path}?{url.query.decode()}",

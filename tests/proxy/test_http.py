@@ -3,10 +3,12 @@
 import asyncio
 import json
 import random
+import ssl
 from contextlib import asynccontextmanager
 
 import httptools
 import pytest
+import trustme
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.front import connection
@@ -57,8 +59,8 @@ class Client:
 
 
 @asynccontextmanager
-async def connected(port):
-    client = Client(*await asyncio.open_connection("127.0.0.1", port))
+async def connected(port, tls=None):
+    client = Client(*await asyncio.open_connection("127.0.0.1", port, ssl=tls))
     try:
         yield client
     finally:
@@ -124,6 +126,8 @@ async def test_requests_are_answered_in_order_however_their_bytes_are_cut(seed):
         POST + b"A: b\r\n" * (connection.MAX_HEADERS + 1) + b"\r\n",
         b"GET /" + b"x" * 40_000 + b" HTTP/1.1\r\n\r\n",
         b"GET /" + b"x" * 1_000_000,
+        b"GET *@host/ HTTP/1.1\r\n\r\n",
+        POST + b"A: b\r\n c\r\n\r\n",
         b"CONNECT host:1 HTTP/1.1\r\n\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
         CHUNKED + b"1\r\nab\r\n0\r\n\r\n",
@@ -198,6 +202,31 @@ async def test_a_connection_that_goes_quiet_is_closed(sent, monkeypatch):
     async with served(timeout_s=0.4) as client:
         client.writer.write(sent)
         assert await client.statuses() == [200]
+
+
+@pytest.mark.parametrize("with_tls", [False, True])
+async def test_large_bodies_that_arrive_side_by_side_and_are_read_late_stay_whole(with_tls):
+    server = trusting = None
+    if with_tls:
+        server, trusting = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
+        (authority := trustme.CA()).issue_cert("127.0.0.1").configure_cert(server)
+        authority.configure_trust(trusting)
+
+    async def echo_late(request, writer):
+        await until(lambda: request.has_ended or not request.transport.is_reading())
+        await echo(request, writer)
+
+    async def send_twice(seed):
+        body = random.Random(seed).randbytes(500_000).hex()
+        async with connected(port, trusting) as client:
+            client.writer.write((POST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body.encode())) * 2)
+            return [seen[-1] == body for _, seen in await client.read(2)]
+
+    port = await (listener := Listener(echo_late, FrontSettings(port=0))).start(server)
+    try:
+        assert await asyncio.gather(*map(send_twice, range(4))) == [[True, True]] * 4
+    finally:
+        await listener.close()
 
 
 async def test_a_request_that_offers_http_2_is_served_with_its_body():
