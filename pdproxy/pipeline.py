@@ -166,8 +166,6 @@ class Pipeline:
             writer.reply(204, b"")
         else:
             await self._live(request, route, writer)
-        if writer.congested:  # The connection's next request must not add to what is unread.
-            await writer.wait_for_client()
 
     async def _hold_unread(self, context: RequestContext, writer: SocketWriter) -> None:
         """An answer counts against the memory and the tenant's open requests until the client has read it."""

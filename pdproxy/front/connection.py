@@ -121,7 +121,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._parser = self._arriving = None
         if self._task is not None:
             self._task.cancel()
-        self._task = None
+        self._task, self._ahead_bytes = None, 0
+        del self.transport  # With TLS, a cycle would keep its buffers in memory.
 
     def pause_writing(self) -> None:
         self._set_congested(True)
@@ -245,6 +246,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._writer = writer = SocketWriter(request, congested=self._congested)
         try:
             await self._port.handle(request, writer)
+            if writer.congested:  # The next request must not add to what is unread.
+                await writer.wait_for_client()
         except asyncio.CancelledError:
             pass  # The task would keep the error, whose traceback holds the task and the prompt in a cycle.
         finally:
@@ -252,7 +255,7 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._go_on_after(request, keep_alive=writer.close())
 
     def _go_on_after(self, request: HttpRequest, *, keep_alive: bool) -> None:
-        if self.transport.is_closing():
+        if request.transport.is_closing():
             return
         self._read_on()
         if keep_alive:

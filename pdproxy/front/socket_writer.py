@@ -11,6 +11,8 @@ from pdproxy.front import deferred
 from pdproxy.front.request import HttpRequest
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_PIECE_BYTES = 256 * 1024
+_NOTHING = memoryview(b"")
 _STREAM_HEADERS = (
     "Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 )
@@ -24,6 +26,8 @@ class SocketWriter(ResponseWriter):
         self.request = request
         self._transport = request.transport
         self._chunked = request.is_http_1_1
+        self._unsent = _NOTHING
+        """The rest of a reply, while the client is not keeping up."""
         self._wrote, self._quiet_since = False, 0.0
         self._make_signs: Callable[[], KeepAlive] | None = None
         self._may_defer = self._deferred = False
@@ -76,38 +80,50 @@ class SocketWriter(ResponseWriter):
 
     @property
     def unread_bytes(self) -> int:
-        return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()
+        if self._transport.is_closing():
+            return 0
+        return self._transport.get_write_buffer_size() + len(self._unsent)
 
     async def wait_for_client(self) -> None:
         """Return when the client has caught up. One that stops reading is cut off by the listener."""
-        if self.congested and self.unread_bytes:
-            caught_up = asyncio.Event()
-            self.on_congestion = caught_up.set
-            await caught_up.wait()
+        while self.congested and self.unread_bytes:
+            changed = asyncio.Event()
+            self.on_congestion = changed.set
+            await changed.wait()
 
     def abort(self) -> None:
         self._transport.abort()
 
     def set_congested(self, congested: bool) -> None:
         self.congested = congested
+        self._send_unsent()
         if self.on_congestion is not None:
             self.on_congestion()
 
     def close(self) -> bool:
         """Returns whether the connection can take another request."""
         self._make_signs = None  # A cycle would keep the prompt in memory.
-        return self.request.keep_alive and self.state is DONE
+        return self.request.keep_alive and self.state is DONE and not self._unsent
 
     def _send_reply(self, status: int, body: bytes, headers: Mapping[str, str] | None) -> None:
         if self._deferred:
             wrapped = deferred.wrap(status, headers or {}, body)
-            self._send(b"%x\r\n%b\r\n0\r\n\r\n" % (len(wrapped), wrapped))
-            return
-        self.headers.update(headers or {})
-        length = "" if status == 204 else f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-        self._send(self._head(status, length) + (b"" if self.request.method == "HEAD" else body))
+            reply = b"%x\r\n%b\r\n0\r\n\r\n" % (len(wrapped), wrapped)
+        else:
+            self.headers.update(headers or {})
+            length = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+            reply = self._head(status, "" if status == 204 else length)
+            reply += b"" if self.request.method == "HEAD" else body
+        self._unsent = memoryview(reply)
+        self._send_unsent()
 
-    def _send(self, data: bytes) -> None:
+    def _send_unsent(self) -> None:
+        """In pieces, since a TLS transport takes a write of any size and reports none of it as unread."""
+        while self._unsent and not self.congested:
+            piece, self._unsent = self._unsent[:_PIECE_BYTES], self._unsent[_PIECE_BYTES:]
+            self._send(piece)
+
+    def _send(self, data: bytes | memoryview) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
 

@@ -1,9 +1,11 @@
 """The client port as an HTTP/1.1 server, over a bare socket."""
 
 import asyncio
+import gc
 import json
 import random
 import ssl
+import weakref
 from contextlib import asynccontextmanager
 
 import httptools
@@ -68,13 +70,18 @@ async def connected(port, tls=None):
 
 
 @asynccontextmanager
-async def served(handle=echo, timeout_s=60):
+async def listening(handle, timeout_s=60, tls=None):
     listener = Listener(handle, FrontSettings(port=0, client_timeout_s=timeout_s))
     try:
-        async with connected(await listener.start()) as client:
-            yield client
+        yield await listener.start(tls)
     finally:
         await listener.close()
+
+
+@asynccontextmanager
+async def served(handle=echo, timeout_s=60):
+    async with listening(handle, timeout_s) as port, connected(port) as client:
+        yield client
 
 
 def draw_request(rng):
@@ -204,29 +211,73 @@ async def test_a_connection_that_goes_quiet_is_closed(sent, monkeypatch):
         assert await client.statuses() == [200]
 
 
-@pytest.mark.parametrize("with_tls", [False, True])
-async def test_large_bodies_that_arrive_side_by_side_and_are_read_late_stay_whole(with_tls):
-    server = trusting = None
-    if with_tls:
-        server, trusting = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
-        (authority := trustme.CA()).issue_cert("127.0.0.1").configure_cert(server)
-        authority.configure_trust(trusting)
+@pytest.fixture(params=["plain", "TLS"])
+def tls(request):
+    """The server's context and the client's."""
+    if request.param == "plain":
+        return None, None
+    server, trusting = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
+    (authority := trustme.CA()).issue_cert("127.0.0.1").configure_cert(server)
+    authority.configure_trust(trusting)
+    return server, trusting
 
+
+async def test_large_bodies_that_arrive_side_by_side_and_are_read_late_stay_whole(tls):
     async def echo_late(request, writer):
         await until(lambda: request.has_ended or not request.transport.is_reading())
         await echo(request, writer)
 
     async def send_twice(seed):
         body = random.Random(seed).randbytes(500_000).hex()
-        async with connected(port, trusting) as client:
+        async with connected(port, tls[1]) as client:
             client.writer.write((POST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body.encode())) * 2)
             return [seen[-1] == body for _, seen in await client.read(2)]
 
-    port = await (listener := Listener(echo_late, FrontSettings(port=0))).start(server)
-    try:
+    async with listening(echo_late, tls=tls[0]) as port:
         assert await asyncio.gather(*map(send_twice, range(4))) == [[True, True]] * 4
+
+
+@pytest.mark.parametrize("reads", [True, False])
+async def test_a_large_answer_counts_as_unread_until_its_client_takes_it_or_is_cut_off(tls, reads):
+    answer, writers = b'"%b"' % (b"x" * 30_000_000), []
+
+    async def reply(request, writer):
+        writer.reply(200, answer)
+        writers.append(writer)
+
+    async with listening(reply, 60 if reads else 0.2, tls[0]) as port, connected(port, tls[1]) as client:
+        client.writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        await until(lambda: writers)
+        if reads:
+            await client.reader.readexactly(10_000_000)
+            assert writers[0].unread_bytes > 1_000_000
+            assert (await client.reader.read()).endswith(answer[-19_000_000:])
+        else:
+            await until(writers[0].request.transport.is_closing)
+
+
+async def test_a_closed_connection_is_freed_without_the_garbage_collector(tls):
+    connections = weakref.WeakSet()
+
+    async def note(request, writer):
+        connections.add(request.transport.get_protocol())
+        writer.reply(200, b"null")
+
+    gc.disable()
+    try:
+        async with listening(note, tls=tls[0]) as port:
+            async with connected(port, tls[1]) as client:
+                client.writer.write(GET)
+                assert await client.statuses(1) == [200] and connections
+            await until(lambda: not connections)
     finally:
-        await listener.close()
+        gc.enable()
+
+
+async def test_a_refusal_of_a_body_that_was_never_asked_for_ends_the_connection():
+    async with Rig() as rig, connected(rig.app.port) as client:
+        client.writer.write(POST + b"Expect: 100-continue\r\nContent-Length: 9\r\n\r\n")
+        assert b"Connection: close" in await asyncio.wait_for(client.reader.read(), 5)
 
 
 async def test_a_request_that_offers_http_2_is_served_with_its_body():
