@@ -246,7 +246,7 @@ async def test_a_large_answer_counts_as_unread_until_its_client_takes_it_or_is_c
         writers.append(writer)
 
     async with listening(reply, 60 if reads else 0.2, tls[0]) as port, connected(port, tls[1]) as client:
-        client.writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        client.writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n" if reads else GET)
         await until(lambda: writers)
         if reads:
             await client.reader.readexactly(10_000_000)
