@@ -79,6 +79,24 @@ async def test_only_usage_waits_for_a_late_concurrent_prefill(late, monkeypatch)
             assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == (256 if late == "answer" else 0)
 
 
+@pytest.mark.parametrize("after", [b'"a"', b'"b"'], ids=["in mid-answer", "after the last token"])
+async def test_a_concurrent_prefill_that_hangs_once_decode_has_its_kv_costs_only_its_counts(
+    after, monkeypatch
+):
+    monkeypatch.setattr(concurrent, "LATE_PREFILL_S", 600)
+    async with Rig("sglang") as rig:
+        rig.prefill.inject("stall")
+        chunks = [chunk("a"), chunk("b", "stop"), usage_chunk(), DONE]
+        rig.decode.inject("raw", status=200, chunks=chunks, seconds=0.1)
+        async with rig.http.post(rig.url + CHAT, json=STREAM) as response:
+            await response.content.readuntil(after)
+            (call,) = rig.pool.endpoints[rig.prefill.url].progress.calls
+            call.caller.leave(rig.prefill.url)
+            assert (await response.read()).endswith(DONE)
+        report = await rig.report()
+        assert (report.outcome, report.retries, report.anomalies) == ("ok", [], ["prefill_answer_lost"])
+
+
 async def test_headers_wait_for_the_first_token_and_then_keep_alives_flow():
     async with Rig(keep_alive_s=0.05) as rig:
         hold = rig.prefill.inject("hold")

@@ -50,6 +50,14 @@ class Concurrent(GenerationAttempt):
             if self._late_prefill is not None:
                 self._late_prefill.cancel()
 
+    def abort(self, error: Exception) -> None:
+        """A prefill that hangs after decode has its KV costs only its answer."""
+        is_hang = isinstance(error, Failure) and (error.cause, error.endpoint) == (Cause.SILENT, self.prefill)
+        if is_hang and self.flowing:
+            self._first.abort()
+        else:
+            super().abort(error)
+
     def _on_prefill(self) -> None:
         if self._legs.failed:
             return
