@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import statistics
 from collections import defaultdict
 
@@ -47,9 +48,11 @@ async def _race(args, shape, other_version):
             await loads.request_cpu_us(router, agents, 8, 1)
             await loads.request_cpu_us(router, with_ids, 8, 0.5)
             await loads.request_cpu_us(router, small, 32, 0.5)
+        rng = random.Random(0)
         for _ in range(args.rounds):
             for title, measure in measures.items():
-                for router in routers:
+                # In a fixed order, the same router would always run while the last load is cleared away.
+                for router in rng.sample(routers, len(routers)):
                     results[title, router.name].append(await _measured(measure, router, args.seconds))
     _print(measures, names, results)
 
