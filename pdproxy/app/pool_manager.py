@@ -75,7 +75,8 @@ class PoolManager:
         try:
             for name, settings in wanted.items():
                 if not (name in flows and flows[name].pool.can_take_on(settings)):
-                    fresh[name] = self._pool(name, settings)
+                    is_remembered = name in flows or await self.edits.remembers(name)
+                    fresh[name] = self._pool(name, settings, is_remembered=is_remembered)
             if flows:
                 await wait_until(lambda: all(pool.probed for pool in fresh.values()), _FIRST_PROBES_S)
         except BaseException:
@@ -83,9 +84,9 @@ class PoolManager:
             raise
         return fresh
 
-    def _pool(self, name: str, settings: PoolSettings) -> Pool:
+    def _pool(self, name: str, settings: PoolSettings, *, is_remembered: bool) -> Pool:
         try:
-            pool = Pool(name, settings, self.session)
+            pool = Pool(name, settings, self.session, is_remembered=is_remembered)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         self.edits.attach(pool)

@@ -1,6 +1,5 @@
 """A replica: its pools, its ledger and its two listeners."""
 
-import asyncio
 import ssl
 from contextlib import AsyncExitStack
 from typing import Self
@@ -52,8 +51,9 @@ class App(Parts):
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
+            await self.pool_manager.edits.start()  # A pool must know its salts before it checks a server.
             await self.open_pools(stack)
-            await asyncio.gather(self.ledgers.start(), self.pool_manager.edits.start())
+            await self.ledgers.start()
             await start_observing(self, stack)
             await start_migrating(self, stack)
             await self._start_pipeline(stack)

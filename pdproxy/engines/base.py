@@ -58,8 +58,8 @@ class Facts:
     """Whether its ranks wait for each other at every step."""
     context_tokens: int | None = None
     """The length of the longest prompt that it accepts."""
-    has_only_own_kv: bool = False
-    """It is a prefill that is known to have computed all that it has cached, so none of that is wrong KV."""
+    was_handed_kv: bool | None = None
+    """Whether it has taken a prefill's KV since it started. A prefill has if it was once a decode."""
 
     @property
     def page_tokens(self) -> int:

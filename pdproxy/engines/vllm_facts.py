@@ -40,7 +40,6 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         or (prefill and (loaded_tokens(raw) or 0) > 0)
     )
     peer_tier = offloads and any(tier.endswith(":p2p") for tier in tiers)
-    transfers = {each.value for each in samples(raw, "vllm:nixl_xfer_time_seconds_count")}
     return Facts(
         capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
         caches=labels.get("enable_prefix_caching") != "False",
@@ -51,7 +50,7 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
         peer_tier=peer_tier,
-        has_only_own_kv=prefill and transfers == {0} and not (shared_store or peer_tier),
+        was_handed_kv=_was_handed_kv(raw, prefill=prefill),
         first_rank=min(in_group, default=0),
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )
@@ -62,6 +61,14 @@ def loaded_tokens(raw: bytes) -> float | None:
     by_source = samples(raw, "vllm:prompt_tokens_by_source_total")
     counts = [each.value for each in by_source if each.labels.get("source") == "external_kv_transfer"]
     return sum(counts) if counts else None
+
+
+def _was_handed_kv(raw: bytes, *, prefill: bool) -> bool | None:
+    """A prefill also loads KV from its tiers, so only NIXL's count of the transfers that it began tells."""
+    if not prefill:
+        return None if (loaded := loaded_tokens(raw)) is None else loaded > 0
+    transfers = samples(raw, "vllm:nixl_xfer_time_seconds_count")
+    return any(each.value for each in transfers) if transfers else None
 
 
 def _rank_names(raw: bytes, in_group: list[int]) -> list[int | None]:

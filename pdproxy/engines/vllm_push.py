@@ -4,8 +4,10 @@ Prefill pairs the legs by their request id. They are sequential, since only the 
 let decode renew the lease while it waits for room.
 """
 
+from dataclasses import replace
+
 from pdproxy.apis.body import Body
-from pdproxy.engines.base import Leg, Peer, Request, shortened
+from pdproxy.engines.base import Facts, Leg, Peer, Request, shortened
 from pdproxy.engines.vllm import Vllm
 
 
@@ -19,3 +21,7 @@ class VllmPush(Vllm):
 
     def release_leg(self, decode_leg: Leg) -> Leg:
         return shortened(decode_leg)  # Only a transfer frees the blocks.
+
+    def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
+        facts = super().read_facts(raw, prefill=prefill)
+        return replace(facts, was_handed_kv=None) if prefill else facts  # Here prefill begins the transfers.

@@ -3,43 +3,87 @@
 from collections.abc import Callable
 
 from pdproxy.apis.body import Body
+from pdproxy.engines.base import Facts
 from pdproxy.engines.vitals import total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.roster import Roster
-from pdproxy.fleet.salts import EVERY_CACHE, Salts
-from pdproxy.routing.claims import Role
+from pdproxy.fleet.salts import EVERY_CACHE, EVERY_DECODE, Salts
+from pdproxy.routing.claims import DECODE, PREFILL
 
 
 class Caches:
     def __init__(self, roster: Roster) -> None:
         self.salts = Salts()
+        self.late_reads: dict[str, str] = {}
+        """By URL, a prefill's count of late reads when a replica last acted on it. Replicas share these."""
         self.on_spoiled: Callable[[], None] = lambda: None
+        self.on_late_reads: Callable[[str, str], None] = lambda url, count: None
         self._roster = roster
+        self._inherited: set[Server] = set()
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
         """The body for any call that fills an endpoint's cache."""
-        return self.salts.salted(endpoint.server.url, body) if _may_hold_wrong_kv(endpoint) else body
+        if not _may_hold_wrong_kv(endpoint):
+            return body
+        return self.salts.salted(endpoint.server.url, body, is_decode=_is_or_was_decode(endpoint.server))
 
     def spoil(self, cache: str) -> None:
         """Stop using a cache. `salts.cache_of` gives its name."""
         self.salts.spoil(cache)
-        if cache == EVERY_CACHE:
-            for endpoint in filter(_may_hold_wrong_kv, self._roster.endpoints.values()):
-                self._roster.listener.cache_voided(endpoint.name)
+        for each in filter(_may_hold_wrong_kv, self._roster.endpoints.values()):
+            if cache == EVERY_CACHE or (cache == EVERY_DECODE and _is_or_was_decode(each.server)):
+                self._roster.listener.cache_voided(each.name)
         self.on_spoiled()
+
+    def inherit(self, server: Server) -> None:
+        """Nothing remembers what an earlier proxy knew of this server's cache."""
+        if self._roster.handshake.trusts_kv and self._roster.handshake.honours_cache_salt:
+            self._inherited.add(server)
+
+    def look_at(self, server: Server) -> None:
+        """Call it whenever a server's facts and counters have been read, before it is given a request."""
+        if server in self._inherited:
+            self._inherited.remove(server)
+            if server.facts.caches and _is_or_was_decode(server) and server.facts.was_handed_kv is not False:
+                self._inherited.clear()
+                self._spoil_decodes(server)
+        if not self._roster.handshake.refuses_expired_kv:
+            self._look_for_late_reads(server)
 
     def weights_changed_in_use(self, server: Server) -> None:
         """Any decode may have cached KV that a prefill made with other weights than the decode's own."""
-        if server.role is Role.PREFILL and self._roster.handshake.trusts_kv:
-            self.spoil(EVERY_CACHE)
+        if server.role is PREFILL and self._roster.handshake.trusts_kv:
+            self._spoil_decodes(server)
 
-    def look_for_late_reads(self, server: Server) -> None:
-        """A proxy that has since stopped may have known which cache such a read spoiled."""
-        expiries = total_expiries(server.counters.latest)
-        if expiries and expiries.late_reads > 0 and not self.salts.spoiled_at_ms:
-            self.spoil(EVERY_CACHE)
+    def _look_for_late_reads(self, server: Server) -> None:
+        """The count does not say which decode read late, and the replica that knew may have been killed."""
+        if (expiries := total_expiries(server.counters.latest)) is None:
+            return
+        count = f"{expiries.late_reads:.0f} since {server.facts.boot_id}" if expiries.late_reads > 0 else ""
+        if count != self.late_reads.get(server.url, ""):
+            self.late_reads[server.url] = count
+            self.on_late_reads(server.url, count)
+            if count:
+                self._spoil_decodes(server)
+
+    def _spoil_decodes(self, cause: Server) -> None:
+        """A decode may have written to a tier that it shares, and can use it only under the others' salt."""
+        servers = {cause, *(each.server for each in self._roster.endpoints.values())}
+        shares = any(_is_or_was_decode(each) and _shares_a_tier(each.facts) for each in servers)
+        self.spoil(EVERY_CACHE if shares else EVERY_DECODE)
+
+
+def _is_or_was_decode(server: Server) -> bool:
+    """A cache outlives a change of role, and only the engine knows whether a prefill was once a decode."""
+    return server.role is DECODE or server.facts.was_handed_kv is True
+
+
+def _shares_a_tier(facts: Facts) -> bool:
+    return facts.shared_store or facts.peer_tier
 
 
 def _may_hold_wrong_kv(endpoint: Endpoint) -> bool:
-    """A cache outlives a change of role, and only the engine knows whether a prefill was once a decode."""
-    return endpoint.facts.caches and not endpoint.facts.has_only_own_kv
+    facts = endpoint.facts
+    return facts.caches and (
+        endpoint.role is DECODE or facts.was_handed_kv is not False or _shares_a_tier(facts)
+    )

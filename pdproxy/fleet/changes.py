@@ -64,6 +64,10 @@ class Changes:
     async def close(self) -> None:
         await self._loop.close()
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self._loop.failing
+
     def items(self, kind: str) -> Iterator[tuple[list[str], Any]]:
         """The subjects of one kind that have a value, each with it."""
         for field, change in self._changes.items():

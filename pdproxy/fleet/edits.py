@@ -1,4 +1,4 @@
-"""The changes to the fleet that replicas share: the admin API's, and the salts of spoiled caches."""
+"""The changes to the fleet that replicas share: the admin API's, and which caches are spoiled."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,6 +25,7 @@ class Edits:
 
     def __init__(self, ledgers: Ledgers) -> None:
         self.pools: Mapping[str, Pool] = {}
+        self._ledgers = ledgers
         self._changes = Changes(ledgers, self._apply)
         self._drained: frozenset[str] = frozenset()
         self._values: dict[str, Any] = {}
@@ -35,8 +36,13 @@ class Edits:
     async def close(self) -> None:
         await self._changes.close()
 
+    async def remembers(self, pool: str) -> bool:
+        """Whether replicas have served this pool lately, and what they shared has been read."""
+        return not self._changes.is_cut_off and await self._ledgers.exists(pool)
+
     def attach(self, pool: Pool) -> None:
         pool.on_left, pool.caches.on_spoiled = self._endpoint_left, partial(self._share_salts, pool)
+        pool.caches.on_late_reads = partial(self._share_late_reads, pool)
         self.apply_to(pool)
 
     def apply_to(self, pool: Pool) -> None:
@@ -49,6 +55,9 @@ class Edits:
                     specs.append(EndpointSpec(value["role"], EndpointSettings(**known), "admin"))
         pool.set_drained(self._drained)
         pool.set_source("admin", specs)
+        for subject, count in self._changes.items("late_reads"):
+            if subject[:-1] == [pool.name]:
+                pool.caches.late_reads[str(subject[-1])] = count
         for subject, shared in list(self._changes.items("salts")):
             with suppress(*SHAPE_ERRORS):
                 if subject == [pool.name]:
@@ -59,6 +68,10 @@ class Edits:
     def _share_salts(self, pool: Pool) -> None:
         with suppress(Refusal):
             self._changes.set("salts", [pool.name], pool.salts.spoiled_at_ms)
+
+    def _share_late_reads(self, pool: Pool, url: str, count: str) -> None:
+        with suppress(Refusal):
+            self._changes.set("late_reads", [pool.name, url], count)
 
     async def add(self, request: dict[str, Any]) -> dict[str, Any]:
         """`request` has an endpoint's settings, its `role` and, among several pools, its `pool`."""

@@ -34,8 +34,13 @@ _PAUSE_PER_REFRESH = 10
 
 
 class Pool(Roster):
-    def __init__(self, name: str, settings: PoolSettings, session: aiohttp.ClientSession) -> None:
-        """Raises a ValueError if the settings cannot work here."""
+    def __init__(
+        self, name: str, settings: PoolSettings, session: aiohttp.ClientSession, *, is_remembered: bool
+    ) -> None:
+        """Raises a ValueError if the settings cannot work here.
+
+        A pool is remembered if Redis, or this replica before a reload, knows which of its caches are spoiled.
+        """
         super().__init__(name, settings)
         self.models: catalogue.Models = {}
         self.lacking: dict[str, frozenset[str]] = {}
@@ -52,6 +57,7 @@ class Pool(Roster):
         self.salts, self.salted, self.spoil = caches.salts, caches.salted, caches.spoil
         self.abandoned_leases = AbandonedLeases(caches.spoil, self._tasks)
         self._reactions = Reactions(self, self.monitor, caches, self.unlike_pairs, self.refresh)
+        self._is_remembered = is_remembered
         self._drained: frozenset[str] = frozenset()
         self._next_refresh: asyncio.TimerHandle | None = None
         self._may_refresh_at = 0.0
@@ -132,6 +138,8 @@ class Pool(Roster):
     def _start(self, spec: EndpointSpec) -> HealthCheck:
         server = Server(spec, self.handshake, self.access, slow_start=self._started)
         server.versions.on_change = partial(self._reactions.version_or_pause_changed, server)
+        if not (self._is_remembered or self._started):
+            self.caches.inherit(server)
         return HealthCheck(server, self, self.registry.checks, self._checked)
 
     def _checked(self, checked: Checked) -> None:

@@ -45,7 +45,7 @@ class Reactions:
         if checked.restarted or (checked.changed_state and state is State.UP):
             self._monitor.came_up(server)
         if checked.was_read and state is State.UP:
-            self._caches.look_for_late_reads(server)
+            self._caches.look_at(server)
 
     def version_or_pause_changed(self, server: Server, before: Version) -> None:
         roster, version, endpoints = self._roster, server.versions.current, server.endpoints.values()

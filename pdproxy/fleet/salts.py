@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import Body, remembered
 
 OWNER_LENGTH = 32
 """A salt's first characters say whose cache it is. A tenant's client can choose only the rest."""
-EVERY_CACHE = "*"
+EVERY_CACHE, EVERY_DECODE = "*", "decodes"
 _MAX_CACHES = 1024
 
 
@@ -34,21 +34,22 @@ def for_weights(body: Body, weights: str) -> Body:
 
 class Salts:
     def __init__(self) -> None:
+        self._recall_salt = remembered("cache_salt")(self._salt)
         self.spoiled_at_ms: dict[str, int] = {}
-        """By cache, by owner, or for every cache. Replicas share these times, and keep the latest."""
+        """By cache, by owner, or for many caches. Replicas share these times, and keep the latest."""
 
-    def salted(self, url: str, body: Body) -> Body:
+    def salted(self, url: str, body: Body, *, is_decode: bool = True) -> Body:
         """The body to send to this server."""
-        if not (self.spoiled_at_ms and (at_ms := self._of(cache_of(url, body)))):
-            return body
-        salt = b"%d %a" % (at_ms, body.get("cache_salt") or None)
-        return body.edited({"cache_salt": xxh3_128_hexdigest(salt)})
+        salt = self.spoiled_at_ms and self._recall_salt(body, url, is_decode)
+        return body.edited({"cache_salt": salt}) if salt else body
 
     def spoil(self, cache: str) -> None:
-        self.merge({cache: max(time.time_ns() // 1_000_000, self._of(cache) + 1)})
+        """Its time is later than all others, so the salt changes whatever the replicas' clocks say."""
+        self.merge({cache: max(time.time_ns() // 1_000_000, max(self.spoiled_at_ms.values(), default=0) + 1)})
 
     def merge(self, spoiled_at_ms: Mapping[str, int]) -> None:
         """When there are too many, the owner with the most loses all its caches, and so needs one entry."""
+        self._recall_salt = remembered("cache_salt")(self._salt)
         self._add(spoiled_at_ms)
         while len(times := self.spoiled_at_ms) > _MAX_CACHES:
             ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
@@ -59,6 +60,10 @@ class Salts:
         times = self.spoiled_at_ms
         times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
+
+    def _salt(self, body: Body, url: str, is_decode: bool) -> str | None:
+        at_ms = max(self._of(cache_of(url, body)), self._of(EVERY_DECODE) if is_decode else 0)
+        return xxh3_128_hexdigest(b"%d %a" % (at_ms, body.get("cache_salt") or None)) if at_ms else None
 
     def _of(self, cache: str) -> int:
         return max(self.spoiled_at_ms.get(name, 0) for name in (cache, _owner(cache), EVERY_CACHE))

@@ -47,6 +47,10 @@ class Ledgers:
                 return await self._asking.call(partial(command, self.client))
         return otherwise
 
+    async def exists(self, pool: str) -> bool:
+        """Whether Redis answers, and a replica has had this pool's ledger there lately."""
+        return bool(await self.ask(lambda client: client.exists(self.key(f"pool/{pool}", "state"))))
+
     def open(self, pool: str) -> Ledger:
         """The pool's ledger, usable at once. Replicas that open the same name share it."""
         if pool not in self._ledgers:

@@ -97,12 +97,12 @@ def test_vllms_metrics_show_that_there_is_a_tier(old, new, expected):
     assert (facts.offloads, facts.shared_store) == expected
 
 
-@pytest.mark.parametrize(("was", "expected"), [("prefill", True), ("decode", False)])
-def test_vllms_metrics_show_whether_a_prefill_was_once_a_decode(was, expected):
+@pytest.mark.parametrize("prefill", [False, True])
+@pytest.mark.parametrize("was", ["prefill", "decode"])
+def test_vllms_metrics_show_whether_a_server_has_been_a_decode(was, prefill):
     metrics = (CAPTURES / f"vllm-0.32.0/metrics.{was}.txt").read_bytes()
-    assert Vllm().read_facts(metrics, prefill=True).has_only_own_kv is expected
-    assert not Vllm().read_facts(metrics, prefill=False).has_only_own_kv
-    assert not Vllm().read_facts(b"", prefill=True).has_only_own_kv
+    assert Vllm().read_facts(metrics, prefill=prefill).was_handed_kv is (was == "decode")
+    assert Vllm().read_facts(b"", prefill=prefill).was_handed_kv is None
 
 
 def test_kv_that_a_vllm_decode_received_is_no_tier():

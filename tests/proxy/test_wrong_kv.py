@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -151,21 +152,25 @@ async def test_counters_that_do_not_answer_are_asked_again_and_the_request_stays
         assert (report.retries, report.mode) == (retries, "split")
 
 
+def another_proxy(rig, **settings):
+    """In front of the same engines, and with the same Redis if there is one."""
+    other = Rig(rig.engine, prefills=0, decodes=0, **rig.settings)
+    other.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]} | settings
+    return other
+
+
 async def test_a_leg_that_arrives_after_its_client_left_spoils_no_answer_on_any_replica(redis_server):
-    async with ShortLease(redis_url=redis_server.url) as rig:
-        other = Rig(prefills=0, decodes=0, redis_url=redis_server.url, disaggregate="always")
-        other.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
-        async with other:
-            rig.decode.dialect.leave = lambda call: None  # The leg is still in the network.
-            stall, body = rig.decode.inject("stall"), request(CHAT)
-            client = rig.start(CHAT, body)
-            await stall.reached.wait()
-            client.cancel()
-            await until(lambda: other.pool.salts.spoiled_at_ms)
-            late = await post(rig.decode, CHAT, rig.decode.requests[0].body)
-            assert late.text != right_text(rig, CHAT, body)
-            for replica in (rig, other):
-                assert (await replica.post(CHAT, body)).text == right_text(rig, CHAT, body)
+    async with ShortLease(redis_url=redis_server.url) as rig, another_proxy(rig) as other:
+        rig.decode.dialect.leave = lambda call: None  # The leg is still in the network.
+        stall, body = rig.decode.inject("stall"), request(CHAT)
+        client = rig.start(CHAT, body)
+        await stall.reached.wait()
+        client.cancel()
+        await until(lambda: other.pool.salts.spoiled_at_ms)
+        late = await post(rig.decode, CHAT, rig.decode.requests[0].body)
+        assert late.text != right_text(rig, CHAT, body)
+        for replica in (rig, other):
+            assert (await replica.post(CHAT, body)).text == right_text(rig, CHAT, body)
 
 
 async def test_a_proxy_that_starts_after_a_late_read_does_not_use_the_cache_that_it_spoiled():
@@ -175,17 +180,16 @@ async def test_a_proxy_that_starts_after_a_late_read_does_not_use_the_cache_that
         await until(lambda: rig.prefill.counters["expired"])
         hold.release.set()
         await answer
-        later = Rig(prefills=0, decodes=0, disaggregate="always")
-        later.settings |= {"prefill": [rig.prefill.url], "decode": [rig.decode.url]}
-        async with later:
+        async with another_proxy(rig) as later:
             assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
         assert "cache_salt" not in rig.prefill.requests[-1].body  # It has never been handed any KV.
 
 
 async def poison(rig, body):
     """Have the first decode read a request's KV too late, without the proxy's knowledge."""
+    expired = rig.prefill.counters["expired"]
     params = await prefill_params(rig.prefill, CHAT, body)
-    await until(lambda: rig.prefill.counters["expired"])
+    await until(lambda: rig.prefill.counters["expired"] > expired)
     late = await post(rig.decode, CHAT, body | params)
     assert late.text != right_text(rig, CHAT, body)
     rig.prefill.settings.lease_s = rig.decode.settings.lease_s = 30
@@ -213,10 +217,81 @@ async def test_a_proxy_that_never_knew_a_prefill_as_a_decode_does_not_use_its_sp
     async with ShortLease(decodes=2, probe_interval_s=60) as rig:
         await poison(rig, body := request(CHAT))
         await prefill_params(rig.prefill, CHAT, request(CHAT, "A step, in which it counts the late read."))
-        later = Rig(prefills=0, decodes=0, disaggregate="always")
-        later.settings |= {"prefill": [rig.decode.url], "decode": [rig.prefill.url]}
-        async with later:
+        async with another_proxy(rig, prefill=[rig.decode.url], decode=[rig.prefill.url]) as later:
             assert (await later.post(CHAT, body)).text == right_text(rig, CHAT, body)
+
+
+async def poison_and_count(rig, body):
+    rig.prefill.settings.lease_s = LEASE_S
+    await poison(rig, body)
+    await post(rig.prefill, CHAT, request(CHAT, "A step, in which it counts the late read."))
+
+
+def salt_of(engine):
+    return engine.requests[-1].body.get("cache_salt")
+
+
+@pytest.mark.parametrize("shared_store", [False, True])
+async def test_every_late_read_is_heeded_although_no_replica_knows_whose_it_was(shared_store):
+    async with ShortLease() as rig:
+        rig.pool.spoil(cache_of("http://another-decode", Body({})))
+        read_facts, salt = rig.pool.handshake.read_facts, None
+        rig.pool.handshake.read_facts = lambda raw, prefill: replace(
+            read_facts(raw, prefill=prefill), shared_store=shared_store or prefill
+        )
+        for prompt in ("first", "second"):
+            body, before = request(CHAT, f"The {prompt} prompt. " * 40), dict(rig.pool.salts.spoiled_at_ms)
+            await poison_and_count(rig, body | {"cache_salt": salt})
+            await until(lambda before=before: rig.pool.salts.spoiled_at_ms != before)
+            assert await rig.is_right(CHAT, body)
+            salt = salt_of(rig.decode)
+        # Prefill's store goes cold only if decode may have written to it.
+        assert (salt_of(rig.prefill) is not None) == shared_store
+
+
+async def test_replicas_heed_a_late_read_once_between_them(redis_server):
+    async with ShortLease(redis_url=redis_server.url) as rig:
+        await poison_and_count(rig, body := request(CHAT))
+        await until(lambda: rig.pool.salts.spoiled_at_ms)
+        assert await rig.is_right(CHAT, body)
+        first = salt_of(rig.decode)
+        await rig.app.pool_manager.edits.done("share")
+        async with another_proxy(rig) as later:
+            await later.post(CHAT, body)
+        assert salt_of(rig.decode) == first
+
+
+@pytest.mark.parametrize("redis", ["none", "emptied", "away"])
+@pytest.mark.parametrize("engine", ["vllm", "vllm-push", "vllm-mooncake"])
+async def test_a_proxy_that_cannot_know_what_was_spoiled_uses_nothing_that_a_decode_was_handed(
+    engine, redis, redis_server
+):
+    async with Rig(engine, disaggregate="always") as rig:
+        body = request(CHAT)
+        await rig.post(CHAT, body)
+        assert salt_of(rig.decode) is None  # The engines were new.
+        rig.decode.dialect.controls.load_weights(rig.decode.settings.weights)  # Its cache is now wrong.
+        assert (await rig.post(CHAT, body)).text != right_text(rig, CHAT, body)
+        if redis == "away":
+            redis_server.kill()
+        async with another_proxy(rig, redis_url=None if redis == "none" else redis_server.url) as later:
+            answer = await later.post(CHAT, body)
+        assert answer.text == right_text(rig, CHAT, body)
+        assert salt_of(rig.prefill) is None
+
+
+async def test_a_proxy_keeps_the_caches_that_redis_or_its_pool_before_a_reload_has_watched(redis_server):
+    async with Rig(disaggregate="always", redis_url=redis_server.url) as rig:
+        await rig.post(CHAT, request(CHAT))
+        async with another_proxy(rig) as later:
+            await later.post(CHAT, request(CHAT))
+        assert salt_of(rig.decode) is None
+    async with Rig(disaggregate="always") as rig:
+        await rig.post(CHAT, request(CHAT))
+        pool = rig.pool
+        await rig.app.reload(rig.app.settings.model_copy(update={"hang_timeout_s": 99}))
+        await rig.post(CHAT, request(CHAT))
+        assert rig.pool is not pool and salt_of(rig.decode) is None
 
 
 async def test_a_hang_up_that_frees_the_kv_keeps_decodes_cache():
