@@ -13,9 +13,9 @@ from pdproxy.fleet.pool import Pool
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import NOT_FAILURES, AttemptFailed, Cause, Failure
 from pdproxy.flow.legs import Legs
-from pdproxy.flow.record import CLIENT_CLOSED, OK, AttemptRecord
+from pdproxy.flow.record import CLIENT_CLOSED, OK, PROBE, AttemptRecord
 from pdproxy.flow.silence import Silence
-from pdproxy.flow.watch import AttemptWatch
+from pdproxy.flow.watch import AttemptWatch, ProbeWatch
 
 RunAttempts = Callable[[RequestContext, "Destination"], Awaitable[None]]
 """The retry loop, for the parts that make requests of their own."""
@@ -120,8 +120,10 @@ class EngineAttempt(Attempt):
         self.prompt_tokens = prompt_tokens
         if (author := decode or prefill) is not None:
             record.group, record.version = author.group, author.version
-        self._watch = AttemptWatch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
-        self._legs = Legs(pool, context, self._watch)
+        watch = ProbeWatch if record.kind is PROBE else AttemptWatch
+        self._watch = watch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
+        # A pooled connection may be what failed.
+        self._legs = Legs(pool, context, self._watch, bool(context.progress.retries) or record.kind is PROBE)
         limits_s = context.deadlines.attempt_s(prompt_tokens), context.deadlines.settings.silence_timeout_s
         self._silence = Silence(*limits_s, self._activity, context.writer, self._on_silence)
 

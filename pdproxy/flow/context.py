@@ -90,6 +90,11 @@ class Progress(Struct, eq=False):
     on_end: list[Callable[[AccessRecord], None]] = []
     """Each is called once with the access record, however the request ends."""
 
+    def release_kv(self) -> None:
+        if self.handoff is not None:
+            self.handoff.release(self.anomalies)
+            self.handoff = None
+
 
 class RequestContext(Struct, frozen=True, eq=False):
     """A step that admits a request, or makes it ready for a destination, returns a changed copy.

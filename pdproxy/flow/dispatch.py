@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -12,7 +11,7 @@ from msgspec import Struct
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.usage import UNKNOWN, Usage
-from pdproxy.common.repeat import repeat
+from pdproxy.common.repeat import repeat, wait_for_event
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.listener import PoolListener
 from pdproxy.fleet.pairing import Pairing, choose
@@ -143,9 +142,7 @@ class Dispatcher(PoolListener):
 
     async def wait_out_outage(self, wait_s: float) -> None:
         """For a request that books nothing, and that any endpoint can serve."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(wait_s, self._outage_ends_at - monotonic())):
-                await self._has_endpoints.wait()
+        await wait_for_event(self._has_endpoints, min(wait_s, self._outage_ends_at - monotonic()))
 
     def withdraw(self, job: Job) -> None:
         """Give up the place that a job keeps between its slices."""

@@ -19,6 +19,8 @@ class Legs(Struct, eq=False):
     _pool: Pool
     _context: RequestContext
     _watch: AttemptWatch
+    _fresh: bool
+    """Each leg takes a new connection."""
     _exchanges: list[Exchange] = []
     _last: dict[Endpoint, Exchange] = {}
     _error: Exception | None = None
@@ -37,13 +39,12 @@ class Legs(Struct, eq=False):
         self.check()
         context = self._context
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
-        fresh = bool(context.progress.retries)  # A pooled connection may be what failed.
         body, version = leg.body, endpoint.server.versions.current
         if self._pool.salts.spoiled_at_ms and context.generates:
             body = self._pool.salted(endpoint, body)
         if version.weights and version.named_weights and context.generates:
             body = for_weights(body, version.weights)
-        exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=fresh)
+        exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=self._fresh)
         self._exchanges.append(exchange)
         self._last[endpoint] = exchange
         self._watch.sent(endpoint)

@@ -3,11 +3,13 @@
 import asyncio
 import math
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from pdproxy.apis.body import HUGE_BYTES, Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.prompt import strip_billing_line
+from pdproxy.engines.base import Handshake
 from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import choose
@@ -29,6 +31,7 @@ from pdproxy.flow.failure import AttemptFailed, Cause, Failure
 from pdproxy.flow.handoff import Handoff
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.job import make_job
+from pdproxy.flow.probe import send_probe
 from pdproxy.flow.record import OK, OPEN, AttemptRecord
 from pdproxy.flow.retry import RetryPolicy
 from pdproxy.flow.settings import FlowSettings
@@ -55,6 +58,8 @@ class Flow:
         self._ids_distrusted_until: dict[str, float] = {}
         """By API."""
         self._private_fields = ANSWER_FIELDS | pool.handshake.private_fields
+        self._split_attempt = _kind_of_split(pool.handshake)
+        pool.monitor.prober.send = partial(send_probe, pool, limits, self._attempt)
 
     async def enter(self, context: RequestContext) -> RequestContext:
         self.open_requests += 1
@@ -131,7 +136,7 @@ class Flow:
                 estimate = context.job.prompt.tokens
                 progress.slicer = Slicer(self.pool.handshake, estimate, trusts_ids=trusts_ids)
             return Slice(context, record, self.dispatcher, placement, self._history)
-        return self._kind_of(record)(context, record, self.dispatcher, placement, self._history)
+        return self._attempt(context, record, placement)
 
     async def _place(self, context: RequestContext) -> Placement:
         pool, progress, deadlines = self.pool, context.progress, context.deadlines
@@ -172,7 +177,7 @@ class Flow:
             first.priority, first.flex = 2**31, False  # Its KV will not keep.
             with suppress(Refusal):
                 return await self.dispatcher.place(first, split=False, wait_s=_HANDOFF_WAIT_S)
-        _release_kv(context.progress)
+        context.progress.release_kv()
         return None
 
     def _of_other_versions(self, progress: Progress, placement: Placement) -> set[str]:
@@ -199,13 +204,9 @@ class Flow:
         if pairings and context.job.group is None:
             context.job.group = choose(pairings, self.pool.settings.groups, context.session).group
 
-    def _kind_of(self, record: AttemptRecord) -> type[GenerationAttempt]:
-        handshake = self.pool.handshake
-        if handshake.uses_slots:
-            return BySlots
-        if record.prefill is None:
-            return Whole
-        return Concurrent if handshake.concurrent else Sequential
+    def _attempt(self, context: RequestContext, record: AttemptRecord, placement: Placement) -> Attempt:
+        kind: type[GenerationAttempt] = Whole if record.prefill is None else self._split_attempt
+        return kind(context, record, self.dispatcher, placement, self._history)
 
     async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
         assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
@@ -228,7 +229,7 @@ class Flow:
         job.excluded |= {each.name for each in others}
 
     async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:
-        _release_kv(context.progress)
+        context.progress.release_kv()
         context.job.sliceable = False
         await resume.plan_resume(context, self.pool, lambda helper: run(helper, self))
 
@@ -236,7 +237,7 @@ class Flow:
         progress = context.progress
         self.open_requests -= 1
         context.end_answer()
-        _release_kv(progress)
+        progress.release_kv()
         if progress.slicer is not None:
             self.dispatcher.withdraw(context.job)
             if not progress.retries and progress.slicer.ids_were_in_vain(context.meter.prefill):
@@ -247,10 +248,10 @@ class Flow:
             self._retry_policy.request_failed(context)
 
 
-def _release_kv(progress: Progress) -> None:
-    if progress.handoff is not None:
-        progress.handoff.release(progress.anomalies)
-        progress.handoff = None
+def _kind_of_split(handshake: Handshake) -> type[GenerationAttempt]:
+    if handshake.concurrent:
+        return Concurrent
+    return BySlots if handshake.uses_slots else Sequential
 
 
 def _describe(

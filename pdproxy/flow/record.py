@@ -14,6 +14,8 @@ from pdproxy.routing.prompts import Prompt
 OK, OPEN, CLIENT_CLOSED = "ok", "open", "client_closed"
 _NOBODYS_FAULT = ("taken_back", "paused", "weights", "aborted", "refused")
 _NO_VERSION = Version()
+PROBE = "probe"
+"""The kind of an attempt that is no client's, and is in no access record."""
 OLD_ROUTER = "(old router)"
 """The pool of a request that was passed on to `old_router`."""
 

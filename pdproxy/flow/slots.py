@@ -8,7 +8,10 @@ from time import monotonic
 from typing import NamedTuple
 
 from pdproxy.apis.errors import busy
+from pdproxy.common.repeat import wait_for_event
+from pdproxy.engines.base import Peer
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.context import RequestContext
 from pdproxy.ledger.memory import Ledger
 from pdproxy.routing.claims import Booking, Candidate, Claim
 from pdproxy.routing.jobs import Job
@@ -59,9 +62,7 @@ class Slots:
                     queue.freed.clear()
                     if booked := await self._try(endpoint, job, queue):
                         return booked
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_LOOK_S):
-                            await queue.freed.wait()
+                    await wait_for_event(queue.freed, _LOOK_S)
         raise busy(503, "wait_too_long", "The engines are too busy to take this request now.", 5)
 
     def release(self, endpoint: Endpoint, booking: Booking) -> None:
@@ -94,3 +95,30 @@ class Slots:
         slot = slots[booking.endpoint]
         queue.uses[slot] = _Use(job.session, job.prompt.chain, monotonic())
         return slot, booking
+
+
+class HeldSlots:
+    """One attempt's slots. It books prefill's first, so two attempts cannot wait for each other."""
+
+    def __init__(self, slots: Slots, context: RequestContext) -> None:
+        self._slots = slots
+        self._context = context
+        self._held: dict[Endpoint, tuple[int, Booking]] = {}
+
+    async def hold(self, endpoint: Endpoint) -> Peer:
+        """The endpoint with the slot that the attempt holds there. The first call waits for one."""
+        if endpoint not in self._held:
+            context, began = self._context, monotonic()
+            try:
+                self._held[endpoint] = await self._slots.book(endpoint, context.job, context.queue_left_s())
+            finally:
+                context.waited(waited_s := monotonic() - began)
+                context.job.queued_s += waited_s
+        return endpoint.peer._replace(slot=self._held[endpoint][0])
+
+    def release(self, endpoint: Endpoint) -> None:
+        self._slots.release(endpoint, self._held.pop(endpoint)[1])
+
+    def release_all(self) -> None:
+        for endpoint in list(self._held):
+            self.release(endpoint)

@@ -73,6 +73,10 @@ class AttemptWatch(Struct, eq=False):
             endpoint.progress.closed(call)
 
     def first_token(self) -> None:
+        """Prefill has done its part. If its answer is still to come, a hang there now costs only that."""
+        if self._prefill is not None:
+            self._answered(self._prefill)
+            self.let_go(self._prefill)
         self.holds_kv_lease = False
         self._served()
 
@@ -176,3 +180,13 @@ class AttemptWatch(Struct, eq=False):
         for endpoint, call in self._calls.items():
             kv_from = self._prefill if awaits_kv and endpoint is self._decode else None
             self._pool.monitor.given_up(endpoint, call, kv_from)
+
+
+class ProbeWatch(AttemptWatch):
+    """A probe tells the fleet nothing but its result, and the fleet does not move it."""
+
+    def sent(self, endpoint: Endpoint) -> None:
+        pass
+
+    def needs_second_opinion(self, endpoint: Endpoint, refusal: Refusal) -> bool:
+        return True  # Its result must say which endpoint refused.

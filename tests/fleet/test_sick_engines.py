@@ -176,6 +176,7 @@ async def test_no_more_than_half_are_ejected_on_their_peers_word(monkeypatch):
             each.inject("refuse", status=503, containing="question", times=None)
         while "up" in states(rig, rig.prefills[:3]):
             assert (await rig.post(CHAT, body_for(CHAT, "question"))).status == 200
+        rig.pool.refresh()  # Changes that come together share a refresh, which may still be due.
         assert sorted(states(rig, rig.prefills)) == ["ejected", "ejected", "failing", "up"]
 
 

@@ -32,14 +32,16 @@ class Concurrent(GenerationAttempt):
         try:
             try:
                 await self._legs.outcome(second, decode)
+                # An answer that comes before prefill's may be an error, which need not wait for that.
+                early = None if first.done or second.streaming else self._read(second, decode)[0]
             except Failure as failure:
                 if self._final is not None:
                     return self._end_in_prefill(prefill, self._final)
                 if failure.cause is Cause.ERROR and second.status == 200 and not self.flowing:
                     await self._hear_prefill_out(prefill)
                 raise
-            if not first.done and self._was_aborted(second, decode):
-                return self._deliver(second, decode)  # Prefill would only report that decode has left.
+            if early and self.context.api.is_for_trainers and self._final_answer(decode, early):
+                return self._deliver(second, decode)  # It was aborted, which is all that prefill would say.
             self._wait_no_longer()
             await first.wait()
             if not self.context.events.ended:
@@ -49,14 +51,6 @@ class Concurrent(GenerationAttempt):
             first.on_done = None
             if self._late_prefill is not None:
                 self._late_prefill.cancel()
-
-    def abort(self, error: Exception) -> None:
-        """A prefill that hangs after decode has its KV costs only its answer."""
-        is_hang = isinstance(error, Failure) and (error.cause, error.endpoint) == (Cause.SILENT, self.prefill)
-        if is_hang and self.flowing:
-            self._first.abort()
-        else:
-            super().abort(error)
 
     def _on_prefill(self) -> None:
         if self._legs.failed:
@@ -92,14 +86,10 @@ class Concurrent(GenerationAttempt):
             if self._final is not None:
                 self._second.abort()
 
-    def _was_aborted(self, second: Exchange, decode: Endpoint) -> bool:
-        if not self.context.api.is_for_trainers or second.streaming:
-            return False
-        return self._final_answer(decode, self._read(second, decode)[0]) is not None
-
     def _wait_no_longer(self) -> None:
         if self._late_prefill is None and not self._first.done:
             self.flowing = True
+            self._watch.let_go(self._pair()[0])
             self._late_prefill = asyncio.get_running_loop().call_later(LATE_PREFILL_S, self._first.abort)
 
     async def _hear_prefill_out(self, prefill: Endpoint) -> None:

@@ -16,7 +16,7 @@ from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.common.ids import random_id
 from pdproxy.engines.as_events import as_events
-from pdproxy.engines.base import Leg, Request
+from pdproxy.engines.base import Leg, Peer, Request
 from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.progress import Call
@@ -28,8 +28,9 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.history import PromptHistory
-from pdproxy.flow.record import AttemptRecord
+from pdproxy.flow.record import PROBE, AttemptRecord
 from pdproxy.flow.relay import Relay
+from pdproxy.flow.slots import HeldSlots
 from pdproxy.routing.jobs import Placement
 from pdproxy.upstream.exchange import Exchange
 
@@ -61,13 +62,20 @@ class GenerationAttempt(EngineAttempt):
         self._relay: Relay | None = None
         context.editor.kv_tokens = context.editor.weights = None
         # An engine whose marks never agree with its own version must not fail every attempt.
-        is_checked = not pool.unsplit and Cause.WEIGHTS not in context.progress.retries
+        is_checked = not (pool.unsplit or record.kind is PROBE or Cause.WEIGHTS in context.progress.retries)
         context.editor.kv_weights = record.version.weights if is_checked else None
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
         self._handshake = pool.handshake
         self._request = Request(context.api, context.progress.continued or context.body, random_id())
+        # A probe must reach an engine whose slots are all held by requests that hang.
+        books_slots = pool.handshake.uses_slots and record.kind is not PROBE
+        self._slots = HeldSlots(dispatcher.slots, context) if books_slots else None
+
+    async def _peer(self, endpoint: Endpoint) -> Peer:
+        """If its engine has slots, the attempt holds one from now on."""
+        return endpoint.peer if self._slots is None else await self._slots.hold(endpoint)
 
     def _pair(self) -> tuple[Endpoint, Endpoint]:
         assert self.prefill is not None and self.decode is not None
@@ -220,8 +228,6 @@ class GenerationAttempt(EngineAttempt):
                 self._silence.limit_s = self.context.deadlines.settings.silence_timeout_s
             if self.prefill is None:
                 self.dispatcher.prefilled(self.placement, UNKNOWN)
-            elif not self._handshake.concurrent:
-                self._watch.let_go(self.prefill)
         self.dispatcher.decoded(self.placement, output_tokens)
 
     # The end
@@ -305,6 +311,8 @@ class GenerationAttempt(EngineAttempt):
                 self._relay = None
             super()._end(error)
         finally:
+            if self._slots is not None:
+                self._slots.release_all()
             output = self.context.meter.reported().output if error is None else None
             self.dispatcher.finish(self.placement, usage, output)
 

@@ -17,6 +17,7 @@ from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.handoff import Handoff
 from pdproxy.upstream.exchange import Exchange
 
+_ERROR_ANSWERS = (Cause.ERROR, Cause.REFUSED)
 _MAY_READ_LATE = (Cause.LEASE, Cause.SILENT, Cause.TIMEOUT)
 
 
@@ -34,12 +35,13 @@ class Sequential(GenerationAttempt):
             return await self._hand_over(handoff, decode)
         if handshake.lease_s is not None and not handshake.refuses_expired_kv:
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
-        first = self._send_prompt(prefill, handshake.prefill_leg(self._request, prefill.peer, decode.peer))
+        source, self.record.began_at = await self._peer(prefill), monotonic()
+        first = self._send_prompt(prefill, handshake.prefill_leg(self._request, source, decode.peer))
         handoff = Handoff(self.pool, self._request, prefill, decode, first, self._lease)
         context.progress.handoff = handoff
         if not await self._prefilled(first, prefill):
             self.dispatcher.prefilled(self.placement, UNKNOWN)
-            return await self._answer(decode, self._without_kv(prefill, decode))
+            return await self._answer(decode, await self._without_kv(prefill, decode))
         handoff.answer, handoff.kv_tokens = self._take_prefill(first, prefill), context.editor.kv_tokens
         # Decode needs time to take the request, so only the first half of the lease is used.
         handoff.usable_until = math.inf if handshake.lease_s is None else monotonic() + handshake.lease_s / 2
@@ -52,23 +54,21 @@ class Sequential(GenerationAttempt):
         try:
             await self._legs.outcome(first, prefill)
         except (Failure, Refusal) as error:
-            is_overflow = isinstance(error, Refusal) and error.overflow
-            if first.status not in (400, 500) or is_overflow or self._legs.failed:
-                raise
-            if not self._handshake.may_fail_on_own_output(self._request):
+            is_answer = not error.overflow if isinstance(error, Refusal) else error.cause in _ERROR_ANSWERS
+            if self._legs.failed or not (is_answer and self._handshake.may_fail_on_own_output(self._request)):
                 raise
             return False
         return True
 
     async def _hand_over(self, handoff: Handoff, decode: Endpoint) -> None:
-        leg = self._decode_leg(handoff.prefill, decode, handoff.answer)
+        leg = await self._decode_leg(handoff.prefill, decode, handoff.answer)
         lease = self._lease if leg is not None else None
         # This only spares decode's cache a late read. It is the gate that keeps one from the client.
         is_in_doubt = lease is not None and lease.is_overdue and not await lease.is_running()
         if is_in_doubt or monotonic() >= handoff.usable_until:
             raise self._too_late(decode)
         self._watch.holds_kv_lease = leg is not None and self._handshake.lease_s is not None
-        self._second = self._send_decode(decode, leg or self._without_kv(handoff.prefill, decode))
+        self._second = self._send_decode(decode, leg or await self._without_kv(handoff.prefill, decode))
         if lease is not None:
             try:
                 in_time = await Gate(lease, self._second, lambda: self.flowing).wait(self._legs.check)
@@ -98,14 +98,14 @@ class Sequential(GenerationAttempt):
                 self.pool.abandoned_leases.watch(lease, cache)
         super()._end(error)
 
-    def _decode_leg(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> Leg | None:
+    async def _decode_leg(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> Leg | None:
         try:
             return self._handshake.decode_leg(self._request, prefill.peer, decode.peer, answer)
         except SHAPE_ERRORS:
             raise Failure(Cause.MALFORMED, prefill) from None
 
-    def _without_kv(self, prefill: Endpoint, decode: Endpoint) -> Leg:
+    async def _without_kv(self, prefill: Endpoint, decode: Endpoint) -> Leg:
         if not self._handshake.serves_whole:
             raise Failure(Cause.MALFORMED, prefill)
         self._note_no_handoff()
-        return self._handshake.whole_leg(self._request, decode.peer)
+        return self._handshake.whole_leg(self._request, await self._peer(decode))

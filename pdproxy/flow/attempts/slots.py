@@ -1,56 +1,34 @@
-"""Prefill, save, restore and decode, each in a slot that no other request is given meanwhile.
+"""Sequential legs, with the KV saved from prefill's slot and restored into decode's between them."""
 
-The prefill slot is always booked first, so two requests cannot wait for each other.
-"""
-
-from time import monotonic
 from typing import Any
 
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import loads
-from pdproxy.engines.base import Leg, Peer, SlotHandshake
+from pdproxy.engines.base import Leg, SlotHandshake
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.attempts.generation import GenerationAttempt
+from pdproxy.flow.attempts.sequential import Sequential
 from pdproxy.flow.failure import Cause, Failure
-from pdproxy.routing.claims import Booking
+from pdproxy.flow.slots import HeldSlots
 
 
-class BySlots(GenerationAttempt):
+class BySlots(Sequential):
     _handshake: SlotHandshake
-    _bookings: dict[Endpoint, Booking]
+    _slots: HeldSlots
 
-    async def _carry_out(self) -> None:
-        prefill, decode = self.prefill, self.decode
-        assert decode is not None
-        self._bookings = {}
-        try:
-            if prefill is None:
-                leg = self._handshake.whole_leg(self._request, await self._book(decode))
-            else:
-                leg = await self._hand_over(prefill, decode)
-            await self._answer(decode, leg)
-        finally:
-            for endpoint in list(self._bookings):
-                self._release(endpoint)
-
-    async def _hand_over(self, prefill: Endpoint, decode: Endpoint) -> Leg:
-        handshake, request = self._handshake, self._request
-        source = await self._book(prefill)
-        self.record.began_at = monotonic()
-        first = await self._legs.call(prefill, handshake.prefill_leg(request, source, decode.peer))
-        answer = self._take_prefill(first, prefill)
-
-        target = await self._book(decode)
+    async def _decode_leg(self, prefill: Endpoint, decode: Endpoint, answer: Any) -> Leg | None:
+        self.context.progress.handoff = None  # The KV is in a slot that no later attempt holds.
+        handshake, source, target = self._handshake, await self._peer(prefill), await self._peer(decode)
         saved = await self._ask(prefill, handshake.save_leg(source, target))
-        self._release(prefill)
+        self._slots.release(prefill)
         self._watch.let_go(prefill)
         restored = saved and await self._ask(decode, handshake.restore_leg(source, target))
         if handshake.is_intact(saved, restored) and (
-            leg := handshake.decode_leg(request, source, target, answer)
+            leg := handshake.decode_leg(self._request, source, target, answer)
         ):
             return leg
-        self._note_no_handoff()
-        return handshake.whole_leg(handshake.uncached(request) if restored else request, target)
+        if restored:
+            self._request = handshake.uncached(self._request)
+        return None
 
     async def _ask(self, endpoint: Endpoint, leg: Leg) -> Any:
         """None if the engine refuses the call. Decode then computes the prompt itself."""
@@ -62,16 +40,3 @@ class BySlots(GenerationAttempt):
         except (Refusal, ValueError):
             self._legs.check()
         return None
-
-    async def _book(self, endpoint: Endpoint) -> Peer:
-        context, began = self.context, monotonic()
-        wait_s = context.queue_left_s()
-        try:
-            slot, self._bookings[endpoint] = await self.dispatcher.slots.book(endpoint, context.job, wait_s)
-        finally:
-            context.waited(waited_s := monotonic() - began)
-            context.job.queued_s += waited_s
-        return endpoint.peer._replace(slot=slot)
-
-    def _release(self, endpoint: Endpoint) -> None:
-        self.dispatcher.slots.release(endpoint, self._bookings.pop(endpoint))

@@ -13,4 +13,4 @@ class Whole(GenerationAttempt):
             _, usage = self._read(exchange, decode)
             self.record.cached_tokens = usage.cached
             self.context.meter.add_slice(usage)
-        await self._answer(decode, self._handshake.whole_leg(self._request, decode.peer))
+        await self._answer(decode, self._handshake.whole_leg(self._request, await self._peer(decode)))
