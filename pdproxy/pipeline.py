@@ -155,7 +155,7 @@ class Pipeline:
         if self._settings.cors_origins:
             writer.headers |= headers.cors(request.headers, self._settings.cors_origins)
         if self.drain.began_at is not None:
-            request.keep_alive = False
+            request.may_keep_alive = False
         route = self._routes.find(request)
         if route.probe is not None:
             try:

@@ -15,8 +15,8 @@ from pdproxy.app.regions import start_regions
 from pdproxy.app.storing import start_storing
 from pdproxy.config import ConfigError
 from pdproxy.front import models, trainers
-from pdproxy.front.connection import MAX_HEADER_BYTES
 from pdproxy.front.listener import Listener
+from pdproxy.front.parser import MAX_HEADER_BYTES
 from pdproxy.pipeline import Pipeline
 from pdproxy.settings import Settings
 

@@ -23,9 +23,6 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
             refusal = _for_opencode(refusal)
         writer.write(api.error_event(refusal, context.progress.events_sent), last=True)
         return
-    request = writer.request
-    if not request.has_ended and (refusal.reason == "memory_full" or "Expect" in request.headers):
-        request.keep_alive = False  # The rest of its body is not wanted, or may never come.
     writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
 
 

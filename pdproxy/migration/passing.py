@@ -11,7 +11,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.ending import Ending
 from pdproxy.flow.record import CLIENT_CLOSED, OK, OLD_ROUTER, AttemptRecord
-from pdproxy.front.connection import MAX_HEADER_BYTES
+from pdproxy.front.parser import MAX_HEADER_BYTES
 from pdproxy.front.request import HttpRequest
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.migration.old_router import OldRouter

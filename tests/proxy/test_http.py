@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from pdproxy.apis.errors import Refusal
-from pdproxy.front import connection
+from pdproxy.front import connection, parser
 from pdproxy.front.listener import Listener
 from pdproxy.front.settings import FrontSettings
 from tests.sim.legs import CHAT, body_for
@@ -130,7 +130,7 @@ async def test_requests_are_answered_in_order_however_their_bytes_are_cut(seed):
         POST + b"A : b\r\n\r\n",
         POST + b"A: b\nC: d\r\n\r\n",
         POST + b"A: " + b"x" * 1_000_000,
-        POST + b"A: b\r\n" * (connection.MAX_HEADERS + 1) + b"\r\n",
+        POST + b"A: b\r\n" * (parser.MAX_HEADERS + 1) + b"\r\n",
         b"GET /" + b"x" * 40_000 + b" HTTP/1.1\r\n\r\n",
         b"GET /" + b"x" * 1_000_000,
         b"GET *@host/ HTTP/1.1\r\n\r\n",
@@ -150,17 +150,17 @@ async def test_invalid_http_gets_a_400_after_the_earlier_answers_and_ends_the_co
 
 
 async def test_the_largest_headers_that_are_allowed_are_served():
-    line = b"X-A: " + b"x" * (connection.MAX_HEADER_BYTES - 3) + b"\r\n"
+    line = b"X-A: " + b"x" * (parser.MAX_HEADER_BYTES - 3) + b"\r\n"
     async with served() as client:
-        client.writer.write(POST + line * connection.MAX_HEADERS + b"\r\n")
+        client.writer.write(POST + line * parser.MAX_HEADERS + b"\r\n")
         ((status, seen),) = await client.read(1)
-        assert (status, len(seen[3])) == (200, connection.MAX_HEADERS)
+        assert (status, len(seen[3])) == (200, parser.MAX_HEADERS)
 
 
 async def test_pipelining_has_a_limit():
     async with served() as client:
         client.writer.write(GET * 1000)
-        assert await client.statuses() == [200] * connection.MAX_PIPELINED + [400]
+        assert await client.statuses() == [200] * parser.MAX_PIPELINED + [400]
 
 
 @pytest.mark.parametrize("sent", [b"GET / HTTP/1.0\r\n\r\n", b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n"])
