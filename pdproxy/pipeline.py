@@ -263,7 +263,9 @@ class Pipeline:
         check_sizes(api, context.body, generates=context.generates)
         if context.generates:
             api.check(context.body)
-        context = await self._auth.admit(replace(context, body=without_private_fields(api, context.body)))
+        if (body := without_private_fields(api, context.body)) is not context.body:
+            context = replace(context, body=body)
+        context = await self._auth.admit(context)
         if context.flex or TIER_FIELD in context.body.fields:
             context = _in_its_tier(context)
             self.memory.hold(context, 0)  # At its new priority.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pdproxy.apis import sse
-from pdproxy.apis.body import Body
+from pdproxy.apis.body import NO_EDITS, Body, Edits
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
 from pdproxy.apis.events import Event, Json, Stamp
 from pdproxy.apis.rawjson import dumps
@@ -54,14 +54,19 @@ class Api(ABC):
                 return limit
         return None
 
-    def with_sampling(self, body: Body, edits: dict[str, Any]) -> Body:
-        edited = self.sampling(body).edited(edits)
-        return edited if self.sampling_field is None else body.edited({self.sampling_field: edited.encode()})
+    def with_sampling(self, body: Body, edits: Edits) -> Body:
+        if self.sampling_field is None:
+            return body.edited(edits)
+        return body.edited({self.sampling_field: self.sampling(body).edited(edits).encode()})
 
-    def with_limit(self, body: Body, limit: int) -> Body:
+    def with_limit(self, body: Body, limit: int, more: Edits = NO_EDITS) -> Body:
+        """`more` are edits of the body itself, which are made in the same copy."""
         sampling = self.sampling(body)
         fields = [*filter(sampling.raw, self.limit_fields)] or self.limit_fields[-1:]
-        return self.with_sampling(body, dict.fromkeys(fields, b"%d" % limit))
+        edits = dict.fromkeys(fields, b"%d" % limit)
+        if self.sampling_field is not None:
+            edits = {self.sampling_field: sampling.edited(edits).encode()}
+        return body.edited({**edits, **more})
 
     def choices(self, body: Body) -> int:
         """How many answers each prompt gets."""

@@ -14,6 +14,7 @@ REMOVE: Final = object()
 T = TypeVar("T")
 Edits = Mapping[str, Any]
 """New values by field. Bytes stand for JSON that is already encoded."""
+NO_EDITS: Edits = {}
 
 HUGE_BYTES = 4 * 1024 * 1024
 """Each pass over a larger body takes milliseconds, so it is made in a thread, and tokens flow in between."""

@@ -85,8 +85,9 @@ class Stream(msgspec.Struct, eq=False):
     def begin(self, splice: Splice | None = None, *, prefill_pending: bool = False) -> None:
         """Start on an attempt, dropping what the last one left unsent."""
         self.prefill_pending, self._splice, self._answered = prefill_pending, splice, False
-        self._splitter, self._held, self._held_bytes = sse.Splitter(), [], 0
-        self.backlog = self._template = None
+        self._splitter.pending.clear()
+        self._held.clear()
+        self.backlog, self._template, self._held_bytes = None, None, 0
 
     @property
     def generated(self) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from pdproxy.apis import APIS, Api
-from pdproxy.apis.body import REMOVE, Body
+from pdproxy.apis.body import NO_EDITS, REMOVE, Body, Edits
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import Json
 
@@ -374,11 +374,14 @@ def only(body: Body, *fields: str) -> Body:
     return Body({field: raw for field in fields if (raw := body.raw(field))})
 
 
-def one_token(api: Api, body: Body) -> Body:
-    """The request, unstreamed and for one token. `min_tokens` goes, since it may not exceed the limit."""
+def one_token(api: Api, body: Body, more: Edits = NO_EDITS) -> Body:
+    """The request, unstreamed and for one token, with any `more` edits.
+
+    `min_tokens` goes, since it may not exceed the limit.
+    """
     if "min_tokens" in api.sampling(body).fields:
         body = api.with_sampling(body, {"min_tokens": REMOVE})
-    return api.with_limit(unstreamed(body), 1)
+    return api.with_limit(body, 1, {**_UNSTREAMED, **more})
 
 
 def without_thinking_budget(body: Body) -> Body:

@@ -22,7 +22,7 @@ class Llamacpp(SlotHandshake):
 
     def prefill_leg(self, request: Request, prefill: Peer, decode: Peer) -> Leg:
         # A client's `n_predict` would override the API's own limit.
-        return self.leg(request, prefill, one_token(request.api, request.body).edited({"n_predict": 1}))
+        return self.leg(request, prefill, one_token(request.api, request.body, {"n_predict": 1}))
 
     def save_leg(self, prefill: Peer, decode: Peer) -> Leg:
         return Leg(f"/slots/{prefill.slot}?action=save", _file_for(decode))

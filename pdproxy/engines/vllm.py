@@ -188,7 +188,7 @@ def _has_bad_stream_options(api: Api, body: Body) -> bool:
 def for_prefill(request: Request, body: Body, params: object) -> Body:
     """`body` as a prefill leg with these transfer params."""
     edits = {"return_token_ids": b"true", PARAMS: params} if _passes_token_ids(request) else {PARAMS: params}
-    return _without_tool_call(request.api, one_token(request.api, body)).edited(edits)
+    return _without_tool_call(request.api, one_token(request.api, body, edits))
 
 
 def for_decode(request: Request, params: dict[str, Any], prefill_answer: Any) -> Body:

@@ -23,15 +23,14 @@ class Caches:
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
         """The body for any call that fills an endpoint's cache."""
-        if not _may_hold_wrong_kv(endpoint):
-            return body
-        return self.salts.salted(endpoint.server.url, body, is_decode=_is_or_was_decode(endpoint.server))
+        server = endpoint.server
+        return self.salts.salted(server.url, body, among) if (among := _among(server)) else body
 
     def spoil(self, cache: str) -> None:
         """Stop using a cache. `salts.cache_of` gives its name."""
         self.salts.spoil(cache)
-        for each in filter(_may_hold_wrong_kv, self._roster.endpoints.values()):
-            if cache == EVERY_CACHE or (cache == EVERY_DECODE and _is_or_was_decode(each.server)):
+        for each in self._roster.endpoints.values():
+            if (among := _among(each.server)) and cache in (among, EVERY_CACHE):
                 self._roster.listener.cache_voided(each.name)
         self.on_spoiled()
 
@@ -44,7 +43,7 @@ class Caches:
         """Call it whenever a server's facts and counters have been read, before it is given a request."""
         if server in self._inherited:
             self._inherited.remove(server)
-            if server.facts.caches and _is_or_was_decode(server) and server.facts.was_handed_kv is not False:
+            if _among(server) == EVERY_DECODE and server.facts.was_handed_kv is not False:
                 self._inherited.clear()
                 self._spoil_decodes(server)
         if not self._roster.handshake.refuses_expired_kv:
@@ -69,21 +68,21 @@ class Caches:
     def _spoil_decodes(self, cause: Server) -> None:
         """A decode may have written to a tier that it shares, and can use it only under the others' salt."""
         servers = {cause, *(each.server for each in self._roster.endpoints.values())}
-        shares = any(_is_or_was_decode(each) and _shares_a_tier(each.facts) for each in servers)
+        shares = any(_among(each) == EVERY_DECODE and _shares_a_tier(each.facts) for each in servers)
         self.spoil(EVERY_CACHE if shares else EVERY_DECODE)
 
 
-def _is_or_was_decode(server: Server) -> bool:
-    """A cache outlives a change of role, and only the engine knows whether a prefill was once a decode."""
-    return server.role is DECODE or server.facts.was_handed_kv is True
+def _among(server: Server) -> str | None:
+    """The smallest set of caches that has this server's in it. None if it can hold no wrong KV.
+
+    A cache outlives a change of role, and only the engine knows whether a prefill was once a decode.
+    """
+    if not (facts := server.facts).caches:
+        return None
+    if server.role is DECODE or facts.was_handed_kv:
+        return EVERY_DECODE
+    return EVERY_CACHE if facts.was_handed_kv is None or _shares_a_tier(facts) else None
 
 
 def _shares_a_tier(facts: Facts) -> bool:
     return facts.shared_store or facts.peer_tier
-
-
-def _may_hold_wrong_kv(endpoint: Endpoint) -> bool:
-    facts = endpoint.facts
-    return facts.caches and (
-        endpoint.role is DECODE or facts.was_handed_kv is not False or _shares_a_tier(facts)
-    )

@@ -7,15 +7,18 @@ be told to forget a prompt, but a new `cache_salt` makes all that was cached bef
 import time
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from pdproxy.apis.body import Body, remembered
+from pdproxy.apis.body import Body
+from pdproxy.apis.rawjson import dumps
 
 OWNER_LENGTH = 32
 """A salt's first characters say whose cache it is. A tenant's client can choose only the rest."""
 EVERY_CACHE, EVERY_DECODE = "*", "decodes"
 _MAX_CACHES = 1024
+_RECALLED_BYTES = 256
 
 
 def cache_of(url: str, body: Body) -> str:
@@ -34,13 +37,14 @@ def for_weights(body: Body, weights: str) -> Body:
 
 class Salts:
     def __init__(self) -> None:
-        self._recall_salt = remembered("cache_salt")(self._salt)
+        self._recall_salt = lru_cache(_MAX_CACHES)(self._salt)
         self.spoiled_at_ms: dict[str, int] = {}
         """By cache, by owner, or for many caches. Replicas share these times, and keep the latest."""
 
-    def salted(self, url: str, body: Body, *, is_decode: bool = True) -> Body:
-        """The body to send to this server."""
-        salt = self.spoiled_at_ms and self._recall_salt(body, url, is_decode)
+    def salted(self, url: str, body: Body, among: str = EVERY_CACHE) -> Body:
+        """The body to send to this server. `among` is EVERY_DECODE if the server's cache is one of those."""
+        own = body.raw("cache_salt") or b"null"
+        salt = (self._recall_salt if len(own) <= _RECALLED_BYTES else self._salt)(url, own, among)
         return body.edited({"cache_salt": salt}) if salt else body
 
     def spoil(self, cache: str) -> None:
@@ -49,7 +53,7 @@ class Salts:
 
     def merge(self, spoiled_at_ms: Mapping[str, int]) -> None:
         """When there are too many, the owner with the most loses all its caches, and so needs one entry."""
-        self._recall_salt = remembered("cache_salt")(self._salt)
+        self._recall_salt.cache_clear()
         self._add(spoiled_at_ms)
         while len(times := self.spoiled_at_ms) > _MAX_CACHES:
             ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
@@ -61,9 +65,11 @@ class Salts:
         times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
 
-    def _salt(self, body: Body, url: str, is_decode: bool) -> str | None:
-        at_ms = max(self._of(cache_of(url, body)), self._of(EVERY_DECODE) if is_decode else 0)
-        return xxh3_128_hexdigest(b"%d %a" % (at_ms, body.get("cache_salt") or None)) if at_ms else None
+    def _salt(self, url: str, own: bytes, among: str) -> bytes | None:
+        body = Body({"cache_salt": own})
+        if not (at_ms := max(self._of(cache_of(url, body)), self._of(among))):
+            return None
+        return dumps(xxh3_128_hexdigest(b"%d %a" % (at_ms, body.get("cache_salt") or None)))
 
     def _of(self, cache: str) -> int:
         return max(self.spoiled_at_ms.get(name, 0) for name in (cache, _owner(cache), EVERY_CACHE))

@@ -173,7 +173,7 @@ class _Continuation:
     async def _probe(self, body: Body) -> tuple[Probe, Usage]:
         """Ask the pool for one token. That also warms the cache for the attempt that follows."""
         api, writer = self._context.api, BufferWriter()
-        helper = self._context.helper(one_token(api, body).edited(continuation.PROBE_FIELDS), writer)
+        helper = self._context.helper(one_token(api, body, continuation.PROBE_FIELDS), writer)
         try:
             await self._serve(helper)
         except Refusal as refusal:

@@ -26,6 +26,8 @@ class RequestParser:
         """Those whose head has arrived, and that the connection has yet to take."""
         self.arriving: HttpRequest | None = None
         """The request whose body is on its way."""
+        self.has_stopped = False
+        """It has met something invalid, or has been stopped, and ignores all further bytes."""
         self._transport, self._on_taken = transport, on_taken
         self._address: str = (transport.get_extra_info("peername") or ("",))[0]
         self._http: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
@@ -34,13 +36,8 @@ class RequestParser:
         self._unparsed_bytes = 0
         """About what httptools holds of an unfinished header."""
 
-    @property
-    def has_stopped(self) -> bool:
-        """It has met something invalid, or has been stopped, and ignores all further bytes."""
-        return self._http is None
-
     def stop(self) -> None:
-        self._http = None
+        self._http, self.has_stopped = None, True
         self.requests.clear()
 
     def feed(self, data: bytes | memoryview) -> None:
@@ -56,7 +53,7 @@ class RequestParser:
                     data = self._without_upgrade(http) + data[upgrade.args[0] :]
                     self._http = httptools.HttpRequestParser(self)
         except (httptools.HttpParserError, _Invalid):
-            self._http = None
+            self._http, self.has_stopped = None, True
             if self.arriving is not None:
                 self.arriving.is_broken = True
                 self.arriving.wake()
@@ -83,7 +80,7 @@ class RequestParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._unparsed_bytes = 0
-        self._headers.add(name.decode(), value.rstrip().decode(errors="surrogateescape"))
+        self._headers.add(name.decode(), value.rstrip().decode("utf-8", "surrogateescape"))
         if len(self._headers) > MAX_HEADERS or len(name) + len(value) > MAX_HEADER_BYTES:
             raise _Invalid
 

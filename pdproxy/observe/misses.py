@@ -66,9 +66,12 @@ class Misses:
             if (found := record.found_tokens) is not None:
                 record.misses = _without_history(record, tokens - found)
             return None
-        flow = self._pools.flows.get(record.pool)
-        endpoints = flow.pool.endpoints if flow else {}
-        used = [endpoints[name] for name in (record.prefill, record.decode) if name and name in endpoints]
+        flow, places, computed_on = self._pools.flows.get(record.pool), {}, None
+        for used in (record.decode, record.prefill):
+            if flow and used and (endpoint := flow.pool.endpoints.get(used)):
+                computed_on = endpoint
+                if endpoint.facts.caches:
+                    places[used] = endpoint.facts.boot_id
         name = record.session or (record.model, outline.opening or prompt.chain[:FINGERPRINT_BYTES])
         conversation = xxh3_64_intdigest(ascii((record.tenant, name)).encode())
         blocks = len(prompt.chain) // FINGERPRINT_BYTES
@@ -81,17 +84,18 @@ class Misses:
             _block(prompt, blocks, conversation),
             tokens,
             tokens * (prompt.size_bytes - OFFSETS[blocks]) // max(1, prompt.size_bytes),
-            {each.name: each.facts.boot_id for each in used if each.facts.caches},
+            places,
             record.ended_at,
         )
-        earlier = self._turns[turn.tenant].get(conversation, [])
-        starts = [each for each in earlier if each.last_block == _block(prompt, each.blocks, conversation)]
-        continued = max(starts, key=lambda each: (each.blocks, each.at), default=None)
-        turn.continues = continued.last_block if continued else None
+        earlier, continued = self._turns[turn.tenant].get(conversation, []), None
+        for each in earlier:  # The longest that it starts with, and of those the latest.
+            is_longer = continued is None or (each.blocks, each.at) > (continued.blocks, continued.at)
+            if is_longer and each.last_block == _block(prompt, each.blocks, conversation):
+                continued, turn.continues = each, each.last_block
         if (found := record.found_tokens) is not None:
             may_change = earlier and (record.session or outline.opening)
             before = continued or (earlier[-1] if may_change else None)
-            record.misses = self._causes(record, turn, before, found, used[0] if used else None)
+            record.misses = self._causes(record, turn, before, found, computed_on)
         self.learn(turn)
         return turn
 
