@@ -1,4 +1,11 @@
+import gc
+
 import uvloop
+
+
+def pytest_collection_finish(session):
+    """Otherwise the collector would scan the SDKs' many classes again and again."""
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -9,10 +9,11 @@ import sys
 
 import uvloop
 
-from bench.overhead import calls, overload, plumbing, race, scale, scheduling
+from bench.overhead import calls, overload, plumbing, race, scale, scheduling, versions
 
 PARTS = {
     "race": race.race,
+    "versions": versions.versions,
     "calls": calls.calls,
     "plumbing": lambda args: plumbing.plumbing(args.rounds),
     "memory": lambda args: scale.memory(),
@@ -39,7 +40,7 @@ parser.add_argument(
     default=list(race.SHAPES),
     help="prefills and decodes to race on",
 )
-parser.add_argument("--against", metavar="COMMIT_OR_FOLDER", help="race another version of pdproxy too")
+parser.add_argument("--against", metavar="COMMIT_OR_FOLDER", help="compare with another version of pdproxy")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--seconds", type=float, default=1, help="the length of one measurement")
 arguments = parser.parse_args()

@@ -7,22 +7,20 @@ import statistics
 from collections import defaultdict
 
 from bench.overhead import loads
-from bench.overhead.routers import checked_out, stand_ins, started
+from bench.overhead.routers import stand_ins, started
 
 OURS, RIVALS = ("pdproxy", "pdproxy+redis"), ("vllm-router", "smg")
-OTHER_VERSION = "other version"
 SHAPES = {"1p1d": (1, 1), "2p2d": (2, 2)}
 
 
 async def race(args):
-    with checked_out(args.against) if args.against else contextlib.nullcontext() as other_version:
-        for shape in args.shapes:
-            print("\nWith {} prefill and {} decode:\n".format(*SHAPES[shape]))
-            await _race(args, SHAPES[shape], other_version)
+    for shape in args.shapes:
+        print("\nWith {} prefill and {} decode:\n".format(*SHAPES[shape]))
+        await _race(args, SHAPES[shape])
 
 
-async def _race(args, shape, other_version):
-    names = [*args.routers, *([OTHER_VERSION] if other_version else [])]
+async def _race(args, shape):
+    names = args.routers
     small, agents = loads.conversations(256, loads.SMALL), loads.conversations(32, loads.AGENT)
     with_ids = loads.conversations(32, loads.AGENT, "ids")
     measures = {
@@ -40,8 +38,7 @@ async def _race(args, shape, other_version):
         routers = []
         for name in names:  # Each has engines of its own, whose caches it alone has warmed.
             engines = stack.enter_context(stand_ins(*shape))
-            source = other_version if name == OTHER_VERSION else None
-            routers.append(await stack.enter_async_context(started(name, engines, source=source)))
+            routers.append(await stack.enter_async_context(started(name, engines)))
         if set(RIVALS) & set(names):
             await asyncio.sleep(5)  # A rival is ready with its first pair; let it register the rest.
         for router in routers:
@@ -70,8 +67,6 @@ async def _measured(measure, router, seconds):
 def _print(titles, names, results):
     rivals = [name for name in RIVALS if name in names]
     pairs = {f"{name} ÷ better rival": (name, rivals) for name in OURS if name in names and rivals}
-    if OTHER_VERSION in names and OURS[0] in names:
-        pairs[f"{OURS[0]} ÷ {OTHER_VERSION}"] = OURS[0], [OTHER_VERSION]
     print("| µs, median |", " | ".join([*names, *pairs]), "|")
     print("|---" * (1 + len(names) + len(pairs)) + "|")
     for title in titles:

@@ -4,8 +4,6 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import aiohttp
-import anthropic
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdproxy.app import App
@@ -95,6 +93,8 @@ class Rig:
         await until(is_idle)
 
     def openai(self):
+        import openai  # The SDKs take seconds to import, and most runs need neither.
+
         http = openai.DefaultAsyncHttpxClient(verify=False)  # Loading the CAs takes longer than a test.
         client = openai.AsyncOpenAI(
             base_url=self.url + "/v1", api_key="none", max_retries=0, http_client=http
@@ -103,6 +103,8 @@ class Rig:
         return client
 
     def anthropic(self):
+        import anthropic
+
         http = anthropic.DefaultAsyncHttpxClient(verify=False)
         client = anthropic.AsyncAnthropic(base_url=self.url, api_key="none", max_retries=0, http_client=http)
         self._stack.push_async_callback(client.close)
