@@ -53,6 +53,8 @@ class Vllm(Handshake):
     version_paths = ("/version",)
     weights_paths = ("/weight_info",)  # These two need VLLM_SERVER_DEV_MODE=1.
     pause_paths = ("/is_paused",)
+    pushes = False
+    """Whether prefill begins a transfer, and so counts it."""
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
         headers = {"X-Request-Id": request.id}
@@ -145,7 +147,7 @@ class Vllm(Handshake):
         return Leg("/v1/completions", body) if params else None
 
     def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
-        return vllm_facts.read_metrics(raw, prefill=prefill)
+        return vllm_facts.read_metrics(raw, prefill=prefill, pushes=self.pushes)
 
 
 def _with_param(leg: Leg, name: str, value: object) -> Leg:

@@ -19,7 +19,7 @@ _OFFLOAD_METRICS = (_OWN_OFFLOAD_METRICS, b"\nlmcache:")
 _STORE_METRICS = (b"\nvllm:mooncake_store_", b"\nvllm:hf3fs_")
 
 
-def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
+def read_metrics(raw: bytes, *, prefill: bool, pushes: bool) -> Facts:
     """vLLM gives the size of its GPU cache in tokens. Of other tiers it shows only that they exist."""
     config, started = samples(raw, "vllm:cache_config_info"), samples(raw, "process_start_time_seconds")
     labels = config[0].labels if config else {}
@@ -32,13 +32,13 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
     has_offloading_flag = labels.get("kv_offloading_size", "None") != "None"
     in_blocks = numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0) // ranks
     shared_store = any(name in raw for name in _STORE_METRICS)
-    offloads = (
-        shared_store
-        or has_offloading_flag
-        or any(name in raw for name in _OFFLOAD_METRICS)
-        # Nobody sends KV to a prefill server, so what it has loaded came from a tier.
-        or (prefill and (loaded_tokens(raw) or 0) > 0)
-    )
+    has_tier = shared_store or has_offloading_flag or any(name in raw for name in _OFFLOAD_METRICS)
+    loaded = loaded_tokens(raw)
+    # Nobody sends KV to a prefill server, so what it has loaded came from a tier, unless it was a decode.
+    offloads = has_tier or (prefill and (loaded or 0) > 0)
+    was_handed_kv = None if loaded is None or (prefill and has_tier) else loaded > 0
+    if prefill and not pushes and (reads := samples(raw, "vllm:nixl_xfer_time_seconds_count")):
+        was_handed_kv = any(each.value for each in reads)
     peer_tier = offloads and any(tier.endswith(":p2p") for tier in tiers)
     return Facts(
         capacity_tokens=numbers.get("kv_cache_size_tokens") or in_blocks or None,
@@ -50,7 +50,7 @@ def read_metrics(raw: bytes, *, prefill: bool) -> Facts:
         can_skip_host=_OWN_OFFLOAD_METRICS in raw,
         shared_store=shared_store,
         peer_tier=peer_tier,
-        was_handed_kv=_was_handed_kv(raw, prefill=prefill),
+        was_handed_kv=was_handed_kv,
         first_rank=min(in_group, default=0),
         details={RANK_NAMES: rank_names, HAS_OFFLOADING_FLAG: has_offloading_flag},
     )
@@ -61,14 +61,6 @@ def loaded_tokens(raw: bytes) -> float | None:
     by_source = samples(raw, "vllm:prompt_tokens_by_source_total")
     counts = [each.value for each in by_source if each.labels.get("source") == "external_kv_transfer"]
     return sum(counts) if counts else None
-
-
-def _was_handed_kv(raw: bytes, *, prefill: bool) -> bool | None:
-    """A prefill also loads KV from its tiers, so only NIXL's count of the transfers that it began tells."""
-    if not prefill:
-        return None if (loaded := loaded_tokens(raw)) is None else loaded > 0
-    transfers = samples(raw, "vllm:nixl_xfer_time_seconds_count")
-    return any(each.value for each in transfers) if transfers else None
 
 
 def _rank_names(raw: bytes, in_group: list[int]) -> list[int | None]:

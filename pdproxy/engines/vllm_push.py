@@ -4,14 +4,13 @@ Prefill pairs the legs by their request id. They are sequential, since only the 
 let decode renew the lease while it waits for room.
 """
 
-from dataclasses import replace
-
 from pdproxy.apis.body import Body
-from pdproxy.engines.base import Facts, Leg, Peer, Request, shortened
+from pdproxy.engines.base import Leg, Peer, Request, shortened
 from pdproxy.engines.vllm import Vllm
 
 
 class VllmPush(Vllm):
+    pushes = True
     refuses_expired_kv = True  # Prefill writes only what it still holds.
 
     def leg(self, request: Request, peer: Peer, body: Body) -> Leg:
@@ -21,7 +20,3 @@ class VllmPush(Vllm):
 
     def release_leg(self, decode_leg: Leg) -> Leg:
         return shortened(decode_leg)  # Only a transfer frees the blocks.
-
-    def read_facts(self, raw: bytes, *, prefill: bool) -> Facts:
-        facts = super().read_facts(raw, prefill=prefill)
-        return replace(facts, was_handed_kv=None) if prefill else facts  # Here prefill begins the transfers.

@@ -1,10 +1,11 @@
 """When a pool stops using what its engines have cached, because that may be wrong KV. No I/O."""
 
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from pdproxy.apis.body import Body
 from pdproxy.engines.base import Facts
-from pdproxy.engines.vitals import total_expiries
+from pdproxy.engines.vitals import Vitals, total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.roster import Roster
 from pdproxy.fleet.salts import EVERY_CACHE, EVERY_DECODE, Salts
@@ -20,6 +21,7 @@ class Caches:
         self.on_late_reads: Callable[[str, str], None] = lambda url, count: None
         self._roster = roster
         self._inherited: set[Server] = set()
+        self._looked_at: WeakKeyDictionary[Server, list[Vitals]] = WeakKeyDictionary()
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
         """The body for any call that fills an endpoint's cache."""
@@ -28,6 +30,10 @@ class Caches:
 
     def spoil(self, cache: str) -> None:
         """Stop using a cache. `salts.cache_of` gives its name."""
+        if cache == EVERY_DECODE and any(
+            _spreads_kv(each.server) for each in self._roster.endpoints.values()
+        ):
+            cache = EVERY_CACHE
         self.salts.spoil(cache)
         for each in self._roster.endpoints.values():
             if (among := _among(each.server)) and cache in (among, EVERY_CACHE):
@@ -40,36 +46,34 @@ class Caches:
             self._inherited.add(server)
 
     def look_at(self, server: Server) -> None:
-        """Call it whenever a server's facts and counters have been read, before it is given a request."""
+        """Call it whenever a server has been asked for its facts, before it is given a request."""
         if server in self._inherited:
             self._inherited.remove(server)
             if _among(server) == EVERY_DECODE and server.facts.was_handed_kv is not False:
                 self._inherited.clear()
-                self._spoil_decodes(server)
+                self.spoil(EVERY_DECODE)
         if not self._roster.handshake.refuses_expired_kv:
             self._look_for_late_reads(server)
+        if EVERY_DECODE in self.salts.spoiled_at_ms and _spreads_kv(server):
+            self.spoil(EVERY_CACHE)
 
     def weights_changed_in_use(self, server: Server) -> None:
         """Any decode may have cached KV that a prefill made with other weights than the decode's own."""
         if server.role is PREFILL and self._roster.handshake.trusts_kv:
-            self._spoil_decodes(server)
+            self.spoil(EVERY_CACHE)
 
     def _look_for_late_reads(self, server: Server) -> None:
         """The count does not say which decode read late, and the replica that knew may have been killed."""
-        if (expiries := total_expiries(server.counters.latest)) is None:
-            return
+        readings = server.counters.latest
+        if readings is self._looked_at.get(server) or (expiries := total_expiries(readings)) is None:
+            return  # Another replica may have a newer count than that of an old reading.
+        self._looked_at[server] = readings
         count = f"{expiries.late_reads:.0f} since {server.facts.boot_id}" if expiries.late_reads > 0 else ""
         if count != self.late_reads.get(server.url, ""):
             self.late_reads[server.url] = count
             self.on_late_reads(server.url, count)
             if count:
-                self._spoil_decodes(server)
-
-    def _spoil_decodes(self, cause: Server) -> None:
-        """A decode may have written to a tier that it shares, and can use it only under the others' salt."""
-        servers = {cause, *(each.server for each in self._roster.endpoints.values())}
-        shares = any(_among(each) == EVERY_DECODE and _shares_a_tier(each.facts) for each in servers)
-        self.spoil(EVERY_CACHE if shares else EVERY_DECODE)
+                self.spoil(EVERY_DECODE)
 
 
 def _among(server: Server) -> str | None:
@@ -82,6 +86,11 @@ def _among(server: Server) -> str | None:
     if server.role is DECODE or facts.was_handed_kv:
         return EVERY_DECODE
     return EVERY_CACHE if facts.was_handed_kv is None or _shares_a_tier(facts) else None
+
+
+def _spreads_kv(server: Server) -> bool:
+    """A decode may have written to a tier that it shares, and can use that only under the others' salt."""
+    return _among(server) == EVERY_DECODE and _shares_a_tier(server.facts)
 
 
 def _shares_a_tier(facts: Facts) -> bool:

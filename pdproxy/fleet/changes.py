@@ -53,16 +53,19 @@ class Changes:
         self._on_change = on_change
         self._changes: dict[bytes, _Change] = {}
         self._version: bytes | None = None
-        self._unsent = False
+        self._unsent = self._is_started = False
         self._loop = SideLoop("fleet changes", self._trade, timeout_s=_SYNC_TIMEOUT_S)
 
     async def start(self) -> None:
         if self._redis is not None:
+            self._is_started = True
             await self.sync()
             self._loop.start(POLL_S)
 
     async def close(self) -> None:
         await self._loop.close()
+        if self._unsent and self._is_started:
+            await self.sync()
 
     @property
     def is_cut_off(self) -> bool:

@@ -26,6 +26,7 @@ from pdproxy.fleet.registry import Registry
 from pdproxy.fleet.roster import Roster
 from pdproxy.fleet.settings import DNS, ROLES, UNSPLIT, PoolSettings
 from pdproxy.fleet.unlike import UnlikePairs
+from pdproxy.routing.claims import DECODE
 
 _LIVE = {*ROLES, "models", "shape", "groups", "ranks", "converts_kv", "start_empty", "strip_billing_line"}
 """The settings that a running pool can take on."""
@@ -138,7 +139,7 @@ class Pool(Roster):
     def _start(self, spec: EndpointSpec) -> HealthCheck:
         server = Server(spec, self.handshake, self.access, slow_start=self._started)
         server.versions.on_change = partial(self._reactions.version_or_pause_changed, server)
-        if not (self._is_remembered or self._started):
+        if not self._is_remembered:
             self.caches.inherit(server)
         return HealthCheck(server, self, self.registry.checks, self._checked)
 
@@ -185,6 +186,8 @@ class Pool(Roster):
             self.listener.endpoint_left(endpoint)
         self._may_refresh_at = now + _PAUSE_PER_REFRESH * (time.thread_time() - cpu_s)
         self._started = self._started or (bool(self.endpoints) and self.probed)
+        # A pool that starts empty may yet be given the decodes of an earlier proxy.
+        self._is_remembered |= self._started and bool(self.usable[DECODE])
         if left:
             self._fleet_changed = True
             self.refresh_soon()

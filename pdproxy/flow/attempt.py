@@ -120,10 +120,12 @@ class EngineAttempt(Attempt):
         self.prompt_tokens = prompt_tokens
         if (author := decode or prefill) is not None:
             record.group, record.version = author.group, author.version
-        watch = ProbeWatch if record.kind is PROBE else AttemptWatch
+        self.is_probe = record.kind is PROBE
+        """It asks only whether its endpoints answer, so the answer need not be right."""
+        watch = ProbeWatch if self.is_probe else AttemptWatch
         self._watch = watch(pool, context, record, prefill, decode, prompt_tokens, self.abort)
         # A pooled connection may be what failed.
-        self._legs = Legs(pool, context, self._watch, bool(context.progress.retries) or record.kind is PROBE)
+        self._legs = Legs(pool, context, self._watch, bool(context.progress.retries) or self.is_probe)
         limits_s = context.deadlines.attempt_s(prompt_tokens), context.deadlines.settings.silence_timeout_s
         self._silence = Silence(*limits_s, self._activity, context.writer, self._on_silence)
 

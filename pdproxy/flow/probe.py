@@ -38,6 +38,7 @@ _OUTCOMES = {
 """Any other cause says nothing about the endpoint's health."""
 _SAID_OF_A_PROBE = {429: Outcome.BUSY, 501: Outcome.REFUSED}
 """No client is at fault for a probe's 429, and no engine for lacking its route."""
+_TIMED_OUT = Result(Outcome.TIMED_OUT, "got no answer")
 
 MakeAttempt = Callable[[RequestContext, AttemptRecord, Placement], Attempt]
 
@@ -57,12 +58,14 @@ async def send_probe(
         nothing_booked = Placement(context.job, (), (), (), Reason.LOAD, now, 0, done=True)
         try:
             await make_attempt(context, record, nothing_booked).run()
-            if endpoint.name in (record.prefill, record.decode):  # It may have ended in prefill.
+            if endpoint is prefill and record.prefilled_at is None:  # Decode's answer can do without it.
+                return _TIMED_OUT
+            if endpoint is prefill or record.decode:  # It may have ended in prefill.
                 return Result(Outcome.PASSED)
         except Failure as failure:
             result = _result_of(failure) if failure.endpoint is endpoint else Result(Outcome.UNKNOWN)
-        except Refusal:  # Its time ran out.
-            result = Result(Outcome.TIMED_OUT, "got no answer")
+        except Refusal as refusal:
+            result = _TIMED_OUT if refusal.reason == "timeout" else Result(Outcome.UNKNOWN)
         finally:
             context.progress.release_kv()
         if result.outcome not in (Outcome.REFUSED, Outcome.UNKNOWN):

@@ -73,10 +73,6 @@ class AttemptWatch(Struct, eq=False):
             endpoint.progress.closed(call)
 
     def first_token(self) -> None:
-        """Prefill has done its part. If its answer is still to come, a hang there now costs only that."""
-        if self._prefill is not None:
-            self._answered(self._prefill)
-            self.let_go(self._prefill)
         self.holds_kv_lease = False
         self._served()
 
@@ -183,7 +179,7 @@ class AttemptWatch(Struct, eq=False):
 
 
 class ProbeWatch(AttemptWatch):
-    """A probe tells the fleet nothing but its result, and the fleet does not move it."""
+    """A probe is no open call of its endpoints, so only its result counts for their health."""
 
     def sent(self, endpoint: Endpoint) -> None:
         pass

@@ -7,6 +7,7 @@ import pytest
 
 from pdproxy.fleet import hangs
 from pdproxy.fleet.hangs import FIRST_BATCH
+from pdproxy.flow.attempts import concurrent
 from pdsim.engine import expected_text
 from tests.fleet import sick_fleet
 from tests.handshakes.rigs import NAMES, rig_for
@@ -239,6 +240,16 @@ async def test_the_probe_works_with_every_handshake_and_leaves_nothing_pinned(na
         await until(lambda: not any(each.pinned for each in rig.engines))
         rig.decode.sicken("empty")
         assert not await pool.monitor.is_sound(decode, prefill)
+
+
+async def test_a_prefill_that_hands_its_kv_over_but_never_answers_does_not_pass_a_probe(monkeypatch):
+    monkeypatch.setattr(concurrent, "LATE_PREFILL_S", 0.05)
+    async with Rig("sglang") as rig:
+        prefill, decode = (rig.pool.endpoints[each.url] for each in rig.engines)
+        rig.prefill.inject("stall", times=None)
+        rig.decode.inject("refuse", status=200, body={"choices": [{"index": 0, "text": "a"}]}, times=None)
+        assert not await rig.pool.monitor.passes_probe(prefill)
+        assert await rig.pool.monitor.passes_probe(decode)
 
 
 async def test_a_request_that_stalls_alone_is_retried_once_it_has_outlasted_its_output_limit():

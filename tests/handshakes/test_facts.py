@@ -10,6 +10,7 @@ from pdproxy.engines.base import TierHits
 from pdproxy.engines.metrics import samples
 from pdproxy.engines.sglang import Sglang
 from pdproxy.engines.vllm import Vllm
+from pdproxy.engines.vllm_push import VllmPush
 from pdproxy.routing.claims import Role
 from tests.handshakes.rigs import counts, request, rig_for
 from tests.sim.legs import CHAT, COMPLETIONS, post
@@ -99,10 +100,11 @@ def test_vllms_metrics_show_that_there_is_a_tier(old, new, expected):
 
 @pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize("was", ["prefill", "decode"])
-def test_vllms_metrics_show_whether_a_server_has_been_a_decode(was, prefill):
+@pytest.mark.parametrize("handshake", [Vllm(), VllmPush()])
+def test_vllms_metrics_show_whether_a_server_has_been_a_decode(handshake, was, prefill):
     metrics = (CAPTURES / f"vllm-0.32.0/metrics.{was}.txt").read_bytes()
-    assert Vllm().read_facts(metrics, prefill=prefill).was_handed_kv is (was == "decode")
-    assert Vllm().read_facts(b"", prefill=prefill).was_handed_kv is None
+    assert handshake.read_facts(metrics, prefill=prefill).was_handed_kv is (was == "decode")
+    assert handshake.read_facts(b"", prefill=prefill).was_handed_kv is None
 
 
 def test_kv_that_a_vllm_decode_received_is_no_tier():

@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from pdproxy.fleet.health import State
 from pdproxy.flow.attempts import concurrent
 from tests.sim.legs import CHAT, body_for, events_of
 from tests.support.rig import Rig, until
@@ -84,17 +83,15 @@ async def test_only_usage_waits_for_a_late_concurrent_prefill(late, monkeypatch)
 async def test_a_concurrent_prefill_that_hangs_once_decode_has_its_kv_costs_only_its_counts(
     after, monkeypatch
 ):
-    monkeypatch.setattr(concurrent, "LATE_PREFILL_S", 0.3)
+    monkeypatch.setattr(concurrent, "LATE_PREFILL_S", 600)
     async with Rig("sglang") as rig:
         rig.prefill.inject("stall")
         chunks = [chunk("a"), chunk("b", "stop"), usage_chunk(), DONE]
         rig.decode.inject("raw", status=200, chunks=chunks, seconds=0.1)
         async with rig.http.post(rig.url + CHAT, json=STREAM) as response:
             await response.content.readuntil(after)
-            prefill = rig.pool.endpoints[rig.prefill.url]
-            rig.pool.monitor.worsen(prefill, State.HUNG, "it hangs")
-            for call in list(prefill.progress.calls):  # As hang detection would.
-                call.caller.leave(prefill.name)
+            (call,) = rig.pool.endpoints[rig.prefill.url].progress.calls
+            call.caller.leave(rig.prefill.url)
             assert (await response.read()).endswith(DONE)
         report = await rig.report()
         assert (report.outcome, report.retries, report.anomalies) == ("ok", [], ["prefill_answer_lost"])

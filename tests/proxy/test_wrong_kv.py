@@ -280,6 +280,53 @@ async def test_a_proxy_that_cannot_know_what_was_spoiled_uses_nothing_that_a_dec
         assert salt_of(rig.prefill) is None
 
 
+async def test_a_pool_that_starts_empty_distrusts_the_used_decodes_that_it_is_given():
+    async with Rig(disaggregate="always") as rig:
+        await rig.post(CHAT, request(CHAT))
+        later = another_proxy(rig, prefill=[], decode=[], start_empty=True)
+        later.wait_until_ready = False
+        async with later:
+            await until(lambda: later.pool.probed)
+            for engine in rig.engines:
+                await later.app.pool_manager.edits.add({"url": engine.url, "role": engine.role})
+            await until(lambda: all(later.pool.usable.values()))
+            await later.post(CHAT, request(CHAT))
+        assert salt_of(rig.decode) and not salt_of(rig.prefill)
+
+
+async def test_a_shared_store_goes_cold_although_the_decode_that_has_it_is_read_only_after_the_late_read():
+    async with ShortLease() as rig:
+        await poison_and_count(rig, request(CHAT))
+        await until(lambda: rig.pool.salts.spoiled_at_ms)
+        read_facts = rig.pool.handshake.read_facts
+        rig.pool.handshake.read_facts = lambda raw, prefill: replace(
+            read_facts(raw, prefill=prefill), shared_store=True
+        )
+        await until(lambda: all(each.facts.shared_store for each in rig.pool.endpoints.values()))
+        await until(lambda: EVERY_CACHE in rig.pool.salts.spoiled_at_ms)
+        await rig.post(CHAT, request(CHAT))
+        assert salt_of(rig.prefill) == salt_of(rig.decode) is not None
+
+
+async def test_an_old_reading_of_late_reads_does_not_undo_another_replicas_newer_one():
+    async with ShortLease(probe_interval_s=60) as rig:
+        await poison_and_count(rig, request(CHAT))
+        caches, server = rig.pool.caches, rig.pool.endpoints[rig.prefill.url].server
+        await server.counters.read()
+        caches.look_at(server)
+        assert (before := dict(caches.salts.spoiled_at_ms))
+        caches.late_reads[server.url] = "a newer count"
+        caches.look_at(server)
+        assert caches.salts.spoiled_at_ms == before
+
+
+async def test_a_replica_that_stops_shares_what_it_has_just_spoiled(redis_server):
+    async with Rig(redis_url=redis_server.url) as rig:
+        async with another_proxy(rig) as other:
+            other.pool.spoil(EVERY_CACHE)
+        await until(lambda: rig.pool.salts.spoiled_at_ms)
+
+
 async def test_a_proxy_keeps_the_caches_that_redis_or_its_pool_before_a_reload_has_watched(redis_server):
     async with Rig(disaggregate="always", redis_url=redis_server.url) as rig:
         await rig.post(CHAT, request(CHAT))

@@ -52,6 +52,17 @@ class Concurrent(GenerationAttempt):
             if self._late_prefill is not None:
                 self._late_prefill.cancel()
 
+    def abort(self, error: Exception) -> None:
+        """A prefill that hangs after decode has its KV costs only its answer.
+
+        Its call stays open until then, or a prefill that never answers would not be found hung.
+        """
+        is_hang = isinstance(error, Failure) and (error.cause, error.endpoint) == (Cause.SILENT, self.prefill)
+        if is_hang and self.flowing:
+            self._first.abort()
+        else:
+            super().abort(error)
+
     def _on_prefill(self) -> None:
         if self._legs.failed:
             return
@@ -89,7 +100,6 @@ class Concurrent(GenerationAttempt):
     def _wait_no_longer(self) -> None:
         if self._late_prefill is None and not self._first.done:
             self.flowing = True
-            self._watch.let_go(self._pair()[0])
             self._late_prefill = asyncio.get_running_loop().call_later(LATE_PREFILL_S, self._first.abort)
 
     async def _hear_prefill_out(self, prefill: Endpoint) -> None:

@@ -28,7 +28,7 @@ from pdproxy.flow.context import RequestContext
 from pdproxy.flow.dispatch import Dispatcher
 from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.history import PromptHistory
-from pdproxy.flow.record import PROBE, AttemptRecord
+from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
 from pdproxy.flow.slots import HeldSlots
 from pdproxy.routing.jobs import Placement
@@ -62,7 +62,7 @@ class GenerationAttempt(EngineAttempt):
         self._relay: Relay | None = None
         context.editor.kv_tokens = context.editor.weights = None
         # An engine whose marks never agree with its own version must not fail every attempt.
-        is_checked = not (pool.unsplit or record.kind is PROBE or Cause.WEIGHTS in context.progress.retries)
+        is_checked = not (pool.unsplit or self.is_probe or Cause.WEIGHTS in context.progress.retries)
         context.editor.kv_weights = record.version.weights if is_checked else None
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
@@ -70,7 +70,7 @@ class GenerationAttempt(EngineAttempt):
         self._handshake = pool.handshake
         self._request = Request(context.api, context.progress.continued or context.body, random_id())
         # A probe must reach an engine whose slots are all held by requests that hang.
-        books_slots = pool.handshake.uses_slots and record.kind is not PROBE
+        books_slots = pool.handshake.uses_slots and not self.is_probe
         self._slots = HeldSlots(dispatcher.slots, context) if books_slots else None
 
     async def _peer(self, endpoint: Endpoint) -> Peer:
@@ -228,6 +228,8 @@ class GenerationAttempt(EngineAttempt):
                 self._silence.limit_s = self.context.deadlines.settings.silence_timeout_s
             if self.prefill is None:
                 self.dispatcher.prefilled(self.placement, UNKNOWN)
+            elif not self._handshake.concurrent:
+                self._watch.let_go(self.prefill)
         self.dispatcher.decoded(self.placement, output_tokens)
 
     # The end

@@ -17,7 +17,6 @@ from pdproxy.flow.failure import Cause, Failure, classified
 from pdproxy.flow.handoff import Handoff
 from pdproxy.upstream.exchange import Exchange
 
-_ERROR_ANSWERS = (Cause.ERROR, Cause.REFUSED)
 _MAY_READ_LATE = (Cause.LEASE, Cause.SILENT, Cause.TIMEOUT)
 
 
@@ -33,7 +32,7 @@ class Sequential(GenerationAttempt):
             self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
             self._take_mark(handoff.answer, prefill)
             return await self._hand_over(handoff, decode)
-        if handshake.lease_s is not None and not handshake.refuses_expired_kv:
+        if not (handshake.lease_s is None or handshake.refuses_expired_kv or self.is_probe):
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
         source, self.record.began_at = await self._peer(prefill), monotonic()
         first = self._send_prompt(prefill, handshake.prefill_leg(self._request, source, decode.peer))
@@ -54,8 +53,10 @@ class Sequential(GenerationAttempt):
         try:
             await self._legs.outcome(first, prefill)
         except (Failure, Refusal) as error:
-            is_answer = not error.overflow if isinstance(error, Refusal) else error.cause in _ERROR_ANSWERS
-            if self._legs.failed or not (is_answer and self._handshake.may_fail_on_own_output(self._request)):
+            is_overflow = isinstance(error, Refusal) and error.overflow
+            if first.status not in (400, 500) or is_overflow or self._legs.failed:
+                raise
+            if not self._handshake.may_fail_on_own_output(self._request):
                 raise
             return False
         return True
