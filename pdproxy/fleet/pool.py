@@ -58,7 +58,7 @@ class Pool(Roster):
         self.salts, self.salted, self.spoil = caches.salts, caches.salted, caches.spoil
         self.abandoned_leases = AbandonedLeases(caches.spoil, self._tasks)
         self._reactions = Reactions(self, self.monitor, caches, self.unlike_pairs, self.refresh)
-        self._is_remembered = is_remembered
+        self._trusts_new_servers = is_remembered
         self._drained: frozenset[str] = frozenset()
         self._next_refresh: asyncio.TimerHandle | None = None
         self._may_refresh_at = 0.0
@@ -139,7 +139,7 @@ class Pool(Roster):
     def _start(self, spec: EndpointSpec) -> HealthCheck:
         server = Server(spec, self.handshake, self.access, slow_start=self._started)
         server.versions.on_change = partial(self._reactions.version_or_pause_changed, server)
-        if not self._is_remembered:
+        if not self._trusts_new_servers:
             self.caches.inherit(server)
         return HealthCheck(server, self, self.registry.checks, self._checked)
 
@@ -187,7 +187,7 @@ class Pool(Roster):
         self._may_refresh_at = now + _PAUSE_PER_REFRESH * (time.thread_time() - cpu_s)
         self._started = self._started or (bool(self.endpoints) and self.probed)
         # A pool that starts empty may yet be given the decodes of an earlier proxy.
-        self._is_remembered |= self._started and bool(self.usable[DECODE])
+        self._trusts_new_servers |= self._started and bool(self.usable[DECODE])
         if left:
             self._fleet_changed = True
             self.refresh_soon()

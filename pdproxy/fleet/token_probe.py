@@ -1,4 +1,7 @@
-"""The one-token probe: a request that any working engine can answer, sent only to an endpoint in doubt."""
+"""The one-token probe: a request that any working engine can answer, sent only to an endpoint in doubt.
+
+This file says when it is sent, and with which partners. `flow/probe.py` sends it.
+"""
 
 import asyncio
 import heapq

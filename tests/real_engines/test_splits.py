@@ -8,6 +8,7 @@ import pytest
 
 from tests.real_engines.clients import STORY, Client, assistant, post, user
 from tests.real_engines.launches import CONTEXT_TOKENS, LLAMACPP_SLOTS, MODEL
+from tests.real_engines.proxy import serving
 from tests.real_engines.servers import wait_until
 from tests.real_engines.splits import FOUR_APIS
 
@@ -45,6 +46,21 @@ def test_a_cold_and_a_warm_turn_match_one_server_and_report_the_prefills_hit(sta
     assert cold.cached_tokens == 0
     warm = turn([*QUESTION, assistant(cold.text), FOLLOW_UP])
     assert warm.cached_tokens == cold.prompt_tokens - cold.prompt_tokens % stack.split.block_tokens > 0
+
+
+def test_a_proxy_that_starts_later_keeps_prefills_cache_and_distrusts_decodes(stack):
+    if stack.split.engine not in ("vllm", "vllm-push"):
+        pytest.skip("only these decodes both cache what they are handed, and count it")
+    first = Client(stack.proxy.url)
+    answer = first.ask("chat", QUESTION)
+    flags = ("--engine", stack.split.engine, "--prefill", stack.prefill.url, "--decode", stack.decode.url)
+    with serving(*flags, "--disaggregate", "always") as later:
+        second, before = Client(later.url), stack.transferred()
+        second.extra = first.extra
+        again = second.ask("chat", QUESTION)
+        assert again.uncached() == answer.uncached() and again.cached_tokens > 0
+        whole_prompt = before + answer.prompt_tokens - 1
+        wait_until(lambda: stack.transferred() >= whole_prompt, "decode to load the whole prompt", 10)
 
 
 def complete(url, stream, **request):
