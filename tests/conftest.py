@@ -4,8 +4,9 @@ import uvloop
 
 
 def pytest_collection_finish(session):
-    """Otherwise the collector would scan the SDKs' many classes again and again."""
+    """Otherwise the garbage collector takes a tenth of the run, mostly to scan what stays alive."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_asyncio_loop_factories(config, item):
