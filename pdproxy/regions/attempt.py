@@ -57,9 +57,14 @@ class PeerDestination:
         return PeerAttempt(context, self)
 
     async def check_retry(self, context: RequestContext, attempt: Attempt, failure: AttemptFailed) -> None:
-        """Before any output, only a stale connection comes here. The attempt after it takes a new one."""
-        is_spent = len(context.progress.resumes) + 1 >= context.deadlines.settings.max_attempts
-        if not context.writer.can_restart and (is_spent or self.peer.health.state is not State.UP):
+        """Before any output, only a stale connection comes here. The attempt after it takes a new one.
+
+        The first replay does not go by the region's health, since its checks may have lost their link too.
+        """
+        replays = len(context.progress.resumes)
+        is_spent = replays + 1 >= context.deadlines.settings.max_attempts
+        is_gone = replays > 0 and self.peer.health.state is not State.UP
+        if not context.writer.can_restart and (is_spent or is_gone):
             raise NotResumed(Reason.REGION_LOST)
 
     async def plan_resume(self, context: RequestContext, run: RunAttempts) -> None:

@@ -7,6 +7,7 @@ from time import monotonic
 import pytest
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.fleet.health import State
 from pdproxy.flow.context import replace
 from pdproxy.flow.failure import by_status
 from pdproxy.regions.settings import RegionSettings
@@ -47,7 +48,7 @@ async def test_a_silent_connection_has_a_deadline_and_a_slow_region_has_none(sit
     assert (report.to_region, report.retries) == (second, ["region_failed"])
 
 
-async def cut_between_regions(site, path, cuts=1, meanwhile=lambda engines: None, **fields):
+async def cut_between_regions(site, path, cuts=1, meanwhile=lambda engines, peer: None, **fields):
     """Streams an answer from another region, and cuts the connection to it after three tokens."""
     world = await World.start(site, lambda name: {"prices": {"*": {"input": 1, "output": 1}}})
     session, (home, _, third) = await homed(world, "eu")
@@ -58,9 +59,9 @@ async def cut_between_regions(site, path, cuts=1, meanwhile=lambda engines: None
     stalls = [world.engines[home][1].inject("stall", after_tokens=3) for _ in range(cuts)]
     async with site.http.post(entry.url + path, json=body, headers={"x-session-id": session}) as response:
         raw = await response.content.readany()
-        meanwhile(world.engines[home])
+        meanwhile(world.engines[home], entry.app.pools.regions.peers[home])
         for stall in stalls:
-            await stall.reached.wait()
+            await until(stall.reached.is_set)
             relay.cut()
         raw += await response.content.read()
     await until(lambda: entry.reports)
@@ -81,8 +82,19 @@ async def test_such_a_stream_ends_if_it_is_sampled_or_keeps_being_cut(site, cuts
     assert (report.not_resumed, len(report.resumes)) == ("region_lost", replays)
 
 
+@pytest.mark.parametrize(("cuts", "not_resumed"), [(1, ""), (2, "region_lost")])
+async def test_a_region_that_seems_silent_is_given_one_new_connection(site, cuts, not_resumed):
+    """Whatever cut the stream's connection may have cut that of the health checks too."""
+
+    def seem_silent(engines, peer):
+        peer.health.worsen(State.SILENT, "no answer", monotonic())
+
+    _, _, report = await cut_between_regions(site, CHAT, cuts, seem_silent, temperature=0)
+    assert (report.resumes, report.not_resumed) == (["replay"], not_resumed)
+
+
 async def test_such_a_stream_ends_if_the_region_then_gives_another_answer(site):
-    def change_weights(engines):
+    def change_weights(engines, peer):
         for engine in engines:
             engine.settings.weights = "upgraded"
 
