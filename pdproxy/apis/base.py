@@ -54,19 +54,15 @@ class Api(ABC):
                 return limit
         return None
 
-    def with_sampling(self, body: Body, edits: Edits) -> Body:
-        if self.sampling_field is None:
-            return body.edited(edits)
-        return body.edited({self.sampling_field: self.sampling(body).edited(edits).encode()})
+    def with_sampling(self, body: Body, edits: Edits, more: Edits = NO_EDITS) -> Body:
+        """`more` are edits of the body itself, which are made in the same copy."""
+        if self.sampling_field is not None:
+            edits = {self.sampling_field: self.sampling(body).edited(edits).encode()}
+        return body.edited({**edits, **more})
 
     def with_limit(self, body: Body, limit: int, more: Edits = NO_EDITS) -> Body:
-        """`more` are edits of the body itself, which are made in the same copy."""
-        sampling = self.sampling(body)
-        fields = [*filter(sampling.raw, self.limit_fields)] or self.limit_fields[-1:]
-        edits = dict.fromkeys(fields, b"%d" % limit)
-        if self.sampling_field is not None:
-            edits = {self.sampling_field: sampling.edited(edits).encode()}
-        return body.edited({**edits, **more})
+        fields = [*filter(self.sampling(body).raw, self.limit_fields)] or self.limit_fields[-1:]
+        return self.with_sampling(body, dict.fromkeys(fields, b"%d" % limit), more)
 
     def choices(self, body: Body) -> int:
         """How many answers each prompt gets."""

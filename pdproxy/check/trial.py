@@ -8,21 +8,16 @@ from typing import Any
 
 from pdproxy.apis import APIS
 from pdproxy.apis.answer import read_answer
-from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.flow.context import Client, open_context, replace
-from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.context import own_context, replace
 from pdproxy.flow.ending import Ending, build_record
 from pdproxy.flow.pool_flow import Flow
 from pdproxy.flow.record import AccessRecord
-from pdproxy.flow.writer import BufferWriter
 from pdproxy.pipeline import run_attempts
-from pdproxy.routing.prompts import Estimator
 from pdproxy.upstream.exchange import Exchange
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -58,11 +53,10 @@ class Trial:
 
 async def send(flow: Flow, prefill: Endpoint | None, decode: Endpoint, prompt: str, route: str) -> Trial:
     pool, ends = flow.pool, [each for each in (prefill, decode) if each is not None]
-    name, deadlines = f"pdproxy-check-{secrets.token_hex(4)}", Deadlines(flow.limits, monotonic())
+    name = f"pdproxy-check-{secrets.token_hex(4)}"
     exchanges: dict[Endpoint, list[Exchange]] = {each: [] for each in ends}
     context = replace(
-        open_context(name, route, APIS[route], Client(), deadlines, Estimator(), BufferWriter()),
-        body=Body.parse(dumps(_request(model_for(flow, ends), prompt, route))),
+        own_context(name, route, flow.limits, _request(model_for(flow, ends), prompt, route)),
         group=decode.pairing,
         on_exchange=lambda endpoint, exchange: exchanges.get(endpoint, []).append(exchange),
     )

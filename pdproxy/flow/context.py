@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import Editor
-from pdproxy.apis.body import EMPTY, Body
+from pdproxy.apis.body import EMPTY, Body, Edits
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.meter import UsageMeter
 from pdproxy.apis.prompt import SALT_FIELDS, read_prompt
@@ -20,6 +21,7 @@ from pdproxy.flow.deadlines import Deadlines
 from pdproxy.flow.handoff import Handoff
 from pdproxy.flow.record import AccessRecord, AttemptRecord
 from pdproxy.flow.retry_state import RetryState
+from pdproxy.flow.settings import FlowSettings
 from pdproxy.flow.slicer import Slicer
 from pdproxy.flow.writer import BufferWriter, ResponseWriter
 from pdproxy.routing.jobs import Job
@@ -275,3 +277,10 @@ def open_context(
         Stream(editor, writer.write),
         writer,
     )
+
+
+def own_context(request_id: str, route: str, limits: FlowSettings, fields: Edits) -> RequestContext:
+    """The context of a request that pdproxy makes by itself, for no client."""
+    deadlines = Deadlines(limits, monotonic())
+    context = open_context(request_id, route, APIS[route], Client(), deadlines, Estimator(), BufferWriter())
+    return replace(context, body=EMPTY.edited(fields))

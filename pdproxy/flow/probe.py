@@ -4,8 +4,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from pdproxy.apis import APIS
-from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.common.ids import random_id
 from pdproxy.fleet.catalogue import base_models
@@ -13,16 +11,13 @@ from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
 from pdproxy.fleet.token_probe import Outcome, Result
 from pdproxy.flow.attempt import Attempt
-from pdproxy.flow.context import Client, RequestContext, open_context, replace
-from pdproxy.flow.deadlines import Deadlines
+from pdproxy.flow.context import RequestContext, own_context, replace
 from pdproxy.flow.failure import Cause, Failure
 from pdproxy.flow.job import make_job
 from pdproxy.flow.record import PROBE, AttemptRecord
 from pdproxy.flow.settings import FlowSettings
-from pdproxy.flow.writer import BufferWriter
 from pdproxy.routing.claims import PREFILL
 from pdproxy.routing.jobs import Placement, Reason
-from pdproxy.routing.prompts import Estimator
 
 _PROMPTS: dict[str, dict[str, Any]] = {
     # A base model has no chat template, and some servers have only chat.
@@ -74,11 +69,9 @@ async def send_probe(
 
 
 def _open(pool: Pool, limits: FlowSettings, path: str, model: str) -> RequestContext:
-    body = Body({}).edited({"model": model, "max_tokens": 1, **_PROMPTS[path]})
-    deadlines = Deadlines(limits, monotonic())
-    context = open_context(random_id(), path, APIS[path], Client(), deadlines, Estimator(), BufferWriter())
-    context = replace(context, body=body, is_metered=False)
-    context.editor.start(body, frozenset())
+    context = own_context(random_id(), path, limits, {"model": model, "max_tokens": 1, **_PROMPTS[path]})
+    context = replace(context, is_metered=False)
+    context.editor.start(context.body, frozenset())
     return replace(context, job=make_job(context, pool))
 
 
