@@ -75,8 +75,7 @@ class PoolManager:
         try:
             for name, settings in wanted.items():
                 if not (name in flows and flows[name].pool.can_take_on(settings)):
-                    is_remembered = name in flows or await self.edits.remembers(name)
-                    fresh[name] = self._pool(name, settings, is_remembered=is_remembered)
+                    fresh[name] = self._pool(name, settings, is_remembered=await self.edits.recall(name))
             if flows:
                 await wait_until(lambda: all(pool.probed for pool in fresh.values()), _FIRST_PROBES_S)
         except BaseException:

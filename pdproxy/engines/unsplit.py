@@ -9,6 +9,7 @@ from pdproxy.engines.base import Ask, Handshake, Peer, Request, Tokens
 
 
 class Unsplit(Handshake):
+    lease_s = None
     trusts_kv = False
     paths = frozenset(APIS)
     health_paths = ("/ready", "/health", "/v1/models")  # SGLang's /health takes a second or more.

@@ -4,6 +4,7 @@ Every replica holds all of them, and the newer of two changes to one thing wins.
 things while Redis is away, and any replica can restore what Redis has lost.
 """
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from pdproxy.apis.answer import SHAPE_ERRORS
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.rawjson import dumps, loads
+from pdproxy.common.repeat import wait_for_event
 from pdproxy.ledger.side_loop import SideLoop
 from pdproxy.ledger.store import Ledgers
 
@@ -54,13 +56,14 @@ class Changes:
         self._changes: dict[bytes, _Change] = {}
         self._version: bytes | None = None
         self._unsent = self._is_started = False
+        self._was_set = asyncio.Event()
         self._loop = SideLoop("fleet changes", self._trade, timeout_s=_SYNC_TIMEOUT_S)
 
     async def start(self) -> None:
         if self._redis is not None:
             self._is_started = True
             await self.sync()
-            self._loop.start(POLL_S)
+            self._loop.start(self._rest)
 
     async def close(self) -> None:
         await self._loop.close()
@@ -81,7 +84,7 @@ class Changes:
                         yield subject, loads(change.value)
 
     def set(self, kind: str, subject: list[str], value: Any) -> None:
-        """Applies here at once, and elsewhere after a `sync`. None removes."""
+        """Applies here at once, and elsewhere at the next poll. None removes."""
         field = dumps([kind, *subject])
         known = self._changes.get(field)
         if known is None and value is not None and len(self._changes) >= MAX_CHANGES:
@@ -91,11 +94,16 @@ class Changes:
         at_ms = max(int(time.time() * 1000), known.at_ms + 1 if known else 0)
         self._changes[field] = _Change(at_ms, dumps(value))
         self._unsent = True
+        self._was_set.set()
         self._on_change()
 
     async def sync(self) -> bool:
         """Exchange changes with Redis. False if it is configured and did not answer."""
         return self._redis is None or await self._loop.exchange()
+
+    async def _rest(self) -> None:
+        await wait_for_event(self._was_set, POLL_S)
+        self._was_set.clear()
 
     async def _trade(self) -> None:
         in_step = not (self._unsent or self._loop.failing)

@@ -36,13 +36,25 @@ class Edits:
     async def close(self) -> None:
         await self._changes.close()
 
-    async def remembers(self, pool: str) -> bool:
-        """Whether replicas have served this pool lately, and what they shared has been read."""
-        return not self._changes.is_cut_off and await self._ledgers.exists(pool)
+    async def recall(self, pool: str) -> bool:
+        """Whether we know which of this pool's caches are spoiled: replicas have served it lately, and knew.
+
+        If not, Redis learns of the doubt before we join the ledger, which would be taken for such a history.
+        """
+        changes, was_served = self._changes, pool in self.pools
+        if not (was_served or changes.is_cut_off):
+            was_served = await self._ledgers.exists(pool) and await changes.sync()
+        if was_served and [pool] not in (subject for subject, _ in changes.items("doubt")):
+            return True
+        self._share("doubt", [pool], True)
+        if not changes.is_cut_off:
+            await changes.sync()
+        return False
 
     def attach(self, pool: Pool) -> None:
         pool.on_left, pool.caches.on_spoiled = self._endpoint_left, partial(self._share_salts, pool)
-        pool.caches.on_late_reads = partial(self._share_late_reads, pool)
+        pool.caches.on_late_reads = lambda url, count: self._share("late_reads", [pool.name, url], count)
+        pool.caches.on_doubt_ended = partial(self._share, "doubt", [pool.name], None)
         self.apply_to(pool)
 
     def apply_to(self, pool: Pool) -> None:
@@ -66,12 +78,11 @@ class Edits:
                         self._share_salts(pool)
 
     def _share_salts(self, pool: Pool) -> None:
-        with suppress(Refusal):
-            self._changes.set("salts", [pool.name], pool.salts.spoiled_at_ms)
+        self._share("salts", [pool.name], pool.salts.spoiled_at_ms)
 
-    def _share_late_reads(self, pool: Pool, url: str, count: str) -> None:
+    def _share(self, kind: str, subject: list[str], value: Any) -> None:
         with suppress(Refusal):
-            self._changes.set("late_reads", [pool.name, url], count)
+            self._changes.set(kind, subject, value)
 
     async def add(self, request: dict[str, Any]) -> dict[str, Any]:
         """`request` has an endpoint's settings, its `role` and, among several pools, its `pool`."""

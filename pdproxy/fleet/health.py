@@ -182,6 +182,12 @@ class ServerHealth(Health):
         self._slow_start = slow_start
         self._last, self._in_a_row = Signal.OK, 0
 
+    @property
+    def is_silent(self) -> bool:
+        """This includes a server that is `down` because it has been silent from the first check on."""
+        needed, _ = _BAD_CHECKS[Signal.TIMED_OUT]
+        return self.state is State.SILENT or (self._last is Signal.TIMED_OUT and self._in_a_row >= needed)
+
     def checked(self, signal: Signal, problem: str | None, now: float) -> None:
         self._last, self._in_a_row = signal, self._in_a_row + 1 if signal is self._last else 1
         is_first = self.state is State.UNKNOWN

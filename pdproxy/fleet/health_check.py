@@ -36,6 +36,8 @@ class Checked(NamedTuple):
     """Its models or facts are new."""
     was_read: bool = False
     """Its models and facts were asked for."""
+    was_silent: bool = False
+    """Until this check."""
 
 
 class HealthCheck:
@@ -99,7 +101,8 @@ class HealthCheck:
         elif signal is Signal.OK:
             server.versions.refresh()
         learned = server.facts != facts or server.models.keys() != models
-        self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, read))
+        was_silent = server.health.is_silent
+        self._on_checked(Checked(server, self._record(signal, problem), restarted, learned, read, was_silent))
         if problem is None and (stretch := len(self._servers) / _SERVERS_AT_FULL_RATE) > 1:
             await asyncio.sleep(self._interval_s * (stretch - 1))
 

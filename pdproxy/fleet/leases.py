@@ -14,6 +14,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from pdproxy.common.tasks import Tasks
+from pdproxy.engines.base import Handshake
 from pdproxy.engines.vitals import Expiries, Vitals, total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.health import State
@@ -24,6 +25,11 @@ SHORTEST_LEASE_S = 1.0
 _LOOKS_PER_LEASE = 30
 _TRIES = 3
 """A busy server can be slow to give its metrics, and doing without them costs a whole attempt."""
+
+
+def may_read_late(handshake: Handshake) -> bool:
+    """Whether decode is called once prefill has answered, and takes the KV even after its lease."""
+    return not (handshake.concurrent or handshake.lease_s is None or handshake.refuses_expired_kv)
 
 
 class Lease:

@@ -38,10 +38,7 @@ class Pool(Roster):
     def __init__(
         self, name: str, settings: PoolSettings, session: aiohttp.ClientSession, *, is_remembered: bool
     ) -> None:
-        """Raises a ValueError if the settings cannot work here.
-
-        A pool is remembered if Redis, or this replica before a reload, knows which of its caches are spoiled.
-        """
+        """Raises a ValueError if the settings cannot work here."""
         super().__init__(name, settings)
         self.models: catalogue.Models = {}
         self.lacking: dict[str, frozenset[str]] = {}
@@ -54,11 +51,10 @@ class Pool(Roster):
         self.monitor = Monitor(self, self.access, self.refresh_soon)
         self.hangs = HangDetector(self, self.monitor)
         self.unlike_pairs = UnlikePairs()
-        self.caches = caches = Caches(self)
+        self.caches = caches = Caches(self, is_remembered=is_remembered)
         self.salts, self.salted, self.spoil = caches.salts, caches.salted, caches.spoil
         self.abandoned_leases = AbandonedLeases(caches.spoil, self._tasks)
         self._reactions = Reactions(self, self.monitor, caches, self.unlike_pairs, self.refresh)
-        self._trusts_new_servers = is_remembered
         self._drained: frozenset[str] = frozenset()
         self._next_refresh: asyncio.TimerHandle | None = None
         self._may_refresh_at = 0.0
@@ -139,8 +135,7 @@ class Pool(Roster):
     def _start(self, spec: EndpointSpec) -> HealthCheck:
         server = Server(spec, self.handshake, self.access, slow_start=self._started)
         server.versions.on_change = partial(self._reactions.version_or_pause_changed, server)
-        if not self._trusts_new_servers:
-            self.caches.inherit(server)
+        self.caches.joined(server)
         return HealthCheck(server, self, self.registry.checks, self._checked)
 
     def _checked(self, checked: Checked) -> None:
@@ -187,7 +182,8 @@ class Pool(Roster):
         self._may_refresh_at = now + _PAUSE_PER_REFRESH * (time.thread_time() - cpu_s)
         self._started = self._started or (bool(self.endpoints) and self.probed)
         # A pool that starts empty may yet be given the decodes of an earlier proxy.
-        self._trusts_new_servers |= self._started and bool(self.usable[DECODE])
+        if self._started and self.usable[DECODE]:
+            self.caches.pool_serves()
         if left:
             self._fleet_changed = True
             self.refresh_soon()

@@ -44,6 +44,10 @@ class Reactions:
             say(f"endpoint_{state}", **where, problem=server.health.problem)
         if checked.restarted or (checked.changed_state and state is State.UP):
             self._monitor.came_up(server)
+        # A silent server is still the last resort, so what it was sent meanwhile is in doubt too.
+        has_woken = checked.was_silent and state is State.UP and not checked.restarted
+        if has_woken or (checked.changed_state and state is State.SILENT):
+            self._caches.was_silent(server)
         if checked.was_read and state is State.UP:
             self._caches.look_at(server)
 

@@ -28,6 +28,16 @@ def cache_of(url: str, body: Body) -> str:
     return "/".join(xxh3_64_hexdigest(ascii(each).encode()) for each in (owner, (url, salt)))
 
 
+def decode_cache(url: str) -> str:
+    """Names the whole cache of a server that is or was a decode."""
+    return f"{EVERY_DECODE}/{url}"
+
+
+def owner_of(cache: str) -> str:
+    """The name that covers this cache and all others of its owner."""
+    return cache.partition("/")[0]
+
+
 def for_weights(body: Body, weights: str) -> Body:
     """New weights must not find the old ones' KV. vLLM cannot flush its cache while it hands KV over."""
     return body.edited(
@@ -41,10 +51,10 @@ class Salts:
         self.spoiled_at_ms: dict[str, int] = {}
         """By cache, by owner, or for many caches. Replicas share these times, and keep the latest."""
 
-    def salted(self, url: str, body: Body, among: str = EVERY_CACHE) -> Body:
-        """The body to send to this server. `among` is EVERY_DECODE if the server's cache is one of those."""
+    def salted(self, url: str, body: Body, whole: str = EVERY_CACHE) -> Body:
+        """The body to send to this server. `whole` is the narrowest name that covers all of its cache."""
         own = body.raw("cache_salt") or b"null"
-        salt = (self._recall_salt if len(own) <= _RECALLED_BYTES else self._salt)(url, own, among)
+        salt = (self._recall_salt if len(own) <= _RECALLED_BYTES else self._salt)(url, own, whole)
         return body.edited({"cache_salt": salt}) if salt else body
 
     def spoil(self, cache: str) -> None:
@@ -56,7 +66,7 @@ class Salts:
         self._recall_salt.cache_clear()
         self._add(spoiled_at_ms)
         while len(times := self.spoiled_at_ms) > _MAX_CACHES:
-            ((owner, count),) = Counter(map(_owner, sorted(times))).most_common(1)
+            ((owner, count),) = Counter(map(owner_of, sorted(times))).most_common(1)
             self._add({owner if count > 1 else EVERY_CACHE: max(times.values()) + 1})
 
     def _add(self, spoiled_at_ms: Mapping[str, int]) -> None:
@@ -65,15 +75,11 @@ class Salts:
         times |= {cache: at_ms for cache, at_ms in spoiled_at_ms.items() if at_ms > times.get(cache, 0)}
         self.spoiled_at_ms = {cache: at_ms for cache, at_ms in times.items() if at_ms >= self._of(cache)}
 
-    def _salt(self, url: str, own: bytes, among: str) -> bytes | None:
+    def _salt(self, url: str, own: bytes, whole: str) -> bytes | None:
         body = Body({"cache_salt": own})
-        if not (at_ms := max(self._of(cache_of(url, body)), self._of(among))):
+        if not (at_ms := max(self._of(cache_of(url, body)), self._of(whole))):
             return None
         return dumps(xxh3_128_hexdigest(b"%d %a" % (at_ms, body.get("cache_salt") or None)))
 
     def _of(self, cache: str) -> int:
-        return max(self.spoiled_at_ms.get(name, 0) for name in (cache, _owner(cache), EVERY_CACHE))
-
-
-def _owner(cache: str) -> str:
-    return cache.partition("/")[0]
+        return max(self.spoiled_at_ms.get(name, 0) for name in (cache, owner_of(cache), EVERY_CACHE))

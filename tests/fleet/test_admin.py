@@ -56,8 +56,9 @@ async def test_changes_reach_every_replica_outlive_them_and_survive_a_flush(redi
     await one.using(prefill, added)
 
     key = one.app.ledgers.key("fleet", "changes")
+    fields = set(redis.client.hkeys(key))
     redis.client.flushall()
-    await until(lambda: redis.client.hlen(key) == 4)
+    await until(lambda: fields <= set(redis.client.hkeys(key)))
     await one.stop()
     await two.stop()
     later = await site.replica(**settings)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -231,14 +232,70 @@ def salt_of(engine):
     return engine.requests[-1].body.get("cache_salt")
 
 
+def claim_a_shared_store(rig, on_decode=True):
+    read_facts = rig.pool.handshake.read_facts
+    rig.pool.handshake.read_facts = lambda raw, prefill: replace(
+        read_facts(raw, prefill=prefill), shared_store=on_decode or prefill
+    )
+
+
+@pytest.mark.parametrize("proxy_starts", ["before", "meanwhile"])
+async def test_a_late_read_by_a_decode_that_was_frozen_is_heeded_before_prefill_counts_it(
+    proxy_starts, redis_server
+):
+    async with ShortLease(redis_url=redis_server.url, probe_timeout_s=0.2) as rig:
+        await rig.post(CHAT, request(CHAT, "Another prompt."))
+        rig.prefill.inject("refuse", status=503, path="/metrics", times=None)
+        await poison(rig, body := request(CHAT))  # Stands for the leg of a replica that has been killed.
+        rig.decode.freeze()
+        if proxy_starts == "meanwhile":
+            await rig.pool.close()
+            proxy = another_proxy(rig)
+            proxy.wait_until_ready = False
+        async with proxy if proxy_starts == "meanwhile" else nullcontext(proxy := rig):
+            await until(lambda: proxy.pool.endpoints[rig.decode.url].server.health.is_silent)
+            assert bool(proxy.pool.salts.spoiled_at_ms) == (proxy_starts == "before")  # A last resort.
+            rig.decode.thaw()
+            await until(lambda: proxy.state_of(rig.decode)["state"] == "up")
+            assert (await proxy.post(CHAT, body)).text == right_text(rig, CHAT, body)
+        assert salt_of(rig.prefill) is None
+
+
+@pytest.mark.parametrize("fleet", [{"prefills": 0, "decodes": 0, "wholes": 1}, {"engine": "vllm-push"}])
+async def test_silence_does_not_cost_its_cache_to_a_server_that_cannot_read_late(fleet):
+    async with Rig(probe_timeout_s=0.2, **fleet) as rig:
+        rig.decode.freeze()
+        await until(lambda: rig.state_of(rig.decode)["state"] == "silent")
+        rig.decode.thaw()
+        await until(lambda: rig.state_of(rig.decode)["state"] == "up")
+        assert not rig.pool.salts.spoiled_at_ms
+
+
+@pytest.mark.parametrize("on_decode", [False, True])
+async def test_kv_that_is_known_to_be_wrong_costs_its_tenant_a_store_that_decode_shares(on_decode):
+    async with Rig(disaggregate="always", tenants={name: {"keys": [name]} for name in "ab"}) as rig:
+        claim_a_shared_store(rig, on_decode)
+        await until(lambda: rig.pool.endpoints[rig.prefill.url].facts.shared_store)
+        await until(lambda: rig.pool.endpoints[rig.decode.url].facts.shared_store == on_decode)
+
+        async def salts(tenant):
+            await rig.post(CHAT, request(CHAT), {"x-api-key": tenant})
+            return salt_of(rig.prefill), salt_of(rig.decode)
+
+        ours, theirs = await salts("a"), await salts("b")
+        rig.decode.inject("misreport", prompt_tokens=7)
+        await rig.post(CHAT, request(CHAT, truncate_prompt_tokens=-1), {"x-api-key": "a"})
+        prefills, decodes = await salts("a")
+        assert decodes != ours[1] and prefills == (decodes if on_decode else ours[0])
+        assert await salts("b") == theirs
+
+
 @pytest.mark.parametrize("shared_store", [False, True])
 async def test_every_late_read_is_heeded_although_no_replica_knows_whose_it_was(shared_store):
     async with ShortLease() as rig:
         rig.pool.spoil(cache_of("http://another-decode", Body({})))
-        read_facts, salt = rig.pool.handshake.read_facts, None
-        rig.pool.handshake.read_facts = lambda raw, prefill: replace(
-            read_facts(raw, prefill=prefill), shared_store=shared_store or prefill
-        )
+        claim_a_shared_store(rig, shared_store)
+        salt = None
         for prompt in ("first", "second"):
             body, before = request(CHAT, f"The {prompt} prompt. " * 40), dict(rig.pool.salts.spoiled_at_ms)
             await poison_and_count(rig, body | {"cache_salt": salt})
@@ -280,6 +337,38 @@ async def test_a_proxy_that_cannot_know_what_was_spoiled_uses_nothing_that_a_dec
         assert salt_of(rig.prefill) is None
 
 
+async def test_a_proxy_that_joins_redis_but_never_reads_its_decodes_vouches_for_nothing(redis_server):
+    async with Rig(disaggregate="always") as rig:
+        await rig.post(CHAT, request(CHAT))
+        rig.decode.inject("refuse", status=503, path="/health", times=None)
+        first = another_proxy(rig, redis_url=redis_server.url)
+        first.wait_until_ready = False
+        async with first:
+            await until(lambda: first.app.ledgers.synced)
+        rig.decode.heal()
+        salts = []
+        for _ in range(2):
+            async with another_proxy(rig, redis_url=redis_server.url) as later:
+                await later.post(CHAT, request(CHAT))
+            salts.append(salt_of(rig.decode))
+        assert salts[0] == salts[1] is not None  # The doubt costs the cache only once.
+
+
+async def test_a_reload_does_not_end_the_doubt_about_a_decode_that_has_yet_to_be_read():
+    async with Rig(disaggregate="always") as rig:
+        await rig.post(CHAT, request(CHAT))
+        rig.decode.inject("refuse", status=503, path="/health", times=None)
+        later = another_proxy(rig)
+        later.wait_until_ready = False
+        async with later:
+            await until(lambda: later.pool.probed)
+            await later.app.reload(later.app.settings.model_copy(update={"hang_timeout_s": 99}))
+            rig.decode.heal()
+            await until(lambda: later.state_of(rig.decode)["state"] == "up")
+            await later.post(CHAT, request(CHAT))
+        assert salt_of(rig.decode)
+
+
 async def test_a_pool_that_starts_empty_distrusts_the_used_decodes_that_it_is_given():
     async with Rig(disaggregate="always") as rig:
         await rig.post(CHAT, request(CHAT))
@@ -298,10 +387,7 @@ async def test_a_shared_store_goes_cold_although_the_decode_that_has_it_is_read_
     async with ShortLease() as rig:
         await poison_and_count(rig, request(CHAT))
         await until(lambda: rig.pool.salts.spoiled_at_ms)
-        read_facts = rig.pool.handshake.read_facts
-        rig.pool.handshake.read_facts = lambda raw, prefill: replace(
-            read_facts(raw, prefill=prefill), shared_store=True
-        )
+        claim_a_shared_store(rig)
         await until(lambda: all(each.facts.shared_store for each in rig.pool.endpoints.values()))
         await until(lambda: EVERY_CACHE in rig.pool.salts.spoiled_at_ms)
         await rig.post(CHAT, request(CHAT))
@@ -330,6 +416,7 @@ async def test_a_replica_that_stops_shares_what_it_has_just_spoiled(redis_server
 async def test_a_proxy_keeps_the_caches_that_redis_or_its_pool_before_a_reload_has_watched(redis_server):
     async with Rig(disaggregate="always", redis_url=redis_server.url) as rig:
         await rig.post(CHAT, request(CHAT))
+        await rig.app.pool_manager.edits.done("share")
         async with another_proxy(rig) as later:
             await later.post(CHAT, request(CHAT))
         assert salt_of(rig.decode) is None

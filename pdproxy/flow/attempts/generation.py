@@ -20,7 +20,6 @@ from pdproxy.engines.base import Leg, Peer, Request
 from pdproxy.engines.vitals import Vitals
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.progress import Call
-from pdproxy.fleet.salts import cache_of
 from pdproxy.fleet.work_done import Witness
 from pdproxy.flow import pulls
 from pdproxy.flow.attempt import EngineAttempt
@@ -322,7 +321,7 @@ class GenerationAttempt(EngineAttempt):
         context, (prefill, decode) = self.context, self._pair()
         context.progress.anomalies.append("prompt_mismatch")
         context.events.transcript = None  # The text so far rests on the wrong KV.
-        self.pool.spoil(cache_of(decode.server.url, self._request.body))
+        self.pool.caches.found_wrong_kv(decode.server, self._request.body)
         # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
         if not (context.job.prompt.media or truncates(context.body)):
             self.pool.unlike_pairs.add(context.tenant, prefill.server, decode.server)
@@ -337,7 +336,7 @@ class GenerationAttempt(EngineAttempt):
         if self.flowing:
             context.events.transcript = None  # The text so far rests on the wrong KV.
         if self.decode is not None and self.decode.facts.caches and self._watch.call_on(self.decode):
-            self.pool.spoil(cache_of(self.decode.server.url, self._request.body))
+            self.pool.caches.found_wrong_kv(self.decode.server, self._request.body)
         if self.pool.can_fall_back and Cause.WEIGHTS in context.progress.retries:
             context.progress.splittable = False  # Its answer may take longer than any weights last.
 

@@ -9,7 +9,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.usage import UNKNOWN
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
-from pdproxy.fleet.leases import Lease
+from pdproxy.fleet.leases import Lease, may_read_late
 from pdproxy.fleet.salts import cache_of
 from pdproxy.flow.attempts.gate import Gate
 from pdproxy.flow.attempts.generation import GenerationAttempt
@@ -32,7 +32,7 @@ class Sequential(GenerationAttempt):
             self.record.prefilled_at, context.editor.kv_tokens = self.record.began_at, handoff.kv_tokens
             self._take_mark(handoff.answer, prefill)
             return await self._hand_over(handoff, decode)
-        if not (handshake.lease_s is None or handshake.refuses_expired_kv or self.is_probe):
+        if handshake.lease_s is not None and may_read_late(handshake) and not self.is_probe:
             self._lease = Lease(self.pool.monitor, prefill, handshake.lease_s)
         source, self.record.began_at = await self._peer(prefill), monotonic()
         first = self._send_prompt(prefill, handshake.prefill_leg(self._request, source, decode.peer))
