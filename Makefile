@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # These tests shorten the proxy's deadlines and then mostly wait, so they run apart from those that need the CPU.
-SHORT_DEADLINES := tests/chaos tests/fleet/test_hangs.py tests/fleet/test_sick_engines.py
-FLOORS := tests/model/test_floors.py
+SHORT_DEADLINES := tests/fleet/test_hangs.py tests/fleet/test_sick_engines.py
+SIMULATOR := tests/model tests/plan
+# The tests start many processes, which would each compile their modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-floors lint
+.PHONY: setup demo test test-simulator lint
 
 setup: $(READY)
 
@@ -18,12 +20,11 @@ demo: $(READY)
 	@exec $(BIN)/pdsim demo
 
 test: $(READY)
-	@$(BIN)/python -m compileall -q pdproxy sim  # The tests start many processes.
-	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore=,$(SHORT_DEADLINES) $(FLOORS))
-	$(BIN)/pytest -q -n 3 --dist worksteal $(SHORT_DEADLINES)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore=,$(SHORT_DEADLINES) $(SIMULATOR) tests/chaos)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(SHORT_DEADLINES)
 
-test-floors: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal $(FLOORS)
+test-simulator: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(SIMULATOR)
 
 lint: $(READY)
 	$(BIN)/ruff check .

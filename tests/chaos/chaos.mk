@@ -1,4 +1,7 @@
-.PHONY: chaos fuzz
+.PHONY: test-chaos chaos fuzz
+
+test-chaos: $(READY) redis
+	$(BIN)/pytest -q -n 3 --dist worksteal tests/chaos
 
 # make chaos ARGS='--engine sglang --seed 2'
 chaos: $(READY) redis
