@@ -91,6 +91,10 @@ class Editor(Struct, eq=False):
         self.private, self.prefill_answer, self.kv_tokens = private, None, None
         self.meter.start(body)
 
+    def begin_attempt(self, kv_weights: str | None) -> None:
+        """`kv_weights` are those with which its answers must be marked, if they have a mark."""
+        self.kv_tokens, self.kv_weights, self.weights = None, kv_weights, None
+
     def edit(self, payload: Json, usage: Json | None) -> bool:
         """Edit one event, or a whole answer, whose usage object is `usage`. True if anything changed."""
         is_clean = self.private.isdisjoint

@@ -53,10 +53,12 @@ class Splice:
     """Removes what the client already has from a resumed attempt's events, if it is the same.
 
     For a *replay*, the engine runs the original request again and must repeat everything. For a
-    *continuation*, its prompt ends with `lead`, the start of the text, and it must repeat only the rest.
+    *continuation*, it is sent `body`, whose prompt ends with `lead`, the start of the text. It must repeat
+    only the rest.
     """
 
-    def __init__(self, api: Api, transcript: Transcript, lead: str = "") -> None:
+    def __init__(self, api: Api, transcript: Transcript, lead: str = "", body: Body | None = None) -> None:
+        self.body = body
         self._api = api
         self._lead = lead
         self._stamps = transcript.stamps

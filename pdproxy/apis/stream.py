@@ -55,7 +55,9 @@ class Stream(msgspec.Struct, eq=False):
     """Events sent to the client."""
     ended: bool = False
     transcript: Transcript | None = msgspec.field(default_factory=Transcript)
-    """None once the stream cannot be resumed."""
+    """None once it is too long to keep."""
+    is_tainted: bool = False
+    """What the client has may rest on wrong KV, so no attempt may go on from it."""
     hide_usage: bool = False
     """The engine was asked for a usage event that the client did not ask for."""
     hide_running_usage: bool = False
@@ -88,6 +90,10 @@ class Stream(msgspec.Struct, eq=False):
         self._splitter.pending.clear()
         self._held.clear()
         self.backlog, self._template, self._held_bytes = None, None, 0
+
+    def taint(self) -> None:
+        """An attempt's KV was wrong. That matters only if the client has output."""
+        self.is_tainted = self.position > 0
 
     @property
     def generated(self) -> int | None:

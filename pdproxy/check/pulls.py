@@ -14,8 +14,8 @@ from pdproxy.check.trial import COMPLETIONS, fresh_prompt, model_for
 from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.aside import send_aside
 from pdproxy.flow.pool_flow import Flow
-from pdproxy.flow.tokenizer import send_aside
 from pdproxy.routing.claims import PREFILL
 
 _FIX = (

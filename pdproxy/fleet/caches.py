@@ -13,7 +13,15 @@ from pdproxy.engines.vitals import Vitals, total_expiries
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.leases import may_read_late
 from pdproxy.fleet.roster import Roster
-from pdproxy.fleet.salts import EVERY_CACHE, EVERY_DECODE, Salts, cache_of, decode_cache, owner_of
+from pdproxy.fleet.salts import (
+    EVERY_CACHE,
+    EVERY_DECODE,
+    Salts,
+    cache_of,
+    decode_cache,
+    for_weights,
+    owner_of,
+)
 from pdproxy.routing.claims import DECODE, PREFILL
 
 
@@ -34,8 +42,10 @@ class Caches:
 
     def salted(self, endpoint: Endpoint, body: Body) -> Body:
         """The body for any call that fills an endpoint's cache."""
-        server = endpoint.server
-        return self.salts.salted(server.url, body, whole) if (whole := _whole_cache(server)) else body
+        server, version = endpoint.server, endpoint.server.versions.current
+        if self.salts.spoiled_at_ms and (whole := _whole_cache(server)):
+            body = self.salts.salted(server.url, body, whole)
+        return for_weights(body, version.weights) if version.weights and version.named_weights else body
 
     def spoil(self, cache: str) -> None:
         """Stop using a cache. `salts.py` gives the names."""

@@ -102,6 +102,9 @@ class Attempt(ABC):
 class EngineAttempt(Attempt):
     """An attempt on endpoints of a pool. The kinds are in `attempts/`."""
 
+    split_would_fail = False
+    """It failed in a way in which any other split of this request probably would."""
+
     def __init__(
         self,
         context: RequestContext,

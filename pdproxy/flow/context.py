@@ -1,7 +1,8 @@
 """The request context: what a client asked for, which is fixed, and the progress made on it."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -81,8 +82,6 @@ class Progress(Struct, eq=False):
     """Set from a prefill leg until a decode has been told of its KV."""
     splice: Splice | None = None
     """Set while the stream is being resumed."""
-    continued: Body | None = None
-    """What is sent in place of the request's body, to continue the stream."""
 
     # What its end has to settle
     buffered_bytes: int = 0
@@ -187,8 +186,18 @@ class RequestContext(Struct, frozen=True, eq=False):
         if self.writer.can_restart:
             self.progress.waited_s += seconds
 
+    @contextmanager
+    def waiting(self) -> Iterator[float]:
+        """A wait outside the scheduler's queue, which counts like one in it. Gives the time that is left."""
+        began = monotonic()
+        try:
+            yield self.queue_left_s()
+        finally:
+            self.waited(seconds := monotonic() - began)
+            self.job.queued_s += seconds
+
     def queue_left_s(self) -> float:
-        """For a wait outside the scheduler's queue. The job has the sum of all the waits so far."""
+        """The job has the sum of all the waits so far."""
         if self.flex:
             return math.inf
         deadlines = self.deadlines

@@ -11,7 +11,7 @@ from pdproxy.engines.base import Leg, Request
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.leases import Lease
 from pdproxy.fleet.pool import Pool
-from pdproxy.flow.tokenizer import send_aside
+from pdproxy.flow.aside import send_aside
 from pdproxy.routing.claims import DECODE
 from pdproxy.upstream.exchange import Exchange
 

@@ -8,7 +8,6 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.engines.base import Leg
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pool import Pool
-from pdproxy.fleet.salts import for_weights
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import Cause, Failure, is_turned_away, verdict
 from pdproxy.flow.watch import AttemptWatch
@@ -39,11 +38,7 @@ class Legs(Struct, eq=False):
         self.check()
         context = self._context
         headers = {**context.headers, **leg.headers} if context.headers else leg.headers
-        body, version = leg.body, endpoint.server.versions.current
-        if self._pool.salts.spoiled_at_ms and context.generates:
-            body = self._pool.salted(endpoint, body)
-        if version.weights and version.named_weights and context.generates:
-            body = for_weights(body, version.weights)
+        body = self._pool.salted(endpoint, leg.body) if context.generates else leg.body
         exchange = endpoint.origin.post(leg.path, headers, body.parts(), on_events, fresh=self._fresh)
         self._exchanges.append(exchange)
         self._last[endpoint] = exchange

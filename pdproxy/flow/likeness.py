@@ -14,7 +14,7 @@ from pdproxy.fleet.catalogue import base_models
 from pdproxy.fleet.checking import UNREADABLE
 from pdproxy.fleet.endpoint import Endpoint, Server
 from pdproxy.fleet.pool import Pool
-from pdproxy.flow.tokenizer import ask, send_aside
+from pdproxy.flow.aside import ask, send_aside
 from pdproxy.routing.claims import DECODE, PREFILL
 
 _TIMEOUT_S = 120.0  # Decode is full, so the question waits in its queue.

@@ -38,7 +38,7 @@ async def check_while_waiting(context: RequestContext, dispatcher: Dispatcher) -
     pool = dispatcher.pool
     if endpoint := max(pool.usable[PREFILL] or pool.usable[DECODE], key=suitability, default=None):
         try:
-            if usage := await refuse_if_too_long(pool.handshake, endpoint, context.api, context.body):
+            if usage := await refuse_if_too_long(pool, endpoint, context.api, context.body):
                 context.meter.add_slice(usage)
         except Refusal as refusal:
             dispatcher.refuse(context.job, refusal)

@@ -114,8 +114,8 @@ class Flow:
         progress, queued_at = context.progress, monotonic()
         if not context.generates:
             if not context.is_helper:
-                await self.dispatcher.wait_out_outage(context.queue_left_s())
-                context.waited(monotonic() - queued_at)
+                with context.waiting() as left_s:
+                    await self.dispatcher.wait_out_outage(left_s)
             kind = count_input.CountInput if context.route == count_input.PATH else Forward
             return kind(context, self.dispatcher)
         if not (progress.splittable or self.pool.handshake.serves_whole):
@@ -212,6 +212,8 @@ class Flow:
         assert isinstance(attempt, EngineAttempt) and isinstance(failure, Failure)
         if not context.writer.can_restart and context.progress.splice is None and attempt.decode is not None:
             self._stay_with(context.job, attempt.decode)
+        if attempt.split_would_fail and self.pool.can_fall_back:
+            context.progress.splittable = False
         if attempt.record.source:
             context.job.may_pull = False
         if failure.cause is Cause.PULL:  # No endpoint of this attempt has failed.

@@ -18,11 +18,11 @@ from pdproxy.apis.usage import Usage
 from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Request, one_token
 from pdproxy.fleet.pool import Pool
+from pdproxy.flow.aside import ask
 from pdproxy.flow.attempt import Serve
 from pdproxy.flow.attempts.count_input import as_prompt, tokenize_in_pool
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.failure import broken_stream
-from pdproxy.flow.tokenizer import ask
 from pdproxy.flow.writer import BufferWriter
 
 _TOKENIZE_TIMEOUT_S = 10.0
@@ -80,7 +80,7 @@ def plan_replay(context: RequestContext, doubt: NotProven) -> None:
     log.info("not_continued", request_id=context.id, reason=doubt.reason, field=field, replayed=replays)
     if not replays:
         raise NotResumed(doubt.reason) from None
-    context.progress.splice, context.progress.continued = Splice(context.api, transcript), None
+    context.progress.splice = Splice(context.api, transcript)
     context.meter.resumed(0)
     context.progress.resumes.append("replay")
 
@@ -94,6 +94,8 @@ def _transcript(context: RequestContext) -> Transcript:
         raise NotResumed(Reason.SEVERAL_CHOICES)
     if api.is_for_trainers:  # Its events are not taken apart, so a replay could not be checked.
         raise NotResumed(Reason.UNSUPPORTED)
+    if context.events.is_tainted:
+        raise NotResumed(Reason.ENGINES_FAILED)
     if transcript is None:
         raise NotResumed(Reason.TOO_LONG)
     return transcript
@@ -139,15 +141,14 @@ class _Continuation:
         continued, _ = await self._probe(body)
         continuation.check_continued_prompt(original, continued, lead_ids)
         context.meter.resumed(len(lead_ids))
-        context.progress.splice = Splice(api, self._transcript, lead)
-        context.progress.continued = body if limit is None else api.with_limit(body, limit - len(lead_ids))
+        rest = body if limit is None else api.with_limit(body, limit - len(lead_ids))
+        context.progress.splice = Splice(api, self._transcript, lead, rest)
 
     async def _check_defaults(self) -> None:
         """A server's own penalties and output limit would start again at the break."""
         context, pool = self._context, self._pool
-        decode = pool.endpoints.get(
-            context.progress.attempts[-1].decode or ""
-        )  # It has just answered the probe.
+        # It has just answered the probe.
+        decode = pool.endpoints.get(context.progress.attempts[-1].decode or "")
         request = Request(context.api, context.body, random_id())
         with suppress(TimeoutError):
             async with asyncio.timeout(min(_TOKENIZE_TIMEOUT_S, context.deadlines.attempt_s(0))):

@@ -1,7 +1,7 @@
 """The end of a session, which only a trainer announces."""
 
+from pdproxy.flow.aside import send_aside
 from pdproxy.flow.dispatch import Dispatcher
-from pdproxy.flow.tokenizer import send_aside
 from pdproxy.routing.claims import Role
 
 

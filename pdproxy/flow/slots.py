@@ -108,12 +108,8 @@ class HeldSlots:
     async def hold(self, endpoint: Endpoint) -> Peer:
         """The endpoint with the slot that the attempt holds there. The first call waits for one."""
         if endpoint not in self._held:
-            context, began = self._context, monotonic()
-            try:
-                self._held[endpoint] = await self._slots.book(endpoint, context.job, context.queue_left_s())
-            finally:
-                context.waited(waited_s := monotonic() - began)
-                context.job.queued_s += waited_s
+            with self._context.waiting() as left_s:
+                self._held[endpoint] = await self._slots.book(endpoint, self._context.job, left_s)
         return endpoint.peer._replace(slot=self._held[endpoint][0])
 
     def release(self, endpoint: Endpoint) -> None:

@@ -1,10 +1,8 @@
 """Asking an endpoint about a request's tokens. This books nothing, and costs the engine no GPU work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from pdproxy.apis import APIS, Api
 from pdproxy.apis.answer import read_answer
@@ -13,18 +11,17 @@ from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal, too_long
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.prompt import truncates
-from pdproxy.apis.rawjson import loads
 from pdproxy.apis.usage import Usage
 from pdproxy.common.ids import random_id
 from pdproxy.engines.base import Handshake, Leg, Request, Tokens, only
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.fleet.pool import Pool
+from pdproxy.flow.aside import ask, send_aside
 from pdproxy.flow.failure import verdict
 from pdproxy.routing.claims import PREFILL
-from pdproxy.upstream.exchange import Exchange
 
 _MARGIN = 1.2
 """What a chat template may add to a prompt."""
-_TIMEOUT_S = 10.0
 
 
 async def tokenize(handshake: Handshake, endpoint: Endpoint, api: Api, body: Body) -> Tokens | None:
@@ -33,14 +30,14 @@ async def tokenize(handshake: Handshake, endpoint: Endpoint, api: Api, body: Bod
 
 
 async def refuse_if_too_long(
-    handshake: Handshake, endpoint: Endpoint, api: Api, body: Body, tokens: Tokens | None = None
+    pool: Pool, endpoint: Endpoint, api: Api, body: Body, tokens: Tokens | None = None
 ) -> Usage | None:
     """Raise a Refusal if the request does not fit the model's context. `tokens` may be known already.
 
     Engines log each request that they refuse, so only one that seems too long is put to them. An engine that
     then computes the prompt has it in its cache. The usage is returned, so that this is not billed as a hit.
     """
-    request, limit = Request(api, body, random_id()), endpoint.facts.context_tokens
+    handshake, request, limit = pool.handshake, Request(api, body, random_id()), endpoint.facts.context_tokens
     if not limit or truncates(body):
         return None
     room = limit - max(1, (handshake.reserves_output and api.limit(body)) or 0)
@@ -49,7 +46,8 @@ async def refuse_if_too_long(
         if tokens is None or tokens.count <= room:
             return None
     if endpoint.role is PREFILL and (leg := handshake.length_check_leg(request, endpoint.peer)):
-        return await _check_length(handshake, endpoint, api, leg)
+        salted = leg._replace(body=pool.salted(endpoint, leg.body))
+        return await _check_length(handshake, endpoint, api, salted)
     if tokens is not None and tokens.exact and tokens.count > limit:
         raise too_long(tokens.count, limit)
     return None
@@ -85,26 +83,4 @@ async def _check_length(handshake: Handshake, endpoint: Endpoint, api: Api, leg:
         raise error
     with suppress(EngineError):
         return None if error else read_answer(api, exchange.body)[1]
-    return None
-
-
-Send = Callable[[Endpoint, Leg], Awaitable[Exchange | None]]
-
-
-async def send_aside(endpoint: Endpoint, leg: Leg, timeout_s: float | None = None) -> Exchange | None:
-    """A call whose failure does not fail an attempt. None if it takes too long."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s or _TIMEOUT_S):
-            return await endpoint.origin.call(leg.path, leg.headers, leg.body.parts())
-    return None
-
-
-async def ask(endpoint: Endpoint, leg: Leg, send: Send = send_aside) -> Any:
-    """The JSON of an endpoint's answer, or None if it gives none."""
-    if leg.path in endpoint.server.routes.lacking or (exchange := await send(endpoint, leg)) is None:
-        return None
-    if exchange.status == 403:  # Each further call would be one more error in the engine's metrics.
-        endpoint.server.routes.lacking.add(leg.path)
-    with suppress(ValueError):
-        return loads(exchange.body) if exchange.succeeded else None
     return None

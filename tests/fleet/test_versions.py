@@ -10,6 +10,7 @@ from pdproxy.fleet.settings import KubernetesSettings
 from tests.fleet.api_server import pod
 from tests.fleet.test_discovery import SELECTORS, cluster  # noqa: F401
 from tests.fleet.trainer import ROLLOUTS, SIM, flush, load, pause, resume, trained_fleet, written_by
+from tests.proxy.test_client_errors import make_requests_wait
 from tests.sim.legs import CHAT, body_for
 from tests.support.rig import Rig, until
 
@@ -165,6 +166,20 @@ async def test_new_weights_never_find_the_old_ones_kv_even_without_a_flush(engin
                     weights, path, body
                 )
             assert (report := await rig.report()).usage.cached > 1000 and report.mode == "split"
+
+
+@ENGINES
+async def test_a_check_of_a_prompts_length_uses_the_cache_of_the_present_weights(engine):
+    """An engine may compute the prompt that it is asked about."""
+    async with trained_fleet(engine, probe_interval_s=0.02, outage_wait_s=20) as rig:
+        await load("step-1", *rig.engines)
+        await asyncio.gather(*(sees(rig, each, "step-1") for each in rig.engines))
+        await rig.post(CHAT, body_for(CHAT))
+        salt = rig.prefill.requests[-1].body["cache_salt"]
+        await make_requests_wait(rig)
+        too_long = body_for(CHAT, "word " * 2 * rig.prefill.settings.max_model_len)
+        assert (await rig.post(CHAT, too_long)).status == 400
+        assert rig.prefill.requests[-1].body.get("cache_salt") == salt
 
 
 async def test_a_drain_closes_the_gap_where_answers_have_no_marks():

@@ -79,7 +79,7 @@ async def test_vllms_tokenize_is_given_what_the_chat_route_would_render(tmp_path
     ],
 )
 async def test_a_broken_tokenizer_gives_no_answer(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdproxy.flow.tokenizer._TIMEOUT_S", 0.1)
+    monkeypatch.setattr("pdproxy.flow.aside._TIMEOUT_S", 0.1)
     async with rig_for("sglang", tmp_path) as rig:
         rig.prefill.inject(**fault, path="/tokenize")
         assert await ask(rig, CHAT, request(CHAT)) is None

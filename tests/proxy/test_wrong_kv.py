@@ -483,11 +483,21 @@ async def test_a_stream_from_another_prompts_kv_ends_in_an_error_until_an_engine
         rig.prefill.inject("misreport", prompt_tokens=7)
         body = request(path, temperature=0) | {"stream": True}
         assert b'"error"' in (await rig.post(path, body)).raw
+        assert (await rig.report()).not_resumed in ("", "engines_failed")  # Empty if no token came first.
         assert (await rig.post(path, body)).status == 502
         assert len(rig.decode.requests) == 1
         await rig.decode.restart()
         await until(lambda: not rig.pool.unlike_pairs)
         assert (await rig.post(path, body)).text == right_text(rig, path, body)
+
+
+async def test_a_mismatch_before_any_output_does_not_keep_the_next_attempt_from_being_resumed():
+    async with Rig(disaggregate="always") as rig:
+        rig.decode.inject("misreport", prompt_tokens=7)
+        rig.decode.inject("reset", after_tokens=2, streams_only=True)
+        body = request(CHAT, stream=True, temperature=0)
+        assert (await rig.post(CHAT, body)).text == right_text(rig, CHAT, body)
+        assert (await rig.report()).retries == ["mismatch", "dropped"]
 
 
 async def test_a_mismatch_that_a_request_can_cause_does_not_part_the_engines():

@@ -71,7 +71,7 @@ class Concurrent(GenerationAttempt):
             self._settle_prefill(prefill)
         except (Failure, Refusal) as error:
             if self.flowing:
-                self.context.events.transcript = None  # The text so far may rest on bad KV.
+                self.context.events.taint()
             self._legs.fail(error.with_traceback(None))
             return
         try:

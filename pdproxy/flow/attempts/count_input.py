@@ -13,12 +13,12 @@ from pdproxy.apis.rawjson import dumps, loads
 from pdproxy.apis.usage import count
 from pdproxy.engines.base import Leg, Request, Tokens, only
 from pdproxy.fleet.endpoint import Endpoint
+from pdproxy.flow.aside import ask
 from pdproxy.flow.attempt import Serve
 from pdproxy.flow.attempts.forward import Forward
 from pdproxy.flow.context import Progress, RequestContext, open_context, replace
 from pdproxy.flow.deadlines import Deadlines
 from pdproxy.flow.failure import Cause, Failure
-from pdproxy.flow.tokenizer import ask
 from pdproxy.flow.writer import BufferWriter
 from pdproxy.upstream.exchange import Exchange
 

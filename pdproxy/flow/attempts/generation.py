@@ -59,15 +59,15 @@ class GenerationAttempt(EngineAttempt):
         self.placement = placement
         self._history = history
         self._relay: Relay | None = None
-        context.editor.kv_tokens = context.editor.weights = None
         # An engine whose marks never agree with its own version must not fail every attempt.
         is_checked = not (pool.unsplit or self.is_probe or Cause.WEIGHTS in context.progress.retries)
-        context.editor.kv_weights = record.version.weights if is_checked else None
+        context.editor.begin_attempt(record.version.weights if is_checked else None)
         if decode is not None:
             context.meter.limit_context(decode.facts.context_tokens)
         self._decodes_vitals: list[Vitals] = []
         self._handshake = pool.handshake
-        self._request = Request(context.api, context.progress.continued or context.body, random_id())
+        splice = context.progress.splice
+        self._request = Request(context.api, (splice and splice.body) or context.body, random_id())
         # A probe must reach an engine whose slots are all held by requests that hang.
         books_slots = pool.handshake.uses_slots and not self.is_probe
         self._slots = HeldSlots(dispatcher.slots, context) if books_slots else None
@@ -320,25 +320,25 @@ class GenerationAttempt(EngineAttempt):
     def _note_mismatch(self) -> None:
         context, (prefill, decode) = self.context, self._pair()
         context.progress.anomalies.append("prompt_mismatch")
-        context.events.transcript = None  # The text so far rests on the wrong KV.
+        context.events.taint()
         self.pool.caches.found_wrong_kv(decode.server, self._request.body)
         # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
         if not (context.job.prompt.media or truncates(context.body)):
             self.pool.unlike_pairs.add(context.tenant, prefill.server, decode.server)
             fix = "start both with the same model, tokenizer and chat template"
             log.error("pair_unlike", request_id=context.id, prefill=prefill.name, decode=decode.name, fix=fix)
-        elif self.pool.can_fall_back:
-            context.progress.splittable = False
+        else:
+            self.split_would_fail = True
 
     def _note_other_weights(self) -> None:
         context = self.context
         context.progress.anomalies.append("weights_changed")
         if self.flowing:
-            context.events.transcript = None  # The text so far rests on the wrong KV.
+            context.events.taint()
         if self.decode is not None and self.decode.facts.caches and self._watch.call_on(self.decode):
             self.pool.caches.found_wrong_kv(self.decode.server, self._request.body)
-        if self.pool.can_fall_back and Cause.WEIGHTS in context.progress.retries:
-            context.progress.splittable = False  # Its answer may take longer than any weights last.
+        # At the second time, its answer may take longer than any weights last.
+        self.split_would_fail = Cause.WEIGHTS in context.progress.retries
 
     def _expected_hit(self) -> ExpectedHit:
         """A share of the prompt's bytes is used, never routing's token estimate, which other tenants move."""

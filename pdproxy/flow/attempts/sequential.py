@@ -81,9 +81,8 @@ class Sequential(GenerationAttempt):
         self._deliver(self._second, decode)
 
     def _too_late(self, decode: Endpoint) -> Failure:
-        if self._lease is not None and not self._lease.has_counters and self.pool.can_fall_back:
-            # Another handoff would take as long, and be as much in doubt.
-            self.context.progress.splittable = False
+        # Another handoff would take as long, and without counters it would be as much in doubt.
+        self.split_would_fail = self._lease is not None and not self._lease.has_counters
         return Failure(Cause.LEASE, decode)
 
     def _end(self, error: BaseException | None) -> None:

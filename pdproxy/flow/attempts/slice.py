@@ -48,10 +48,10 @@ class Slice(GenerationAttempt):
         Every slice of such a prompt would be accepted, and only the real request refused. Returns a usage if
         the engine computed the prompt when it was asked about its length.
         """
-        question = self._handshake, prefill, self._request.api, self._request.body
-        tokens = await tokenize(*question)
+        api, body, _ = self._request
+        tokens = await tokenize(self._handshake, prefill, api, body)
         slicer.learn(tokens)
-        return await refuse_if_too_long(*question, tokens)
+        return await refuse_if_too_long(self.pool, prefill, api, body, tokens)
 
     async def _compute(self, prefill: Endpoint, leg: Leg) -> Usage:
         self._request = self._request._replace(api=APIS.get(leg.path, self._request.api), body=leg.body)
