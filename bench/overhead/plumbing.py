@@ -1,23 +1,29 @@
-"""What our own HTTP client and server and stringzilla save, against what could take their place."""
+"""What our own plumbing and stringzilla save, against the libraries that could take their place."""
 
 import asyncio
+import random
 import statistics
 import time
 from functools import partial
+from pathlib import Path
 
 import aiohttp
 import stringzilla
 from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.overhead import loads
 from bench.overhead.client import Conversation
 from bench.overhead.routers import stand_ins
+from pdproxy.engines.vitals import read_vitals
 from pdproxy.front.listener import Listener
 from pdproxy.front.settings import FrontSettings
+from pdproxy.observe.metrics import BatchHistogram
 from pdproxy.upstream.origin import Origin
 
 PATH = "/v1/chat/completions"
 SEARCHES = 200
+METRICS = Path(__file__).parents[2] / "tests/captures/vllm-0.32.0/metrics.decode.txt"
 
 
 async def plumbing(rounds):
@@ -44,6 +50,29 @@ async def plumbing(rounds):
     await _compare_servers(rounds)
     title = "A search of a 224 KB prompt, stringzilla against `bytes.find`"
     await _compare(title, _search_s, (stringzilla.find, bytes.find), rounds)
+    await _compare_metrics(rounds)
+
+
+async def _compare_metrics(rounds):
+    def parse_all(raw):
+        return list(text_string_to_metric_families(raw.decode()))
+
+    title = "Reading vLLM's metrics, against prometheus_client's parser"
+    readers = partial(read_vitals, "/metrics"), parse_all
+    await _compare(title, partial(_call_s, METRICS.read_bytes()), readers, rounds)
+    histogram = BatchHistogram("seconds", "", registry=None)
+
+    def observe_all(values):
+        histogram.observe_all(sorted(values))
+
+    def observe_each(values):
+        for value in values:
+            histogram.observe(value)
+
+    rng = random.Random(1)
+    values = [rng.expovariate(1) for _ in range(128)]
+    title = "Adding 128 values to a histogram at once, against one at a time"
+    await _compare(title, partial(_call_s, values), (observe_all, observe_each), rounds)
 
 
 async def _compare_servers(rounds):
@@ -107,3 +136,10 @@ async def _search_s(find):
     for _ in range(SEARCHES):
         assert find(prompt, b'"cache_control"') < 0
     return (time.process_time() - began) / SEARCHES
+
+
+async def _call_s(argument, function, calls=20):
+    began = time.process_time()
+    for _ in range(calls):
+        function(argument)
+    return (time.process_time() - began) / calls

@@ -1,7 +1,7 @@
 """The one reader of an engine's Prometheus text.
 
-It looks only at the series that are asked for. `prometheus_client` parses them all, which on the captures in
-`tests/captures` takes over ten times as long, and a busy server is read up to ten times a second.
+It looks only at the series that are asked for. `prometheus_client` parses them all, which takes far longer
+(see Overhead in docs/results.md), and a busy server is read up to ten times a second.
 """
 
 import re

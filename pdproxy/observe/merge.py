@@ -3,6 +3,8 @@
 Each worker keeps its figures in a file, and rewrites that file when another worker connects to its socket.
 A scrape reports only what is in the files, and a restarted worker starts from the counts in its old file.
 So no counter goes backwards, whichever worker is scraped and whichever has died.
+
+The library's multiprocess mode can neither end a series nor hold gauges that are worked out at a scrape.
 """
 
 import asyncio
