@@ -27,6 +27,8 @@ class Faults:
         self.rng = random.Random(chaos.seed)
         self._numbers = itertools.count()
         self._sicknesses = []
+        self.cut_in_calm = set()
+        """The ids of the streams that were cut while nothing else was wrong, and so can have no bad luck."""
 
     async def wait(self, least_s, most_s=None):
         await asyncio.sleep(self.rng.uniform(least_s, most_s or least_s) / self.site.speed)
@@ -111,6 +113,7 @@ class Faults:
     async def cut_resumable_streams(self):
         """So every run has streams that must be resumed."""
         for asked in traffic.resumable_streams(next(self._numbers)):
+            self.cut_in_calm.add(asked.id)
             await self._cut_once(asked)
 
     async def _cut_once(self, asked):

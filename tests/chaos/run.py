@@ -31,8 +31,6 @@ _BAD_LUCK = ("no_token_ids", "server_defaults", "limit_reached")
 """The reasons for not resuming a stream that a second fault, or the moment of the first, can give."""
 _FAILED_AGAIN = ("engines_failed", "region_lost")
 """These are bad luck only if the log shows that resuming was tried, and failed too."""
-_MOST_OUT_OF_CPU = 0.05
-"""The share of the requests whose failure a stall of the machine can excuse."""
 
 
 class Chaos:
@@ -44,7 +42,7 @@ class Chaos:
         """For each fault: its name, the requests so far, and the oldest replica's memory in MB."""
         self.asked = 0
         self.out_of_cpu = set()
-        """The ids of the requests that failed just after a stall."""
+        """The ids of the requests that failed just after a stall. They are failures all the same."""
         self._unrecovered = []
         self._stalled_at = float("-inf")
 
@@ -154,11 +152,11 @@ class Chaos:
         return counts + Counter(misbilled=len(self.misbilled), leaked=self.leaked)
 
     def excused(self):
-        """The ids of the failures that do not count. Each excuse covers none if it is needed too often."""
-        stalled = self.out_of_cpu if len(self.out_of_cpu) <= _MOST_OUT_OF_CPU * len(self.results) else set()
+        """The ids of the broken streams that do not count. It is none of them if there are too many."""
         resumed = sum(count for count, _ in self.resumes().values())
-        unlucky = {each.id for each in self.results if each.verdict == "not_resumed"} & self._had_bad_luck()
-        return stalled | (unlucky if len(unlucky - stalled) <= max(2, resumed // 4) else set())
+        broken = {each.id for each in self.results if each.verdict == "not_resumed"}
+        unlucky = broken & self._had_bad_luck() - self.faults.cut_in_calm
+        return unlucky if len(unlucky) <= max(2, resumed // 4) else set()
 
     def _had_bad_luck(self):
         """The fault that broke a stream can also take the engines that would have resumed it."""
@@ -173,9 +171,9 @@ class Chaos:
             if reason in _BAD_LUCK or (reason in _FAILED_AGAIN and request_id in failed_twice)
         }
 
-    def problems(self, most=10):
+    def problems(self, most=10, apart_from=frozenset()):
         """What must not happen, each with the fault that it began under and what the replicas logged."""
-        excused = self.excused()
+        excused = self.excused() | apart_from
         wrong = (each for each in self.results if each.verdict in MUST_BE_ZERO and each.id not in excused)
         bad = [(each, each.detail) for each in wrong]
         found = bad[:most] + self.misbilled[:most]
@@ -255,8 +253,8 @@ async def main(args):
     heading = f"{args.engine}, seed {args.seed}: {chaos.asked} requests in {time.monotonic() - began:.0f} s"
     print(*problems, heading, *summary, sep="\n")
     if chaos.out_of_cpu:
-        print("The machine was too busy for this run to count. Use a quiet one, or lower --speed.")
-    return bool(problems or chaos.out_of_cpu)
+        print("The machine stalled just before some of these failures. Use a quiet one, or lower --speed.")
+    return bool(problems)
 
 
 if __name__ == "__main__":

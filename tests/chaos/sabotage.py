@@ -21,6 +21,15 @@ def break_resuming():
     resume.plan_resume = give_up
 
 
+def break_continuing():
+    """It still replays streams. It continues none, and blames the engines' tokenizers."""
+
+    async def get_no_tokens(*_):
+        return None
+
+    resume.tokenize_in_pool = get_no_tokens
+
+
 def break_billing():
     """It bills one output token too many."""
     bill = Biller.bill
@@ -41,7 +50,12 @@ def break_reloading():
     App.reload = ignore
 
 
-FEATURES = {"resuming": break_resuming, "billing": break_billing, "reloading": break_reloading}
+FEATURES = {
+    "resuming": break_resuming,
+    "continuing": break_continuing,
+    "billing": break_billing,
+    "reloading": break_reloading,
+}
 
 if __name__ == "__main__":
     FEATURES[sys.argv.pop(1)]()

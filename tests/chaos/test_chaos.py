@@ -14,22 +14,28 @@ from tests.support.redis import RedisServer
 from tests.support.rig import Rig
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(480)
 async def test_no_fault_gives_a_wrong_answer_a_wrong_bill_a_hang_a_failure_or_a_leak():
-    async with Site("vllm", speed=8) as site:
-        await site.open(RedisServer(), replicas=2)
-        chaos = Chaos(site, seed=1, clients=8)
-        await chaos.play(FAULTS, requests=300)
-        assert not chaos.problems(), "\n".join(chaos.problems())
-        assert chaos.verdicts["ok"] > 200
-        assert any(resumed for resumed, _ in chaos.resumes().values())
-        assert any(each.least_cached for each in chaos.results)
+    """If all that failed did so just after the machine stalled, a slower run must pass in its place."""
+    for speed in (8, 4):
+        async with Site("vllm", speed=speed) as site:
+            await site.open(RedisServer(), replicas=2)
+            chaos = Chaos(site, seed=1, clients=8)
+            await chaos.play(FAULTS, requests=300)
+            assert not (problems := chaos.problems(apart_from=chaos.out_of_cpu)), "\n".join(problems)
+            assert chaos.verdicts["ok"] > 200
+            assert any(resumed for resumed, _ in chaos.resumes().values())
+            assert any(each.least_cached for each in chaos.results)
+            if not (problems := chaos.problems()):
+                return
+    pytest.fail("\n".join(problems))
 
 
 @pytest.mark.parametrize(
     ("broken", "fault", "problem"),
     [
         ("resuming", Faults.cut_resumable_streams, "not_resumed"),
+        ("continuing", Faults.cut_resumable_streams, "not_resumed"),
         ("billing", Faults.cut_resumable_streams, "was billed too much"),
         ("reloading", Faults.reload_config, "failed: 401"),
     ],

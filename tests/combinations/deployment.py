@@ -21,6 +21,8 @@ KEY = "a-tenant-key-for-the-tests"
 PATIENCE_S = 30
 """Longer than all the deadlines of one request together."""
 _SHORT_DEADLINES = {"first_token_timeout_s": 0.7, "silence_timeout_s": 0.7, "request_timeout_s": 3}
+_IF_IT_MAY_BE_SILENT = {"tpot_target": 0.0005, "request_timeout_s": 5}
+"""Such a request's stall looks like a long answer, until a slow engine would have reached its limit."""
 _KEEP_ALIVE_S = 0.1
 _HANG_UP_AFTER_S = 0.35
 """Where no counters tell, a prompt counts as begun after 0.25 s."""
@@ -84,7 +86,8 @@ class Deployment(AsyncExitStack):
         await eventually(self._is_ready)
 
     async def shorten_deadlines(self):
-        deadlines = {name: seconds * self.case.patience for name, seconds in _SHORT_DEADLINES.items()}
+        short = _SHORT_DEADLINES | (_IF_IT_MAY_BE_SILENT if self.case.may_be_silent else {})
+        deadlines = {name: seconds * self.case.patience for name, seconds in short.items()}
         for app, settings in zip(self.apps, self._given, strict=True):
             await app.reload(Settings(**settings | deadlines))
 

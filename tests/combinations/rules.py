@@ -102,8 +102,6 @@ def _must_succeed(case, seen, said):
     """One fault is hidden if there is a spare, unless it breaks a stream that cannot be resumed."""
     if not seen.strikes:
         return True
-    if case.stalls and case.may_be_silent and "did not answer in time" in str(said.error):
-        return False  # Its stall looks like a long answer until after the short request_timeout_s.
     if len(seen.strikes) > 1 or not case.spares:
         return False
     if case.choices * case.prompts > 1:  # Even an event for a token without text commits such a stream.

@@ -31,7 +31,7 @@ async def test_a_removed_endpoint_finishes_its_stream_and_then_leaves(site):
     await until(lambda: list(replica.endpoints) == [second.url])
 
 
-async def test_an_endpoint_can_change_its_role(site):
+async def test_an_endpoint_can_change_its_role(site, logged):
     prefill, decode = await site.pair()
     spare = await site.engine("decode")
     replica = await site.replica(prefill=[prefill.url], decode=[decode.url])
@@ -41,6 +41,7 @@ async def test_an_endpoint_can_change_its_role(site):
     await replica.admin("POST", "/admin/drain", {"url": decode.url})
     await replica.using(prefill, spare)
     assert (await replica.chat()).decode == spare.url
+    assert [line["action"] for line in logged("fleet_changed")] == ["add", "add", "drain"]
 
 
 async def test_changes_reach_every_replica_outlive_them_and_survive_a_flush(redis, site):

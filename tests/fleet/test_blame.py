@@ -110,7 +110,7 @@ async def test_a_request_that_breaks_its_own_stream_ejects_nobody(kind):
         assert not rig.pool.monitor.ejections
 
 
-async def test_an_engine_that_breaks_streams_which_its_peer_completes_is_ejected():
+async def test_an_engine_that_breaks_streams_which_its_peer_completes_is_ejected(logged):
     body = body_for(CHAT, tokens=8, stream=True, temperature=0)
     async with Rig("vllm", 1, 2, **IN_TURN) as rig:
         rig.decode.inject("reset", after_tokens=2, streams_only=True, times=None)
@@ -118,9 +118,12 @@ async def test_an_engine_that_breaks_streams_which_its_peer_completes_is_ejected
             answers = await asyncio.gather(*(rig.post(CHAT, body) for _ in range(4)))
             assert {answer.text for answer in answers} == {expected_text(CHAT, body)}
         assert rig.pool.monitor.ejections["peers"]
+    assert {(line["endpoint"], line["cause"]) for line in logged("endpoint_ejected")} == {
+        (rig.decode.url, "peers")
+    }
 
 
-async def test_a_transfer_that_stalls_is_found_although_every_client_gives_up():
+async def test_a_transfer_that_stalls_is_found_although_every_client_gives_up(logged):
     async with Rig("vllm", 1, 2, hang_timeout_s=0.5, **IN_TURN) as rig:
         rig.decode.inject("stall", containing="remote_block_ids", times=None)
         async with asyncio.timeout(15):
@@ -129,3 +132,4 @@ async def test_a_transfer_that_stalls_is_found_although_every_client_gives_up():
                 await asyncio.wait([request], timeout=0.15)
                 request.cancel()
         assert rig.app.state()["pools"][0]["avoided_pairs"] == [(rig.prefill.url, rig.decode.url)]
+    assert logged("pair_avoided")[0]["decode"] == rig.decode.url

@@ -81,7 +81,7 @@ async def test_two_chance_errors_do_not_make_a_request_look_at_fault():
 
 
 @ENGINES
-async def test_when_every_decode_fails_all_show_it_and_the_first_to_recover_serves(engine):
+async def test_when_every_decode_fails_all_show_it_and_the_first_to_recover_serves(engine, logged):
     async with Rig(engine, 2, 2, hang_timeout_s=4) as rig:
         for each in rig.decodes:
             each.sicken("errors")
@@ -96,6 +96,7 @@ async def test_when_every_decode_fails_all_show_it_and_the_first_to_recover_serv
         assert (await rig.post(CHAT, BODY)).text == RIGHT
         await until(lambda: states(rig, rig.decodes) == ["up", "ejected"])
         assert (await rig.get("/ready")).status == 200
+    assert logged("endpoint_restored")[0]["endpoint"] == rig.decode.url
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,16 @@ async def test_a_rolling_update_of_pods_loses_no_request_and_keeps_every_decode_
     assert {(await replica.chat(text=f"{n} {LONG}")).mode for n in range(3)} == {"split"}
 
 
-async def test_an_engine_that_restarts_as_another_version_between_checks_costs_nothing():
+async def test_an_engine_that_restarts_as_another_version_between_checks_costs_nothing(logged):
     async with Rig("vllm", 1, 2, probe_interval_s=60, disaggregate="always") as rig:
         rig.prefill.settings.version = "0.33.0"
         await rig.prefill.restart()
         answers = await asyncio.gather(*(rig.post(CHAT, body_for(CHAT)) for _ in range(12)))
         assert {each.text for each in answers} == {written_by("default", CHAT, body_for(CHAT))}
         assert not rig.pool.monitor.ejections and rig.state_of(rig.prefill)["version"] == "0.33.0"
+    assert [(line["endpoint"], line["now"]) for line in logged("version_changed")] == [
+        (rig.prefill.url, "0.33.0")
+    ]
 
 
 @ENGINES

@@ -466,7 +466,7 @@ def test_a_tenant_that_spoils_too_many_salts_loses_only_its_own_caches():
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm-mooncake", "sglang", "declared"])
-async def test_engines_that_count_other_prompt_lengths_are_not_paired_again(name, tmp_path):
+async def test_engines_that_count_other_prompt_lengths_are_not_paired_again(name, tmp_path, logged):
     async with rig_for(name, tmp_path, decodes=2, decode_policy="round_robin") as rig:
         rig.decode.inject("misreport", prompt_tokens=7, times=None)
         for number in range(6):
@@ -475,6 +475,7 @@ async def test_engines_that_count_other_prompt_lengths_are_not_paired_again(name
             assert answer.json["usage"]["prompt_tokens"] > 7
         assert len(rig.decode.requests) == 1
         assert await rig.metric("pdproxy_anomalies_total", kind="prompt_mismatch") == 1
+    assert [line["decode"] for line in logged("pair_unlike")] == [rig.decode.url]
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

@@ -217,11 +217,12 @@ async def test_the_stored_input_counts_against_the_token_rate(site):
         await respond(client, "Three.", second)
 
 
-async def test_a_response_that_does_not_fit_says_that_it_is_not_stored(site):
+async def test_a_response_that_does_not_fit_says_that_it_is_not_stored(site, logged):
     client = await start(site, responses_max_bytes=8000)
     first = await respond(client, LONG)
     second = await respond(client, LONG, first)
     assert (first.store, second.store) == (True, False)
+    assert len(logged("response_not_stored")) == 1
     await assert_unknown(client, second.id)
 
 
@@ -245,6 +246,7 @@ async def test_without_redis_only_requests_that_need_it_fail(site, redis_server,
             with pytest.raises(openai.InternalServerError) as caught:
                 await call("resp_" + "0" * 48)
             assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (503, "1")
+            assert caught.value.code == "store_unavailable"
     own.start() if outage == "kill" else own.thaw()
     assert (await respond(client, "Two.", await respond(client, "One."))).store is True
 
@@ -355,8 +357,9 @@ async def test_a_reference_stands_for_the_stored_item(site, stream):
     await respond(client, [*items, items[0]], store=False)
     unknown = [{"type": "item_reference", "id": "msg_0"}]
     for asking, given in ((client_of(site, replica, "other"), items), (client, unknown)):
-        with pytest.raises(openai.BadRequestError, match="Item with id"):
+        with pytest.raises(openai.BadRequestError, match="Item with id") as caught:
             await respond(asking, given)
+        assert caught.value.code == "item_not_found"
 
 
 async def test_without_storing_a_reference_is_refused_with_the_remedy(site):
