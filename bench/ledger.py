@@ -35,7 +35,9 @@ SECONDS = 4
 
 
 async def start(stack, url, count, prefix):
-    stores = [Ledgers(RedisSettings(url=url, prefix=prefix, wait_s=5)) for _ in range(count)]
+    stores = [
+        Ledgers(RedisSettings(redis_url=url, redis_prefix=prefix, redis_wait_s=5)) for _ in range(count)
+    ]
     for store in stores:
         stack.push_async_callback(store.close)
         store.open("pool")

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from pdproxy.billing.settings import BillingSettings
@@ -20,11 +20,11 @@ from pdproxy.tenants.settings import TenantSettings
 
 DEFAULT_POOL = "default"
 _OWN_TO_A_POOL = {*ROLES, *(f"{role}_selector" for role in ROLES), "allowed_prefills", "models", "shape"}
-_REDIS = RedisSettings.model_fields
 
 
 class Settings(
     BaseSettings,
+    RedisSettings,
     MigrationSettings,
     StoredResponsesSettings,
     RegionSettings,
@@ -47,9 +47,6 @@ class Settings(
     aliases: dict[str, str] = Field(
         {}, description="Let clients use other names for models. Each entry maps such a name to the real one."
     )
-    redis_url: SecretStr | None = _REDIS["url"]  # type: ignore[assignment]
-    redis_prefix: str = _REDIS["prefix"]  # type: ignore[assignment]
-    redis_wait_s: float = _REDIS["wait_s"]  # type: ignore[assignment]
     workers: int = Field(
         1,
         ge=1,
@@ -67,12 +64,6 @@ class Settings(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return (init_settings,)  # `config.load` merges the sources, so that an error can name its own.
-
-    @field_validator("redis_url", "redis_prefix")
-    @classmethod
-    def _as_the_ledger_takes_it(cls, value: Any, info: Any) -> Any:
-        field = info.field_name.removeprefix("redis_")
-        return getattr(RedisSettings(**{field: value}), field)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -118,10 +109,6 @@ class Settings(
                 "each a pool of its own, with `models` set on the pools and the tenants, or let them share "
                 "a cache with `cache_salt: false`"
             )
-
-    @property
-    def redis(self) -> RedisSettings:
-        return RedisSettings(url=self.redis_url, prefix=self.redis_prefix, wait_s=self.redis_wait_s)
 
     def pool_settings(self) -> dict[str, PoolSettings]:
         shared = {field: getattr(self, field) for field in PoolSettings.model_fields}

@@ -124,9 +124,7 @@ class _Accounting(Collector):
             recorder.record(access, access.model or access.unlisted_model, None, dict(old_router.servers))
         elif flow := self._app.pools.flows.get(access.pool):
             used = (flow.pool.endpoints.get(name or "") for name in (access.prefill, access.decode))
-            capacities = [
-                each.settings.capacity_tokens or each.facts.capacity_tokens for each in used if each
-            ]
+            capacities = [each.capacity_tokens for each in used if each]
             recorder.record(access, self._model(access), min(filter(None, capacities), default=None))
 
     def _model(self, access: AccessRecord) -> str:

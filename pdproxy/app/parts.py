@@ -37,7 +37,7 @@ class Parts:
 
     def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
         self.settings = settings
-        self.ledgers = Ledgers(settings.redis)
+        self.ledgers = Ledgers(settings)
         self.pools = Pools(self.ledgers)
         self.metrics = Metrics(self.state, self.ledgers)
         self.observers: list[Observer] = []
@@ -55,6 +55,7 @@ class Parts:
         self.admin = admin_app(self.admin_access, self.pool_manager.edits, self.state)
         self.workers = other_routers.Workers(self.pool_manager.edits, self.state)
         other_routers.add_routes(self.admin, self.workers, self.state)
+        self.before_listening: Callable[[], Awaitable[None]] | None = None
         self.on_listening: list[Callable[[], Awaitable[None]]] = []
         """Called once both listeners are open and their ports are known."""
         self.on_reload: list[Callable[[Settings], None]] = [self.admin_access.configure]

@@ -23,7 +23,7 @@ log = structlog.get_logger()
 
 class Reloader:
     def __init__(self, source: Source, settings: Settings) -> None:
-        """`settings` are those of the start. A worker that is restarted later reloads at once."""
+        """`settings` are those of the start, also in a worker that is restarted later."""
         self._source = source
         self._first = self._current = settings
         self._asked = asyncio.Event()
@@ -32,6 +32,14 @@ class Reloader:
 
     def ask(self) -> None:
         self._asked.set()
+
+    async def catch_up(self, app: App) -> None:
+        """A restarted worker must not serve on keys and prices that the file has since lost.
+
+        Like a new process, it raises ConfigError if the file cannot be loaded.
+        """
+        if not self._is_pipe():
+            await self._load(app, self._contents())
 
     @asynccontextmanager
     async def watching(self, app: App) -> AsyncIterator[None]:
@@ -44,8 +52,8 @@ class Reloader:
 
     async def _watch(self, app: App) -> None:
         """Contents are compared, not times, since a ConfigMap changes by a swap of links."""
-        if self._source.file and self._source.file.exists() and not self._source.file.is_file():
-            return  # A pipe can be read only once.
+        if self._is_pipe():
+            return
         loaded: bytes | None = None
         seen: bytes | None = None
         while True:
@@ -57,6 +65,10 @@ class Reloader:
                 self._asked.clear()
                 await self._reload(app, seen)
 
+    def _is_pipe(self) -> bool:
+        """It can be read only once."""
+        return (file := self._source.file) is not None and file.exists() and not file.is_file()
+
     def _contents(self) -> bytes:
         with suppress(OSError):
             return file.read_bytes() if (file := self._source.file) and file.is_file() else b""
@@ -65,9 +77,7 @@ class Reloader:
     async def _reload(self, app: App, contents: bytes) -> None:
         state = app.config_state
         try:
-            settings = await asyncio.to_thread(self._source.load)
-            if changed := _differences(self._current, settings):
-                await app.reload(settings)
+            await self._load(app, contents)
         except Exception as error:  # Whatever went wrong, the next change must still be noticed.
             expected = isinstance(error, ConfigError)
             revoked = await self._revoke_deleted_keys(app, contents)
@@ -75,7 +85,11 @@ class Reloader:
             log.error(
                 "config_rejected", problem=state["problem"], revoked_keys=revoked, exc_info=not expected
             )
-            return
+
+    async def _load(self, app: App, contents: bytes) -> None:
+        settings, state = await asyncio.to_thread(self._source.load), app.config_state
+        if changed := _differences(self._current, settings):
+            await app.reload(settings)
         self._current, self._accepted, state["problem"] = settings, contents, None
         if changed:
             state["reloads"] += 1

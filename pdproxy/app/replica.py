@@ -57,6 +57,8 @@ class App(Parts):
             await start_observing(self, stack)
             await start_migrating(self, stack)
             await self._start_pipeline(stack)
+            if self.before_listening is not None:
+                await self.before_listening()
             await self._open_admin(stack)
             await self._open_clients(stack)
             for listening in self.on_listening:

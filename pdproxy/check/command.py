@@ -36,7 +36,7 @@ async def check(settings: Settings) -> int:
     async with AsyncExitStack() as stack:
         await app.open_pools(stack)
         printout.heading("The proxy")
-        for finding in (*surroundings.examine(settings), await surroundings.try_redis(settings.redis)):
+        for finding in (*surroundings.examine(settings), await surroundings.try_redis(settings)):
             printout.add(finding)
         for finding in await surroundings.try_response_store(settings):
             printout.add(finding)

@@ -36,7 +36,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
 
 async def try_redis(settings: RedisSettings) -> Finding:
     """Joins a ledger of its own, as a replica would, so that scripts, channels and ACLs are tried too."""
-    if settings.url is None:
+    if settings.redis_url is None:
         return ok("Redis", "not used. The ledger is in memory, which is right for one replica.")
     ledgers = Ledgers(settings)
     ledgers.open(_SCRATCH_POOL)

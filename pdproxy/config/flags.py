@@ -18,7 +18,7 @@ _TITLES = {
     "FrontSettings": "Listeners",
     "RoutingSettings": "Pools: routing",
     "KubernetesSettings": "Pools: Kubernetes",
-    "Settings": "Several pools, replicas and KV events",
+    **dict.fromkeys(("Settings", "RedisSettings"), "Several pools, replicas and KV events"),
     "FlowSettings": "Waits and retries",
     "TenantSettings": "Keys and tenants",
     "BillingSettings": "Billing",

@@ -85,6 +85,10 @@ class Endpoint:
         return self.settings.group
 
     @property
+    def capacity_tokens(self) -> int | None:
+        return self.settings.capacity_tokens or self.facts.capacity_tokens
+
+    @property
     def version(self) -> Version:
         return self.server.versions.current
 

@@ -22,7 +22,7 @@ def usable_specs(pool: Pool, now: float, alike: Container[str] = ()) -> list[Spe
             endpoint.name,
             endpoint.role,
             weight=endpoint.health.weight(now),
-            capacity_tokens=endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
+            capacity_tokens=endpoint.capacity_tokens,
             tokens_per_s=endpoint.settings.tokens_per_s,
             caches=endpoint.facts.caches,
             serves_whole=pool.handshake.serves_whole if endpoint.role is DECODE else can_lend(pool),

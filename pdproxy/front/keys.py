@@ -3,11 +3,12 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import SecretStr
+from pydantic import AfterValidator, SecretStr
 
 from pdproxy.apis.errors import Refusal
+from pdproxy.common.values import Key
 
 
 def presented_keys(headers: Mapping[str, str]) -> list[str]:
@@ -59,3 +60,12 @@ def stored_digest(key: SecretStr) -> bytes:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def _storable(key: SecretStr) -> SecretStr:
+    stored_digest(key)
+    return key
+
+
+StoredKey = Annotated[Key, AfterValidator(_storable)]
+"""The type of a setting that holds a key for a `Keyring`."""

@@ -5,7 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field, FilePath, IPvAnyNetwork, model_validator
 
-from pdproxy.common.values import Key, Listed
+from pdproxy.common.values import Listed
+from pdproxy.front.keys import StoredKey
 
 
 class FrontSettings(BaseModel):
@@ -27,7 +28,7 @@ class FrontSettings(BaseModel):
         le=65535,
         description="Serve the admin listener on this port. With 0, a free port is chosen.",
     )
-    admin_token: Key | None = Field(
+    admin_token: StoredKey | None = Field(
         None,
         description="Require this bearer token for the admin API and the status page. Without one, they "
         "work only when the admin listener is on loopback. `/metrics` never needs it.",

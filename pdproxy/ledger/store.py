@@ -27,7 +27,9 @@ class Ledgers:
     def __init__(self, settings: RedisSettings, limits: Limits | None = None) -> None:
         self._settings = settings
         self._limits = limits or Limits()
-        self._servers = Servers(parse_url(settings.url.get_secret_value())) if settings.url else None
+        self._servers = (
+            Servers(parse_url(settings.redis_url.get_secret_value())) if settings.redis_url else None
+        )
         self._ledgers: dict[str, Ledger] = {}
         self._sessions: dict[str, RedisSession] = {}
         self._started = False
@@ -38,7 +40,7 @@ class Ledgers:
 
     def key(self, group: str, *parts: str) -> str:
         """A key under the prefix and format version, from any text. One group's keys share a Cluster slot."""
-        return key_name(self._settings.prefix, group, *parts)
+        return key_name(self._settings.redis_prefix, group, *parts)
 
     async def ask(self, command: Callable[[Client], Awaitable[Any]], otherwise: Any = None) -> Any:
         """For a request that can do without the answer. It gets `otherwise` if Redis is unset or away."""
@@ -110,7 +112,7 @@ class Ledgers:
         }
 
     def _share(self, pool: str, mirror: Mirror, servers: Servers) -> Ledger:
-        ledger = SharedLedger(mirror, self._settings.wait_s, self.counters)
+        ledger = SharedLedger(mirror, self._settings.redis_wait_s, self.counters)
         session = RedisSession(pool, self.key(f"pool/{pool}"), ledger, servers, self._limits, self.counters)
         self._sessions[pool] = session
         if self._started:

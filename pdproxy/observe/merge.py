@@ -17,8 +17,8 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 KNOCK_TIMEOUT_S = 1.0
 
-_CUMULATIVE = ("counter", "histogram", "summary")
-_NEVER_SUMMED = ("process_start_time_seconds", "process_max_fds", "python_info")
+_CUMULATIVE = ("counter", "histogram")
+_NEVER_SUMMED = ("process_start_time_seconds", "process_max_fds")
 
 Series = tuple[str, tuple[tuple[str, str], ...]]
 """A sample's name and labels."""
@@ -93,7 +93,7 @@ class MergedMetrics:
         merged: dict[str, Family] = {}
         for family in families:
             into = merged.setdefault(family.name, Family(family.name, family.help, family.type, {})).samples
-            once = family.name in self._fleet_wide or family.type == "info"
+            once = family.name in self._fleet_wide
             for series, value in family.samples.items():
                 into[series] = max(into.get(series, value), value) if once else into.get(series, 0) + value
         return list(merged.values())

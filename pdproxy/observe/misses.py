@@ -137,7 +137,7 @@ class Misses:
         if has_moved:
             return "moved"
         mirror = flow.dispatcher.ledger.mirror
-        room = _SURELY_ROOM * (endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens or 0)
+        room = _SURELY_ROOM * (endpoint.capacity_tokens or 0)
         used = (
             mirror.index.cache(endpoint.name).tokens_used_since(before.at)
             + mirror.loads[endpoint.name].tokens

@@ -79,7 +79,7 @@ class _PoolView:
             "draining": endpoint.draining,
             "inflight_requests": load.requests,
             "inflight_tokens": load.tokens,
-            "capacity_tokens": endpoint.settings.capacity_tokens or endpoint.facts.capacity_tokens,
+            "capacity_tokens": endpoint.capacity_tokens,
             "queued_requests": 0,
             "lent_requests": self._mirror.loads[name + LENT].requests,
             **_NO_BELIEFS | self._of_endpoints.get(name, {}),

@@ -89,7 +89,7 @@ def _stages(record: AccessRecord) -> Iterator[tuple[str, str | None, float, floa
         yield "handover", record.decode, at, first_token_at
         at = first_token_at
     if until or record.prefill is None:
-        yield "decode", record.decode, at, record.ended_at
+        yield "decode" if until else "engine", record.decode, at, record.ended_at
     else:
         yield "prefill", record.prefill, at, record.ended_at
 

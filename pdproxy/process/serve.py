@@ -83,7 +83,9 @@ async def _until_signalled(settings: Settings, reloader: Reloader, worker: Worke
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
-    async with App(settings, worker) as app, reloader.watching(app):
+    app = App(settings, worker)
+    app.before_listening = partial(reloader.catch_up, app) if worker else None
+    async with app, reloader.watching(app):
         tasks = Tasks()
         tasks.keep_running(partial(collect_garbage, app.clients.drain.open.__len__), "garbage collection")
         await stop.wait()

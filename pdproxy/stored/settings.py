@@ -32,4 +32,4 @@ class StoredResponsesSettings(BaseModel):
     @field_validator("responses_redis_url")
     @classmethod
     def _usable_url(cls, url: SecretStr | None) -> SecretStr | None:
-        return RedisSettings(url=url).url
+        return RedisSettings(redis_url=url).redis_url

@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from pdproxy.common.values import Key, Listed
-from pdproxy.front.keys import stored_digest
+from pdproxy.common.values import Listed
+from pdproxy.front.keys import StoredKey, stored_digest
 
 _MAX_NAME_LENGTH = 128
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -19,7 +19,7 @@ Cache = tuple[bool | str, str | None]
 class Tenant(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
-    keys: Listed[Key] = Field(
+    keys: Listed[StoredKey] = Field(
         min_length=1,
         description="The tenant's API keys. Each is written as it is, or as its digest in the form "
         "`sha256:HEX`.",
@@ -73,7 +73,7 @@ class Tenant(BaseModel):
 
 
 class TenantSettings(BaseModel):
-    api_keys: Listed[Key] = Field(
+    api_keys: Listed[StoredKey] = Field(
         [], description="Clients must send one of these keys. Without these or `tenants`, anyone may call."
     )
     require_keys: bool = Field(
@@ -122,11 +122,7 @@ class TenantSettings(BaseModel):
         places: dict[bytes, str] = {}
         for place, keys in lists.items():
             for key in keys:
-                try:
-                    other = places.setdefault(stored_digest(key), place)
-                except ValueError as error:
-                    raise ValueError(f"{place}: {error}") from None
-                if other != place:
+                if (other := places.setdefault(stored_digest(key), place)) != place:
                     raise ValueError(f"{other} and {place} hold the same key; a key names one tenant")
         return self
 

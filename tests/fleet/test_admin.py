@@ -140,7 +140,7 @@ async def test_other_routers_routes_work(site):
 
 async def test_closing_is_never_lost_inside_a_redis_call(redis, monkeypatch):
     monkeypatch.setattr(changes, "POLL_S", 0)
-    ledgers = Ledgers(RedisSettings(url=redis.url))
+    ledgers = Ledgers(RedisSettings(redis_url=redis.url))
     for steps in range(20):
         polling = changes.Changes(ledgers, lambda: None)
         await polling.start()

@@ -61,8 +61,9 @@ async def test_a_wildcard_becomes_the_endpoints_ipv6_host():
     assert source == Source(address="tcp://[fd00::5]:5558")
 
 
-def test_a_configured_source_is_found_however_the_url_is_written():
-    settings = KvEventsSettings(sources={"HTTP://P1:8000/": {"address": "tcp://p1:5557/"}})
+@pytest.mark.parametrize("url", ["HTTP://P1:8000/", "p1:8000", "http://p1:8000/v1"])
+def test_a_configured_source_is_found_however_the_url_is_written(url):
+    settings = KvEventsSettings(sources={url: {"address": "tcp://p1:5557/"}})
     assert settings.source_of("http://p1:8000", 2) == Source(address="tcp://p1:5559")
     assert settings.source_of("http://p2:8000", 0) is None
 

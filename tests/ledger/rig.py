@@ -32,7 +32,7 @@ class Replicas(contextlib.AsyncExitStack):
         self.stores = {}
 
     async def start(self, url=None, *, pool=POOL, wait_s=10, synced=True, **limits):
-        settings = RedisSettings(url=url or self.url, prefix=self.prefix, wait_s=wait_s)
+        settings = RedisSettings(redis_url=url or self.url, redis_prefix=self.prefix, redis_wait_s=wait_s)
         store = Ledgers(settings, replace(PATIENT, **limits))
         self.push_async_callback(store.close)
         ledger = store.open(pool)

@@ -38,7 +38,7 @@ async def test_a_hang_ends_the_call_and_those_that_wait_behind_it():
 
 
 async def test_after_a_failure_requests_do_without_redis_for_a_while(monkeypatch):
-    ledgers = Ledgers(RedisSettings(url="redis://127.0.0.1"))  # None of these commands connects.
+    ledgers = Ledgers(RedisSettings(redis_url="redis://127.0.0.1"))  # None of these commands connects.
     monkeypatch.setattr(guard, "monotonic", lambda: now)
     now = 100
     assert await ledgers.ask(lambda _: refuses(), "without") == "without"

@@ -30,7 +30,7 @@ def test_passwords_are_unescaped_and_never_shown():
     text = "redis+sentinel://me:se:c@r%2Fet@a/main?sentinel_password=a+b%26c"
     url = parse_url(text)
     assert (url.login, url.sentinel_login) == (Login("me", "se:c@r/et"), Login(None, "a+b&c"))
-    assert "se:c" not in f"{url}{RedisSettings(url=text)}"
+    assert "se:c" not in f"{url}{RedisSettings(redis_url=text)}"
 
 
 @pytest.mark.parametrize(
@@ -54,14 +54,14 @@ def test_passwords_are_unescaped_and_never_shown():
 )
 def test_a_bad_url_names_the_fix_but_not_the_password(text, fix):
     with pytest.raises(ValueError, match=fix) as raised:
-        RedisSettings(url=text)
+        RedisSettings(redis_url=text)
     assert "secret" not in str(raised.value)
 
 
 @pytest.mark.parametrize("prefix", ["", "a{b}", "a\nb"])
 def test_a_prefix_cannot_choose_the_slot(prefix):
     with pytest.raises(ValueError, match="without braces"):
-        RedisSettings(prefix=prefix)
+        RedisSettings(redis_prefix=prefix)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -76,7 +76,7 @@ def test_different_names_get_different_keys(names):
 
 
 async def test_an_empty_url_means_memory():
-    ledgers = Ledgers(RedisSettings(url=" "))
+    ledgers = Ledgers(RedisSettings(redis_url=" "))
     await ledgers.start()
     assert ledgers.open("pool") is ledgers.open("pool")
     assert (ledgers.status()["backend"], ledgers.synced, ledgers.client) == ("memory", True, None)

@@ -178,7 +178,10 @@ async def test_redis_holds_a_capped_record_with_nothing_of_prompts(site, redis_s
 async def test_an_entry_is_read_once_and_dated_whatever_the_clocks_and_lost_replies(
     shared, monkeypatch, skew_s
 ):
-    ledgers, taken = Ledgers(RedisSettings(url=shared["redis_url"], prefix=shared["redis_prefix"])), []
+    ledgers, taken = (
+        Ledgers(RedisSettings(redis_url=shared["redis_url"], redis_prefix=shared["redis_prefix"])),
+        [],
+    )
 
     def take(counts, clock_s):
         taken.append(time.monotonic() - counts.at - clock_s)

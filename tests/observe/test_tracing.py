@@ -69,6 +69,13 @@ async def test_the_stages_fill_the_request(collector, stream):
         assert root.trace_id.hex() in traceparents(rig)[1]
 
 
+async def test_an_unstreamed_request_that_one_endpoint_served_has_the_phase_that_the_log_names(collector):
+    async with Rig("vllm", 0, 0, wholes=1, otel_url=collector.url) as rig:
+        await rig.post(CHAT, chat(stream=False, stream_options=None))
+        await root_span(collector)
+        assert list(collector.spans) == ["waiting", "engine"]
+
+
 async def test_a_failure_marks_the_span_and_an_unsampled_request_has_none(collector):
     async with Rig(otel_url=collector.url, max_attempts=1, disaggregate="always") as rig:
         await rig.post(CHAT, chat(), {"traceparent": f"00-{TRACE}-{PARENT}-00"})

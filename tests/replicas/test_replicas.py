@@ -135,3 +135,38 @@ def test_workers_without_redis_are_refused():
     )
     assert result.returncode == 2
     assert "--redis-url" in result.stderr
+
+
+async def test_a_restarted_worker_never_serves_on_the_config_of_the_start(fleet, redis_server, tmp_path):
+    await fleet.open(prefills=1, decodes=1)
+    (file := tmp_path / "pdproxy.yaml").write_text("api_keys: [the-revoked-key]")
+    proxy = await fleet.replica(redis_server.url, "--workers", "2", "--config", file)
+
+    async def count(event):
+        return len(logged(proxy.process, event))
+
+    async def status(key):
+        async with fleet.http.get(proxy.url + "/v1/models", headers={"x-api-key": key}) as response:
+            return response.status
+
+    def kill_the_newest_worker():
+        os.kill(logged(proxy.process, "worker started")[-1]["pid"], signal.SIGKILL)
+
+    await eventually(partial(count, "listening"), 2)
+    file.write_text("api_keys: [the-new-key]")
+    await eventually(partial(count, "config_reloaded"), 2)
+    kill_the_newest_worker()
+    await eventually(partial(count, "listening"), 3)
+    assert {await status("the-revoked-key") for _ in range(20)} == {401}
+
+    file.write_text("api_keys: [the-new-key]\nworkerz: 2")
+    await eventually(partial(count, "config_rejected"), 2)
+    kill_the_newest_worker()
+
+    async def was_refused():
+        return any("workerz" in line["message"] for line in logged(proxy.process, "worker ended"))
+
+    await eventually(was_refused, timeout_s=15)
+    assert {await status("the-new-key") for _ in range(20)} == {200}
+    file.write_text("api_keys: [the-new-key]")
+    await eventually(partial(count, "listening"), 4)

@@ -144,6 +144,7 @@ async def test_a_reload_changes_keys_and_rates_and_never_opens_the_door():
         ),
         ({"tenants": {"a": {"keys": "secret"}}, "api_keys": "secret"}, "the same key"),
         ({"tenants": {"a": {"keys": "sha256:secret"}}}, "64 hex digits"),
+        ({"admin_token": "sha256:secret"}, "64 hex digits"),
         ({"tenants": {"a": {"keys": []}}}, "at least 1"),
         ({"tenants": {"a\n": {"keys": "secret"}}}, "printable"),
         ({"tenants": {"a": {"keys": "secret", "token_per_minute": 1}}}, "tokens_per_minute"),

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from pdproxy.common.values import Url
 from pdproxy.fleet.kv_events.sources import Source
 
 
@@ -15,7 +16,7 @@ class KvEventsSettings(BaseModel):
         description="Follow the engines' KV events, so that routing learns of evictions as they happen. "
         "Needs the `events` extra.",
     )
-    sources: dict[str, Source] = Field(
+    sources: dict[Url, Source] = Field(
         default={},
         description="Say where each endpoint's events are, by its URL. An endpoint that is not listed is "
         "asked.",
@@ -28,15 +29,6 @@ class KvEventsSettings(BaseModel):
             raise ValueError("KV events need pyzmq: pip install pyzmq")
         return enabled
 
-    @field_validator("sources")
-    @classmethod
-    def _by_plain_url(cls, sources: dict[str, Source]) -> dict[str, Source]:
-        return {_plain(url): source for url, source in sources.items()}
-
     def source_of(self, url: str, rank: int) -> Source | None:
-        source = self.sources.get(_plain(url))
+        source = self.sources.get(url)
         return source.for_rank(rank) if source else None
-
-
-def _plain(url: str) -> str:
-    return url.strip().rstrip("/").lower()
