@@ -60,6 +60,7 @@ class ListedPool(SimpleNamespace):
             can_fall_back=False,
             is_changing=False,
             paused=(),
+            lacking={},
             paused_until=0.0,
             usable={role: [] for role in Role},
             refresh_soon=None,

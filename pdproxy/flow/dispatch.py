@@ -41,7 +41,9 @@ class _Waiter(Struct):
     """A request inside `place`, with what it asked for."""
 
     split: bool
+    model: str
     group: str | None
+    excluded: frozenset[str]
     wait_s: float
     lacking: Role | None = None
     """The role of which no usable endpoint can serve it."""
@@ -73,6 +75,7 @@ class Dispatcher(PoolListener):
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
         self._specs: list[Spec] = []
+        self._lacking = pool.lacking
         self._staffed: set[tuple[str, Role]] = set()
         self._outage_ends_at = monotonic() + settings.outage_wait_s
         """Until when requests wait for a role that has lost its last usable endpoint."""
@@ -95,12 +98,12 @@ class Dispatcher(PoolListener):
 
     # What a request calls
 
-    async def place(self, job: Job, *, split: bool, wait_s: float) -> Placement:
+    async def place(self, job: Job, *, split: bool, wait_s: float, model: str = "") -> Placement:
         """Wait for endpoints and book them. The caller must `finish` the placement.
 
         `wait_s` limits the job's waits in sum, over all the calls that are made with it.
         """
-        waiter = self._waiters[job] = _Waiter(split, job.group, wait_s)
+        waiter = self._waiters[job] = _Waiter(split, model, job.group, job.excluded, wait_s)
         try:
             self._enqueue(job, waiter)
             while True:
@@ -128,7 +131,7 @@ class Dispatcher(PoolListener):
             self._set_alarm(-math.inf)  # When many clients hang up at once, one look at the queue serves all.
             raise
         finally:
-            job.group = waiter.group
+            job.group, job.excluded = waiter.group, waiter.excluded
             waiter.answer = None
             del self._waiters[job]
 
@@ -177,16 +180,16 @@ class Dispatcher(PoolListener):
         if self.events is not None:
             self._follow(self.events)
         specs, paused_until = usable_specs(pool, now, self.likeness.alike()), pool.paused_until
-        if (specs, paused_until) == (self._specs, self._paused_until):
+        if (specs, paused_until, pool.lacking) == (self._specs, self._paused_until, self._lacking):
             return
         self._specs = specs
         (self._has_endpoints.set if specs or pool.paused else self._has_endpoints.clear)()
         self.scheduler.set_endpoints(specs, now)
         staffed = {(spec.group, spec.role) for spec in specs}
-        if (staffed, paused_until) != (self._staffed, self._paused_until):
+        if (staffed, paused_until, pool.lacking) != (self._staffed, self._paused_until, self._lacking):
             if self._staffed - staffed or paused_until != self._paused_until:
                 self._outage_ends_at = max(now + self._settings.outage_wait_s, paused_until)
-            self._staffed, self._paused_until = staffed, paused_until
+            self._staffed, self._paused_until, self._lacking = staffed, paused_until, pool.lacking
             self._pair_all_again()
         self._run()
 
@@ -291,6 +294,8 @@ class Dispatcher(PoolListener):
         """Decide whether a job is split and in which pairing, or which role it lacks."""
         pool, group = self.pool, waiter.group
         pairings = pool.pairings
+        # An endpoint may load an adapter while the job waits.
+        job.excluded = waiter.excluded.union(pool.lacking.get(waiter.model, ()))
         if group is not None:
             pairings = [each for each in pairings if group in (each.group, each.name)]
         # A sidecar may use only the prefill endpoint that it was told to use.
@@ -317,7 +322,7 @@ class Dispatcher(PoolListener):
         return choose(warm or pairings, self.pool.settings.groups, job.session)
 
     def _pair_all_again(self) -> None:
-        """A pairing has gained or lost a role, or the wait for an outage is over."""
+        """A pairing has gained or lost a role or a model, or the wait for an outage is over."""
         if self._pairing_timer is not None:
             self._pairing_timer.cancel()
         self._unpaired = list(reversed(self._waiters))

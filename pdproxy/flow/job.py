@@ -20,7 +20,7 @@ def make_job(context: RequestContext, pool: Pool) -> Job:
         context.priority,
         context.share,
         flex=context.flex,
-        excluded=parent.excluded.union(pool.lacking.get(context.progress.model, ())),
+        excluded=parent.excluded,
     )
     job.arrived_at, job.reason = parent.arrived_at, parent.reason  # A helper call keeps its parent's place.
     return job

@@ -151,7 +151,9 @@ class Flow:
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         wait_s = math.inf if context.flex else self.limits.max_wait_s
         try:
-            placement = await dispatcher.place(job, split=progress.splittable, wait_s=wait_s)
+            placement = await dispatcher.place(
+                job, split=progress.splittable, wait_s=wait_s, model=progress.model
+            )
         finally:
             for each in (timer, asking):
                 if each is not None:
@@ -170,13 +172,14 @@ class Flow:
 
     async def _place_handoff(self, context: RequestContext, handoff: Handoff) -> Placement | None:
         """No decode has seen the KV's address, so another can have it without a second prefill."""
-        job, barred = context.job, context.job.avoid | context.job.excluded
+        job, model = context.job, context.progress.model
+        barred = job.avoid | self._excluded(context)
         is_usable = context.progress.retries[-1] == Cause.UNREACHABLE and monotonic() < handoff.usable_until
         if is_usable and any(each.name not in barred for each in handoff.partners()):
             first = replace(job, group=handoff.decode.pairing, warmed=None, queued_s=0.0)
             first.priority, first.flex = 2**31, False  # Its KV will not keep.
             with suppress(Refusal):
-                return await self.dispatcher.place(first, split=False, wait_s=_HANDOFF_WAIT_S)
+                return await self.dispatcher.place(first, split=False, wait_s=_HANDOFF_WAIT_S, model=model)
         context.progress.release_kv()
         return None
 
@@ -200,9 +203,12 @@ class Flow:
 
     def _choose_one_group(self, context: RequestContext) -> None:
         """The choices of a request are one answer."""
-        pairings = [each for each in self.pool.pairings if each.serves(True, context.job.excluded)]
+        pairings = [each for each in self.pool.pairings if each.serves(True, self._excluded(context))]
         if pairings and context.job.group is None:
             context.job.group = choose(pairings, self.pool.settings.groups, context.session).group
+
+    def _excluded(self, context: RequestContext) -> frozenset[str]:
+        return context.job.excluded.union(self.pool.lacking.get(context.progress.model, ()))
 
     def _attempt(self, context: RequestContext, record: AttemptRecord, placement: Placement) -> Attempt:
         kind: type[GenerationAttempt] = Whole if record.prefill is None else self._split_attempt

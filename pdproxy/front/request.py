@@ -68,7 +68,8 @@ class HttpRequest(Struct, eq=False):
                 raise too_large(most_bytes)
             if hold is not None:
                 hold(len(part))
-            parts.append(part)
+            if part:  # Joining a single part copies nothing.
+                parts.append(part)
             if self.has_ended:
                 return await asyncio.to_thread(b"".join, parts) if size > HUGE_BYTES else b"".join(parts)
             # A sender is timed out both for a long pause and for sending too slowly.

@@ -14,7 +14,17 @@ SIM = {"input": 1_000_000, "output": 0}
 async def load_adapters(rig, *names):
     for engine in rig.engines:
         engine.adapters += names
-    await until(lambda: all(set(names) <= set(each.models) for each in rig.pool.endpoints.values()))
+    await until(lambda: set(names) <= rig.pool.models.keys() - rig.pool.lacking.keys())
+
+
+async def test_a_waiting_request_goes_to_an_endpoint_that_has_loaded_its_adapter_meanwhile():
+    async with Rig(probe_interval_s=0.01, outage_wait_s=5) as rig:
+        rig.prefill.adapters.append("sql")
+        await until(lambda: rig.pool.lacking.get("sql"))
+        answer = rig.start(CHAT, body_for(CHAT, model="sql"))
+        await until(lambda: rig.app.state()["queued_requests"])
+        rig.decode.adapters.append("sql")
+        assert (await answer).status == 200
 
 
 def adapter_served(rig):
