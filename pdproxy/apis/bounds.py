@@ -23,9 +23,19 @@ def most_prompt(api: Api, body: Body, context_tokens: int | None, claimed: int) 
     return most
 
 
+def output_limit(api: Api, body: Body) -> int | None:
+    """The highest that the request states. Engines differ in their defaults, and in the field that wins."""
+    sampling = api.sampling(body)
+    limits = [sampling.integer(field) or 0 for field in api.limit_fields if sampling.raw(field)]
+    if limits and body.raw("n_predict"):  # It is llama.cpp's alone, so it can only raise a limit.
+        limits.append(body.integer("n_predict") or 0)
+    return max(limits) if limits and min(limits) > 0 else None
+
+
 def most_output(api: Api, body: Body, context_tokens: int | None, claimed: int) -> int:
-    limit = api.limit(body) or 0
-    each = limit + _OVERSHOOT_TOKENS if limit > 0 else context_tokens or _LONGEST_CONTEXT_TOKENS
+    limit = output_limit(api, body)
+    each = limit + _OVERSHOOT_TOKENS if limit else context_tokens or _LONGEST_CONTEXT_TOKENS
     if claimed <= each:
         return each
-    return each * max(api.choices(body), body.integer("best_of") or 1) * api.prompts(body)
+    choices = max(api.choices(body), body.integer("best_of") or 1, body.integer("n_cmpl") or 1)
+    return each * choices * api.prompts(body)

@@ -180,10 +180,10 @@ class UsageMeter(Struct, eq=False, gc=False):
 
     def abandoned(self, share: float = 1.0, most_computed: int | None = None, output: int = 0) -> None:
         """The client hung up while an engine was at work."""
-        limit = self._api.limit(self._body)
+        limit = bounds.output_limit(self._api, self._body)
         self._uncounted.abandoned_share, self._uncounted.most_computed = share, most_computed
         answers = self._api.prompts(self._body) * self._api.choices(self._body)
-        self._uncounted.unsent_output = answers * (min(output, limit) if limit and limit > 0 else output)
+        self._uncounted.unsent_output = answers * min(output, limit or output)
 
     # What the request used
 

@@ -396,6 +396,26 @@ async def test_an_impossible_prompt_is_replaced_and_flagged_and_teaches_nothing(
         assert (await rig.report()).prompt.tokens == pytest.approx(real, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("path", "limits"),
+    [
+        (COMPLETIONS, {}),
+        (CHAT, {"max_tokens": 1, "n_predict": 500}),
+        (CHAT, {"max_tokens": 1, "n_predict": -1}),
+        (CHAT, {"max_tokens": 500, "max_completion_tokens": 1}),
+        (CHAT, {"max_tokens": 100, "n_cmpl": 5}),
+        (CHAT, {"n_predict": 1}),
+    ],
+)
+async def test_an_output_that_some_engine_would_allow_is_billed_in_full(path, limits):
+    choice = {"index": 0, "text": "a", "message": {"content": "a"}, "finish_reason": "stop"}
+    answer = {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": 500}}
+    body = {key: value for key, value in body_for(path).items() if key != "max_tokens"} | limits
+    async with unsplit(1) as rig:
+        rig.decode.inject("refuse", status=200, body=answer, path=path)
+        assert (await charge(rig, path, body)).output_tokens == 500
+
+
 async def test_an_impossible_output_is_replaced_by_what_was_sent():
     chunks = [*[wire.chunk("word")] * 7, wire.chunk(finish="stop"), wire.usage_chunk(output=10**9), wire.DONE]
     async with unsplit(1) as rig:
