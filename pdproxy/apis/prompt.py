@@ -26,8 +26,8 @@ _SWITCHES_BYTES = 256
 _MARKER = b'"cache_control"'
 _MARKER_FIELD = re.compile(rb'"cache_control"\s*:\s*(?:\{[^{}]{0,200}\}|null)(\s*,\s*)?')
 _BILLING = b'"x-anthropic-billing-header:'
-_BILLING_BLOCK = re.compile(rb'\{[^{}\[]*"x-anthropic-billing-header:[^"\\]*"[^{}]*\}\s*,\s*')
-_BILLING_LINE = re.compile(rb'(?<=")x-anthropic-billing-header:[^"\\]*(?:\\n)*')
+_BILLING_BLOCK = re.compile(rb'\{[^{}\[]*(?<!\\)"x-anthropic-billing-header:[^"\\]*"[^{}]*\}\s*,\s*')
+_BILLING_LINE = re.compile(rb'(?<=")(?<!\\")x-anthropic-billing-header:[^"\\]*(?:\\n)*')
 _BILLING_WITHIN_BYTES = 512
 _MEDIA_OPENING = re.compile(rb'"data:|"(?:file_)?data"\s*:\s*"[^"]{5}\Z')
 _MEDIA_STRIDE_BYTES = 2048
@@ -100,7 +100,7 @@ def without_billing_line(raw: bytes) -> bytes:
         return raw
     whole_block = _BILLING_BLOCK.search(head)
     found = whole_block if whole_block and b'"role"' not in whole_block[0] else _BILLING_LINE.search(raw)
-    return raw[: found.start()] + raw[found.end() :] if found else raw
+    return raw[: found.start()] + raw[found.end() :] if found and found.start() < len(head) else raw
 
 
 def _without_markers(text: bytes) -> bytes:

@@ -113,8 +113,11 @@ def has_more_items(raw: bytes | None, limit: int) -> bool:
 
 
 def has_more_objects(raw: bytes | None, limit: int) -> bool:
-    """The same for an array of objects, and for a limit that is too large to be spelled out as a type."""
-    if not raw or len(raw) <= 3 * limit or not raw.startswith(b"[") or stringzilla.count(raw, b"{") <= limit:
+    """The same for an array of objects, and for a limit that is too large to be spelled out as a type.
+
+    Counting also stops at an item that is no object, and the array is then taken to be too long.
+    """
+    if not raw or len(raw) <= 3 * limit or not raw.startswith(b"[") or stringzilla.count(raw, b",") < limit:
         return False
     count = 0
 
@@ -130,9 +133,11 @@ def has_more_objects(raw: bytes | None, limit: int) -> bool:
         count = 0
         msgspec.json.decode(text, type=list[Counted])
 
-    with suppress(msgspec.ValidationError):
+    try:
         _decode_leniently(decode, raw)
-    return count > limit
+    except msgspec.ValidationError:
+        return True
+    return False
 
 
 def _decode_leniently(decode: Callable[[bytes], object], raw: bytes) -> None:

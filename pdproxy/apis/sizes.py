@@ -20,7 +20,7 @@ def check_sizes(api: Api, body: Body, *, generates: bool) -> None:
         if is_batch(raw := body.raw(field)) and has_more_items(raw, MAX_PROMPTS):
             raise _too_many(field, f"`{field}` may hold at most {MAX_PROMPTS:,} prompts.")
     if api.turns_field and has_more_objects(body.raw(api.turns_field), MAX_TURNS):
-        raise _too_many(api.turns_field, f"`{api.turns_field}` may hold at most {MAX_TURNS:,} items.")
+        raise _too_many(api.turns_field, f"`{api.turns_field}` may hold at most {MAX_TURNS:,} objects.")
     if generates and (choices := api.choices(body)) > 1 and choices * api.prompts(body) > MAX_ANSWERS:
         raise _too_many("n", f"`n` times the number of prompts may be at most {MAX_ANSWERS:,}.")
 

@@ -1,5 +1,6 @@
 """Reading the answers of the engines' tokenizer routes."""
 
+from contextlib import suppress
 from typing import Any
 
 from pdproxy.apis.base import count_token_ids
@@ -20,7 +21,9 @@ def read_ids(answer: Any, key: str, *, exact: bool = True) -> Tokens | None:
 def given_ids(body: Body, field: str) -> Tokens | None:
     """The prompt, if the client sent it as token ids."""
     raw = body.raw(field) or b""
-    return read_ids({field: loads(raw)}, field) if count_token_ids(raw) else None
+    with suppress(ValueError):
+        return read_ids({field: loads(raw)}, field) if count_token_ids(raw) else None
+    return None
 
 
 async def count_messages(body: Body, ask: Ask) -> Tokens | None:

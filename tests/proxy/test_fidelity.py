@@ -201,6 +201,15 @@ async def test_the_billing_line_is_removed_only_when_asked(strip):
         assert [each.requests[0].body["system"] for each in rig.engines] == [system[strip:]] * 2
 
 
+async def test_a_billing_line_that_a_user_quotes_is_kept():
+    text = 'Why is "x-anthropic-billing-header: cch=1a2b;'
+    for content in (f'{text}" in my log?', [{"type": "text", "text": text}] * 2):
+        messages = [{"role": "user", "content": content}]
+        async with Rig(strip_billing_line=True) as rig:
+            await rig.post(MESSAGES, body_for(MESSAGES, messages=messages))
+            assert rig.decode.requests[0].body["messages"] == messages
+
+
 @pytest.mark.parametrize("raw", [b"", b"[]", b'{"a":', b"\xff\xfe\x00", b'{"a":' + b"[" * 100_000])
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 async def test_what_is_not_a_json_object_gets_the_routes_own_400(path, raw):

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import sys
 import tracemalloc
 
 import pytest
@@ -11,6 +12,7 @@ from pdproxy.apis import APIS
 from pdproxy.apis.body import Body
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.sizes import check_sizes
+from pdproxy.engines.tokens import given_ids
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig
 
@@ -87,6 +89,24 @@ def test_a_list_is_refused_past_its_limit_without_being_taken_apart(path, field,
         peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak_bytes < 3_000_000 + 8 * too_long.size_bytes
+
+
+@pytest.mark.parametrize("items", [[b"null", *[b"{}"] * 200_000], [b"0"] * 200_000], ids=["first", "all"])
+def test_items_that_are_no_objects_do_not_hide_a_long_list_of_turns(items):
+    with pytest.raises(Refusal, match="at most 100,000"):
+        check_sizes(APIS[CHAT], Body({"messages": b"[%b]" % b",".join(items)}), generates=True)
+
+
+async def test_no_depth_of_nesting_is_an_internal_error():
+    async with Rig(max_attempts=1) as rig:
+        for depth in range(sys.getrecursionlimit() - 80, sys.getrecursionlimit()):
+            body = b'{"model":"sim","prompt":%b%b}' % (b"[" * depth, b"]" * depth)
+            assert (await rig.post(COMPLETIONS, body)).status != 500  # An engine may fail on it.
+
+
+@pytest.mark.parametrize("last", [b"1NaN", b"9" * 5000], ids=["no number", "too long"])
+def test_token_ids_that_cannot_be_read_are_left_to_the_engine(last):
+    assert given_ids(Body({"prompt": b"[1,%b]" % last}), "prompt") is None
 
 
 async def test_too_many_prompts_or_answers_reach_no_engine():

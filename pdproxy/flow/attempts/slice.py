@@ -1,5 +1,6 @@
 """An attempt that only puts the start of a long prompt in a prefill endpoint's cache."""
 
+import asyncio
 from time import monotonic
 
 from pdproxy.apis import APIS
@@ -26,7 +27,8 @@ class Slice(GenerationAttempt):
         try:
             # The legs of a split slice each get their own rank later.
             peer = prefill.peer if self.decode is None else prefill.peer._replace(rank=None)
-            cut = slicer.cut(self._request, peer, placement.expected_cached, placement.slice_tokens)
+            ends = placement.expected_cached, placement.slice_tokens
+            cut = await asyncio.to_thread(slicer.cut, self._request, peer, *ends)  # It may read every turn.
             if cut is None:
                 job.sliceable = False
                 return None
