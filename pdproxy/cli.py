@@ -54,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ConfigError, admin_client.AdminError) as error:
         print(f"pdproxy: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `pdproxy status | head`.
+        return 141
 
 
 def read_command(words: list[str]) -> tuple[str, Source]:
@@ -100,12 +104,7 @@ def _ask_a_proxy(name: str, words: list[str]) -> int:
     command.add_arguments(parser)
     admin_client.add_arguments(parser)
     arguments = parser.parse_args(words)
-    try:
-        return int(command.run(arguments, admin_client.AdminClient(arguments)))
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As in `pdproxy status | head`.
-        return 141
+    return int(command.run(arguments, admin_client.AdminClient(arguments)))
 
 
 def _usage(words: list[str]) -> int:

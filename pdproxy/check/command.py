@@ -19,16 +19,12 @@ from pdproxy.settings import Settings
 
 _TRIAL_TIMEOUT_S = 60.0
 _FIRST_PROBES_S = 30.0
-_INTERRUPTED = 130
 
 
 def run(settings: Settings) -> int:
     """0 if requests will be served, 1 if not. Raises ConfigError where `serve` would."""
     logs.configure_unbuffered("error")
-    try:
-        return uvloop.run(check(settings))
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    return uvloop.run(check(settings))
 
 
 async def check(settings: Settings) -> int:

@@ -12,6 +12,7 @@ from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
 from pdproxy.apis.usage import UNKNOWN, Usage
 from pdproxy.fleet.catalogue import base_models
+from pdproxy.fleet.checking import NO_SUCH_ROUTE
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.flow.context import own_context, replace
 from pdproxy.flow.ending import Ending, build_record
@@ -36,6 +37,14 @@ class Trial:
     report: AccessRecord
     refusal: Refusal | None = None
     exchanges: dict[Endpoint, list[Exchange]] = field(default_factory=dict)
+
+    @property
+    def lacks_route(self) -> bool:
+        """The handshake or the engine does not serve it. A base model refuses chat with a 400."""
+        refusal = self.refusal
+        return refusal is not None and (
+            refusal.status in NO_SUCH_ROUTE or "chat template" in refusal.message.lower()
+        )
 
     def own_usage(self, endpoint: Endpoint) -> Usage:
         """What the endpoint itself reported, before the flow rewrote it."""

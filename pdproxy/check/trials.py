@@ -73,8 +73,12 @@ class Trials:
     async def _try(self, prefill: Endpoint | None, decode: Endpoint) -> None:
         prompt, loaded_before = fresh_prompt(), await self._loaded_tokens(decode)
         trial = await send(self._flow, prefill, decode, prompt, CHAT)
-        if trial.refusal is not None and "chat template" in trial.refusal.message.lower():
+        if trial.lacks_route:
             trial = await send(self._flow, prefill, decode, prompt, COMPLETIONS)
+        if trial.lacks_route and self._pool.unsplit:
+            text = "it serves neither chat nor completions, so it was not tried."
+            self._say(warn(decode.name, text, "That is right for embeddings. Otherwise check its URL."))
+            return
         finding = verdicts.on_failure(trial, self._pool) or verdicts.on_transfer(
             trial, self._pool, await self._loaded_since(loaded_before, trial)
         )

@@ -129,8 +129,9 @@ def _obstacle(admin: AdminClient, url: str) -> str:
     if booked := sum(each["inflight_requests"] for each in endpoints):
         return f"it has {plural(booked, 'open request')}"
     # A prefill's booking ends with its answer, but decode has the KV for certain only at its first token.
-    still_open = admin.get("admin/requests", q=url, open="1")["requests"]
-    if pulling := sum(each["prefill"] in names and each["ttft_s"] is None for each in still_open):
+    found = admin.get("admin/requests", q=url, open="1")
+    done = sum(each["prefill"] not in names or each["ttft_s"] is not None for each in found["requests"])
+    if pulling := found["matches"] - done:  # Only the newest are listed.
         return f"{plural(pulling, 'request')} may still need its KV cache"
     return ""
 

@@ -8,6 +8,7 @@ import pytest
 
 from pdproxy.check import trials
 from pdproxy.check.command import check
+from pdproxy.cli import main
 from pdproxy.config import ConfigError
 from pdproxy.settings import Settings
 from pdsim.engine import SimEngine
@@ -267,6 +268,31 @@ async def test_a_base_model_is_tried_with_a_completion(pair, run):
     prefill.inject("refuse", status=400, body={"message": "You must provide a chat template"}, path=CHAT)
     assert await run(prefill, decode, lend_prefill="never") == (0, [])
     assert {request.path for request in decode.requests} == {"/v1/completions"}
+
+
+async def test_a_handshake_without_chat_is_tried_with_a_completion(pair, run):
+    handshake = {
+        "prefill": {"set": {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}},
+        "decode": {"set": {"kv_transfer_params": "<answer.kv_transfer_params>"}},
+        "private_fields": ["kv_transfer_params"],
+        "paths": ["/v1/completions"],
+    }
+    assert (await run(*await pair(), engine="declared", handshake=handshake))[0] == 0
+
+
+async def test_an_unsplit_server_that_generates_nothing_does_not_fail_the_check(start, run):
+    engine = await start("vllm", "whole")
+    for path in (CHAT, "/v1/completions"):
+        engine.inject("refuse", status=404, path=path, times=None)
+    only(await run(unsplit=[engine.url]), 0, "warn", "embeddings")
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(monkeypatch):
+    def write_to_closed_pipe(settings):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("pdproxy.check.run", write_to_closed_pipe)
+    assert main(["check", "--unsplit", "127.0.0.1:1"]) == 141
 
 
 async def test_unsplit_engines(start, run):

@@ -124,6 +124,19 @@ async def test_a_prefill_is_not_idle_until_decode_has_its_kv(site, pdproxy):
     assert (await pdproxy(replica, *words)).status == 0
 
 
+async def test_it_is_not_idle_either_if_newer_requests_fill_the_list(site, pdproxy, monkeypatch):
+    monkeypatch.setattr("pdproxy.observe.fleet_view.SHOWN_REQUESTS", 1)
+    prefill, decode = await site.pair()
+    replica = await site.replica(prefill=[prefill.url], decode=[decode.url], disaggregate="always")
+    hold = decode.inject("hold", path=CHAT)
+    request = asyncio.ensure_future(replica.chat(stream=True))
+    await until(hold.reached.is_set)
+    finish = await replica.held_stream(decode)
+    assert (await pdproxy(replica, "drain", prefill.url, "--force", "--wait", "--timeout", "0")).status == 1
+    hold.release.set()
+    await asyncio.gather(request, finish())
+
+
 async def test_a_roles_last_usable_endpoint_is_drained_only_by_force(site, pdproxy):
     engines = [await site.engine("whole") for _ in range(2)]
     replica = await site.replica(unsplit=[each.url for each in engines])
