@@ -26,7 +26,8 @@ ReadBody = Callable[[HttpRequest, RequestContext], Awaitable[bytes]]
 
 def finish_session_route(pools: Pools, read_body: ReadBody) -> Route:
     async def finish(context: RequestContext, request: HttpRequest) -> bytes:
-        body = Body.parse(await read_body(request, context) or b"{}")
+        # In front of an old router, every body has been read by now.
+        body = context.body if context.body.fields else Body.parse(await read_body(request, context) or b"{}")
         name = request.query.get("session_id") or body.text("session_id")
         if not (name := name or headers.session_name(request.headers, body)):
             raise Refusal(400, "invalid_request", "Name the session, as in /finish_session?session_id=NAME.")

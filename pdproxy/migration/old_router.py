@@ -18,6 +18,7 @@ from pdproxy.fleet.edits import Edits
 from pdproxy.flow.adapters import listed_name
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.pools import Pools
+from pdproxy.front.trainers import FINISH_SESSION
 from pdproxy.migration.settings import MigrationSettings
 from pdproxy.routing.settings import RoutingSettings
 
@@ -34,9 +35,9 @@ class OldRouter:
         pools: Pools,
         edits: Edits,
         session: aiohttp.ClientSession,
-        stores: Callable[[str], bool],
+        stores: Callable[[RequestContext], bool | None],
     ) -> None:
-        """`stores` says whether a response's id is one of pdproxy's own."""
+        """`stores` says whether pdproxy has the response that a request needs. None if it needs none."""
         self.url = url
         self.session = session
         self.servers: Counter[str] = Counter()
@@ -54,10 +55,12 @@ class OldRouter:
         self._problem: str | None = None
 
     def configure(self, settings: MigrationSettings, targets: RoutingSettings, *, has_keys: bool) -> None:
-        """A new `pool_percent` ends what the admin API has set, so that either is a way back."""
         if settings.pool_percent != self._settings.pool_percent:
             self._configured_at = time.time()
         self._settings, self._targets, self._has_keys = settings, targets, has_keys
+
+    def end_outdated_share(self) -> None:
+        """A new `pool_percent` ends what the admin API has set, so that either is a way back."""
         if self._edits.value(_PERCENT) and not self._chosen():
             self._edits.set_value(_PERCENT, None)
 
@@ -77,11 +80,11 @@ class OldRouter:
     def takes(self, context: RequestContext) -> bool:
         """It keeps whatever the pools cannot serve. A higher percentage takes no session from the pools."""
         percent, body = self.percent, context.body
-        if (response_id := _stored_response(context)) is not None:
-            return not self._stores(response_id)
+        if (is_ours := self._stores(context)) is not None:
+            return not is_ours
         if not percent or context.route == "other" or self._obstacle():
             return True
-        if context.client.method != "POST":
+        if context.client.method != "POST" or context.route == FINISH_SESSION:
             return percent < 100
         asked_for = body.text("model") or ""
         model = self._pools.aliases.get(asked_for, asked_for)
@@ -136,12 +139,3 @@ class OldRouter:
         if not any(flow.pool.can_serve for flow in self._pools.flows.values()):
             return "No pool of pdproxy's can serve. Give it engines of its own, and run pdproxy check."
         return None
-
-
-def _stored_response(context: RequestContext) -> str | None:
-    """The id of the response that a request continues or fetches. Only the side that made it has it."""
-    if context.api.name != "responses":
-        return None
-    if context.route.endswith("{id}"):
-        return context.client.path.removeprefix("/v1/responses/").partition("/")[0]
-    return context.body.text("previous_response_id") or None

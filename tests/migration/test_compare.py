@@ -2,14 +2,18 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 
+from pdproxy.app import App
 from pdproxy.cli import main
 from pdproxy.flow.record import OLD_ROUTER, AccessRecord
 from pdproxy.observe.sides import compare
 from pdproxy.observe.tally import Tally
+from pdproxy.settings import Settings
 from pdproxy.stored.chain import new_id, region_tag
+from tests.fleet.site import QUICK
 from tests.observe.traffic import CHAT, chat, once, read
 from tests.sim.legs import RESPONSES, body_for
 from tests.support.rig import until
@@ -105,6 +109,37 @@ async def test_the_old_router_keeps_what_the_pool_cannot_serve_and_each_side_its
     assert (await replica.call("GET", f"{RESPONSES}/{ours}")).status == 200
     await until(lambda: len(replica.reports) == 5)
     assert [each.pool for each in replica.reports] == ["default", OLD_ROUTER, OLD_ROUTER, "default", ""]
+
+
+async def test_a_reference_goes_to_the_side_that_stored_its_item(site):
+    _, settings = await both_sides(site)
+    replica = await site.replica(**settings, pool_percent=100, store_responses=True)
+    await until(lambda: replica.app.pools.ready)
+    (item,) = (await replica.post(path=RESPONSES)).json["output"]
+    for percent, item_id in (("0", item["id"]), ("100", "msg_theirs")):
+        assert await command(replica, percent) == 0
+        await replica.post(path=RESPONSES, input=[{"type": "item_reference", "id": item_id}])
+    await until(lambda: len(replica.reports) == 3)
+    assert [each.pool for each in replica.reports] == ["default", "default", OLD_ROUTER]
+
+
+async def test_a_session_can_be_finished_once_the_pool_has_them_all(site):
+    old, settings = await both_sides(site)
+    replica = await site.replica(**settings, pool_percent=100)
+    await until(lambda: replica.app.pools.ready)
+    for query, body in (("?session_id=a", None), ("", {"session_id": "a"})):
+        assert (await replica.call("POST", "/finish_session" + query, body)).status == 200
+    assert not old.requests
+
+
+async def test_a_worker_that_starts_on_an_outdated_share_does_not_undo_a_rollback(site, shared):
+    _, settings = await both_sides(site)
+    replica = await site.replica(**settings, **shared, pool_percent=50)
+    assert await command(replica, "0") == 0
+    restarted = App(Settings(**QUICK | settings | shared))
+    restarted.before_listening = partial(restarted.reload, replica.app.settings)
+    async with restarted:
+        assert restarted.old_router.percent == 0
 
 
 async def test_the_setting_is_a_way_back_too(site):
