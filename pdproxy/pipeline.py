@@ -91,11 +91,17 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
         destination.leave(context)
 
 
+def _serve_at(context: RequestContext, destination: Destination) -> Awaitable[None]:
+    if destination.may_route and context.session:
+        context = replace(context, headers=context.headers | headers.of_session(context.client.headers))
+    return run_attempts(context, destination)
+
+
 async def _serve_in_regions(context: RequestContext, plan: RegionPlan) -> None:
     while not context.writer.answered:
         destination = plan.next_destination()
         try:
-            await run_attempts(context, destination)
+            await _serve_at(context, destination)
         except Refusal as refusal:
             if not (context.writer.can_restart and plan.spills(refusal)):
                 raise
@@ -286,10 +292,7 @@ class Pipeline:
         model = self._pools.model_of(context)
         if self._regions is not None and context.group is None:
             return _serve_in_regions(context, self._regions.plan(context, model))
-        flow = self._pools.choose(context, model)
-        if context.session and flow.pool.unsplit:  # It may be a router, with sessions of its own.
-            context.headers.update(headers.of_session(context.client.headers))
-        return run_attempts(context, flow)
+        return _serve_at(context, self._pools.choose(context, model))
 
     def _end(self, context: RequestContext, ending: Ending) -> None:
         """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""
@@ -379,7 +382,11 @@ def _complete(context: RequestContext, last: bytes) -> None:
 
 
 def _refuse(context: RequestContext, writer: SocketWriter, error: Exception) -> Ending | None:
-    if not isinstance(refusal := error, Refusal):
+    if isinstance(error, RecursionError):  # A body that just parsed can fail to do so deeper in the stack.
+        refusal = Refusal(400, "invalid_json", "The body is nested too deeply.")
+    elif isinstance(error, Refusal):
+        refusal = error
+    else:
         log.exception("internal_error", request_id=context.id)
         refusal = Refusal(500, "internal_error", "The proxy failed. Its log has the cause.")
     if writer.state is DONE:

@@ -88,7 +88,8 @@ class Editor(Struct, eq=False):
 
     def start(self, body: Body, private: frozenset[str]) -> None:
         """Begin on a destination that gets this request, and whose answers may hold these fields."""
-        self.private, self.prefill_answer, self.kv_tokens = private, None, None
+        self.private, self.prefill_answer = private, None
+        self.begin_attempt(None)
         self.meter.start(body)
 
     def begin_attempt(self, kv_weights: str | None) -> None:

@@ -91,10 +91,6 @@ class Stream(msgspec.Struct, eq=False):
         self._held.clear()
         self.backlog, self._template, self._held_bytes = None, None, 0
 
-    def taint(self) -> None:
-        """An attempt's KV was wrong. That matters only if the client has output."""
-        self.is_tainted = self.position > 0
-
     @property
     def generated(self) -> int | None:
         """The engine's own count of the tokens behind the output sent so far, hidden ones included."""

@@ -26,6 +26,9 @@ Serve = Callable[[RequestContext], Awaitable[None]]
 class Destination(Protocol):
     """A pool in this region, or another region. Any method may raise the Refusal that ends the request."""
 
+    may_route: bool
+    """There may be a router behind it, with sessions of its own."""
+
     async def enter(self, context: RequestContext) -> RequestContext:
         """The request, made ready for its attempts here. If this returns, `leave` must follow."""
 

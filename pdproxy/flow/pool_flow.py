@@ -50,6 +50,7 @@ class Flow:
         self.dispatcher = dispatcher
         self.pool = pool = dispatcher.pool
         self.limits = limits
+        self.may_route = pool.unsplit
         self.open_requests = 0
         """A pool that a reload has replaced is closed when this reaches 0."""
         self._history = history

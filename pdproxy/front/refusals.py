@@ -9,6 +9,7 @@ from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.redact import refusal_for_client
 from pdproxy.flow.writer import IDLE
+from pdproxy.front import deferred
 from pdproxy.front.socket_writer import SocketWriter
 
 
@@ -18,12 +19,14 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     writer.release()
     if refusal.reason == "engine_refused":
         refusal = refusal_for_client(refusal, context.body)
-    if writer.state is not IDLE:
+    if writer.state is IDLE:
+        writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
+    elif context.from_region:  # By its status, that region decides whether to try another.
+        writer.write(deferred.wrap_event(refusal.status, refusal.headers, api.error_body(refusal)), last=True)
+    else:
         if context.client.headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
             refusal = _for_opencode(refusal)
         writer.write(api.error_event(refusal, context.progress.events_sent), last=True)
-        return
-    writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
 
 
 def _for_opencode(refusal: Refusal) -> Refusal:

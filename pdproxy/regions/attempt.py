@@ -10,7 +10,6 @@ from time import monotonic
 from pdproxy.apis.continuation import NotProven, Reason
 from pdproxy.apis.errors import Refusal
 from pdproxy.apis.events import EngineError
-from pdproxy.apis.rawjson import dumps
 from pdproxy.apis.splice import Diverged
 from pdproxy.apis.usage import Usage
 from pdproxy.fleet.health import State
@@ -42,6 +41,8 @@ class _ConnectionLost(AttemptFailed):
 
 class PeerDestination:
     """The methods are those of a `Destination`."""
+
+    may_route = True
 
     def __init__(self, peer: Peer, history: PromptHistory, *, must_queue: bool) -> None:
         self.peer = peer
@@ -112,7 +113,8 @@ class PeerAttempt(Attempt):
                 raise self._lost() from None
             if not context.writer.can_restart:  # That region has tried to resume it.
                 raise NotResumed(Reason.ENGINES_FAILED) from None
-            raise by_status(error.status, dumps(error.payload), {}, None) from None
+            status, headers, body = deferred.unwrap_event(error.payload, error.status)
+            raise by_status(status, body, headers, None) from None
         except Diverged:
             raise NotResumed(Reason.DIVERGED) from None
 

@@ -19,7 +19,7 @@ from pdproxy.stored.items import ItemNamer, by_id, references, with_items
 from pdproxy.stored.store import Saved, Store, unavailable
 
 LOADS_AT_ONCE = 8
-"""For each tenant. The rest of a burst waits, and loads nothing if those ahead use up the tenant's tokens."""
+"""For each tenant and store. The rest of a burst waits, and loads nothing once its tokens are used up."""
 _TURN_WITHIN_S = 3.0
 _PREVIOUS = "previous_response_id"
 _MAX_ID_SHOWN = 100
@@ -44,7 +44,7 @@ class StoredResponses:
         self._tag = region_tag(regions.here if regions else "")
         self._hold = hold
         self._check_limits = check_limits
-        self._loading: defaultdict[str, asyncio.Semaphore] = defaultdict(
+        self._loading: defaultdict[tuple[str, Store], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(LOADS_AT_ONCE)
         )
 
@@ -55,11 +55,12 @@ class StoredResponses:
         """None for an id that is unknown, expired, deleted or another tenant's."""
         if tag_of(response_id) is None:
             return None
+        store = self.store_of(response_id)
         try:
-            async with asyncio.timeout(_TURN_WITHIN_S) as wait, self._loading[context.tenant]:
+            async with asyncio.timeout(_TURN_WITHIN_S) as wait, self._loading[context.tenant, store]:
                 wait.reschedule(None)
                 self._check_limits(context)
-                found = await self.store_of(response_id).load(context.tenant, response_id)
+                found = await store.load(context.tenant, response_id)
         except TimeoutError:
             raise unavailable() from None
         if found is None:

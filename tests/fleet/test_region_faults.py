@@ -242,3 +242,44 @@ def test_only_a_regions_own_refusal_is_passed_on(status, body, expected):
     refusal = by_status(status, body, {}, None)
     assert (refusal.status, refusal.reason) == expected
     assert refusal.engine_body == (body if refusal.status == status != 421 else None)
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+async def test_a_stream_spills_from_a_region_that_refuses_it_after_a_keep_alive(site, path):
+    world = await World.start(site, lambda name: {"keep_alive_s": 0.05, "outage_wait_s": 0.3})
+    session, (home, second, third) = await homed(world, "eu")
+    hold = world.engines[home][1].inject("hold")
+    answer = asyncio.create_task(world[third].post({"x-session-id": session}, path, stream=True))
+    await hold.reached.wait()
+    await asyncio.gather(*(each.kill() for each in world.engines[home]))
+    assert (await answer).text == expected_text(path, body_for(path))
+    await world.idle()
+    assert world[third].reports[-1].to_region == second
+
+
+async def test_a_spill_is_not_held_to_the_weights_of_the_engines_that_turned_it_away(site):
+    world = await World.start(site, lambda name: {"engine": "sglang"}, dialect="sglang")
+    session, (home, second, _) = await homed(world, "us")
+    for name, engines in world.engines.items():
+        for engine in engines:
+            engine.settings.weights = f"of-{name}"
+            await engine.restart()
+    world.engines[home][0].inject("refuse", status=503, path=CHAT, times=None)
+    pools = [flow.pool for replica in world.values() for flow in replica.app.pools.flows.values()]
+    await asyncio.gather(*(each.server.versions.read() for pool in pools for each in pool.endpoints.values()))
+    await asyncio.gather(*(world[name].using(*engines) for name, engines in world.engines.items()))
+    await world.settled()
+    assert (await world[home].post({"x-session-id": session})).status == 200
+    await world.idle()
+    assert world[home].reports[-1].to_region == second
+
+
+async def test_unsplit_endpoints_get_the_session_headers_in_any_region(site):
+    whole = await site.engine("whole")
+    only_unsplit = {"prefill": [], "decode": [], "unsplit": [whole.url]}
+    world = await World.start(site, lambda name: only_unsplit if name == "eu" else {})
+    for home, engine in (("eu", whole), ("us", world.engines["us"][1])):
+        session, _ = await homed(world, home)
+        for replica in world.values():
+            await replica.chat(session)
+            assert engine.requests[-1].headers.get("x-session-id") == (session if engine is whole else None)

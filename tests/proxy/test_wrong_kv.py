@@ -492,13 +492,18 @@ async def test_a_stream_from_another_prompts_kv_ends_in_an_error_until_an_engine
         assert (await rig.post(path, body)).text == right_text(rig, path, body)
 
 
-async def test_a_mismatch_before_any_output_does_not_keep_the_next_attempt_from_being_resumed():
+@pytest.mark.parametrize("causes", [["mismatch", "dropped"], ["dropped", "mismatch"]])
+async def test_a_mismatch_whose_output_the_client_never_got_does_not_end_its_stream(causes):
+    faults = {
+        "mismatch": {"kind": "misreport", "prompt_tokens": 7},
+        "dropped": {"kind": "reset", "after_tokens": 2},
+    }
     async with Rig(disaggregate="always") as rig:
-        rig.decode.inject("misreport", prompt_tokens=7)
-        rig.decode.inject("reset", after_tokens=2, streams_only=True)
+        for cause in causes:
+            rig.decode.inject(**faults[cause], streams_only=True)
         body = request(CHAT, stream=True, temperature=0)
         assert (await rig.post(CHAT, body)).text == right_text(rig, CHAT, body)
-        assert (await rig.report()).retries == ["mismatch", "dropped"]
+        assert (await rig.report()).retries == causes
 
 
 async def test_a_mismatch_that_a_request_can_cause_does_not_part_the_engines():

@@ -251,6 +251,23 @@ async def test_without_redis_only_requests_that_need_it_fail(site, redis_server,
     assert (await respond(client, "Two.", await respond(client, "One."))).store is True
 
 
+async def test_a_region_that_hangs_does_not_hold_up_the_conversations_of_this_one(site, monkeypatch):
+    world = await World.start(site, lambda name: {"store_responses": True}, answer_tokens=6)
+    client, asked = client_of(site, world["us"]), asyncio.Event()
+    ours, theirs = [await respond(client_of(site, world[name]), "One.") for name in ("us", "eu")]
+
+    async def hang(*_):
+        asked.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr("pdproxy.stored.turn.LOADS_AT_ONCE", 1)
+    monkeypatch.setattr("pdproxy.stored.in_region.RegionStore.load", hang)
+    waiting = asyncio.create_task(respond(client, "Two.", theirs))
+    await asked.wait()
+    assert (await respond(client, "Two.", ours)).store
+    waiting.cancel()
+
+
 async def test_a_conversation_is_reachable_from_every_region(site):
     def own(name):
         return {"store_responses": True, "tenants": TENANTS}

@@ -70,8 +70,7 @@ class Concurrent(GenerationAttempt):
         try:
             self._settle_prefill(prefill)
         except (Failure, Refusal) as error:
-            if self.flowing:
-                self.context.events.taint()
+            self._distrust_output()
             self._legs.fail(error.with_traceback(None))
             return
         try:

@@ -59,6 +59,7 @@ class GenerationAttempt(EngineAttempt):
         self.placement = placement
         self._history = history
         self._relay: Relay | None = None
+        self._first_position = context.events.position
         # An engine whose marks never agree with its own version must not fail every attempt.
         is_checked = not (pool.unsplit or self.is_probe or Cause.WEIGHTS in context.progress.retries)
         context.editor.begin_attempt(record.version.weights if is_checked else None)
@@ -317,10 +318,14 @@ class GenerationAttempt(EngineAttempt):
             output = self.context.meter.reported().output if error is None else None
             self.dispatcher.finish(self.placement, usage, output)
 
+    def _distrust_output(self) -> None:
+        """Its KV may be wrong. That matters only if the client has had any of its output."""
+        self.context.events.is_tainted = self.context.events.position > self._first_position
+
     def _note_mismatch(self) -> None:
         context, (prefill, decode) = self.context, self._pair()
         context.progress.anomalies.append("prompt_mismatch")
-        context.events.taint()
+        self._distrust_output()
         self.pool.caches.found_wrong_kv(decode.server, self._request.body)
         # A URL may give each engine another image, and a prompt may be cut to fit each leg's limit.
         if not (context.job.prompt.media or truncates(context.body)):
@@ -333,8 +338,7 @@ class GenerationAttempt(EngineAttempt):
     def _note_other_weights(self) -> None:
         context = self.context
         context.progress.anomalies.append("weights_changed")
-        if self.flowing:
-            context.events.taint()
+        self._distrust_output()
         if self.decode is not None and self.decode.facts.caches and self._watch.call_on(self.decode):
             self.pool.caches.found_wrong_kv(self.decode.server, self._request.body)
         # At the second time, its answer may take longer than any weights last.
