@@ -49,9 +49,9 @@ class RateLimiter:
         if tokens and context.is_metered:
             await self._confirm_room(tokens)
             prompt, output = self._most_tokens(context, tokens)
-            self.rates.spend(tokens, prompt + output, monotonic())
+            reserved_s = self.rates.spend(tokens, prompt + output, monotonic())
             self._reserved_output[tokens.name] += output
-            context.progress.on_end.append(partial(self._correct, tokens, prompt, output))
+            context.progress.on_end.append(partial(self._correct, tokens, reserved_s, output))
 
     async def _confirm_room(self, bucket: Bucket) -> None:
         self._check(bucket)
@@ -75,10 +75,10 @@ class RateLimiter:
         answers = max(1, api.prompts(body)) * max(1, api.choices(body))
         return context.read_prompt().tokens, min(limit * answers, bucket.per_minute)
 
-    def _correct(self, bucket: Bucket, prompt: int, output: int, record: AccessRecord) -> None:
+    def _correct(self, bucket: Bucket, reserved_s: float, output: int, record: AccessRecord) -> None:
         """Replace what a request reserved with what it is charged for."""
         charge = record.charge
-        self.rates.spend(bucket, charge.input_tokens + charge.output_tokens - prompt - output, monotonic())
+        self.rates.spend(bucket, charge.input_tokens + charge.output_tokens, monotonic(), reserved_s)
         self._reserved_output[bucket.name] -= output
         longest = _FADING * self._longest_output.get(bucket.name, 0)
         self._longest_output[bucket.name] = max(longest, charge.output_tokens)

@@ -39,12 +39,13 @@ class Rates:
         over_s = self._debt_s(bucket, now) - self._seconds(bucket, refund) + one_s - WINDOW_S
         return over_s if over_s > _ROUNDING_S else 0.0
 
-    def spend(self, bucket: Bucket, amount: int, now: float) -> None:
-        """It may overdraw, so that a prompt larger than the bucket is served. Below 0 is a refund."""
-        seconds = self._seconds(bucket, amount)
+    def spend(self, bucket: Bucket, amount: int, now: float, refund_s: float = 0.0) -> float:
+        """It may overdraw, so that a prompt larger than the bucket is served. Returns the added debt."""
+        seconds = self._seconds(bucket, amount) - refund_s
         self._paid_at[bucket.name] = now + max(0.0, self._debt_s(bucket, now) + seconds)
         if self.on_spend is not None:
             self.on_spend(bucket.name, seconds)
+        return seconds
 
     def debts_s(self, now: float) -> dict[str, float]:
         self._paid_at = {bucket: at for bucket, at in self._paid_at.items() if at > now}

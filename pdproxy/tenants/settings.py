@@ -61,6 +61,11 @@ class Tenant(BaseModel):
             for pattern in self.models
         )
 
+    def shares_engines_of(self, model: str) -> bool:
+        """Whether it may use the model or any of its adapters."""
+        parents = (pattern.rpartition(":")[0] for pattern in self.models or () if ":" in pattern)
+        return self.may_use(model) or any(_matches(model, parent) for parent in parents)
+
     @field_validator("cache_salt", mode="before")
     @classmethod
     def _yes_is_no_salt_to_share(cls, value: object) -> bool | str | None:
@@ -103,7 +108,7 @@ class TenantSettings(BaseModel):
         users = {
             cache: name or "api_keys"
             for name, cache in self.caches().items()
-            if not (name and models) or any(map(self.tenants[name].may_use, models))
+            if not (name and models) or any(map(self.tenants[name].shares_engines_of, models))
         }
         return list(users.values())
 

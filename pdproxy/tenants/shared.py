@@ -45,7 +45,7 @@ local function tell(bucket, paid_at)
 end
 for bucket, change in pairs(cjson.decode(ARGV[1])) do
   local paid_at = tonumber(redis.call('ZSCORE', KEYS[1], bucket)) or now
-  paid_at = math.max(paid_at, now + change[1]) + change[2]
+  paid_at = math.max(now, math.max(paid_at, now + change[1]) + change[2])
   redis.call('ZADD', KEYS[1], string.format('%.6f', paid_at), bucket)
   tell(bucket, paid_at)
 end

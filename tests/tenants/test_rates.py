@@ -176,3 +176,26 @@ async def test_unused_output_comes_back_and_the_advice_counts_on_it():
         assert (await first).status == 200
         await rig.report()
         assert (await rig.post(CHAT, body, KEY)).status == 200
+
+
+async def test_a_refund_of_more_than_is_still_owed_reaches_the_other_replicas():
+    bucket = Bucket.of("a", "request", 6)
+    with RedisServer() as redis:
+        async with Replicas(redis.url) as replicas:
+            one, other = replicas.rates
+            one.spend(bucket, 12, monotonic())
+            await until(lambda: other.wait_s(bucket, monotonic()))
+            one.spend(bucket, -24, monotonic())
+            await until(lambda: not other.wait_s(bucket, monotonic()), timeout_s=5)
+
+
+async def test_a_reservation_is_given_back_at_the_weight_at_which_it_was_made():
+    async with Rig(tenants={"a": {"keys": "key", "tokens_per_minute": 60_000}}) as rig:
+        rates, hold = rig.app.clients._auth.limiter.rates, rig.decode.inject("hold")
+        rates.weight = 4
+        answer = rig.start(CHAT, body_for(CHAT, tokens=32_000), KEY)
+        await hold.reached.wait()
+        rates.weight = 1
+        answer.cancel()
+        await rig.report()
+        assert sum(rates.debts_s(monotonic()).values()) < 1
