@@ -38,7 +38,7 @@ from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import Client, RequestContext, open_context, replace
 from pdproxy.flow.deadlines import Deadlines
 from pdproxy.flow.ending import Ending, build_record
-from pdproxy.flow.failure import AttemptFailed
+from pdproxy.flow.failure import AttemptFailed, ChoiceOutdated
 from pdproxy.flow.pools import Pools
 from pdproxy.flow.record import CLIENT_CLOSED, OK, AccessRecord
 from pdproxy.flow.settings import FlowSettings
@@ -92,6 +92,8 @@ async def run_attempts(context: RequestContext, destination: Destination) -> Non
 
 
 def _serve_at(context: RequestContext, destination: Destination) -> Awaitable[None]:
+    if context.flex:  # It may have waited in another region, and no limit counts a flex request's waits.
+        context.deadlines.arrived_at = monotonic()
     if destination.may_route and context.session:
         context = replace(context, headers=context.headers | headers.of_session(context.client.headers))
     return run_attempts(context, destination)
@@ -262,6 +264,7 @@ class Pipeline:
             session=session,
             session_name=name,
             estimator=self._pools.estimators[context.tenant],
+            may_move=True,
         )
 
     async def _admit(self, context: RequestContext, writer: SocketWriter) -> RequestContext:
@@ -288,11 +291,22 @@ class Pipeline:
             writer.keep_reply_alive()
         return self._pools.without_alias(context)
 
-    def _serve(self, context: RequestContext) -> Awaitable[None]:
-        model = self._pools.model_of(context)
-        if self._regions is not None and context.group is None:
-            return _serve_in_regions(context, self._regions.plan(context, model))
-        return _serve_at(context, self._pools.choose(context, model))
+    async def _serve(self, context: RequestContext) -> None:
+        """A request may wait for an hour, so until it has output, its pool or region can be chosen again."""
+        pools, tried = self._pools, []
+        while True:
+            model = pools.model_of(context)
+            try:
+                if self._regions is not None and context.group is None:
+                    return await _serve_in_regions(context, self._regions.plan(context, model))
+                return await _serve_at(context, pools.choose(context, model))
+            except ChoiceOutdated as outdated:
+                context.job.arrived_at, context.job.queued_s = outdated.arrived_at, outdated.queued_s
+            except Refusal as refusal:
+                is_lost = refusal.reason == "no_endpoint" and context.writer.can_restart
+                if not (is_lost and (flow := pools.serving(context, model))) or flow in tried:
+                    raise
+                tried.append(flow)
 
     def _end(self, context: RequestContext, ending: Ending) -> None:
         """Write the access record. If the bill lacks a count, ask a tokenizer for it first."""

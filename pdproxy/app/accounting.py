@@ -58,17 +58,18 @@ class _Accounting(Collector):
             if file:
                 app.usage_file = UsageFile(self._open("usage", "usage_file", file), _log_records)
             self._totals = RunningTotals(writer, app.ledgers, settings.usage_keep_days)
-            self._biller = Biller(writer, settings.currency, app.usage_file, self._totals.count)
+            self._biller = Biller(writer, app.usage_file, self._totals.count)
             app.observers.append(self._account)
         app.admin.router.add_get("/admin/usage", self._get_usage)
         self.configure(settings)
         app.on_reload.append(self.configure)
-        app.live_settings |= {"api_keys", "tenants", *(["prices"] if self._billing else [])}
+        app.live_settings |= {"api_keys", "tenants", "trust_cache_salt"}
+        app.live_settings |= {"prices", "currency"} if self._billing else set()
 
     def configure(self, settings: Settings) -> None:
         self.auth.configure(settings)
         if self._biller is not None:
-            self._biller.set_prices(settings.prices)
+            self._biller.set_prices(settings.prices, settings.currency)
         limited = any(
             each.requests_per_minute or each.tokens_per_minute for each in settings.tenants.values()
         )
@@ -116,8 +117,7 @@ class _Accounting(Collector):
         admitted = access.pool or access.to_region
         metered = access.route in APIS or access.charge.input_tokens
         if self._biller is not None and admitted and metered and not access.from_region:
-            model = self._model(access)
-            self._biller.bill(access, model, self._app.pools.models().get(model, {}).get("parent"))
+            self._biller.bill(access)
 
     def _record(self, recorder: Recorder, access: AccessRecord) -> None:
         if access.pool == OLD_ROUTER and (old_router := self._app.old_router):
@@ -125,12 +125,8 @@ class _Accounting(Collector):
         elif flow := self._app.pools.flows.get(access.pool):
             used = (flow.pool.endpoints.get(name or "") for name in (access.prefill, access.decode))
             capacities = [each.capacity_tokens for each in used if each]
-            recorder.record(access, self._model(access), min(filter(None, capacities), default=None))
-
-    def _model(self, access: AccessRecord) -> str:
-        """SGLang answers to any name, so an unlisted one counts as the pool's first: it must not be free."""
-        flow = self._app.pools.flows.get(access.pool)
-        return access.model or next(iter(flow.pool.models if flow else ()), "")
+            capacity = min(filter(None, capacities), default=None)
+            recorder.record(access, access.model or access.base_model, capacity)
 
 
 async def _log_records(lines: list[bytes]) -> bool:

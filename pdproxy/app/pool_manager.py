@@ -57,16 +57,20 @@ class PoolManager:
         fresh = await self._prepare(wanted)
         for name in FlowSettings.model_fields:
             setattr(self.limits, name, getattr(settings, name))
-        for name, flow in before.items():
-            if name in fresh or name not in wanted:
-                flow.dispatcher.stop_following()
-                self._retiring.spawn(self._retire(flow), f"retire {name}")
+        replaced = [flow for name, flow in before.items() if name in fresh or name not in wanted]
+        for flow in replaced:
+            flow.dispatcher.stop_following()
         flows = {name: self._flow(fresh[name]) if name in fresh else before[name] for name in wanted}
         self._pools.flows, self._pools.aliases = flows, settings.aliases
         self.edits.pools = {name: flow.pool for name, flow in flows.items()}
         for name, flow in flows.items():
             flow.pool.configure(wanted[name])
             self.edits.apply_to(flow.pool)
+        served = {model for flow in flows.values() if flow.pool.can_serve for model in flow.pool.models}
+        for flow in replaced:
+            flow.dispatcher.retire(served)
+            self.edits.retiring.add(flow.pool)
+            self._retiring.spawn(self._retire(flow), f"retire {flow.pool.name}")
 
     async def _prepare(self, wanted: dict[str, PoolSettings]) -> dict[str, Pool]:
         """The pools that must be made anew. On a reload they are probed before they take over."""
@@ -99,6 +103,7 @@ class PoolManager:
         try:
             await wait_until(lambda: not flow.open_requests)
         finally:
+            self.edits.retiring.discard(flow.pool)
             await _close(flow)
         if flow.pool.name not in self._pools.flows:
             await self._ledgers.close_pool(flow.pool.name)

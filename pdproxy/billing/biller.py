@@ -17,25 +17,24 @@ ANY_MODEL = "*"
 
 
 class Biller:
-    def __init__(
-        self, writer: str, currency: str, file: UsageFile | None, count: Callable[[Record], None]
-    ) -> None:
+    def __init__(self, writer: str, file: UsageFile | None, count: Callable[[Record], None]) -> None:
         self._writer = writer
-        self._currency = currency
+        self._currency = ""
         self._file = file
         self._count = count
         self._numbers = itertools.count(1)
         self._tariffs: dict[str, dict[str, Tariff]] = {DEFAULT: {}, FLEX: {}}
 
-    def set_prices(self, prices: Mapping[str, Price]) -> None:
+    def set_prices(self, prices: Mapping[str, Price], currency: str) -> None:
+        self._currency = currency
         self._tariffs[DEFAULT] = {model: Tariff.of(price) for model, price in prices.items()}
         self._tariffs[FLEX] = {model: Tariff.of(price.flex or price) for model, price in prices.items()}
 
-    def bill(self, access: AccessRecord, model: str, parent: str | None = None) -> None:
-        """An adapter that has no price of its own has its `parent`'s."""
+    def bill(self, access: AccessRecord) -> None:
+        """An adapter that has no price of its own has its parent's."""
         charge, tier = access.charge, FLEX if access.flex else DEFAULT
-        tariffs = self._tariffs[tier]
-        tariff = tariffs.get(model) or tariffs.get(parent or "") or tariffs.get(ANY_MODEL)
+        tariffs, model = self._tariffs[tier], access.model or access.base_model
+        tariff = tariffs.get(model) or tariffs.get(access.base_model) or tariffs.get(ANY_MODEL)
         record = Record(
             id=f"{self._writer}-{next(self._numbers)}",
             time=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),

@@ -25,6 +25,8 @@ class Edits:
 
     def __init__(self, ledgers: Ledgers) -> None:
         self.pools: Mapping[str, Pool] = {}
+        self.retiring: set[Pool] = set()
+        """Those that a reload has replaced. They still resume their streams, so changes reach them too."""
         self._ledgers = ledgers
         self._changes = Changes(ledgers, self._apply)
         self._drained: frozenset[str] = frozenset()
@@ -145,7 +147,7 @@ class Edits:
     def _apply(self) -> None:
         self._values = {str(subject[0]): value for subject, value in self._changes.items("value") if subject}
         self._drained = frozenset(str(subject[0]) for subject, _ in self._changes.items("drain") if subject)
-        for pool in self.pools.values():
+        for pool in (*self.pools.values(), *self.retiring):
             self.apply_to(pool)
 
     def _endpoint_left(self, endpoint: Endpoint) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 import aiohttp
@@ -73,6 +73,10 @@ class Pool(Roster):
         await self._tasks.close()
         if self._next_refresh is not None:
             self._next_refresh.cancel()
+
+    def without(self, model: str) -> Collection[str]:
+        """The endpoints that lack a model which the pool lists, or once listed."""
+        return self.lacking.get(model, ()) if not model or model in self.models else self.endpoints
 
     # Which endpoints exist
 

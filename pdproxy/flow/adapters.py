@@ -23,6 +23,15 @@ def listed_name(model: str, models: Models) -> str | None:
     return adapter if _is_adapter(adapter, models) else None
 
 
+def note_model(context: RequestContext, model: str, models: Models) -> None:
+    """Its price goes by this, even if the list changes before it ends.
+
+    SGLang answers to any name, so one that is not listed counts as the first model: it must not be free.
+    """
+    name = context.progress.model = listed_name(model, models) or ""
+    context.progress.base_model = str(models[name].get("parent") or "") if name else next(iter(models), "")
+
+
 def with_lora_path(model: str, context: RequestContext, models: Models) -> str:
     """The model that a request with a `lora_path` asks for. An adapter that `model` names comes first."""
     given = context.body.get("lora_path")

@@ -59,6 +59,8 @@ class Progress(Struct, eq=False):
     anomalies: list[str] = []
     model: str = ""
     """Empty unless a pool or a region lists it, so that it can be a label."""
+    base_model: str = ""
+    """An adapter's parent, or the model that answers to a name that is not listed."""
     pool: str = ""
     prompt: Prompt | None = None
     """Routing's estimate and fingerprints of the prompt in `prompt_of`."""
@@ -151,6 +153,8 @@ class RequestContext(Struct, frozen=True, eq=False):
     needs_usage: bool = False
     """It is billed or rate limited, so its usage must be exact even if the client did not ask for it."""
     is_helper: bool = False
+    may_move: bool = False
+    """Its destination can be chosen again. That of a helper call, or of one choice of a fan-out, cannot."""
     from_region: str = ""
     """The region that sent it here, and that counts and bills it."""
     must_queue: bool = False
@@ -252,9 +256,8 @@ class RequestContext(Struct, frozen=True, eq=False):
         own, editor = self.progress, Editor(self.api, meter, tier=self.editor.tier)
         progress = Progress(own.attempts, own.retries, own.resumes, own.anomalies, own.model)
         events = Stream(editor, writer.write)
-        return replace(
-            self, body=body, progress=progress, meter=meter, editor=editor, events=events, writer=writer
-        )
+        child = replace(self, body=body, progress=progress, may_move=False)
+        return replace(child, meter=meter, editor=editor, events=events, writer=writer)
 
 
 def open_context(

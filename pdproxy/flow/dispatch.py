@@ -17,6 +17,7 @@ from pdproxy.fleet.listener import PoolListener
 from pdproxy.fleet.pairing import Pairing, choose
 from pdproxy.fleet.pool import Pool
 from pdproxy.flow.engine_queues import EngineQueues
+from pdproxy.flow.failure import ChoiceOutdated
 from pdproxy.flow.likeness import Likeness
 from pdproxy.flow.pulls import Pulls
 from pdproxy.flow.settings import FlowSettings
@@ -42,16 +43,19 @@ class _Waiter(Struct):
 
     split: bool
     model: str
+    """Empty unless the pool listed it."""
+    models: frozenset[str] | None
+    """Those that the pool listed. None if the request's pool cannot be chosen again."""
     group: str | None
     excluded: frozenset[str]
     wait_s: float
     lacking: Role | None = None
     """The role of which no usable endpoint can serve it."""
     queued: bool = True
-    answer: Start | Refusal | None = None
+    answer: Start | Exception | None = None
     woken: asyncio.Future[None] | None = None
 
-    def wake(self, answer: Start | Refusal) -> None:
+    def wake(self, answer: Start | Exception) -> None:
         self.answer, self.queued = answer, False
         if self.woken is not None and not self.woken.done():
             self.woken.set_result(None)
@@ -75,7 +79,8 @@ class Dispatcher(PoolListener):
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[Job, _Waiter] = {}
         self._specs: list[Spec] = []
-        self._lacking = pool.lacking
+        self._models, self._lacking = frozenset(pool.models), pool.lacking
+        self._served_elsewhere: Collection[str] = ()
         self._staffed: set[tuple[str, Role]] = set()
         self._outage_ends_at = monotonic() + settings.outage_wait_s
         """Until when requests wait for a role that has lost its last usable endpoint."""
@@ -98,12 +103,16 @@ class Dispatcher(PoolListener):
 
     # What a request calls
 
-    async def place(self, job: Job, *, split: bool, wait_s: float, model: str = "") -> Placement:
+    async def place(
+        self, job: Job, *, split: bool, wait_s: float, model: str = "", may_move: bool = False
+    ) -> Placement:
         """Wait for endpoints and book them. The caller must `finish` the placement.
 
-        `wait_s` limits the job's waits in sum, over all the calls that are made with it.
+        `wait_s` limits the job's waits in sum, over all the calls that are made with it. With `may_move`,
+        it can raise ChoiceOutdated.
         """
-        waiter = self._waiters[job] = _Waiter(split, model, job.group, job.excluded, wait_s)
+        models = self._models if may_move else None
+        waiter = self._waiters[job] = _Waiter(split, model, models, job.group, job.excluded, wait_s)
         try:
             self._enqueue(job, waiter)
             while True:
@@ -180,16 +189,18 @@ class Dispatcher(PoolListener):
         if self.events is not None:
             self._follow(self.events)
         specs, paused_until = usable_specs(pool, now, self.likeness.alike()), pool.paused_until
-        if (specs, paused_until, pool.lacking) == (self._specs, self._paused_until, self._lacking):
+        models_changed = (frozenset(pool.models), pool.lacking) != (self._models, self._lacking)
+        if (specs, paused_until) == (self._specs, self._paused_until) and not models_changed:
             return
+        self._models, self._lacking = frozenset(pool.models), pool.lacking
         self._specs = specs
         (self._has_endpoints.set if specs or pool.paused else self._has_endpoints.clear)()
         self.scheduler.set_endpoints(specs, now)
         staffed = {(spec.group, spec.role) for spec in specs}
-        if (staffed, paused_until, pool.lacking) != (self._staffed, self._paused_until, self._lacking):
+        if (staffed, paused_until) != (self._staffed, self._paused_until) or models_changed:
             if self._staffed - staffed or paused_until != self._paused_until:
                 self._outage_ends_at = max(now + self._settings.outage_wait_s, paused_until)
-            self._staffed, self._paused_until, self._lacking = staffed, paused_until, pool.lacking
+            self._staffed, self._paused_until = staffed, paused_until
             self._pair_all_again()
         self._run()
 
@@ -221,6 +232,11 @@ class Dispatcher(PoolListener):
     def prefill_tokens_elsewhere(self, name: str) -> int:
         """The prompt tokens that other replicas have booked on an endpoint and it has yet to compute."""
         return self.ledger.work_elsewhere(name)
+
+    def retire(self, served_elsewhere: Collection[str]) -> None:
+        """A reload has replaced or removed the pool. Requests that wait for those models move on."""
+        self._served_elsewhere, self.scheduler.fleet.prunes_mirror = served_elsewhere, False
+        self._pair_all_again()
 
     def stop_following(self) -> None:
         if self.events is not None:
@@ -280,6 +296,10 @@ class Dispatcher(PoolListener):
 
     def _enqueue(self, job: Job, waiter: _Waiter) -> None:
         now = monotonic()
+        if waiter.models is not None and self._is_outdated(waiter):
+            self.scheduler.withdraw(job, now)
+            waiter.wake(ChoiceOutdated(job.arrived_at, job.queued_s))
+            return
         self._pair(job, waiter)
         if waiter.lacking and now >= self._outage_ends_at:
             self.scheduler.withdraw(job, now)
@@ -290,12 +310,17 @@ class Dispatcher(PoolListener):
             delay_s = self._outage_ends_at - now + 0.002
             self._pairing_timer = self._loop.call_later(delay_s, self._pair_all_again)
 
+    def _is_outdated(self, waiter: _Waiter) -> bool:
+        if waiter.model:
+            return waiter.model in self._served_elsewhere
+        return bool(self._served_elsewhere) or waiter.models != self._models
+
     def _pair(self, job: Job, waiter: _Waiter) -> None:
         """Decide whether a job is split and in which pairing, or which role it lacks."""
         pool, group = self.pool, waiter.group
         pairings = pool.pairings
-        # An endpoint may load an adapter while the job waits.
-        job.excluded = waiter.excluded.union(pool.lacking.get(waiter.model, ()))
+        # An endpoint may load or lose an adapter while the job waits.
+        job.excluded = waiter.excluded.union(pool.without(waiter.model))
         if group is not None:
             pairings = [each for each in pairings if group in (each.group, each.name)]
         # A sidecar may use only the prefill endpoint that it was told to use.

@@ -54,6 +54,7 @@ def build_record(context: RequestContext, ending: Ending | None = None) -> Acces
         context.trace_id,
         context.from_region,
         unlisted_model=unlisted_model and printable(unlisted_model[:_MAX_PATH_LENGTH]),
+        base_model=progress.base_model,
         attempts=progress.attempts,
         retries=progress.retries,
         resumes=progress.resumes,

@@ -14,10 +14,16 @@ from pdproxy.upstream.exchange import Exchange, UpstreamError
 
 REGION_BUSY, REGION_FAILED = "region_busy", "region_failed"
 
+REASON_HEADER = "x-pdproxy-reason"
+"""On a refusal for another region, since not every API's error has a code."""
+
 _BUSY = 503
 _NO_ROOM = 421
 """Not a 5xx, which would make a balancer think that the replica has failed."""
-_KEPT_REASONS = ("engines_died", "model_not_found", "line_full", "no_endpoint", "timeout")
+_KEPT_REASONS = (
+    *("engines_died", "engine_failed", "stream_broken", "timeout"),
+    *("model_not_found", "line_full", "no_endpoint"),
+)
 """Another region's refusal keeps these reasons here."""
 _PASSED_HEADERS = {"Retry-After": bytes.isdigit, "X-Should-Retry": bytes.isalpha}
 _MAX_ERROR_BYTES = 1024 * 1024
@@ -55,6 +61,13 @@ class Cause(StrEnum):
 
 NOT_FAILURES = (REGION_BUSY, Cause.TAKEN_BACK)
 """With these causes of a retry, the request only goes on waiting somewhere else."""
+
+
+class ChoiceOutdated(Exception):
+    """While a request waited, its pool was replaced or came to list other models. It keeps its place."""
+
+    def __init__(self, arrived_at: float | None, queued_s: float) -> None:
+        self.arrived_at, self.queued_s = arrived_at, queued_s
 
 
 class AttemptFailed(Exception):
@@ -150,7 +163,7 @@ def by_status(
         return no_room()
     elif status < 400 or status in (401, 403) or (code := _in_error(text, "code")) is None:
         return region_failed()  # That is between the regions, or it is a page from a load balancer.
-    elif code in _KEPT_REASONS:
+    elif (code := headers.get(REASON_HEADER.encode(), b"").decode("latin-1") or code) in _KEPT_REASONS:
         reason = str(code)
     else:
         reason = "engine_refused" if is_refusal(status) else REGION_FAILED

@@ -23,4 +23,5 @@ def make_job(context: RequestContext, pool: Pool) -> Job:
         excluded=parent.excluded,
     )
     job.arrived_at, job.reason = parent.arrived_at, parent.reason  # A helper call keeps its parent's place.
+    job.queued_s = 0.0 if context.is_helper else parent.queued_s
     return job

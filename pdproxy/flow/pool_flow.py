@@ -151,9 +151,10 @@ class Flow:
             asking = pool.access.tasks.spawn(overflow.check_while_waiting(context, dispatcher), "length")
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         wait_s = math.inf if context.flex else self.limits.max_wait_s
+        may_move = context.may_move and context.writer.can_restart
         try:
             placement = await dispatcher.place(
-                job, split=progress.splittable, wait_s=wait_s, model=progress.model
+                job, split=progress.splittable, wait_s=wait_s, model=progress.model, may_move=may_move
             )
         finally:
             for each in (timer, asking):
@@ -209,7 +210,7 @@ class Flow:
             context.job.group = choose(pairings, self.pool.settings.groups, context.session).group
 
     def _excluded(self, context: RequestContext) -> frozenset[str]:
-        return context.job.excluded.union(self.pool.lacking.get(context.progress.model, ()))
+        return context.job.excluded.union(self.pool.without(context.progress.model))
 
     def _attempt(self, context: RequestContext, record: AttemptRecord, placement: Placement) -> Attempt:
         kind: type[GenerationAttempt] = Whole if record.prefill is None else self._split_attempt

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
+from time import monotonic
 from typing import Any, Protocol
 
 from pdproxy.apis.errors import Refusal, busy
 from pdproxy.apis.prompt import truncates
 from pdproxy.common.rendezvous import rank_by_hash
 from pdproxy.fleet.catalogue import Models
-from pdproxy.flow.adapters import listed_name, with_lora_path
+from pdproxy.flow.adapters import listed_name, note_model, with_lora_path
 from pdproxy.flow.context import RequestContext, replace
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.pool_flow import Flow
@@ -86,8 +87,13 @@ class Pools:
             raise self.unknown_model()
         if context.group is not None and not _has_group(flow, context.group):
             raise Refusal(400, "unknown_group", "No endpoint of this model is in that group.")
-        context.progress.model = listed_name(model, flow.pool.models) or ""
+        note_model(context, model, flow.pool.models)
         return flow
+
+    def serving(self, context: RequestContext, model: str) -> Flow | None:
+        """The pool that would be chosen now, if it lists the model and can serve."""
+        flow = self.flow_for(context, model)
+        return flow if flow and flow.pool.can_serve and listed_name(model, flow.pool.models) else None
 
     def tokenizer_for(self, context: RequestContext) -> Flow | None:
         """The pool that can count the tokens of a request that has ended."""
@@ -105,11 +111,11 @@ class Pools:
             return
         if context.api.prompts(context.body) > 1:
             first = replace(context, body=meter.body).read_first_prompt()
-            self.history.note(first, 0, context.arrived_at, context.tenant)
+            self.history.note(first, 0, monotonic(), context.tenant)
             return
         if not truncates(context.body) and (prompt.media or tokens <= prompt.size_bytes + _TEMPLATE_TOKENS):
             context.estimator.learn(prompt, tokens)
-        self.history.note(prompt, tokens, context.arrived_at, context.tenant)
+        self.history.note(prompt, tokens, monotonic(), context.tenant)
 
     def flow_for(self, context: RequestContext, model: str) -> Flow | None:
         if len(self.flows) == 1:

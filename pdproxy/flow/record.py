@@ -82,6 +82,8 @@ class AccessRecord(Struct, gc=False):
     """The region that served it. It is counted and billed here."""
     unlisted_model: str = ""
     """The start of the name that the client gave, if `model` is empty."""
+    base_model: str = ""
+    """An adapter's parent, or the model that answers to `unlisted_model`."""
     group: str = ""
     version: str = ""
     """Those of the endpoint that wrote its answer, or that it last tried."""

@@ -7,6 +7,7 @@ the forms with the real programs.
 from pdproxy.apis.errors import CONTEXT_LENGTH_EXCEEDED, Refusal
 from pdproxy.apis.rawjson import dumps
 from pdproxy.flow.context import RequestContext
+from pdproxy.flow.failure import REASON_HEADER
 from pdproxy.flow.redact import refusal_for_client
 from pdproxy.flow.writer import IDLE
 from pdproxy.front import deferred
@@ -19,10 +20,11 @@ def send_refusal(context: RequestContext, writer: SocketWriter, refusal: Refusal
     writer.release()
     if refusal.reason == "engine_refused":
         refusal = refusal_for_client(refusal, context.body)
+    headers = refusal.headers | ({REASON_HEADER: refusal.reason} if context.from_region else {})
     if writer.state is IDLE:
-        writer.reply(refusal.status, api.refusal_body(refusal), refusal.headers)
+        writer.reply(refusal.status, api.refusal_body(refusal), headers)
     elif context.from_region:  # By its status, that region decides whether to try another.
-        writer.write(deferred.wrap_event(refusal.status, refusal.headers, api.error_body(refusal)), last=True)
+        writer.write(deferred.wrap_event(refusal.status, headers, api.error_body(refusal)), last=True)
     else:
         if context.client.headers.get("user-agent", "").startswith("opencode/") and api.name != "responses":
             refusal = _for_opencode(refusal)

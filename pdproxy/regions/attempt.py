@@ -111,8 +111,6 @@ class PeerAttempt(Attempt):
         except EngineError as error:
             if error.payload is None:
                 raise self._lost() from None
-            if not context.writer.can_restart:  # That region has tried to resume it.
-                raise NotResumed(Reason.ENGINES_FAILED) from None
             status, headers, body = deferred.unwrap_event(error.payload, error.status)
             raise by_status(status, body, headers, None) from None
         except Diverged:

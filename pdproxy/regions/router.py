@@ -18,7 +18,7 @@ from pdproxy.common.tls import client_context
 from pdproxy.fleet.catalogue import Models
 from pdproxy.fleet.health import State
 from pdproxy.fleet.settings import PoolSettings
-from pdproxy.flow.adapters import listed_name
+from pdproxy.flow.adapters import listed_name, note_model
 from pdproxy.flow.attempt import Destination
 from pdproxy.flow.context import RequestContext
 from pdproxy.flow.counting import Count
@@ -138,7 +138,7 @@ class RegionPlan:
                     context.meter.disturbed(expected, may_have_computed=False)
             if self._region != router.here:
                 peer = router.peers[self._region]
-                context.progress.model = listed_name(self._model, peer.status.models) or ""
+                note_model(context, self._model, peer.status.models)
                 return PeerDestination(peer, pools.history, must_queue=must_queue)
             flow = pools.choose(context, self._model)
             if must_queue or (flow.pool.can_serve and not flow.dispatcher.overloaded):

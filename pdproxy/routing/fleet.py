@@ -41,6 +41,8 @@ _NOBODY = Members()
 class Fleet:
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
+        self.prunes_mirror = True
+        """False once a newer scheduler, which may know other endpoints, shares the mirror."""
         self.endpoints: dict[str, Endpoint] = {}
         """The usable ones."""
         self.by_role: dict[Role, list[Endpoint]] = {role: [] for role in Role}
@@ -104,7 +106,8 @@ class Fleet:
         for name, endpoint in list(self.known.items()):
             if endpoint.absent_since is not None and now - endpoint.absent_since > _ABSENT_S:
                 del self.known[name]
-        self.mirror.prune(self.known, now)
+        if self.prunes_mirror:
+            self.mirror.prune(self.known, now)
 
     def computing_for(self, job: Job) -> Members:
         """The endpoints that may compute a job's prompt."""

@@ -15,7 +15,8 @@ _MAX_HEAD_BYTES = 1024 * 1024
 _STALE_WITHIN_S = 1.0
 _LINGER_S = 1.0
 _KEPT_HEADERS = frozenset(
-    {b"content-type", b"content-length", b"transfer-encoding", b"retry-after", b"x-should-retry"}
+    {b"content-type", b"content-length", b"transfer-encoding"}
+    | {b"retry-after", b"x-should-retry", b"x-pdproxy-reason"}
 )
 
 

@@ -167,3 +167,11 @@ def test_a_price_that_cannot_be_meant_is_refused(price):
     settings = {"prefill": "http://127.0.0.1:1", "decode": "http://127.0.0.1:2"}
     with pytest.raises(config.ConfigError, match=r"price|greater|finite|decimal places"):
         config.load(settings | {"prices": {"m": {"input": price, "output": 1}}}, None)
+
+
+async def test_a_reload_changes_the_currency_together_with_the_prices(tmp_path):
+    async with Billed(tmp_path) as rig:
+        await rig.post(CHAT, body_for(CHAT))
+        await rig.app.reload(rig.app.settings.model_copy(update={"currency": "JPY"}))
+        await rig.post(CHAT, body_for(CHAT))
+    assert [each["currency"] for each in rig.records] == ["USD", "JPY"]

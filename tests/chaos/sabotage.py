@@ -34,9 +34,9 @@ def break_billing():
     """It bills one output token too many."""
     bill = Biller.bill
 
-    def overcharge(biller, access, *names):
+    def overcharge(biller, access):
         access.charge = access.charge._replace(output_tokens=access.charge.output_tokens + 1)
-        bill(biller, access, *names)
+        bill(biller, access)
 
     Biller.bill = overcharge
 

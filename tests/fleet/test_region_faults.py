@@ -283,3 +283,25 @@ async def test_unsplit_endpoints_get_the_session_headers_in_any_region(site):
         for replica in world.values():
             await replica.chat(session)
             assert engine.requests[-1].headers.get("x-session-id") == (session if engine is whole else None)
+
+
+async def test_a_stream_that_another_region_ends_has_the_error_that_it_would_have_there(site):
+    world = await World.start(site, lambda name: {"max_attempts": 1})
+    session, (home, entry, _) = await homed(world, "eu")
+    codes = set()
+    for name in (home, entry):
+        world.engines[home][1].inject("reset", after_tokens=2)
+        answer = await world[name].post({"x-session-id": session}, stream=True, temperature=0)
+        codes.add(answer.events[-1]["error"]["code"])
+    assert codes == {"engine_failed"}
+
+
+async def test_another_regions_reason_is_known_although_an_error_of_messages_has_no_code(site):
+    world = await World.start(site)
+    session, (home, entry, _) = await homed(world, "eu")
+
+    def refuse(*_):
+        raise Refusal(404, "model_not_found", "No such model is served here.")
+
+    world[home].app.pools.choose = refuse
+    assert (await world[entry].post({"x-session-id": session}, MESSAGES)).status == 200

@@ -153,7 +153,7 @@ async def test_saturation_rises_with_the_work_that_waits_for_prefill():
 
 
 async def test_requests_that_wait_for_kv_count_against_decode_and_not_prefill():
-    async with Rig(sim={"kv_tokens": 3000}) as rig:
+    async with Rig(sim={"kv_tokens": 3000}, lend_prefill="never") as rig:
         held = rig.decode.inject("hold", after_tokens=1, path=CHAT)
         requests = [rig.start(CHAT, chat("a" * 8000))]
         await held.reached.wait()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pdproxy.tenants.settings import TenantSettings
 from tests.billing.test_charges import Billed
 from tests.sim.legs import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from tests.support.rig import Rig, until
@@ -102,3 +103,23 @@ async def test_an_adapter_has_its_parents_price_before_that_of_all_other_models(
         await rig.post(path, body_for(path, model="sql"))
     (record,) = rig.records
     assert (record["model"], float(record["cost"])) == ("sql", record["input_tokens"]) != ("sql", 0)
+
+
+async def test_an_adapter_keeps_its_parents_price_if_it_is_unloaded_before_the_answer_ends(tmp_path):
+    async with Billed(tmp_path, prices={"sim": SIM}, probe_interval_s=0.01) as rig:
+        await load_adapters(rig, "sql")
+        hold = rig.decode.inject("hold", after_tokens=2)
+        answer = rig.start(CHAT, body_for(CHAT, model="sql"))
+        await hold.reached.wait()
+        for engine in rig.engines:
+            engine.adapters.clear()
+        await until(lambda: "sql" not in rig.pool.models)
+        hold.release.set()
+        await answer
+    (record,) = rig.records
+    assert (record["model"], record["cost"]) == ("sql", str(record["input_tokens"]))
+
+
+def test_tenants_that_may_use_only_a_models_adapters_are_kept_apart_on_its_engines():
+    settings = TenantSettings(tenants=tenants(a={"models": ["sim:*"]}, b={"models": ["sim:sql"]}))
+    assert (settings.kept_apart(["sim"]), settings.kept_apart(["other"])) == (["a", "b"], [])
