@@ -300,8 +300,8 @@ class Pipeline:
                 if self._regions is not None and context.group is None:
                     return await _serve_in_regions(context, self._regions.plan(context, model))
                 return await _serve_at(context, pools.choose(context, model))
-            except ChoiceOutdated as outdated:
-                context.job.arrived_at, context.job.queued_s = outdated.arrived_at, outdated.queued_s
+            except ChoiceOutdated:
+                context = replace(context, must_queue=True)
             except Refusal as refusal:
                 is_lost = refusal.reason == "no_endpoint" and context.writer.can_restart
                 if not (is_lost and (flow := pools.serving(context, model))) or flow in tried:

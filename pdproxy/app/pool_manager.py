@@ -66,9 +66,9 @@ class PoolManager:
         for name, flow in flows.items():
             flow.pool.configure(wanted[name])
             self.edits.apply_to(flow.pool)
-        served = {model for flow in flows.values() if flow.pool.can_serve for model in flow.pool.models}
         for flow in replaced:
-            flow.dispatcher.retire(served)
+            flow.has_successor = self._pools.has_successor
+            flow.dispatcher.retire()
             self.edits.retiring.add(flow.pool)
             self._retiring.spawn(self._retire(flow), f"retire {flow.pool.name}")
 

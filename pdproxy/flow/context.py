@@ -78,6 +78,8 @@ class Progress(Struct, eq=False):
     splittable: bool = False
     decode_only: bool = False
     """An upstream scheduler chose not to split it."""
+    last_job: Job | None = None
+    """The one that it had in a pool which it has left. It keeps that job's age."""
     slicer: Slicer | None = None
     """Set from its first slice on."""
     handoff: Handoff | None = None
@@ -158,7 +160,7 @@ class RequestContext(Struct, frozen=True, eq=False):
     from_region: str = ""
     """The region that sent it here, and that counts and bills it."""
     must_queue: bool = False
-    """No region has room, so it waits in this one's queue."""
+    """It waits in this region's queue, because no region has room or because it has a place there."""
     wants_heartbeat: bool = False
     """That region can read a deferred reply, which shows that the connection is alive meanwhile."""
 

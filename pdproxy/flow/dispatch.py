@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -44,8 +44,7 @@ class _Waiter(Struct):
     split: bool
     model: str
     """Empty unless the pool listed it."""
-    models: frozenset[str] | None
-    """Those that the pool listed. None if the request's pool cannot be chosen again."""
+    is_outdated: Callable[[], bool]
     group: str | None
     excluded: frozenset[str]
     wait_s: float
@@ -80,7 +79,6 @@ class Dispatcher(PoolListener):
         self._waiters: dict[Job, _Waiter] = {}
         self._specs: list[Spec] = []
         self._models, self._lacking = frozenset(pool.models), pool.lacking
-        self._served_elsewhere: Collection[str] = ()
         self._staffed: set[tuple[str, Role]] = set()
         self._outage_ends_at = monotonic() + settings.outage_wait_s
         """Until when requests wait for a role that has lost its last usable endpoint."""
@@ -104,15 +102,20 @@ class Dispatcher(PoolListener):
     # What a request calls
 
     async def place(
-        self, job: Job, *, split: bool, wait_s: float, model: str = "", may_move: bool = False
+        self,
+        job: Job,
+        *,
+        split: bool,
+        wait_s: float,
+        model: str = "",
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> Placement:
         """Wait for endpoints and book them. The caller must `finish` the placement.
 
-        `wait_s` limits the job's waits in sum, over all the calls that are made with it. With `may_move`,
-        it can raise ChoiceOutdated.
+        `wait_s` limits the job's waits in sum, over all the calls that are made with it. `is_outdated` is
+        asked whenever the pool changes, and ends the wait with ChoiceOutdated.
         """
-        models = self._models if may_move else None
-        waiter = self._waiters[job] = _Waiter(split, model, models, job.group, job.excluded, wait_s)
+        waiter = self._waiters[job] = _Waiter(split, model, is_outdated, job.group, job.excluded, wait_s)
         try:
             self._enqueue(job, waiter)
             while True:
@@ -233,9 +236,9 @@ class Dispatcher(PoolListener):
         """The prompt tokens that other replicas have booked on an endpoint and it has yet to compute."""
         return self.ledger.work_elsewhere(name)
 
-    def retire(self, served_elsewhere: Collection[str]) -> None:
-        """A reload has replaced or removed the pool. Requests that wait for those models move on."""
-        self._served_elsewhere, self.scheduler.fleet.prunes_mirror = served_elsewhere, False
+    def retire(self) -> None:
+        """A reload has replaced or removed the pool."""
+        self.scheduler.fleet.prunes_mirror = False
         self._pair_all_again()
 
     def stop_following(self) -> None:
@@ -296,9 +299,9 @@ class Dispatcher(PoolListener):
 
     def _enqueue(self, job: Job, waiter: _Waiter) -> None:
         now = monotonic()
-        if waiter.models is not None and self._is_outdated(waiter):
+        if waiter.is_outdated():
             self.scheduler.withdraw(job, now)
-            waiter.wake(ChoiceOutdated(job.arrived_at, job.queued_s))
+            waiter.wake(ChoiceOutdated())
             return
         self._pair(job, waiter)
         if waiter.lacking and now >= self._outage_ends_at:
@@ -309,11 +312,6 @@ class Dispatcher(PoolListener):
         if waiter.lacking and self._pairing_timer is None:
             delay_s = self._outage_ends_at - now + 0.002
             self._pairing_timer = self._loop.call_later(delay_s, self._pair_all_again)
-
-    def _is_outdated(self, waiter: _Waiter) -> bool:
-        if waiter.model:
-            return waiter.model in self._served_elsewhere
-        return bool(self._served_elsewhere) or waiter.models != self._models
 
     def _pair(self, job: Job, waiter: _Waiter) -> None:
         """Decide whether a job is split and in which pairing, or which role it lacks."""

@@ -64,10 +64,7 @@ NOT_FAILURES = (REGION_BUSY, Cause.TAKEN_BACK)
 
 
 class ChoiceOutdated(Exception):
-    """While a request waited, its pool was replaced or came to list other models. It keeps its place."""
-
-    def __init__(self, arrived_at: float | None, queued_s: float) -> None:
-        self.arrived_at, self.queued_s = arrived_at, queued_s
+    """While a request waited, its pool was replaced or came to list its model."""
 
 
 class AttemptFailed(Exception):

@@ -22,6 +22,7 @@ def make_job(context: RequestContext, pool: Pool) -> Job:
         flex=context.flex,
         excluded=parent.excluded,
     )
-    job.arrived_at, job.reason = parent.arrived_at, parent.reason  # A helper call keeps its parent's place.
-    job.queued_s = 0.0 if context.is_helper else parent.queued_s
+    before = context.progress.last_job or parent  # A helper call keeps its parent's place.
+    job.arrived_at, job.reason = before.arrived_at, parent.reason
+    job.queued_s = 0.0 if context.is_helper else before.queued_s
     return job

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -14,7 +15,7 @@ from pdproxy.engines.private import ANSWER_FIELDS
 from pdproxy.fleet.endpoint import Endpoint
 from pdproxy.fleet.pairing import choose
 from pdproxy.flow import overflow, resume
-from pdproxy.flow.adapters import naming_adapter
+from pdproxy.flow.adapters import listed_name, naming_adapter, note_model
 from pdproxy.flow.attempt import Attempt, EngineAttempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import count_input
 from pdproxy.flow.attempts.concurrent import Concurrent
@@ -53,6 +54,8 @@ class Flow:
         self.may_route = pool.unsplit
         self.open_requests = 0
         """A pool that a reload has replaced is closed when this reaches 0."""
+        self.has_successor: Callable[[RequestContext], bool] | None = None
+        """Set once a reload has replaced or removed the pool. It says whether another can take a request."""
         self._history = history
         self._retry_policy = RetryPolicy(pool)
         self._sidecar = Sidecar(pool) if pool.settings.allowed_prefills else None
@@ -151,10 +154,10 @@ class Flow:
             asking = pool.access.tasks.spawn(overflow.check_while_waiting(context, dispatcher), "length")
         # The scheduler subtracts what this job has already waited, for earlier slices and attempts.
         wait_s = math.inf if context.flex else self.limits.max_wait_s
-        may_move = context.may_move and context.writer.can_restart
+        is_outdated = partial(self._is_outdated, context, self._is_unlisted(context))
         try:
             placement = await dispatcher.place(
-                job, split=progress.splittable, wait_s=wait_s, model=progress.model, may_move=may_move
+                job, split=progress.splittable, wait_s=wait_s, model=progress.model, is_outdated=is_outdated
             )
         finally:
             for each in (timer, asking):
@@ -171,6 +174,14 @@ class Flow:
             raise Refusal(502, "engine_failed", "This model's prefill and decode engines do not match.")
         progress.splittable = False
         return await self._place(context)
+
+    def _is_unlisted(self, context: RequestContext) -> bool:
+        return not (context.progress.model or listed_name(context.body.text("model") or "", self.pool.models))
+
+    def _is_outdated(self, context: RequestContext, was_unlisted: bool) -> bool:
+        is_listed_now = was_unlisted and not self._is_unlisted(context)
+        can_go = is_listed_now or (self.has_successor is not None and self.has_successor(context))
+        return can_go and context.may_move and context.writer.can_restart
 
     async def _place_handoff(self, context: RequestContext, handoff: Handoff) -> Placement | None:
         """No decode has seen the KV's address, so another can have it without a second prefill."""
@@ -254,7 +265,10 @@ class Flow:
                 progress.anomalies.append("slice_mismatch")
                 self._ids_distrusted_until[context.api.name] = monotonic() + DISTRUST_S
             progress.slicer = None
+        if not (progress.model or progress.base_model):  # The pool listed none when it arrived.
+            note_model(context, "", self.pool.models)
         if not (context.writer.answered or context.is_helper):
+            progress.last_job = context.job
             self._retry_policy.request_failed(context)
 
 

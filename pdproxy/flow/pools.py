@@ -95,6 +95,13 @@ class Pools:
         flow = self.flow_for(context, model)
         return flow if flow and flow.pool.can_serve and listed_name(model, flow.pool.models) else None
 
+    def has_successor(self, context: RequestContext) -> bool:
+        """Whether a request whose pool a reload has replaced or removed would get the same model now."""
+        if model := context.progress.model:
+            return self.serving(context, model) is not None
+        flow = self.flow_for(context, context.body.text("model") or "")
+        return flow is not None and flow.pool.can_serve and flow.pool.name == context.progress.pool
+
     def tokenizer_for(self, context: RequestContext) -> Flow | None:
         """The pool that can count the tokens of a request that has ended."""
         progress = context.progress

@@ -37,7 +37,7 @@ def wrap_event(status: int, headers: Mapping[str, str], error_body: bytes) -> by
 
 
 def unwrap_event(payload: Json, status: int) -> Reply:
-    """`status` is what the error itself suggests."""
+    """`status` is taken for an event that does not state its own."""
     head = payload.pop(_HEAD_FIELD, [status, {}])
     return _reply(head, dumps(payload))
 

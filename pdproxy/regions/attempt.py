@@ -16,7 +16,7 @@ from pdproxy.fleet.health import State
 from pdproxy.flow.attempt import Attempt, RunAttempts, timed_out
 from pdproxy.flow.attempts import forward
 from pdproxy.flow.context import RequestContext
-from pdproxy.flow.failure import AttemptFailed, Cause, by_status, region_failed
+from pdproxy.flow.failure import AttemptFailed, Cause, broken_stream, by_status, region_failed
 from pdproxy.flow.history import PromptHistory
 from pdproxy.flow.record import AttemptRecord
 from pdproxy.flow.relay import Relay
@@ -111,7 +111,8 @@ class PeerAttempt(Attempt):
         except EngineError as error:
             if error.payload is None:
                 raise self._lost() from None
-            status, headers, body = deferred.unwrap_event(error.payload, error.status)
+            likely = error.status if context.writer.can_restart else broken_stream().status
+            status, headers, body = deferred.unwrap_event(error.payload, likely)
             raise by_status(status, body, headers, None) from None
         except Diverged:
             raise NotResumed(Reason.DIVERGED) from None

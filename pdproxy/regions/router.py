@@ -122,9 +122,10 @@ class RegionPlan:
         self._model = model
         self._region = self._warm_region = router.here
         self._crowded: set[str] = set()
-        self._turns = deque(
-            [(router.here, context.must_queue)] if context.from_region else self._first_turns()
-        )
+        turns = [] if context.from_region else self._first_turns()
+        if context.from_region or context.must_queue:
+            turns = [(router.here, context.must_queue), *(each for each in turns if each[0] != router.here)]
+        self._turns = deque(turns)
         """The regions still to try, and whether the request must queue there if there is no room."""
 
     def next_destination(self) -> Destination:

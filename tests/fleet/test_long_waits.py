@@ -55,6 +55,35 @@ async def test_a_waiting_request_stays_in_a_removed_pool_if_no_other_has_its_mod
     assert (await request).pool == "sim"
 
 
+async def test_a_retry_does_not_move_to_a_successor_that_has_been_removed_since(site):
+    engines = {name: await site.engine("whole", model=name) for name in ("sim", "other")}
+    pools = {name: {"unsplit": [engine.url]} for name, engine in engines.items()}
+    replica = await site.replica(pools=pools)
+    await replica.using(*engines.values())
+    hold = engines["sim"].inject("hold")
+    request = asyncio.create_task(replica.chat())
+    await hold.reached.wait()
+    await replica.reload(pools=pools, ttft_target=7)
+    await replica.reload(pools={"other": pools["other"]}, ttft_target=7)
+    await engines["sim"].restart()
+    assert (await request).pool == "sim"
+
+
+async def test_requests_that_wait_in_their_home_region_stay_there_through_a_reload(site):
+    world = await World.start(site)
+    session, (home, *_) = await homed(world, "eu")
+    replica = world[home]
+    requests = [(await waiting(dispatcher_of(replica), replica.chat(session)))[0] for _ in range(3)]
+    for job in dispatcher_of(replica)._waiters:
+        job.arrived_at -= 60
+    await replica.reload(**world.settings(home), ttft_target=7)
+    dispatcher_of(replica).scheduler.commands = lambda now: []
+    await until(lambda: len(dispatcher_of(replica)._waiters) == 3, timeout_s=5)
+    del dispatcher_of(replica).scheduler.commands
+    dispatcher_of(replica)._run()
+    assert [each.to_region for each in await asyncio.gather(*requests)] == [""] * 3
+
+
 async def test_a_stream_that_outlasts_its_pool_can_be_resumed_on_an_endpoint_added_since(site):
     (prefill, first), others = await site.pair(), [await site.engine("decode") for _ in range(2)]
     settings = {"prefill": [prefill.url], "decode": [first.url, others[0].url]}
@@ -89,7 +118,11 @@ async def test_a_waiting_request_moves_to_its_models_other_pool_when_its_own_is_
     replica = await site.replica(pools=pools, outage_wait_s=0)
     await replica.using(*pairs["a"], *pairs["b"])
     request, _ = await waiting(dispatcher_of(replica, "a"), replica.chat())
-    await replica.admin("POST", "/admin/drain", {"url": pairs["a"][1].url})
+    (before,) = dispatcher_of(replica, "a")._waiters
+    drain = replica.admin("POST", "/admin/drain", {"url": pairs["a"][1].url})
+    _, go_on = await waiting(dispatcher_of(replica, "b"), drain)
+    assert [job.arrived_at for job in dispatcher_of(replica, "b")._waiters] == [before.arrived_at]
+    go_on()
     assert (await request).pool == "b"
 
 
@@ -120,6 +153,17 @@ async def test_a_request_gets_the_adapter_that_engines_list_only_while_it_waits(
         await replica.admin("POST", "/admin/endpoints", of_sglang(engine, role=engine.role))
     assert (await request).status == 200
     assert decode.requests[-1].body["model"] == "sim:sql"
+
+
+async def test_a_request_that_came_before_any_model_was_listed_has_one_for_its_bill(site):
+    engine = await site.engine("whole")
+    replica = await site.replica(ready=False, engine="unsplit", start_empty=True)
+    request = asyncio.create_task(replica.call("POST", "/v1/embeddings", {"model": "sim", "input": "Hi"}))
+    await until(lambda: replica.app.clients.drain.open)
+    await replica.admin("POST", "/admin/endpoints", {"url": engine.url})
+    assert (await request).status == 200
+    await until(lambda: replica.reports)
+    assert replica.reports[0].base_model == "sim"
 
 
 async def test_a_request_whose_adapter_leaves_while_it_waits_is_told_to_come_back(site):

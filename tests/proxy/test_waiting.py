@@ -38,7 +38,7 @@ async def test_streams_beyond_decodes_batch_wait_in_the_proxy_and_by_priority(en
 
 
 async def test_a_changed_limit_on_the_queue_applies_at_once():
-    async with Rig(sim={"kv_tokens": 1000}) as rig:
+    async with Rig(sim={"kv_tokens": 1000}, lend_prefill="never") as rig:
         hold = rig.decode.inject("hold", after_tokens=1)
         requests = [rig.start(CHAT, body_for(CHAT, "first " * 500))]
         await hold.reached.wait()
