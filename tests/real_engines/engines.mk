@@ -4,7 +4,7 @@
 ENGINE_TESTS = $(BIN)/pytest tests/real_engines -q -o timeout_func_only=true --timeout 600 \
 	-W ignore::DeprecationWarning
 
-# The two halves share no server, so `make -j2 test-engines` runs them side by side.
+# The two halves share no server, but side by side they can need over 24 GB of memory.
 test-engines: test-vllm test-sglang
 
 test-vllm: $(READY)

@@ -133,6 +133,8 @@ def sglang(mode: str, ports: Ports, backend: str = "nixl") -> Launch:
         "SGLANG_CACHE_DIR": str(install.CACHE / "scratch/sglang"),
         "SGLANG_CPU_OMP_THREADS_BIND": "0",
         "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "30",
+        # A stopped decode holds up the others that prefill has put in its queue, by their ports.
+        "SGLANG_DISAGGREGATION_QUEUE_SIZE": "61",
         "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "30",
         # The default is a torch TCPStore, which listens on every interface whatever --host says.
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tempfile.mkdtemp(prefix='sglang-')}/ranks",
