@@ -169,6 +169,7 @@ class UsageMeter(Struct, eq=False, gc=False):
 
     def lost_prefill(self, expected: ExpectedHit) -> None:
         self._prefill_lost = True
+        self._estimated |= self._prefill is None  # No engine has said what was cached, even if that is 0.
         self.disturbed(expected, may_have_computed=False)
 
     def resumed(self, output: int) -> None:

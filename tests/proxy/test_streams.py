@@ -95,6 +95,7 @@ async def test_a_concurrent_prefill_that_hangs_once_decode_has_its_kv_costs_only
             assert (await response.read()).endswith(DONE)
         report = await rig.report()
         assert (report.outcome, report.retries, report.anomalies) == ("ok", [], ["prefill_answer_lost"])
+        assert report.charge.estimated
 
 
 async def test_headers_wait_for_the_first_token_and_then_keep_alives_flow():
