@@ -50,7 +50,7 @@ from pdproxy.front.drain import Drain
 from pdproxy.front.memory import Memory
 from pdproxy.front.refusals import send_refusal
 from pdproxy.front.request import HttpRequest
-from pdproxy.front.routes import Probe, Route, Routes, check_method
+from pdproxy.front.routes import Route, Routes, check_method, health_probe
 from pdproxy.front.settings import FrontSettings
 from pdproxy.front.socket_writer import SocketWriter
 from pdproxy.migration.old_router import OldRouter
@@ -140,9 +140,9 @@ class Pipeline:
         self._observers = observers
         self._usage_file = usage_file
         self._counts = Tasks()
-        routes.add_probe(_health_check(lambda: True), "/health", "/liveness")
-        routes.add_probe(_health_check(lambda: self.ready), "/ready", "/readiness")
-        routes.add_probe(_health_check(lambda: self.accepting), "/ready/proxy")
+        routes.add_probe(health_probe(lambda: True), "/health", "/liveness")
+        routes.add_probe(health_probe(lambda: self.ready), "/ready", "/readiness")
+        routes.add_probe(health_probe(lambda: self.accepting), "/ready/proxy")
 
     @property
     def accepting(self) -> bool:
@@ -358,14 +358,6 @@ class Pipeline:
         request_id, deadlines = writer.headers["X-Request-Id"], Deadlines(self._limits, monotonic())
         estimator = self._pools.estimators[""]
         return open_context(request_id, route.label, route.api, client, deadlines, estimator, writer)
-
-
-def _health_check(passes: Callable[[], bool]) -> Probe:
-    async def answer(request: HttpRequest, writer: SocketWriter) -> None:
-        good = passes()
-        writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
-
-    return answer
 
 
 def _in_its_tier(context: RequestContext) -> RequestContext:

@@ -62,7 +62,7 @@ class ListedPool(SimpleNamespace):
             paused=(),
             models={},
             lacking={},
-            without=lambda model: (),
+            endpoints_lacking=lambda model: (),
             paused_until=0.0,
             usable={role: [] for role in Role},
             refresh_soon=None,

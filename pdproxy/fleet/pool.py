@@ -74,8 +74,8 @@ class Pool(Roster):
         if self._next_refresh is not None:
             self._next_refresh.cancel()
 
-    def without(self, model: str) -> Collection[str]:
-        """The endpoints that lack a model which the pool lists, or once listed."""
+    def endpoints_lacking(self, model: str) -> Collection[str]:
+        """That is all of them if the pool no longer lists the model. An empty name rules out none."""
         return self.lacking.get(model, ()) if not model or model in self.models else self.endpoints
 
     # Which endpoints exist

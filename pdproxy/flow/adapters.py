@@ -24,7 +24,7 @@ def listed_name(model: str, models: Models) -> str | None:
 
 
 def note_model(context: RequestContext, model: str, models: Models) -> None:
-    """Its price goes by this, even if the list changes before it ends.
+    """Settle the model by which a request is priced, since the list may change before it ends.
 
     SGLang answers to any name, so one that is not listed counts as the first model: it must not be free.
     """

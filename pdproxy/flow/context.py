@@ -258,8 +258,16 @@ class RequestContext(Struct, frozen=True, eq=False):
         own, editor = self.progress, Editor(self.api, meter, tier=self.editor.tier)
         progress = Progress(own.attempts, own.retries, own.resumes, own.anomalies, own.model)
         events = Stream(editor, writer.write)
-        child = replace(self, body=body, progress=progress, may_move=False)
-        return replace(child, meter=meter, editor=editor, events=events, writer=writer)
+        return replace(
+            self,
+            body=body,
+            progress=progress,
+            meter=meter,
+            editor=editor,
+            events=events,
+            writer=writer,
+            may_move=False,
+        )
 
 
 def open_context(

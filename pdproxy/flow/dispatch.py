@@ -318,7 +318,7 @@ class Dispatcher(PoolListener):
         pool, group = self.pool, waiter.group
         pairings = pool.pairings
         # An endpoint may load or lose an adapter while the job waits.
-        job.excluded = waiter.excluded.union(pool.without(waiter.model))
+        job.excluded = waiter.excluded.union(pool.endpoints_lacking(waiter.model))
         if group is not None:
             pairings = [each for each in pairings if group in (each.group, each.name)]
         # A sidecar may use only the prefill endpoint that it was told to use.

@@ -22,7 +22,8 @@ def make_job(context: RequestContext, pool: Pool) -> Job:
         flex=context.flex,
         excluded=parent.excluded,
     )
-    before = context.progress.last_job or parent  # A helper call keeps its parent's place.
+    # A request that changes its pool keeps its place, and a helper call takes its parent's.
+    before = context.progress.last_job or parent
     job.arrived_at, job.reason = before.arrived_at, parent.reason
     job.queued_s = 0.0 if context.is_helper else before.queued_s
     return job

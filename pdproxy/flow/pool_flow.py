@@ -221,7 +221,7 @@ class Flow:
             context.job.group = choose(pairings, self.pool.settings.groups, context.session).group
 
     def _excluded(self, context: RequestContext) -> frozenset[str]:
-        return context.job.excluded.union(self.pool.without(context.progress.model))
+        return context.job.excluded.union(self.pool.endpoints_lacking(context.progress.model))
 
     def _attempt(self, context: RequestContext, record: AttemptRecord, placement: Placement) -> Attempt:
         kind: type[GenerationAttempt] = Whole if record.prefill is None else self._split_attempt

@@ -212,7 +212,7 @@ class RetryPolicy:
         context.progress.avoid.update(each.name for each in ranks)
 
     def _untried(self, context: RequestContext, role: Role) -> set[Server]:
-        barred = context.progress.avoid.union(self._pool.without(context.progress.model))
+        barred = context.progress.avoid.union(self._pool.endpoints_lacking(context.progress.model))
         return {each.server for each in self._pool.usable[role] if each.name not in barred}
 
 

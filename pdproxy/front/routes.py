@@ -50,6 +50,14 @@ class Routes(dict[str, Route]):
         return route
 
 
+def health_probe(passes: Callable[[], bool]) -> Probe:
+    async def answer(request: HttpRequest, writer: SocketWriter) -> None:
+        good = passes()
+        writer.reply(200 if good else 503, b'{"status":"ok"}' if good else b'{"status":"not ready"}')
+
+    return answer
+
+
 def check_method(route: Route, request: HttpRequest) -> None:
     if request.method in route.methods:
         return

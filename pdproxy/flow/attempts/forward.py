@@ -43,7 +43,7 @@ def _choose(dispatcher: Dispatcher, progress: Progress) -> Endpoint:
     A dead endpoint looks idle, so one that has just answered this request comes first.
     """
     pool, loads, attempts = dispatcher.pool, dispatcher.ledger.mirror.loads, progress.attempts
-    lacking = pool.without(progress.model)
+    lacking = pool.endpoints_lacking(progress.model)
     usable = [each for endpoints in pool.usable.values() for each in endpoints if each.name not in lacking]
     usable = usable or [each for each in pool.paused if each.name not in lacking]  # They still tokenize.
     if not usable:
